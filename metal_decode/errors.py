@@ -1,0 +1,27 @@
+"""The errors that the library raises. Each message is one line: the cause, then the remedy."""
+
+
+class Error(Exception):
+    """The base of every error that metal-decode raises on purpose."""
+
+
+class ModelError(Error):
+    """A model is missing, damaged or not supported."""
+
+
+class InputError(Error):
+    """A prompt, option or result file cannot be used."""
+
+
+class CheckError(Error):
+    """The kernels gave wrong or non-finite values."""
+
+
+class SetupError(Error):
+    """The machine lacks something: a kernel set, a peer, memory, disk space or the network."""
+
+
+def first_line(error: BaseException | str) -> str:
+    """Another library's error, cut down to fit inside one of our messages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0][:300] if lines else type(error).__name__

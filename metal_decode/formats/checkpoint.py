@@ -1,0 +1,192 @@
+"""What every model file becomes: a config, a vocabulary and tensors that are read on first touch."""
+
+import mmap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from metal_decode.errors import ModelError
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+# What `gguf.quants` can dequantize. It has no public list; a test holds this one to what works.
+READABLE_TYPES = frozenset({"F32", "F16", *(kind.name for kind in gguf.quants._type_traits)})
+
+
+@dataclass(frozen=True)
+class Config:
+    """Everything that the forward pass needs to know, apart from the weights."""
+
+    architecture: str
+    width: int
+    ffn_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    context_length: int
+    norm_epsilon: float
+    rope_base: float
+    rope_halves: bool = False  # Rotate element i with i + head_size / 2, and not with its neighbour.
+    rope_divisors: tuple[float, ...] = ()  # One for each pair: Llama 3's factors times linear scaling.
+
+    @property
+    def rope_frequencies(self) -> np.ndarray:
+        """Radians for each position, for each pair of a head."""
+        exponents = np.arange(0, self.head_size, 2) / self.head_size
+        return (self.rope_base**-exponents / (self.rope_divisors or 1.0)).astype(np.float32)
+
+    def cache_bytes(self, positions: int, item_bytes: int) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_size * positions * item_bytes
+
+    def tensor_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The name and shape of each tensor that every architecture has, the output matrix aside."""
+        q_width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
+        yield "token_embd.weight", (self.vocab_size, self.width)
+        for layer in range(self.layers):
+            for name, shape in (
+                ("attn_norm", (self.width,)),
+                ("ffn_norm", (self.width,)),
+                ("attn_q", (q_width, self.width)),
+                ("attn_k", (kv_width, self.width)),
+                ("attn_v", (kv_width, self.width)),
+                ("attn_output", (self.width, q_width)),
+                ("ffn_gate", (self.ffn_width, self.width)),
+                ("ffn_up", (self.ffn_width, self.width)),
+                ("ffn_down", (self.width, self.ffn_width)),
+            ):
+                yield f"blk.{layer}.{name}.weight", shape
+        yield "output_norm.weight", (self.width,)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A vector, or a matrix of shape (rows, columns), as the file stores it."""
+
+    name: str
+    type: str  # llama.cpp's name for it, such as "Q4_K".
+    shape: tuple[int, ...]
+    data: np.ndarray = field(repr=False)  # Flat bytes.
+    mapped_at: tuple[mmap.mmap, int] | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, name: str, values: np.ndarray, kind: str = "F32") -> "Tensor":
+        stored = gguf.quants.quantize(values.astype(np.float32, copy=False), gguf.GGMLQuantizationType[kind])
+        return cls(name, kind, values.shape, np.ascontiguousarray(stored).reshape(-1).view(np.uint8))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The bytes, shaped (rows, bytes of a row)."""
+        return self.data.reshape(self.size // self.shape[-1], -1)
+
+    def take(self, rows: slice | np.ndarray) -> "Tensor":
+        taken = self.rows[rows]
+        return replace(self, shape=(len(taken), self.shape[-1]), data=taken.reshape(-1), mapped_at=None)
+
+    def bands(self, values: int = 1 << 20) -> Iterator["Tensor"]:
+        """The matrix in runs of whole rows, so that a conversion needs little scratch memory."""
+        height = max(1, values // self.shape[-1])
+        return (self.take(slice(top, top + height)) for top in range(0, self.shape[0], height))
+
+    def dequantize(self) -> np.ndarray:
+        with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
+            values = gguf.quants.dequantize(self.rows, gguf.GGMLQuantizationType[self.type])
+        return values.reshape(self.shape)
+
+    def evict(self) -> None:
+        """Stop counting the file's pages as this process's memory. They load again when read."""
+        if self.mapped_at:
+            mapping, offset = self.mapped_at
+            start = offset - offset % mmap.PAGESIZE
+            mapping.madvise(mmap.MADV_DONTNEED, start, offset + self.data.size - start)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A tokenizer's data, in GGUF's terms."""
+
+    model: str  # "llama" is SentencePiece, and "gpt2" is byte-level BPE.
+    tokens: Sequence[str] = field(repr=False)
+    types: Sequence[int] = field(repr=False)  # gguf.TokenType
+    scores: Sequence[float] = field(default=(), repr=False)
+    merges: Sequence[str] = field(default=(), repr=False)
+    pre_tokenizer: str = "default"
+    bos: int | None = None
+    eos: int | None = None
+    add_bos: bool | None = None  # None leaves it to the kind of tokenizer.
+    add_eos: bool = False
+    add_space_prefix: bool = True
+    specials_eat_spaces: bool = False  # Phi-3 drops the white space after a special token.
+    chat_template: str | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    paths: tuple[Path, ...]  # Every shard, in order. None for a model that is made in memory.
+    config: Config
+    tensors: Mapping[str, Tensor] = field(repr=False)  # By GGUF name, in the file's order.
+    vocabulary: Vocabulary | None = None
+    end_tokens: frozenset[int] = frozenset()
+    synthetic: bool = False
+    format: str = "gguf"
+
+    @property
+    def output(self) -> Tensor:
+        """The classifier: the embedding table, where the two are tied."""
+        return self.tensors.get("output.weight", self.tensors["token_embd.weight"])
+
+    @property
+    def step_tensors(self) -> list[Tensor]:
+        """The tensors that one step reads whole."""
+        others = (t for t in self.tensors.values() if t.name not in ("token_embd.weight", "output.weight"))
+        return [*others, self.output]
+
+    @property
+    def weight_bytes_per_token(self) -> int:
+        embedding_row = self.tensors["token_embd.weight"].data.size // self.config.vocab_size
+        return sum(tensor.data.size for tensor in self.step_tensors) + embedding_row
+
+    @property
+    def macs_per_token(self) -> int:
+        return sum(tensor.size for tensor in self.step_tensors if len(tensor.shape) == 2)
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+    @property
+    def tensor_types(self) -> dict[str, int]:
+        return dict(Counter(tensor.type for tensor in self.tensors.values()).most_common())
+
+    def require_readable(self) -> None:
+        for tensor in self.tensors.values():
+            require_readable(tensor)
+
+    def zeroed_part(self) -> str | None:
+        """Describe the zeros that an unfinished download leaves in a file of full length, if any."""
+        weights = [tensor for tensor in self.tensors.values() if tensor.name.endswith(".weight")]
+        blank = [t.name for t in weights if not t.data[:256].any() and not t.data.any()]
+        if blank:
+            return f"{len(blank)} of its tensors hold only zeros, the first being {blank[0]}"
+        last = weights[-1]
+        if len(last.shape) == 2 and not last.data[-last.data.size // 16 :].any():
+            return f"its last tensor, {last.name}, ends in zeros"
+        return None
+
+
+def require_readable(tensor: Tensor) -> None:
+    if tensor.type not in READABLE_TYPES:
+        raise ModelError(
+            f"tensor {tensor.name} has a type that cannot be read ({tensor.type}); "
+            "use another quantization of this model, such as Q4_K_M"
+        )

@@ -1,0 +1,126 @@
+"""llama2.c's checkpoints (seven integers, then float32 weights) and its tokenizer.bin."""
+
+import mmap
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+from gguf import TokenType
+
+from metal_decode.errors import ModelError
+from metal_decode.formats.checkpoint import Checkpoint, Config, Tensor, Vocabulary
+from metal_decode.formats.gguf import MAX_HEAD_SIZE
+from metal_decode.formats.gguf_header import MAX_ARRAY_ITEMS, MAX_DIMENSION, MAX_NAME_BYTES
+from metal_decode.formats.mapping import map_file, truncated
+
+MAX_LAYERS = 4096
+
+# The format has no room for these: llama2.c's run.c fixes them.
+_NORM_EPSILON, _ROPE_BASE, _BOS, _EOS = 1e-5, 10000.0, 1, 2
+_HEADER = struct.Struct("<7i")
+_TOKEN = struct.Struct("<fi")
+# Each kind is stored for all layers before the next kind starts.
+_ORDER = (
+    *("token_embd", "attn_norm", "attn_q", "attn_k", "attn_v", "attn_output"),
+    *("ffn_norm", "ffn_gate", "ffn_down", "ffn_up", "output_norm"),
+)
+
+
+def read_checkpoint(path: Path, mapping: mmap.mmap, tokenizer: Path | None) -> Checkpoint:
+    config, shared_classifier = _config(path, mapping)
+    shapes = sorted(config.tensor_shapes(), key=lambda item: _ORDER.index(item[0].split(".")[-2]))
+    shapes.append(("unused RoPE tables", (config.context_length, config.head_size)))
+    if not shared_classifier:
+        shapes.append(("output.weight", (config.vocab_size, config.width)))
+    data = np.frombuffer(mapping, np.uint8)
+    tensors, at = {}, _HEADER.size
+    for name, shape in shapes:
+        size = 4 * int(np.prod(shape))
+        if name.endswith(".weight"):
+            tensors[name] = Tensor(name, "F32", shape, data[at : at + size], (mapping, at))
+        at += size
+    if at > len(mapping):
+        raise truncated(path, len(mapping), at)
+    if at < len(mapping):
+        raise ModelError(
+            f"{path} has {len(mapping):,} bytes where its llama2.c header gives {at:,}; export it again"
+        )
+    return Checkpoint(
+        name=path.stem,
+        paths=(path,),
+        config=config,
+        tensors=tensors,
+        vocabulary=_vocabulary(path, tokenizer, config.vocab_size),
+        end_tokens=frozenset({_BOS}),  # Its training data starts each story with BOS, and has no EOS.
+        format="llama2.c",
+    )
+
+
+def _config(path: Path, mapping: mmap.mmap) -> tuple[Config, bool]:
+    if len(mapping) < _HEADER.size:
+        raise truncated(path, len(mapping), f"at least {_HEADER.size}")
+    width, ffn_width, layers, heads, kv_heads, signed_vocab, context = sizes = _HEADER.unpack_from(mapping)
+    if not (
+        all(0 < size <= MAX_DIMENSION for size in (*sizes[:5], abs(signed_vocab), context))
+        and layers <= MAX_LAYERS
+        and width % (2 * heads) == 0
+        and width // heads <= MAX_HEAD_SIZE
+        and heads % kv_heads == 0
+    ):
+        start = "only zeros, as an unfinished download does" if not any(sizes) else repr(mapping[:8])
+        raise ModelError(
+            f"{path} is neither a GGUF nor a llama2.c checkpoint (it starts with {start}); "
+            "check the path, or download it again"
+        )
+    config = Config(
+        architecture="llama",
+        width=width,
+        ffn_width=ffn_width,
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=width // heads,
+        vocab_size=abs(signed_vocab),
+        context_length=context,
+        norm_epsilon=_NORM_EPSILON,
+        rope_base=_ROPE_BASE,
+    )
+    return config, signed_vocab > 0
+
+
+def _vocabulary(checkpoint: Path, tokenizer: Path | None, size: int) -> Vocabulary | None:
+    """The named tokenizer, which must fit; else the tokenizer.bin beside the checkpoint, if that fits."""
+    if tokenizer is None:
+        try:
+            return _vocabulary(checkpoint, checkpoint.with_name("tokenizer.bin"), size)
+        except ModelError:
+            return None  # Ids still work, and asking for text says what is missing.
+    vocabulary = read_tokenizer(tokenizer)
+    if len(vocabulary.tokens) != size:
+        raise ModelError(
+            f"{tokenizer} has {len(vocabulary.tokens):,} tokens and {checkpoint} has {size:,}; "
+            "give the model's own tokenizer with --tokenizer"
+        )
+    return vocabulary
+
+
+def read_tokenizer(path: Path) -> Vocabulary:
+    """The longest token's length; then, for each token, its score, its length and its bytes."""
+    mapping = map_file(path)
+    tokens: list[str] = []
+    scores: list[float] = []
+    at = 4
+    while at + _TOKEN.size <= len(mapping) and len(tokens) < MAX_ARRAY_ITEMS:
+        score, length = _TOKEN.unpack_from(mapping, at)
+        if not 0 < length <= MAX_NAME_BYTES:
+            break
+        at += _TOKEN.size + length
+        tokens.append(mapping[at - length : at].decode(errors="replace").replace(" ", "▁"))
+        scores.append(score)
+    if at != len(mapping) or len(tokens) <= _EOS:
+        raise ModelError(f"{path} is truncated or is not a llama2.c tokenizer; give its tokenizer.bin")
+    tokens[:3] = "<unk>", "<s>", "</s>"
+    types = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL]
+    types += [TokenType.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", t) else TokenType.NORMAL for t in tokens[3:]]
+    return Vocabulary("llama", tokens, types, scores, bos=_BOS, eos=_EOS)

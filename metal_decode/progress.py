@@ -1,0 +1,21 @@
+"""Progress of long tasks. The library only reports it; the command line decides how it looks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+
+Advance = Callable[[int], None]
+Display = Callable[[str, int], AbstractContextManager[Advance]]
+
+
+@contextmanager
+def _silent(description: str, total: int) -> Iterator[Advance]:
+    yield lambda amount: None
+
+
+display: ContextVar[Display] = ContextVar("display", default=_silent)
+
+
+def task(description: str, total: int) -> AbstractContextManager[Advance]:
+    """Open a task of `total` units. Call the value that it yields with each amount done."""
+    return display.get()(description, total)
