@@ -1,0 +1,78 @@
+"""The headline model, openchat-3.5-1210 Q4_K_S, and a stand-in with its tensors and random weights."""
+
+from pathlib import Path
+
+import gguf
+
+from metal_decode.catalog import writing
+from metal_decode.formats.checkpoint import Config
+from metal_decode.formats.gguf import SYNTHETIC_KEY
+from metal_decode.formats.synthetic import random_tensor
+
+REPOSITORY, QUANT = "TheBloke/openchat-3.5-1210-GGUF", "Q4_K_S"
+FILE_BYTES = 4_140_385_376
+SHA256 = "817d93618c6edd0b3a0aaf5bf07e851036d4fcfccb956e34d6bc97e107f81e3d"
+
+CONFIG = Config(
+    architecture="llama",
+    width=4096,
+    ffn_width=14336,
+    layers=32,
+    heads=32,
+    kv_heads=8,
+    head_size=128,
+    vocab_size=32002,
+    context_length=8192,
+    norm_epsilon=1e-5,
+    rope_base=10000.0,
+)
+
+_NOT_Q4_K = {
+    "output.weight": "Q6_K",
+    **{f"blk.{layer}.ffn_down.weight": "Q5_K" for layer in (0, 1, 2, 3)},
+    **{f"blk.{layer}.attn_v.weight": "Q5_K" for layer in (0, 1, 2, 10)},
+}
+
+# Prompts, and the greedy ids that llama.cpp on Metal gives after them, as brianbruggeman/proxima publishes them.
+# fmt: off
+KNOWN_ANSWERS = (
+    (
+        (1, 415, 5565, 302, 4843, 349),
+        (2651, 354, 871, 6708, 3340, 28725, 5679, 28725, 304, 1524, 28723, 5465, 349, 264, 2990, 369, 659,
+         750, 264, 4982, 302, 5679, 304, 1524, 354, 14997, 28725, 304, 378, 10352, 298, 347),
+    ),
+    (
+        (1, 801, 16182, 266, 28127, 28732, 28711, 1329, 13),
+        (2287, 513, 307, 5042, 28705, 28734, 28747, 13, 5390, 604, 345, 657, 24555, 2787, 28739, 13, 2287,
+         16422, 307, 859, 28705, 28740, 28747, 13, 5390, 604, 28705, 28734, 13, 2287, 16422, 307),
+    ),
+)
+# fmt: on
+
+
+def matrix_type(name: str) -> str:
+    return _NOT_Q4_K.get(name, "Q4_K")
+
+
+def write_shape(path: Path) -> None:
+    writer = writing.start(path, "openchat-shape (random weights)", CONFIG, gguf.LlamaFileType.MOSTLY_Q4_K_S)
+    writer.add_bool(SYNTHETIC_KEY, True)
+    _add_placeholder_vocabulary(writer)
+    shapes = [*CONFIG.tensor_shapes(), ("output.weight", (CONFIG.vocab_size, CONFIG.width))]
+    plan = [(name, matrix_type(name) if len(shape) == 2 else "F32", shape) for name, shape in shapes]
+    writing.finish(writer, plan, random_tensor, "Making openchat-shape")
+
+
+def _add_placeholder_vocabulary(writer: gguf.GGUFWriter) -> None:
+    kind = gguf.TokenType
+    first = [("<unk>", kind.UNKNOWN), ("<s>", kind.CONTROL), ("</s>", kind.CONTROL)]
+    first += [(f"<0x{byte:02X}>", kind.BYTE) for byte in range(256)] + [("▁", kind.NORMAL)]
+    last = [("<|end_of_turn|>", kind.CONTROL), ("<|pad_0|>", kind.CONTROL)]
+    words = [(f"▁t{token}", kind.NORMAL) for token in range(len(first), CONFIG.vocab_size - len(last))]
+    tokens, types = zip(*first, *words, *last, strict=True)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(tokens.index("<|end_of_turn|>"))

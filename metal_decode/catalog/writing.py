@@ -1,0 +1,53 @@
+"""Writing a `llama` GGUF as a stream, one tensor in memory at a time."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from metal_decode import progress
+from metal_decode.formats.checkpoint import Config, Tensor
+
+# A tensor's name, type and shape.
+Plan = Sequence[tuple[str, str, tuple[int, ...]]]
+
+
+def start(path: Path, name: str, config: Config, file_type: gguf.LlamaFileType) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(path, config.architecture)
+    writer.add_name(name)
+    writer.add_context_length(config.context_length)
+    writer.add_embedding_length(config.width)
+    writer.add_block_count(config.layers)
+    writer.add_feed_forward_length(config.ffn_width)
+    writer.add_rope_dimension_count(config.head_size)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_layer_norm_rms_eps(config.norm_epsilon)
+    writer.add_rope_freq_base(config.rope_base)
+    writer.add_file_type(file_type)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    return writer
+
+
+def finish(
+    writer: gguf.GGUFWriter, plan: Plan, make: Callable[[str, str, tuple[int, ...]], Tensor], task: str
+) -> None:
+    total = 0
+    for name, kind, shape in plan:
+        stored = gguf.GGMLQuantizationType[kind]
+        byte_shape = gguf.quant_shape_to_byte_shape(shape, stored)
+        size = int(np.prod(byte_shape))
+        writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), size, stored)
+        total += size
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with progress.task(task, total) as advance:
+            for entry in plan:
+                data = make(*entry).data
+                writer.write_tensor_data(data)
+                advance(data.size)
+    finally:
+        writer.close()
