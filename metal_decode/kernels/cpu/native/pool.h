@@ -1,0 +1,97 @@
+// Threads for loops that last microseconds.
+//
+// Each thread starts on its own run of items, so that it streams through memory, and then takes
+// what the others have left. The caller waits only for items that have been started: a thread that
+// has lost its core costs its share of the speed, and no more.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <thread>
+#include <vector>
+
+namespace md {
+
+class Pool {
+ public:
+  explicit Pool(int threads) : runs_(threads) {
+    for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { serve(thread); });
+  }
+
+  ~Pool() {
+    stopping_ = true;
+    announce();
+    for (auto& worker : workers_) worker.join();
+  }
+
+  int threads() const { return int(runs_.size()); }
+
+  // Calls body(item, thread) once for each item in [0, count).
+  template <class Body> void for_each(int count, const Body& body) {
+    if (count == 1) return body(0, 0);
+    body_ = &body;
+    call_ = [](const void* erased, int item, int thread) { (*static_cast<const Body*>(erased))(item, thread); };
+    for (int thread = 0; thread < threads(); thread++) {
+      runs_[thread].next.store(int64_t(count) * thread / threads(), std::memory_order_relaxed);
+      runs_[thread].end = int64_t(count) * (thread + 1) / threads();
+    }
+    open_ = true;
+    announce();
+    work(0);
+    open_ = false;
+    for (int spins = 0; working_ != 0; spins++) relax(spins);
+  }
+
+ private:
+  // Long enough to bridge the gap between two operations, and short enough to free the core between steps.
+  static constexpr std::chrono::microseconds kSpinTime{100};
+
+  struct alignas(64) Run {
+    std::atomic<int> next;
+    int end;
+  };
+
+  static void relax(int spins) {
+    if (spins % 128 == 127) std::this_thread::yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+  }
+
+  void announce() {
+    generation_++;
+    generation_.notify_all();
+  }
+
+  void work(int thread) {
+    for (int i = 0; i < threads(); i++) {
+      Run& run = runs_[(thread + i) % threads()];
+      for (int item; (item = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) call_(body_, item, thread);
+    }
+  }
+
+  void serve(int thread) {
+    for (unsigned seen = 0; !stopping_;) {
+      const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+      for (int spins = 0; generation_ == seen; spins++) {
+        relax(spins);
+        if (spins % 64 == 63 && std::chrono::steady_clock::now() > deadline) generation_.wait(seen);
+      }
+      seen = generation_;
+      working_++;  // Before looking at `open_`: the caller closes the loop first, and then waits for us.
+      if (open_) work(thread);
+      working_--;
+    }
+  }
+
+  std::vector<Run> runs_;
+  const void* body_ = nullptr;
+  void (*call_)(const void*, int, int) = nullptr;
+  std::atomic<unsigned> generation_ = 0;
+  std::atomic<bool> open_ = false, stopping_ = false;
+  alignas(64) std::atomic<int> working_ = 0;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace md

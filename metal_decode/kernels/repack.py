@@ -1,0 +1,159 @@
+"""GGUF's blocks in the layout of `mx.quantized_matmul`: weight = scale * integer + bias, in groups of 32.
+
+Types whose scales cover 32 values keep their integers. The others are requantized to 8 bits.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import gguf
+import mlx.core as mx
+import numpy as np
+
+from metal_decode.formats.checkpoint import FLOAT_TYPES, Tensor
+
+GROUP = 32
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+# Integers as bytes, scales and biases.
+_Affine = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A dense matrix, or a quantized one if it has scales."""
+
+    weight: mx.array
+    scales: mx.array | None = None
+    biases: mx.array | None = None
+    bits: int = 0
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return (self.weight if self.scales is None else self.scales).dtype
+
+    def multiply(self, x: mx.array) -> mx.array:
+        x = x.astype(self.dtype)
+        if self.scales is None:
+            return x @ self.weight.T
+        return mx.quantized_matmul(x, self.weight, self.scales, self.biases, group_size=GROUP, bits=self.bits)
+
+    def rows(self, indexes: mx.array) -> mx.array:
+        if self.scales is None or self.biases is None:
+            return self.weight[indexes].astype(mx.float32)
+        scales, biases = self.scales[indexes].astype(mx.float32), self.biases[indexes].astype(mx.float32)
+        return mx.dequantize(self.weight[indexes], scales, biases, group_size=GROUP, bits=self.bits)
+
+
+def _half(blocks: np.ndarray, at: int) -> np.ndarray:
+    return blocks[:, at : at + 2].view(np.float16).astype(np.float32)
+
+
+def _q8_0(blocks: np.ndarray) -> _Affine:
+    scales = _half(blocks, 0)
+    return blocks[:, 2:] ^ 0x80, scales, -128 * scales
+
+
+def _nibbles(blocks: np.ndarray, bits: int, has_minimum: bool) -> _Affine:
+    """Q4_0, Q4_1, Q5_0 and Q5_1."""
+    scales = _half(blocks, 0)
+    integers = np.concatenate([blocks[:, -16:] & 15, blocks[:, -16:] >> 4], axis=1)
+    if bits == 5:
+        integers |= np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little") << 4
+    return integers, scales, _half(blocks, 2) if has_minimum else -(1 << bits - 1) * scales
+
+
+def _k_nibbles(blocks: np.ndarray, bits: int) -> _Affine:
+    """Q4_K and Q5_K."""
+    scales, minimums = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])
+    packed = np.ascontiguousarray(blocks[:, -128:]).reshape(-1, 4, GROUP)
+    integers = np.stack([packed & 15, packed >> 4], axis=2).reshape(-1, 8, GROUP)
+    if bits == 5:
+        integers |= (blocks[:, None, 16:48] >> np.arange(8, dtype=np.uint8)[:, None] & 1) << 4
+    return integers, _half(blocks, 0) * scales, -_half(blocks, 2) * minimums
+
+
+_KEPT: dict[str, tuple[int, Callable[[np.ndarray], _Affine]]] = {
+    "Q8_0": (8, _q8_0),
+    "Q4_0": (4, partial(_nibbles, bits=4, has_minimum=False)),
+    "Q4_1": (4, partial(_nibbles, bits=4, has_minimum=True)),
+    "Q5_0": (5, partial(_nibbles, bits=5, has_minimum=False)),
+    "Q5_1": (5, partial(_nibbles, bits=5, has_minimum=True)),
+    "Q4_K": (4, partial(_k_nibbles, bits=4)),
+    "Q5_K": (5, partial(_k_nibbles, bits=5)),
+}
+
+
+def is_requantized(tensor: Tensor) -> bool:
+    return tensor.type not in _KEPT and tensor.type not in FLOAT_TYPES
+
+
+def bits_of(tensor: Tensor) -> int:
+    """Bits in each repacked integer, or 0 for a matrix that stays dense."""
+    return 0 if tensor.type in FLOAT_TYPES else _KEPT[tensor.type][0] if tensor.type in _KEPT else 8
+
+
+def dtype_of(tensor: Tensor, preferred: mx.Dtype) -> mx.Dtype:
+    return mx.float32 if tensor.type == "F32" else preferred
+
+
+def repacked_bytes(tensor: Tensor, preferred: mx.Dtype) -> int:
+    item_bytes, bits = dtype_of(tensor, preferred).size, bits_of(tensor)
+    return (
+        tensor.size * bits // 8 + 2 * item_bytes * tensor.size // GROUP if bits else tensor.size * item_bytes
+    )
+
+
+def _affine(band: Tensor) -> _Affine:
+    if band.type in _KEPT:
+        block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[band.type]][1]
+        return _KEPT[band.type][1](band.data.reshape(-1, block_bytes))
+    groups = band.dequantize().reshape(-1, GROUP)
+    low = groups.min(axis=1, keepdims=True)
+    scales = (groups.max(axis=1, keepdims=True) - low) / 255
+    return np.rint((groups - low) / np.maximum(scales, 1e-30)).astype(np.uint8), scales, low
+
+
+def _pack(integers: np.ndarray, bits: int) -> np.ndarray:
+    """A stream of `bits`-wide fields, lowest bit first."""
+    integers = np.ascontiguousarray(integers).reshape(-1)
+    if bits == 8:
+        return integers
+    if bits == 4:
+        pairs = integers.view(np.uint16)
+        return (pairs | pairs >> 4).astype(np.uint8)
+    eights = integers.view(np.uint64)
+    stream = np.zeros_like(eights)
+    for i in range(8):
+        stream |= (eights >> 8 * i & 0xFF) << bits * i
+    return stream.view(np.uint8).reshape(-1, 8)[:, :bits].reshape(-1)
+
+
+def _narrowed(parts: Sequence[np.ndarray], dtype: mx.Dtype) -> list[mx.array]:
+    """As arrays of `dtype`, unless a value would overflow it."""
+    fits = dtype == mx.float32 or all(max(part.max(), -part.min()) <= _FLOAT16_MAX for part in parts)
+    return [mx.array(part).astype(dtype if fits else mx.float32) for part in parts]
+
+
+def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Matrix:
+    """Stack tensors that have the same `bits_of` and `dtype_of` into one matrix."""
+    bits, dtype = bits_of(tensors[0]), dtype_of(tensors[0], preferred)
+    pieces: list[list[mx.array]] = []
+    for tensor in tensors:
+        for band in tensor.bands():
+            height = band.shape[0]
+            if bits:
+                with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
+                    integers, scales, biases = _affine(band)
+                weight = mx.array(_pack(integers, bits).view(np.uint32).reshape(height, -1))
+                pieces.append(
+                    [weight, *_narrowed([scales.reshape(height, -1), biases.reshape(height, -1)], dtype)]
+                )
+            else:
+                pieces.append(_narrowed([band.dequantize()], dtype))
+        tensor.evict()
+    # One band that needs float32 promotes the whole matrix.
+    arrays = [mx.concatenate(list(column)) for column in zip(*pieces, strict=True)]
+    mx.eval(arrays)
+    return Matrix(arrays[0], arrays[1], arrays[2], bits) if bits else Matrix(arrays[0])
