@@ -16,9 +16,7 @@ from metal_decode.formats.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
-_NAMES = (
-    "smollm2 (145 MB), openchat (a 4.1 GB download) or openchat-shape (4.1 GB of random weights, made here)"
-)
+_NAMES = "smollm2 (145 MB), openchat (a 4.1 GB download) or openchat-shape (4.1 GB of random weights, made here)"
 
 Spec = str | os.PathLike[str] | None
 
@@ -51,7 +49,7 @@ def _smollm2() -> Path:
     return cache.made("smollm2-Q8_0.gguf", 145_000_000, write)
 
 
-_BUILT_IN = {"openchat": _openchat, "openchat-shape": _openchat_shape, "smollm2": _smollm2}
+BUILT_IN = {"openchat": _openchat, "openchat-shape": _openchat_shape, "smollm2": _smollm2}
 
 
 def _spelled(spec: Spec) -> str | None:
@@ -64,11 +62,9 @@ def resolve(spec: Spec) -> Path:
     if name is None:
         if path := find_openchat():
             return path
-        raise ModelError(
-            f"no model was named, and the openchat file is not on disk; give a path, or {_NAMES}"
-        )
-    if name in _BUILT_IN and not isinstance(spec, os.PathLike):
-        return _BUILT_IN[name]()
+        raise ModelError(f"no model was named, and the openchat file is not on disk; give a path, or {_NAMES}")
+    if name in BUILT_IN and not isinstance(spec, os.PathLike):
+        return BUILT_IN[name]()
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown ~user)
     if name and os.path.lexists(path):
         return path
@@ -82,7 +78,7 @@ def resolve(spec: Spec) -> Path:
 def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
     """The model's header, whether or not its tensors can be read."""
     checkpoint = formats.read_checkpoint(resolve(spec), tokenizer)
-    return replace(checkpoint, name=spec) if isinstance(spec, str) and spec in _BUILT_IN else checkpoint
+    return replace(checkpoint, name=spec) if isinstance(spec, str) and spec in BUILT_IN else checkpoint
 
 
 def open_checkpoint(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:

@@ -29,9 +29,7 @@ def directory() -> Path:
 
 
 def _unusable(path: Path, error: OSError) -> SetupError:
-    return SetupError(
-        f"cannot write in {path}: {error.strerror}; set METAL_DECODE_CACHE to a writable folder"
-    )
+    return SetupError(f"cannot write in {path}: {error.strerror}; set METAL_DECODE_CACHE to a writable folder")
 
 
 def lock(path: Path) -> filelock.AcquireReturnProxy:

@@ -87,13 +87,9 @@ def _explained(repository: str, wanted: str) -> Iterator[None]:
     except Error:
         raise
     except errors.GatedRepoError:
-        raise ModelError(
-            f"{repository} is gated; accept its terms on Hugging Face and set HF_TOKEN"
-        ) from None
+        raise ModelError(f"{repository} is gated; accept its terms on Hugging Face and set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise ModelError(
-            f"Hugging Face has no repository {repository}; check the name, or set HF_TOKEN"
-        ) from None
+        raise ModelError(f"Hugging Face has no repository {repository}; check the name, or set HF_TOKEN") from None
     except Exception as error:  # The client lets its HTTP library's errors through, and that library varies.
         raise SetupError(
             f"{wanted} is not on disk, and downloading it failed ({first_line(error)}); "

@@ -10,6 +10,7 @@ from metal_decode.formats.gguf import SYNTHETIC_KEY
 from metal_decode.formats.synthetic import random_tensor
 
 REPOSITORY, QUANT = "TheBloke/openchat-3.5-1210-GGUF", "Q4_K_S"
+FILE_NAME = "openchat-3.5-1210.Q4_K_S.gguf"
 FILE_BYTES = 4_140_385_376
 SHA256 = "817d93618c6edd0b3a0aaf5bf07e851036d4fcfccb956e34d6bc97e107f81e3d"
 

@@ -40,9 +40,7 @@ def read_source() -> tuple[Config, dict[str, mx.array]]:
     weights = {}
     for name, array in stored.items():
         if "q_proj" in name or "k_proj" in name:  # Hugging Face rotates halves; GGUF's llama, adjacent pairs.
-            array = (
-                array.reshape(-1, 2, config.head_size // 2, config.width).swapaxes(1, 2).reshape(array.shape)
-            )
+            array = array.reshape(-1, 2, config.head_size // 2, config.width).swapaxes(1, 2).reshape(array.shape)
         weights[str(names.get_name(name, try_suffixes=(".weight",)))] = array
     return config, weights
 
@@ -54,9 +52,7 @@ def add_vocabulary(writer: gguf.GGUFWriter) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(ids, key=ids.get))
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if i in control else gguf.TokenType.NORMAL for i in range(len(ids))]
-    )
+    writer.add_token_types([gguf.TokenType.CONTROL if i in control else gguf.TokenType.NORMAL for i in range(len(ids))])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
     writer.add_bos_token_id(source["bos_token_id"])
     writer.add_eos_token_id(source["eos_token_id"])

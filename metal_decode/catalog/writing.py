@@ -30,9 +30,7 @@ def start(path: Path, name: str, config: Config, file_type: gguf.LlamaFileType) 
     return writer
 
 
-def finish(
-    writer: gguf.GGUFWriter, plan: Plan, make: Callable[[str, str, tuple[int, ...]], Tensor], task: str
-) -> None:
+def finish(writer: gguf.GGUFWriter, plan: Plan, make: Callable[[str, str, tuple[int, ...]], Tensor], task: str) -> None:
     total = 0
     for name, kind, shape in plan:
         stored = gguf.GGMLQuantizationType[kind]

@@ -173,15 +173,18 @@ class Checkpoint:
             require_readable(tensor)
 
     def zeroed_part(self) -> str | None:
-        """Describe the zeros that an unfinished download leaves in a file of full length, if any."""
+        """A warning about the zeros that an unfinished download leaves in a file of full length, if any."""
         weights = [tensor for tensor in self.tensors.values() if tensor.name.endswith(".weight")]
         blank = [t.name for t in weights if not t.data[:256].any() and not t.data.any()]
         if blank:
-            return f"{len(blank)} of its tensors hold only zeros, the first being {blank[0]}"
+            return self._unfinished(f"{len(blank)} of its tensors hold only zeros, the first being {blank[0]}")
         last = weights[-1]
         if len(last.shape) == 2 and not last.data[-last.data.size // 16 :].any():
-            return f"its last tensor, {last.name}, ends in zeros"
+            return self._unfinished(f"its last tensor, {last.name}, ends in zeros")
         return None
+
+    def _unfinished(self, sign: str) -> str:
+        return f"{self.name} looks like an unfinished download: {sign}. Download it again."
 
 
 def require_readable(tensor: Tensor) -> None:

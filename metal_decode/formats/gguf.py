@@ -62,9 +62,7 @@ def _shards(given: Header) -> list[Header]:
         return [given]
     path = next((p for p in (given.path, given.path.resolve()) if SHARD_SUFFIX.search(p.name)), None)
     if path is None:
-        raise ModelError(
-            f"{given.path} is one of {count} shards; name them all like model-00001-of-{count:05}.gguf"
-        )
+        raise ModelError(f"{given.path} is one of {count} shards; name them all like model-00001-of-{count:05}.gguf")
     headers = []
     for index in range(count):
         shard = path.with_name(SHARD_SUFFIX.sub(f"-{index + 1:05}-of-{count:05}.gguf", path.name))
@@ -148,8 +146,7 @@ def _check_tensors(path: Path, config: Config, tensors: dict[str, Tensor]) -> No
             )
     if unused:
         raise ModelError(
-            f"{path} has the tensor {next(iter(unused))}, which our {config.architecture} would ignore; "
-            f"{_SUPPORTED}"
+            f"{path} has the tensor {next(iter(unused))}, which our {config.architecture} would ignore; {_SUPPORTED}"
         )
 
 

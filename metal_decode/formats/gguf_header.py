@@ -90,9 +90,7 @@ class Header:
             return f"unknown id {entry.type_id}", room  # So that `inspect` can still show the rest.
         block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         if entry.shape[-1] % block_values:
-            raise self._damaged(
-                f"the rows of {entry.name} ({entry.shape[-1]}) are not whole {kind.name} blocks"
-            )
+            raise self._damaged(f"the rows of {entry.name} ({entry.shape[-1]}) are not whole {kind.name} blocks")
         return kind.name, prod(entry.shape) // block_values * block_bytes
 
     def _read_version(self) -> None:

@@ -43,9 +43,7 @@ def read_checkpoint(path: Path, mapping: mmap.mmap, tokenizer: Path | None) -> C
     if at > len(mapping):
         raise truncated(path, len(mapping), at)
     if at < len(mapping):
-        raise ModelError(
-            f"{path} has {len(mapping):,} bytes where its llama2.c header gives {at:,}; export it again"
-        )
+        raise ModelError(f"{path} has {len(mapping):,} bytes where its llama2.c header gives {at:,}; export it again")
     return Checkpoint(
         name=path.stem,
         paths=(path,),

@@ -59,9 +59,7 @@ class Metadata:
 
     def invalid(self, key: str, wanted: str) -> ModelError:
         found = " ".join(str(self._values.get(key, "missing")).split())[:40]
-        return ModelError(
-            f"{self.path}: {key} is {found}, and must be {wanted}; download or convert it again"
-        )
+        return ModelError(f"{self.path}: {key} is {found}, and must be {wanted}; download or convert it again")
 
     def _get(self, key: str, default: Any) -> Any:
         return self._values.get(key, default)

@@ -35,7 +35,6 @@ def random_checkpoint(config: Config, type_of: Callable[[str], str], seed: int =
     """A whole model in memory. `type_of` gives each matrix's type from its name."""
     shapes = [*config.tensor_shapes(), ("output.weight", (config.vocab_size, config.width))]
     tensors = {
-        name: random_tensor(name, type_of(name) if len(shape) == 2 else "F32", shape, seed)
-        for name, shape in shapes
+        name: random_tensor(name, type_of(name) if len(shape) == 2 else "F32", shape, seed) for name, shape in shapes
     }
     return Checkpoint("random", (), config, tensors, synthetic=True)

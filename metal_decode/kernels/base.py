@@ -42,6 +42,7 @@ class Kernels(ABC):
     device = "cpu"  # Or "gpu".
     threads = 1  # CPU threads that compute; on a GPU, the one that orchestrates.
     cache_dtype = mx.float32
+    holds_weights = True  # Whether all the matrices must fit in memory at once.
     prefill_tokens = 512  # The most that one pass takes.
     # The error allowed against `reference`: of one operation, relative to the size of its result;
     # and of a whole model, as the mean KL divergence of its predictions.

@@ -13,6 +13,7 @@ from metal_decode.kernels.base import Kernels
 
 class ReferenceKernels(Kernels):
     name = "reference"
+    holds_weights = False
 
     def load(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tensors

@@ -100,9 +100,7 @@ def dtype_of(tensor: Tensor, preferred: mx.Dtype) -> mx.Dtype:
 
 def repacked_bytes(tensor: Tensor, preferred: mx.Dtype) -> int:
     item_bytes, bits = dtype_of(tensor, preferred).size, bits_of(tensor)
-    return (
-        tensor.size * bits // 8 + 2 * item_bytes * tensor.size // GROUP if bits else tensor.size * item_bytes
-    )
+    return tensor.size * bits // 8 + 2 * item_bytes * tensor.size // GROUP if bits else tensor.size * item_bytes
 
 
 def _affine(band: Tensor) -> _Affine:
@@ -147,9 +145,7 @@ def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Matrix:
                 with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
                     integers, scales, biases = _affine(band)
                 weight = mx.array(_pack(integers, bits).view(np.uint32).reshape(height, -1))
-                pieces.append(
-                    [weight, *_narrowed([scales.reshape(height, -1), biases.reshape(height, -1)], dtype)]
-                )
+                pieces.append([weight, *_narrowed([scales.reshape(height, -1), biases.reshape(height, -1)], dtype)])
             else:
                 pieces.append(_narrowed([band.dequantize()], dtype))
         tensor.evict()

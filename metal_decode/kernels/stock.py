@@ -55,8 +55,11 @@ class MlxKernels(Kernels):
         return table[0].rows(tokens)
 
     def multiply(self, x: mx.array, matrices: Matrices) -> mx.array:
-        products = [matrix.multiply(x) for matrix in matrices]
+        products = [self.product(x, matrix) for matrix in matrices]
         return products[0] if len(products) == 1 else mx.concatenate(products, axis=1)
+
+    def product(self, x: mx.array, matrix: Any) -> mx.array:
+        return matrix.multiply(x)
 
     def project_add(self, x: mx.array, matrices: Matrices, residual: mx.array) -> mx.array:
         return residual + self.multiply(x / _HEADROOM, matrices).astype(mx.float32) * _HEADROOM
@@ -66,9 +69,7 @@ class MlxKernels(Kernels):
 
     def rope(self, x: mx.array, at: Positions) -> mx.array:
         size, adjacent = self.config.head_size, not self.config.rope_halves
-        return mx.fast.rope(
-            x, size, traditional=adjacent, base=None, scale=1.0, offset=at.start, freqs=self._periods
-        )
+        return mx.fast.rope(x, size, traditional=adjacent, base=None, scale=1.0, offset=at.start, freqs=self._periods)
 
     def attend(self, q: mx.array, kv: mx.array, cache: mx.array, at: Positions) -> tuple[mx.array, mx.array]:
         mask: mx.array | str | None

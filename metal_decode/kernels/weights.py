@@ -59,10 +59,7 @@ def load_layer(checkpoint: Checkpoint, layer: int, load: Callable[..., Matrices]
     groups = layer_groups(checkpoint, layer)
     qkv, attn_output, gate_up, down = (load(*group) for group in groups)
     biases = [find(f"{name}.bias") for name in _QKV]
-    filled = [
-        b.dequantize() if b else np.zeros(w.shape[0], np.float32)
-        for b, w in zip(biases, groups[0], strict=True)
-    ]
+    filled = [b.dequantize() if b else np.zeros(w.shape[0], np.float32) for b, w in zip(biases, groups[0], strict=True)]
     q_norm, k_norm = find("attn_q_norm.weight"), find("attn_k_norm.weight")
     attention = AttentionWeights(
         norm=vector(checkpoint.tensors[f"blk.{layer}.attn_norm.weight"]),
@@ -71,9 +68,7 @@ def load_layer(checkpoint: Checkpoint, layer: int, load: Callable[..., Matrices]
         q_norm=vector(q_norm) if q_norm else None,
         k_norm=vector(k_norm) if k_norm else None,
     )
-    return Layer(
-        attention, attn_output, vector(checkpoint.tensors[f"blk.{layer}.ffn_norm.weight"]), gate_up, down
-    )
+    return Layer(attention, attn_output, vector(checkpoint.tensors[f"blk.{layer}.ffn_norm.weight"]), gate_up, down)
 
 
 def load_weights(checkpoint: Checkpoint, kernels: Kernels) -> Weights:

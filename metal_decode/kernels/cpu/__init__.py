@@ -25,9 +25,7 @@ def native() -> ModuleType:
         cause = "were not built, because the install found no working C++20 compiler"
     except ImportError as error:
         cause = f"do not load ({first_line(error)})"
-    raise SetupError(
-        f"the cpu kernels {cause}; install g++ and Python's headers, then reinstall metal-decode"
-    )
+    raise SetupError(f"the cpu kernels {cause}; install g++ and Python's headers, then reinstall metal-decode")
 
 
 class CpuKernels(Kernels):
@@ -63,9 +61,7 @@ class CpuKernels(Kernels):
         return self._native.load(tensors[0].shape[1], [(t.type, t.shape[0], t.data) for t in readable])
 
     def loaded_bytes(self, *tensors: Tensor) -> int:
-        return sum(
-            t.data.size if t.type in self._types else int(t.size * _Q8_0_BYTES_PER_VALUE) for t in tensors
-        )
+        return sum(t.data.size if t.type in self._types else int(t.size * _Q8_0_BYTES_PER_VALUE) for t in tensors)
 
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
         return [tensor for tensor in tensors if tensor.type not in self._types]

@@ -1,0 +1,99 @@
+"""A checkpoint made ready to run: kernels chosen, memory checked, weights loaded."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from metal_decode import machine
+from metal_decode.engine import selfcheck
+from metal_decode.engine.choice import choose
+from metal_decode.errors import CheckError, SetupError
+from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.kernels import apple
+from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.check import check_operations
+from metal_decode.kernels.weights import all_groups, load_weights, step_groups
+from metal_decode.model import Model
+from metal_decode.results.record import Check, Notice
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Engine:
+    checkpoint: Checkpoint
+    model: Model
+    factory: selfcheck.Factory
+    notices: tuple[Notice, ...]
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.model.kernels
+
+    @property
+    def description(self) -> str:
+        k = self.kernels
+        weights = ", synthetic weights" if self.checkpoint.synthetic else ""
+        detail = f" ({k.detail})" if k.detail else ""
+        return f"{self.checkpoint.name}{weights}: {k.name} kernels{detail}, {k.device.upper()}, threads: {k.threads}"
+
+    @property
+    def streamed_bytes_per_token(self) -> int:
+        """`weight_bytes_per_token`, with each matrix at the size that these kernels keep it in."""
+        groups = list(step_groups(self.checkpoint))
+        growth = sum(self.kernels.loaded_bytes(*group) - sum(t.data.size for t in group) for group in groups)
+        return self.checkpoint.weight_bytes_per_token + growth
+
+    def checked(self) -> list[Check]:
+        """Hold the loaded weights and the step to `reference`, or raise."""
+        checks = check_operations(self.checkpoint, self.kernels, self.model.weights)
+        checks.append(selfcheck.check_steps(self.factory))
+        try:
+            selfcheck.require_passed(self.kernels.name, checks)
+        except CheckError as error:
+            raise CheckError(
+                f"{error}, so nothing was timed; try other --kernels, or download the model again"
+            ) from None
+        return checks
+
+
+def load(checkpoint: Checkpoint, kernels: str = "auto", threads: int | None = None) -> Engine:
+    choice = choose(kernels, checkpoint, threads)
+    chosen = choice.factory(checkpoint.config)
+    require_memory(checkpoint, chosen)
+    notices = (*([choice.fallback] if choice.fallback else []), *_notices(checkpoint, chosen))
+    return Engine(checkpoint, Model(chosen, load_weights(checkpoint, chosen)), choice.factory, notices)
+
+
+def announced(engine: Engine) -> Engine:
+    """Log what runs and its notices, where there is no record to hold them."""
+    _log.info("%s", engine.description)
+    for notice in engine.notices:
+        _log.warning("%s", notice.message)
+    return engine
+
+
+def require_memory(checkpoint: Checkpoint, kernels: Kernels, positions: int = 0) -> None:
+    needed = checkpoint.config.cache_bytes(positions, kernels.cache_dtype.size)
+    if kernels.holds_weights:
+        needed += sum(kernels.loaded_bytes(*group) for group in all_groups(checkpoint))
+    on_gpu = kernels.device == "gpu"
+    if needed > (there := apple.working_set_bytes() if on_gpu else machine.memory_bytes()):
+        raise SetupError(
+            f"{checkpoint.name} needs {needed / 1e9:.2f} GB on the {kernels.name} kernels, and this "
+            f"{'GPU may use' if on_gpu else 'machine has'} {there / 1e9:.2f} GB; "
+            f"use a smaller model or quantization{', or fewer positions' if positions else ''}"
+        )
+
+
+def _notices(checkpoint: Checkpoint, kernels: Kernels) -> Iterator[Notice]:
+    if zeros := checkpoint.zeroed_part():
+        yield Notice("zero_tensors", zeros)
+    if rounded := [tensor for group in all_groups(checkpoint) for tensor in kernels.requantizes(*group)]:
+        types = ", ".join(sorted({tensor.type for tensor in rounded}))
+        before, after = sum(tensor.data.size for tensor in rounded), kernels.loaded_bytes(*rounded)
+        yield Notice(
+            "requantized",
+            f"The {kernels.name} kernels cannot read {types}, so {len(rounded)} of the tensors are requantized "
+            f"to 8 bits: they take {after / 1e6:,.1f} MB instead of {before / 1e6:,.1f}, and are slower in proportion.",
+        )

@@ -1,0 +1,68 @@
+"""Checks of a kernel set that need no model file: they make small random ones."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from metal_decode import decode
+from metal_decode.errors import CheckError
+from metal_decode.formats.checkpoint import Config
+from metal_decode.formats.synthetic import random_checkpoint
+from metal_decode.kernels import apple
+from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.check import check_operations, measure
+from metal_decode.kernels.reference import ReferenceKernels
+from metal_decode.kernels.weights import load_weights
+from metal_decode.model import Cache, Model
+from metal_decode.results.record import Check
+
+Factory = Callable[[Config], Kernels]
+
+SMALL = Config(
+    architecture="llama",
+    width=256,
+    ffn_width=256,
+    layers=2,
+    heads=4,
+    kv_heads=2,
+    head_size=64,
+    vocab_size=131,
+    context_length=64,
+    norm_epsilon=1e-5,
+    rope_base=10000.0,
+)
+_PROMPT_TOKENS, _STEPS, _CACHE_GROWTH = 10, 4, 12  # The cache grows in the middle of the steps.
+
+
+def mixed_type(name: str) -> str:
+    """Types as a Q4_K_S file mixes them."""
+    return "Q6_K" if name == "output.weight" else "Q5_K" if "attn_v" in name or "ffn_down" in name else "Q4_K"
+
+
+def check_type(factory: Factory, kind: str) -> list[Check]:
+    checkpoint, kernels = random_checkpoint(SMALL, lambda name: kind), factory(SMALL)
+    return check_operations(checkpoint, kernels, load_weights(checkpoint, kernels))
+
+
+def check_steps(factory: Factory) -> Check:
+    """Whole steps, in the form that decoding runs them, across a growth of the cache."""
+    checkpoint, kernels, exact = random_checkpoint(SMALL, mixed_type), factory(SMALL), ReferenceKernels(SMALL)
+    tokens = np.random.default_rng(0).integers(0, SMALL.vocab_size, _PROMPT_TOKENS + _STEPS).tolist()
+    expected = decode.prefill_logits(Model(exact, load_weights(checkpoint, exact)), Cache(exact), tokens)
+    model, cache = Model(kernels, load_weights(checkpoint, kernels)), Cache(kernels, _CACHE_GROWTH)
+    try:
+        with apple.exact_float32():
+            prompt = decode.prefill_logits(model, cache, tokens[:_PROMPT_TOKENS])
+            got = np.concatenate([prompt, *decode.sync_steps(model, cache, tokens[_PROMPT_TOKENS:])])
+    except CheckError:
+        got = np.full_like(expected, np.nan)
+    return measure("whole steps of a small model", got, expected, kernels.tolerance)
+
+
+def require_passed(name: str, checks: Iterable[Check]) -> None:
+    for check in checks:
+        if not check.passed:
+            found = (
+                "is not finite" if check.error is None else f"is off by {check.error:.2g} (limit {check.tolerance:g})"
+            )
+            raise CheckError(f"the {name} kernels failed their check: {check.name} {found}")

@@ -1,0 +1,129 @@
+// GGUF's block types. Each is unpacked here and nowhere else.
+//
+// LANES lanes share a block of VALUES weights. Each lane (its `part`) owns RUNS runs of eight
+// neighbouring weights. `start` says where in the block a run begins, and `run` unpacks it.
+// Types are told apart by ggml's ids, because MLX passes only numbers and dtypes as template values.
+
+// weight = scale * byte - offset. Each word holds an even weight in its low byte and the next in its high byte.
+struct MdRun {
+  ushort4 bytes;
+  float scale;
+  float offset;
+};
+
+inline float md_half(const device uchar* p) {
+  return float(*(const device half*)p);
+}
+
+// Eight bytes at an address that is a multiple of 8.
+inline ushort4 md_words(const device uchar* p) {
+  return *(const device ushort4*)p;
+}
+
+// Eight bytes at any even address.
+inline ushort4 md_loose_words(const device uchar* p) {
+  return ushort4(*(const device packed_ushort4*)p);
+}
+
+// Low or high nibbles. High ones are left in place, at 16 times their value, to save the shift.
+inline MdRun md_nibbles(ushort4 words, bool high, float scale, float offset) {
+  return MdRun{words & ushort4(high ? 0xf0f0 : 0x0f0f), high ? scale * 0.0625f : scale, offset};
+}
+
+// From each byte, the bits under `mask` after a shift.
+inline ushort4 md_field(ushort4 words, uint shift, ushort mask) {
+  return (words >> ushort4(ushort(shift))) & ushort4(mask);
+}
+
+template <int TYPE>
+struct MdBlock {};
+
+// Q4_0: half d; 16 bytes whose low nibbles are weights 0-15 and high nibbles 16-31, each plus 8.
+template <>
+struct MdBlock<2> {
+  enum { VALUES = 32, BYTES = 18, LANES = 2, RUNS = 2 };
+
+  static uint start(uint part, uint r) {
+    return 16 * r + 8 * part;
+  }
+
+  static MdRun run(const device uchar* block, uint part, uint r) {
+    const float d = md_half(block);
+    return md_nibbles(md_loose_words(block + 2 + 8 * part), r == 1, d, 8.0f * d);
+  }
+};
+
+// Q8_0: half d; 32 signed bytes. Flipping the sign bit adds 128.
+template <>
+struct MdBlock<8> {
+  enum { VALUES = 32, BYTES = 34, LANES = 4, RUNS = 1 };
+
+  static uint start(uint part, uint r) {
+    return 8 * (part + r);
+  }
+
+  static MdRun run(const device uchar* block, uint part, uint r) {
+    const float d = md_half(block);
+    return MdRun{md_loose_words(block + 2 + start(part, r)) ^ ushort4(0x8080), d, 128.0f * d};
+  }
+};
+
+// Q4_K and Q5_K: half d, dmin; 12 bytes of 6-bit scales and minimums for eight groups of 32;
+// [32 bytes, whose bit g is the fifth bit of group g]; 4 x 32 bytes, whose low nibbles are an even
+// group and high nibbles the next. Parts 0-3 take groups 0, 1, 4 and 5, and parts 4-7 the others.
+template <int BITS>
+struct MdKBlock {
+  enum { VALUES = 256, BYTES = 16 + 32 * BITS, LANES = 8, RUNS = 4 };
+
+  static uint group(uint part, uint r) {
+    return part / 4 * 2 + r % 2 + r / 2 * 4;
+  }
+
+  static uint start(uint part, uint r) {
+    return 32 * group(part, r) + part % 4 * 8;
+  }
+
+  static MdRun run(const device uchar* block, uint part, uint r) {
+    // Groups 0-3 keep six bits in a byte each. Groups 4-7 keep a nibble in the last four bytes, and
+    // two bits on top of the others' bytes. A word holds two groups.
+    const device ushort* fields = (const device ushort*)(block + 4) + part / 4;
+    const uint scales = r < 2 ? fields[0] & 0x3f3f : (fields[4] & 0x0f0f) | ((fields[0] & 0xc0c0) >> 2);
+    const uint minimums = r < 2 ? fields[2] & 0x3f3f : ((fields[4] >> 4) & 0x0f0f) | ((fields[2] & 0xc0c0) >> 2);
+    const float scale = md_half(block) * float((scales >> (r % 2 * 8)) & 0xff);
+    const float offset = md_half(block + 2) * float((minimums >> (r % 2 * 8)) & 0xff);
+
+    const uint column = part % 4 * 8;
+    const ushort4 nibbles = md_words(block + (BYTES - 128) + part / 4 * 32 + r / 2 * 64 + column);
+    if (BITS == 4) {
+      return md_nibbles(nibbles, r % 2 == 1, scale, offset);
+    }
+    const ushort4 fifth = md_field(md_words(block + 16 + column), group(part, r), 0x0101);
+    return MdRun{md_field(nibbles, r % 2 * 4, 0x0f0f) | (fifth << ushort4(4)), scale, offset};
+  }
+};
+
+template <>
+struct MdBlock<12> : MdKBlock<4> {};
+
+template <>
+struct MdBlock<13> : MdKBlock<5> {};
+
+// Q6_K, in two halves of 128 weights: 2 x 64 bytes of nibbles; 2 x 32 bytes of bit pairs;
+// a signed byte of scale for each 16 weights; half d. Each integer is its weight's plus 32.
+template <>
+struct MdBlock<14> {
+  enum { VALUES = 256, BYTES = 210, LANES = 8, RUNS = 4 };
+
+  static uint start(uint part, uint r) {
+    return part / 4 * 128 + 32 * r + part % 4 * 8;
+  }
+
+  static MdRun run(const device uchar* block, uint part, uint r) {
+    const uint column = part % 4 * 8;
+    const ushort4 low = md_field(md_loose_words(block + part / 4 * 64 + r % 2 * 32 + column), r / 2 * 4, 0x0f0f);
+    const ushort4 high = md_field(md_loose_words(block + 128 + part / 4 * 32 + column), 2 * r, 0x0303);
+    const device int8_t* scales = (const device int8_t*)(block + 192);
+    const float scale = md_half(block + 208) * float(scales[start(part, r) / 16]);
+    return MdRun{low | (high << ushort4(4)), scale, 32.0f * scale};
+  }
+};

@@ -1,0 +1,21 @@
+// out[y] = row indexes[y] of the weights: the embedding lookup, and a whole matrix for a long prompt.
+// Each thread takes one lane's part of one block.
+typedef MdBlock<TYPE> Block;
+const uint b = thread_position_in_grid.x / Block::LANES;
+const uint part = thread_position_in_grid.x % Block::LANES;
+if (b >= uint(WIDTH / Block::VALUES)) {
+  return;
+}
+const uint row = min(uint(indexes[thread_position_in_grid.y]), uint(HEIGHT - 1));
+const device uchar* block = md_row<TYPE, WIDTH>(weights, row) + b * Block::BYTES;
+device OUT* to = out + size_t(thread_position_in_grid.y) * WIDTH + b * Block::VALUES;
+
+MD_UNROLL for (int r = 0; r < Block::RUNS; r++) {
+  const MdRun run = Block::run(block, part, r);
+  const float4 even = run.scale * float4(md_field(run.bytes, 0, 0x00ff)) - run.offset;
+  const float4 odd = run.scale * float4(md_field(run.bytes, 8, 0x00ff)) - run.offset;
+  MD_UNROLL for (int i = 0; i < 4; i++) {
+    to[Block::start(part, r) + 2 * i] = OUT(even[i]);
+    to[Block::start(part, r) + 2 * i + 1] = OUT(odd[i]);
+  }
+}

@@ -1,0 +1,1 @@
+"""Records of benchmark runs: their form, statistics, validity and rendering."""

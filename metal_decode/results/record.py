@@ -1,0 +1,178 @@
+"""The result record, schema 1. docs/results.md describes each key.
+
+Saved records must open in every later release: add fields with defaults, and never change or remove one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+OURS = "metal-decode"
+PIN = "b25346221dadb9101aa9dda55431dde4d3596943"
+
+Mode = Literal["sync", "pipelined"]
+Phase = Literal["decode", "prefill"]
+Verdict = Literal["faster", "slower", "inconclusive", "invalid"]
+
+
+@dataclass(frozen=True)
+class Notice:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    error: float | None  # None where a value was not finite.
+    tolerance: float
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Step:
+    build_ns: int
+    submit_ns: int
+    wait_ns: int
+    host_cpu_ns: int
+    kernel_ns: int | None = None
+
+    @property
+    def total_ns(self) -> int:
+        return self.build_ns + self.submit_ns + self.wait_ns
+
+
+@dataclass(frozen=True)
+class SplitStep:
+    orchestration_ns: int
+    device_ns: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    name: str
+    synthetic: bool
+    # Unknown only for llama-bench's output on its own.
+    weight_bytes_per_token: int | None
+    macs_per_token: int | None
+    tensor_bytes: int | None = None
+    parameters: int | None = None
+    architecture: str | None = None
+    tensor_types: dict[str, int] = field(default_factory=dict)
+    file: str | None = None
+    file_bytes: int | None = None
+    sha256: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    chip: str
+    system: str | None = None
+    cores: int | None = None
+    memory_bytes: int | None = None
+    read_gb_per_s: float | None = None
+    peak_gb_per_s: float | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    commit: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arm:
+    """One engine on one workload."""
+
+    engine: str
+    mode: Mode
+    device: str
+    kernels: str
+    threads: int
+    n_gen: int
+    depth: int
+    samples_ns: list[int]
+    label: str = ""
+    detail: str = ""
+    cache_type: str = "f16"
+    n_prompt: int = 0
+    prefill_samples_ns: list[int] = field(default_factory=list)
+    rounds: list[int] = field(default_factory=list)  # The round of each repetition, where there were rounds.
+    control: bool = False  # The -t 1 arm of llama-bench, or our engine as its own peer.
+    command: list[str] = field(default_factory=list)
+
+    # Peers.
+    build: str | None = None
+    pinned: bool | None = None
+    flash_attention: bool | None = None
+    missing_instructions: list[str] | None = None  # That this CPU has and the build lacks; None if unknown.
+    other_file: str | None = None  # The file that it ran, if that is not the record's.
+
+    # Our engine.
+    checks: list[Check] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    split_steps: list[SplitStep] = field(default_factory=list)
+    device_time_source: str | None = None
+    gpu_counter_ms: float | None = None
+    peak_memory_bytes: int | None = None
+    streamed_bytes_per_token: int | None = None
+    kv_bytes_per_token: int | None = None
+
+    # Derived from the above by `stats.summarize`.
+    ms_per_token: float | None = None
+    tokens_per_s: float | None = None
+    cov: float | None = None
+    gb_per_s: float | None = None
+    gmac_per_s: float | None = None
+    read_bandwidth_share: float | None = None
+    peak_bandwidth_share: float | None = None
+    prefill_tokens_per_s: float | None = None
+    first_token_ms: float | None = None
+    step_cov: float | None = None
+    step_p50_ms: float | None = None
+    step_p99_ms: float | None = None
+    orchestration_ms: float | None = None
+    orchestration_cov: float | None = None
+    device_ms: float | None = None
+    device_cov: float | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.engine == OURS and not self.control
+
+    @property
+    def title(self) -> str:
+        return f"{self.label or self.engine}, {self.mode}" + (f", depth {self.depth}" if self.depth else "")
+
+    def samples(self, phase: Phase) -> list[int]:
+        return self.samples_ns if phase == "decode" else self.prefill_samples_ns
+
+    def tokens(self, phase: Phase) -> int:
+        return self.n_gen if phase == "decode" else self.n_prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    arm: int
+    peer: int
+    speedup: float
+    interval: tuple[float, float] | None  # None where there are too few samples for one.
+    verdict: Verdict
+    phase: Phase = "decode"
+    interleaved: bool = True
+    reason: str | None = None
+    # Milliseconds a token that we gain on the peer (or lose, if negative). They add up to the whole gap.
+    device_gain_ms: float | None = None
+    orchestration_gain_ms: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    schema: Literal[1]
+    model: ModelFacts
+    host: Host
+    thread_asymmetry: str
+    warnings: list[Notice]
+    arms: list[Arm]
+    comparisons: list[Comparison]
+    created: str | None = None
+    command: list[str] = field(default_factory=list)
+
+
+def is_pin(commit: str) -> bool:
+    return len(commit) >= 7 and PIN.startswith(commit)
