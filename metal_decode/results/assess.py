@@ -1,0 +1,137 @@
+"""From raw arms to a finished record: statistics, comparisons, warnings and the thread statement."""
+
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from metal_decode.results import comparison, stats
+from metal_decode.results.record import PIN, Arm, Comparison, Host, ModelFacts, Notice, Record
+
+COV_LIMIT = 0.05
+DRIFT_LIMIT = 0.05
+_OUTLIER_SCORE, _OUTLIER_DISTANCE = 3.5, 0.10
+# Warnings with these codes follow from the arms, so each assessment makes them afresh.
+_DERIVED = frozenset(
+    {"invalid", "not_interleaved", "too_few_rounds", "unpinned", "no_gpu", "unknown_instructions"}
+    | {"high_cov", "outliers", "drift", "synthetic"}
+)
+
+
+def assess(model: ModelFacts, host: Host, arms: Iterable[Arm], notices: Iterable[Notice] = ()) -> Record:
+    summarized = [stats.summarize(arm, model, host) for arm in sorted(arms, key=lambda arm: not arm.is_ours)]
+    pairs = comparison.comparisons(summarized)
+    warnings = [notice for notice in notices if notice.code not in _DERIVED]
+    if model.synthetic:
+        warnings.append(Notice("synthetic", "The weights are synthetic: say so wherever you quote these figures."))
+    warnings += _pair_warnings(summarized, pairs)
+    for arm in summarized:
+        warnings += [*_peer_warnings(arm), *_noise_warnings(arm)]
+    return Record(
+        schema=1,
+        model=model,
+        host=host,
+        thread_asymmetry=thread_statement(summarized),
+        warnings=list(dict.fromkeys(warnings)),
+        arms=summarized,
+        comparisons=pairs,
+    )
+
+
+def reassess(record: Record, arms: Iterable[Arm], notices: Iterable[Notice]) -> Record:
+    fresh = assess(record.model, record.host, arms, [*record.warnings, *notices])
+    return replace(fresh, created=record.created, command=record.command)
+
+
+def _pair_warnings(arms: Sequence[Arm], pairs: Sequence[Comparison]) -> Iterator[Notice]:
+    for pair in pairs:
+        if pair.reason:
+            yield Notice("invalid", f"The comparison with {arms[pair.peer].title} is invalid: {pair.reason}.")
+        if not pair.interleaved:
+            yield Notice(
+                "not_interleaved",
+                "These runs were not interleaved, so the interval leaves out whatever changed on the machine "
+                "between them. Use `metal-decode compare` for a figure to publish.",
+            )
+        if pair.interval is None:
+            yield Notice("too_few_rounds", "One round or sample gives no interval and no verdict. Run at least two.")
+
+
+def _peer_warnings(arm: Arm) -> Iterator[Notice]:
+    if arm.pinned is False:
+        yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pin, {PIN[:9]}: say so when you quote it.")
+    if arm.engine == "llama-bench" and arm.device == "cpu":
+        yield Notice("no_gpu", f"{arm.label} ran on the CPU: there was no GPU behind -ngl. These are not GPU figures.")
+    if arm.engine.startswith("llama") and arm.device == "cpu" and arm.missing_instructions is None:
+        yield Notice(
+            "unknown_instructions",
+            f"It is not known whether {arm.label} was built with this CPU's vector instructions. Use "
+            "`metal-decode compare` with llama-completion or llama-cli built beside it.",
+        )
+
+
+def _noise_warnings(arm: Arm) -> Iterator[Notice]:
+    samples = arm.samples_ns
+    if arm.cov and arm.cov > COV_LIMIT:
+        yield Notice("high_cov", f"{arm.title}: the CoV is {arm.cov:.1%}. Close other programs, or raise -n.")
+    if len(samples) < 4:
+        return
+    median = statistics.median(samples)
+    spread = 1.4826 * statistics.median(abs(sample - median) for sample in samples)  # As a standard deviation.
+    limit = max(_OUTLIER_SCORE * spread, _OUTLIER_DISTANCE * median)
+    if count := sum(abs(sample - median) > limit for sample in samples):
+        message = f"{arm.title}: outliers in {count} of {len(samples)} repetitions. Run again on a quiet machine."
+        yield Notice("outliers", message)
+    half = len(samples) // 2
+    change = statistics.median(samples[-half:]) / statistics.median(samples[:half]) - 1
+    if abs(change) > DRIFT_LIMIT:
+        message = f"{arm.title}: times drifted by {change:+.1%} during the run. Let the machine cool, and run again."
+        yield Notice("drift", message)
+
+
+def _threads(count: int) -> str:
+    return f"{count} CPU thread{'' if count == 1 else 's'}"
+
+
+def _thread_use(arm: Arm) -> str:
+    if arm.device == "cpu":
+        return f"{arm.engine} computed on {_threads(arm.threads)}"
+    if arm.engine.startswith("llama"):
+        return f"{arm.engine} was given {_threads(arm.threads)} with its layers on the GPU"
+    return f"{arm.engine} orchestrated the GPU on {_threads(arm.threads)}"
+
+
+def thread_statement(arms: Sequence[Arm]) -> str:
+    main = [arm for arm in arms if not arm.control]
+    sentences = ["Thread-count asymmetry: " + "; ".join(dict.fromkeys(map(_thread_use, main))) + "."]
+    if len({arm.engine for arm in main}) == 1:
+        sentences.append(
+            "No other engine ran. The reference command gives llama-bench 8 CPU threads (-t 8) though -ngl 99 puts "
+            "every layer on the GPU, while metal-decode orchestrates a GPU on 1: that is not like for like."
+        )
+    elif len({(arm.device, arm.threads) for arm in main}) == 1:
+        sentences.append("The counts are equal in this run.")
+    else:
+        sentences.append("That is not like for like.")
+        if any(arm.device == "gpu" for arm in main):
+            sentences += list(_control_findings(arms)) or ["No -t 1 control arm ran, so the effect is unmeasured."]
+    return " ".join(sentences)
+
+
+def _control_findings(arms: Sequence[Arm]) -> Iterator[str]:
+    for control in arms:
+        twins = [
+            arm
+            for arm in arms
+            if (arm.engine, arm.build, arm.depth, arm.flash_attention)
+            == (control.engine, control.build, control.depth, control.flash_attention)
+            and arm.threads > 1
+            and arm.samples_ns
+        ]
+        if control.control and control.samples_ns and twins:
+            worth = comparison.speedup(twins[0], control, "decode")
+            interval = "95% interval {:.3f} to {:.3f}".format(*worth.interval) if worth.interval else "no interval"
+            finding = {"faster": "they help it", "slower": "they hurt it"}.get(comparison.verdict_of(worth))
+            yield (
+                f"At depth {control.depth}, {control.engine} {control.build} ran {worth.value:.3f} times as fast on "
+                f"{twins[0].threads} threads as on 1 ({interval}): {finding or 'no effect is measurable'}."
+            )

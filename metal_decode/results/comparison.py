@@ -1,0 +1,81 @@
+"""Pairs of arms: their speed-up, their verdict, and the reasons why there may be none."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from metal_decode.results import stats
+from metal_decode.results.record import OURS, Arm, Comparison, Phase, Verdict
+
+PHASES: tuple[Phase, ...] = ("decode", "prefill")
+
+
+def are_interleaved(arm: Arm, peer: Arm) -> bool:
+    return bool(set(arm.rounds) & set(peer.rounds))
+
+
+def speedup(arm: Arm, peer: Arm, phase: Phase) -> stats.Estimate:
+    return (stats.paired_speedup if are_interleaved(arm, peer) else stats.unpaired_speedup)(arm, peer, phase)
+
+
+def verdict_of(estimate: stats.Estimate) -> Verdict:
+    low, high = estimate.interval or (0.0, float("inf"))
+    return "faster" if low > 1 else "slower" if high < 1 else "inconclusive"
+
+
+def comparisons(arms: Sequence[Arm]) -> list[Comparison]:
+    """Each peer against the one of our arms whose workload is nearest to its own."""
+    ours = [index for index, arm in enumerate(arms) if arm.is_ours]
+    found = []
+    for phase in PHASES:
+        for peer_index, peer in enumerate(arms):
+            rivals = [index for index in ours if arms[index].samples(phase)]
+            if not peer.is_ours and peer.samples(phase) and rivals:
+                nearest = min(rivals, key=lambda index: len(list(_differences(arms[index], peer, phase))))
+                found.append(_compare(arms, nearest, peer_index, phase))
+    return found
+
+
+def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase) -> Comparison:
+    arm, peer = arms[index], arms[peer_index]
+    estimate, reason = speedup(arm, peer, phase), "; ".join(_faults(arm, peer, phase))
+    comparison = Comparison(
+        arm=index,
+        peer=peer_index,
+        speedup=estimate.value,
+        interval=estimate.interval,
+        verdict="invalid" if reason else verdict_of(estimate),
+        phase=phase,
+        interleaved=are_interleaved(arm, peer),
+        reason=reason or None,
+    )
+    if phase != "decode" or arm.ms_per_token is None or peer.ms_per_token is None or arm.device_ms is None:
+        return comparison
+    # Our step is device time plus the orchestration that it does not hide. A peer's cannot be split from outside.
+    exposed_ms = max(0.0, arm.ms_per_token - arm.device_ms)
+    gap_ms = peer.ms_per_token - arm.ms_per_token
+    return replace(comparison, device_gain_ms=gap_ms + exposed_ms, orchestration_gain_ms=-exposed_ms)
+
+
+def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
+    workloads = [
+        ("token count", arm.tokens(phase), peer.tokens(phase)),
+        ("depth", arm.depth, peer.depth),
+        ("cache type", arm.cache_type, peer.cache_type),
+    ]
+    if phase == "decode":
+        workloads.append(("mode", arm.mode, peer.mode))
+    if arm.device == peer.device == "cpu" and peer.engine != "mlx-lm":  # MLX's CPU back end has one thread.
+        workloads.append(("CPU thread count", arm.threads, peer.threads))
+    return (f"the {what} differs ({ours} against {theirs})" for what, ours, theirs in workloads if ours != theirs)
+
+
+def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
+    if arm.device != peer.device:
+        yield f"{OURS} ran on the {arm.device.upper()} and {peer.engine} on the {peer.device.upper()}"
+    if peer.other_file:
+        yield f"the files differ ({peer.engine} ran {peer.other_file})"
+    yield from _differences(arm, peer, phase)
+    if not arm.checks or not all(check.passed for check in arm.checks):
+        yield "our kernels did not pass their correctness check"
+    if peer.device == "cpu" and peer.missing_instructions:
+        yield f"{peer.engine} was built without this CPU's {', '.join(peer.missing_instructions)}; build it natively"

@@ -1,0 +1,173 @@
+"""What a report says, as plain text and tables. The terminal, Markdown and HTML all show this."""
+
+import shlex
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from metal_decode.results.record import Arm, Comparison, Record
+
+_Item = TypeVar("_Item")
+_ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Content:
+    title: str
+    facts: list[str]
+    thread_asymmetry: str
+    tables: list[Table]
+    warnings: list[str]
+    commands: list[str]
+
+
+def plain(text: object) -> str:
+    """Text from a file, on one line and without anything that a terminal would obey."""
+    return "".join(" " if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in str(text))
+
+
+def _show(value: float | None, form: str, scale: float = 1.0) -> str:
+    return _ABSENT if value is None else format(value * scale, form)
+
+
+def _table(
+    title: str,
+    items: Sequence[_Item],
+    columns: dict[str, Callable[[_Item], object]],
+    notes: Sequence[str] = (),
+) -> Table:
+    """Columns with nothing in them are left out."""
+    cells = {header: [plain(cell(item)) for item in items] for header, cell in columns.items()}
+    filled = {header: column for header, column in cells.items() if set(column) != {_ABSENT}}
+    rows = [list(row) for row in zip(*filled.values(), strict=True)]
+    return Table(title, list(filled), rows, [plain(note) for note in dict.fromkeys(notes)])
+
+
+def _decode(arms: Sequence[Arm]) -> Table:
+    columns: dict[str, Callable[[Arm], object]] = {
+        "arm": lambda a: a.title,
+        "device": lambda a: f"{a.device.upper()}, {a.threads} thr",
+        "tokens": lambda a: f"{a.n_gen} x {len(a.samples_ns)}",
+        "ms/token": lambda a: _show(a.ms_per_token, ".3f"),
+        "tokens/s": lambda a: _show(a.tokens_per_s, ".2f"),
+        "CoV": lambda a: _show(a.cov, ".2%"),
+        "GB/s": lambda a: _show(a.gb_per_s, ".1f"),
+        "GMAC/s": lambda a: _show(a.gmac_per_s, ".1f"),
+        "of read": lambda a: _show(a.read_bandwidth_share, ".0%"),
+        "of peak": lambda a: _show(a.peak_bandwidth_share, ".0%"),
+    }
+    return _table("Decode", [arm for arm in arms if arm.samples_ns], columns)
+
+
+def _prefill(arms: Sequence[Arm]) -> Table:
+    columns: dict[str, Callable[[Arm], object]] = {
+        "arm": lambda a: a.title,
+        "prompt": lambda a: f"{a.n_prompt} x {len(a.prefill_samples_ns)}",
+        "tokens/s": lambda a: _show(a.prefill_tokens_per_s, ".1f"),
+        "ms to first token": lambda a: _show(a.first_token_ms, ".1f"),
+    }
+    return _table("Prefill", [arm for arm in arms if arm.prefill_samples_ns], columns)
+
+
+def _steps(arms: Sequence[Arm]) -> Table:
+    ours = [arm for arm in arms if arm.is_ours and arm.steps]
+    device = "GPU" if all(arm.device == "gpu" for arm in ours) else "CPU kernels"
+    columns: dict[str, Callable[[Arm], object]] = {
+        "arm": lambda a: a.title,
+        "p50 ms": lambda a: _show(a.step_p50_ms, ".3f"),
+        "p99 ms": lambda a: _show(a.step_p99_ms, ".3f"),
+        "step CoV": lambda a: _show(a.step_cov, ".2%"),
+        "orchestration ms (CoV)": lambda a: f"{_show(a.orchestration_ms, '.3f')} ({_show(a.orchestration_cov, '.1%')})",
+        f"{device} ms (CoV)": lambda a: f"{_show(a.device_ms, '.3f')} ({_show(a.device_cov, '.1%')})",
+        "GPU counter ms": lambda a: _show(a.gpu_counter_ms, ".3f"),
+        "streamed MB": lambda a: _show(a.streamed_bytes_per_token, ",.1f", 1e-6),
+        "KV MB": lambda a: _show(a.kv_bytes_per_token, ",.1f", 1e-6),
+        "peak MB": lambda a: _show(a.peak_memory_bytes, ",.0f", 1e-6),
+    }
+    return _table("Each step", ours, columns, [f"Device time: {arm.device_time_source}." for arm in ours])
+
+
+def verdict_text(pair: Comparison) -> str:
+    return pair.verdict + ("" if pair.interleaved else " (not interleaved)")
+
+
+def _comparisons(record: Record) -> Table:
+    def valid(cell: Callable[[Comparison], str]) -> Callable[[Comparison], str]:
+        return lambda pair: _ABSENT if pair.verdict == "invalid" else cell(pair)
+
+    columns: dict[str, Callable[[Comparison], object]] = {
+        "against": lambda c: record.arms[c.peer].title,
+        "phase": lambda c: c.phase,
+        "speed-up": valid(lambda c: f"{c.speedup:.3f}x"),
+        "95% interval": valid(lambda c: "{:.3f} to {:.3f}".format(*c.interval) if c.interval else _ABSENT),
+        "verdict": verdict_text,
+        "device gain ms": valid(lambda c: _show(c.device_gain_ms, "+.3f")),
+        "orchestration gain ms": valid(lambda c: _show(c.orchestration_gain_ms, "+.3f")),
+    }
+    split = any(c.device_gain_ms is not None and c.verdict != "invalid" for c in record.comparisons)
+    note = "The gains add up to the gap for each token. A peer's step cannot be split: all of it counts as device time."
+    return _table("metal-decode against each peer", record.comparisons, columns, [note] * split)
+
+
+def _facts(record: Record) -> list[str]:
+    model, host = record.model, record.host
+    about_model = [
+        model.file,
+        model.weight_bytes_per_token and f"{model.weight_bytes_per_token:,} weight bytes a token",
+        model.macs_per_token and f"{model.macs_per_token:,} MACs a token",
+        model.sha256 and f"sha256 {model.sha256[:16]}",
+    ]
+    about_host = [
+        host.chip,
+        host.cores and f"{host.cores} cores",
+        host.memory_bytes and f"{host.memory_bytes / 2**30:.0f} GiB",
+        host.system,
+        host.read_gb_per_s and f"measured read bandwidth {host.read_gb_per_s:.1f} GB/s",
+        host.peak_gb_per_s and f"peak {host.peak_gb_per_s:.0f} GB/s",
+    ]
+    versions = [
+        *(f"{name} {version}" for name, version in host.versions.items()),
+        host.commit and f"commit {host.commit}",
+    ]
+    lines: dict[str, Sequence[object]] = {
+        "Model": about_model,
+        "Host": about_host,
+        "Versions": versions,
+        "Date": [record.created],
+    }
+    facts = [f"{name}: {', '.join(str(part) for part in parts if part)}" for name, parts in lines.items() if any(parts)]
+    return facts + list(dict.fromkeys(map(_how_it_ran, record.arms)))
+
+
+def _how_it_ran(arm: Arm) -> str:
+    detail = f" ({arm.detail})" if arm.detail else ""
+    text = f"{arm.label or arm.engine}: {arm.kernels} kernels{detail}, {arm.cache_type} cache"
+    if not arm.checks:
+        return text
+    worst = max(arm.checks, key=lambda check: (not check.passed, check.error or 0))
+    passed = sum(check.passed for check in arm.checks)
+    errors = f"largest error {_show(worst.error, '.1e')}, limit {worst.tolerance:.0e}"
+    return f"{text}; {passed} of {len(arm.checks)} checks against reference passed ({errors})"
+
+
+def content(record: Record) -> Content:
+    tables = [_decode(record.arms), _prefill(record.arms), _comparisons(record), _steps(record.arms)]
+    commands = [record.command, *(arm.command for arm in record.arms)]
+    weights = " (synthetic weights)" if record.model.synthetic else ""
+    return Content(
+        title=plain(f"{record.model.name}{weights} on {record.host.chip}"),
+        facts=[plain(fact) for fact in _facts(record)],
+        thread_asymmetry=plain(record.thread_asymmetry),
+        tables=[table for table in tables if table.rows],
+        warnings=[plain(warning.message) for warning in record.warnings],
+        commands=list(dict.fromkeys(plain(shlex.join(command)) for command in commands if command)),
+    )

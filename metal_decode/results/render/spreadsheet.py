@@ -1,0 +1,62 @@
+"""CSV, with one row for each arm. A peer's row also holds our speed-up over it."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+
+from metal_decode.results.comparison import PHASES
+from metal_decode.results.record import Record
+from metal_decode.results.render.content import plain, verdict_text
+
+_ARM_FIELDS = (
+    *("engine", "label", "mode", "device", "kernels", "threads", "n_gen", "depth", "n_prompt", "cache_type"),
+    *(
+        "ms_per_token",
+        "tokens_per_s",
+        "cov",
+        "gb_per_s",
+        "gmac_per_s",
+        "read_bandwidth_share",
+        "peak_bandwidth_share",
+    ),
+    *("prefill_tokens_per_s", "first_token_ms", "step_cov", "step_p50_ms", "step_p99_ms"),
+    *("orchestration_ms", "orchestration_cov", "device_ms", "device_cov", "peak_memory_bytes"),
+)
+_PAIR_FIELDS = ("speedup", "speedup_low", "speedup_high", "verdict")
+_HEADER = (
+    *("model", "synthetic", "chip"),
+    *_ARM_FIELDS,
+    *_PAIR_FIELDS,
+    *(f"prefill_{name}" for name in _PAIR_FIELDS),
+    *("thread_asymmetry", "warnings"),
+)
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = plain(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _rows(record: Record) -> Iterator[list[object]]:
+    pairs = {(pair.peer, pair.phase): pair for pair in record.comparisons}
+    for index, arm in enumerate(record.arms):
+        row: list[object] = [record.model.name, record.model.synthetic, record.host.chip]
+        row += [getattr(arm, name) for name in _ARM_FIELDS]
+        for phase in PHASES:
+            pair = pairs.get((index, phase))
+            if pair is None or pair.verdict == "invalid":
+                row += [None, None, None, pair and verdict_text(pair)]
+            else:
+                row += [pair.speedup, *(pair.interval or (None, None)), verdict_text(pair)]
+        yield [*row, record.thread_asymmetry, " ".join(warning.message for warning in record.warnings)]
+
+
+def render(records: Sequence[Record]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_HEADER)
+    writer.writerows(map(_cell, row) for record in records for row in _rows(record))
+    return text.getvalue()

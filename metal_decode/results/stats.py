@@ -1,0 +1,105 @@
+"""Every statistic, for every engine, from raw samples."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from metal_decode.results.record import Arm, Host, ModelFacts, Phase
+
+CONFIDENCE = 0.95
+
+
+def cov(values: Sequence[float]) -> float | None:
+    """The sample standard deviation (n - 1) over the mean."""
+    if len(values) < 2 or not any(values):
+        return None
+    return statistics.stdev(values) / statistics.fmean(values)
+
+
+def _mean_ms(values_ns: Sequence[float]) -> float | None:
+    return statistics.fmean(values_ns) / 1e6 if values_ns else None
+
+
+def _ratio(numerator: float | None, denominator: float | None, scale: float = 1.0) -> float | None:
+    return numerator / denominator * scale if numerator is not None and denominator else None
+
+
+def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
+    """Fill in an arm's derived fields. Rates come from the mean time, never from a mean of rates."""
+    ms_per_token = _ratio(_mean_ms(arm.samples_ns), arm.n_gen)
+    gb_per_s = _ratio(model.weight_bytes_per_token, ms_per_token, 1e-6)
+    first_token_ms = _mean_ms(arm.prefill_samples_ns)
+    steps = [step.total_ns for step in arm.steps]
+    orchestration = [step.orchestration_ns for step in arm.split_steps]
+    device = [step.device_ns for step in arm.split_steps]
+    return replace(
+        arm,
+        ms_per_token=ms_per_token,
+        tokens_per_s=_ratio(1000, ms_per_token),
+        cov=cov(arm.samples_ns),
+        gb_per_s=gb_per_s,
+        gmac_per_s=_ratio(model.macs_per_token, ms_per_token, 1e-6),
+        read_bandwidth_share=_ratio(gb_per_s, host.read_gb_per_s),
+        peak_bandwidth_share=_ratio(gb_per_s, host.peak_gb_per_s),
+        prefill_tokens_per_s=_ratio(arm.n_prompt, first_token_ms, 1000),
+        first_token_ms=first_token_ms,
+        step_cov=cov(steps),
+        step_p50_ms=float(np.percentile(steps, 50)) / 1e6 if steps else None,
+        step_p99_ms=float(np.percentile(steps, 99)) / 1e6 if steps else None,
+        orchestration_ms=_mean_ms(orchestration),
+        orchestration_cov=cov(orchestration),
+        device_ms=_mean_ms(device),
+        device_cov=cov(device),
+    )
+
+
+def token_times_ms(arm: Arm, phase: Phase) -> dict[int, float]:
+    """Milliseconds a token in each independent unit: a round where there were rounds, else a repetition."""
+    samples = arm.samples(phase)
+    units = defaultdict(list)
+    for unit, sample_ns in zip(arm.rounds or range(len(samples)), samples, strict=False):
+        units[unit].append(sample_ns / arm.tokens(phase) / 1e6)
+    return {unit: statistics.fmean(times) for unit, times in units.items()}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None
+
+
+def _from_logs(mean: float, variance_of_mean: float | None, freedom: float) -> Estimate:
+    if variance_of_mean is None:
+        return Estimate(math.exp(mean), None)
+    from scipy.special import stdtrit  # Slow to import, and a lone arm needs no interval.
+
+    margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(variance_of_mean)
+    return Estimate(math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin)))
+
+
+def geometric_mean(values: Sequence[float]) -> Estimate:
+    """With Student's interval on the logarithms."""
+    logs = [math.log(value) for value in values]
+    variance = statistics.variance(logs) / len(logs) if len(logs) > 1 else None
+    return _from_logs(statistics.fmean(logs), variance, len(logs) - 1)
+
+
+def paired_speedup(arm: Arm, peer: Arm, phase: Phase) -> Estimate:
+    """The peer's time over the arm's, round by round, so that what both suffered in a round cancels."""
+    ours, theirs = token_times_ms(arm, phase), token_times_ms(peer, phase)
+    return geometric_mean([theirs[unit] / ours[unit] for unit in ours if unit in theirs])
+
+
+def unpaired_speedup(arm: Arm, peer: Arm, phase: Phase) -> Estimate:
+    """The same for runs made at different times, with Welch's interval on the logarithms."""
+    ours, theirs = ([math.log(t) for t in token_times_ms(each, phase).values()] for each in (arm, peer))
+    mean = statistics.fmean(theirs) - statistics.fmean(ours)
+    if min(len(ours), len(theirs)) < 2:
+        return _from_logs(mean, None, 0)
+    a, b = (statistics.variance(logs) / len(logs) for logs in (ours, theirs))
+    freedom = (a + b) ** 2 / (a**2 / (len(ours) - 1) + b**2 / (len(theirs) - 1)) if a + b else 1
+    return _from_logs(mean, a + b, freedom)
