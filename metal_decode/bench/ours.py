@@ -1,0 +1,150 @@
+"""Our own arms."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+
+from metal_decode import decode, engine, progress
+from metal_decode.bench import host, macos
+from metal_decode.bench.workload import PIPELINE_DEPTH, Measurement, RandomTokens, Workload
+from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.kernels import apple
+from metal_decode.model import Cache
+from metal_decode.results.record import OURS, Arm, Mode, SplitStep, Step
+
+_WARM_UP_STEPS = 2
+
+SERIAL_PASS = (
+    "a serial pass with one command buffer a step; the wait for it is an upper bound on GPU time, "
+    "because it includes the latency of the commit"
+)
+KERNEL_TIMER = (
+    "wall time inside the cpu kernels, by their own clock; an upper bound on arithmetic, because it includes "
+    "hand-offs between threads. Orchestration is the rest of the step"
+)
+HOST_CLOCK = "the step less the calling thread's CPU time; a lower bound, because the two overlap"
+
+
+def cache_type(dtype: mx.Dtype) -> str:
+    return "f16" if dtype == mx.float16 else "f32"
+
+
+def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
+    workload.require_fit(checkpoint)
+    host.reset_peak_memory()
+    loaded = engine.load(checkpoint, workload.kernels, workload.threads)
+    engine.require_memory(checkpoint, loaded.kernels, workload.positions(max(workload.depths)))
+    with progress.task("Checking the kernels against reference", 1):
+        checks = loaded.checked()
+    mx.clear_cache()
+    arms = [arm for depth in workload.depths for arm in _Session(loaded, workload, depth).arms()]
+    return Measurement([replace(arm, checks=checks) for arm in arms], list(loaded.notices))
+
+
+class _Session:
+    """The arms at one depth. The cache is filled to it once, and wound back to it for each repetition."""
+
+    def __init__(self, loaded: engine.Engine, workload: Workload, depth: int) -> None:
+        self._engine, self._workload, self._depth = loaded, workload, depth
+        self._model, self._kernels = loaded.model, loaded.kernels
+        self._tokens = RandomTokens(loaded.checkpoint)
+        self._cache = Cache(loaded.kernels)
+        self._cache.reserve(workload.positions(depth))
+
+    def arms(self) -> Iterator[Arm]:
+        workload = self._workload
+        if self._depth:
+            with progress.task(f"Filling the cache to depth {self._depth}", 1):
+                decode.prefill(self._model, self._cache, self._tokens.take(self._depth))
+        arms = [self._arm(mode) for mode in workload.modes]
+        if workload.n_prompt:
+            with progress.task(f"Timing prefill, depth {self._depth}", 1):
+                samples = [self._prefill_ns() for _ in range(1 + workload.repetitions)][1:]  # After a warm-up.
+            arms[0] = replace(arms[0], n_prompt=workload.n_prompt, prefill_samples_ns=samples)
+        on_gpu = self._kernels.device == "gpu"
+        serial = self._serial_pass() if on_gpu else []
+        peak_memory_bytes = host.peak_memory_bytes()
+        for arm in arms:
+            split, source = (serial, SERIAL_PASS) if on_gpu else _split_on_cpu(arm.steps)
+            yield replace(arm, split_steps=split, device_time_source=source, peak_memory_bytes=peak_memory_bytes)
+
+    def _arm(self, mode: Mode) -> Arm:
+        workload, kernels = self._workload, self._kernels
+        run = self._sync if mode == "sync" else self._pipelined
+        repetitions = []
+        with progress.task(f"Timing {mode}, depth {self._depth}", workload.repetitions) as advance:
+            counter_before_ns = self._gpu_counter_ns()
+            run(min(_WARM_UP_STEPS, workload.n_gen))
+            for _ in range(workload.repetitions):
+                repetitions.append(run(workload.n_gen))
+                advance(1)
+        counter_after_ns = self._gpu_counter_ns()
+        # The counter is read outside the warm-up, so that the GPU does not idle just before the timed steps.
+        untimed = PIPELINE_DEPTH * (mode == "pipelined")
+        steps_run = min(_WARM_UP_STEPS, workload.n_gen) + untimed + workload.repetitions * (workload.n_gen + untimed)
+        counted_ns = (counter_after_ns or 0) - (counter_before_ns or 0)
+        readable = counter_before_ns is not None and counted_ns > 0
+        return Arm(
+            engine=OURS,
+            mode=mode,
+            device=kernels.device,
+            kernels=kernels.name,
+            threads=kernels.threads,
+            n_gen=workload.n_gen,
+            depth=self._depth,
+            samples_ns=[sum(step.total_ns for step in steps) for steps in repetitions],
+            label=OURS,
+            detail=kernels.detail,
+            cache_type=cache_type(kernels.cache_dtype),
+            steps=[step for steps in repetitions for step in steps],
+            gpu_counter_ms=counted_ns / steps_run / 1e6 if readable else None,
+            streamed_bytes_per_token=self._engine.streamed_bytes_per_token,
+            kv_bytes_per_token=kernels.config.cache_bytes(
+                self._depth + (workload.n_gen + 1) // 2, kernels.cache_dtype.size
+            ),
+        )
+
+    def _gpu_counter_ns(self) -> int | None:
+        return macos.gpu_time_ns() if self._kernels.device == "gpu" else None
+
+    def _sync(self, count: int) -> list[Step]:
+        self._cache.length = self._depth
+        tokens = self._tokens.take(count)
+        timer = decode.StepTimer(self._kernels)
+        deque(decode.sync_steps(self._model, self._cache, tokens, timer), maxlen=0)
+        return timer.steps
+
+    def _pipelined(self, count: int) -> list[Step]:
+        """From one token's arrival to the arrival of the token `count` later, with a step always queued."""
+        self._cache.length = self._depth
+        logits = decode.prefill(self._model, self._cache, self._tokens.take(1))
+        timer = decode.StepTimer(self._kernels)
+        tokens = decode.pipelined_steps(self._model, self._cache, logits, decode.greedy, count + PIPELINE_DEPTH, timer)
+        deque(tokens, maxlen=0)
+        return timer.steps[1:-1]  # The first has no step to wait for, and the last has none to queue.
+
+    def _prefill_ns(self) -> int:
+        self._cache.length = self._depth
+        tokens = self._tokens.take(self._workload.n_prompt)
+        start_ns = time.perf_counter_ns()
+        decode.prefill(self._model, self._cache, tokens)
+        return time.perf_counter_ns() - start_ns
+
+    def _serial_pass(self) -> list[SplitStep]:
+        """At MLX's usual caps, submitting blocks on the GPU. With one command buffer it is pure host work."""
+        with progress.task("Timing the serial pass", 1), apple.one_command_buffer():
+            self._sync(min(_WARM_UP_STEPS, self._workload.n_gen))
+            steps = self._sync(self._workload.n_gen)
+        return [SplitStep(step.build_ns + step.submit_ns, step.wait_ns) for step in steps]
+
+
+def _split_on_cpu(steps: Sequence[Step]) -> tuple[list[SplitStep], str]:
+    split = []
+    for step in steps:
+        device_ns = step.total_ns - step.host_cpu_ns if step.kernel_ns is None else step.kernel_ns
+        device_ns = min(max(device_ns, 0), step.total_ns)  # The two clocks are read a moment apart.
+        split.append(SplitStep(step.total_ns - device_ns, device_ns))
+    return split, HOST_CLOCK if steps[0].kernel_ns is None else KERNEL_TIMER

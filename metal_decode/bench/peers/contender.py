@@ -1,0 +1,47 @@
+"""What a peer is given, and what it gives back."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from metal_decode.bench import host
+from metal_decode.bench.workload import Measurement, Workload
+from metal_decode.errors import InputError
+from metal_decode.formats.checkpoint import Checkpoint
+
+GPU_THREADS = 8  # What the reference command gives llama-bench.
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerOptions:
+    llama_bench: tuple[Path, ...] = ()
+    require_pin: bool = False
+    flash_attention: bool = False
+    timeout_s: float = 3600
+
+
+@dataclass(frozen=True)
+class Setting:
+    checkpoint: Checkpoint
+    workload: Workload  # Its threads are llama.cpp's: ours on a CPU, and GPU_THREADS or -t on a GPU.
+    options: PeerOptions
+    on_gpu: bool
+
+    def require_gguf(self, peer: str) -> None:
+        if self.checkpoint.format != "gguf":
+            raise InputError(f"{peer} reads only GGUF; convert the file with llama-convert-llama2c-to-ggml")
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Something that runs once in each round, in a process of its own."""
+
+    name: str
+    run: Callable[[], Measurement]
+
+
+def missing_instructions(system_info: str) -> list[str]:
+    """This CPU's vector instructions that llama.cpp's `system_info` line does not list as used."""
+    used = set(re.findall(r"(\w+) = 1\b", system_info))
+    return [name for name in host.vector_instructions() if name not in used]

@@ -1,0 +1,41 @@
+"""The engines that are Python packages. Each is measured by a module of its own, in a worker process."""
+
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
+from metal_decode.bench import worker
+from metal_decode.bench.peers.contender import Contender, Setting
+from metal_decode.bench.workload import Measurement
+from metal_decode.errors import SetupError
+from metal_decode.results.record import OURS
+
+
+def _contender(name: str, module: str, setting: Setting) -> Contender:
+    job = worker.Job(f"metal_decode.bench.{module}", str(setting.checkpoint.paths[0]), setting.workload)
+    return Contender(name, partial(worker.run, name, job, setting.options.timeout_s))
+
+
+def ours(setting: Setting) -> Contender:
+    return _contender(OURS, "ours", setting)
+
+
+def ourselves(setting: Setting) -> list[Contender]:
+    """Our engine as its own peer: what the method reports when there is no difference to find."""
+    name, twin = f"{OURS} again", ours(setting)
+
+    def run() -> Measurement:
+        return Measurement([replace(arm, label=name, control=True) for arm in twin.run().arms])
+
+    return [Contender(name, run)]
+
+
+def llama_cpp_python(setting: Setting) -> list[Contender]:
+    setting.require_gguf("llama-cpp-python")
+    if find_spec("llama_cpp") is None:
+        raise SetupError("llama-cpp-python is not installed; run `pip install llama-cpp-python`, which compiles it")
+    return [_contender("llama-cpp-python", "peers.llama_cpp_arm", setting)]
+
+
+def mlx_lm(setting: Setting) -> list[Contender]:
+    return [_contender("mlx-lm", "peers.mlx_lm_arm", setting)]

@@ -1,0 +1,51 @@
+"""Measures one Python engine in a fresh process: a Job on stdin, a Reply on the last line of stdout."""
+
+import importlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from metal_decode import catalog, errors
+from metal_decode.bench import process
+from metal_decode.bench.workload import Measurement, Workload
+
+
+@dataclass(frozen=True)
+class Job:
+    module: str  # It has a `measure(checkpoint, workload) -> Measurement`.
+    path: str
+    workload: Workload
+
+
+@dataclass(frozen=True)
+class Reply:
+    measurement: Measurement | None = None
+    error_type: str = ""
+    error: str = ""
+
+
+def run(name: str, job: Job, timeout_s: float) -> Measurement:
+    # -P keeps the working directory off the module path.
+    finished = process.run([sys.executable, "-P", "-m", __name__], timeout_s, name, msgspec.json.encode(job).decode())
+    if finished.status:
+        raise errors.SetupError(f"{name} {finished.failure}; check that it runs this model on its own")
+    reply = msgspec.json.decode(finished.stdout.splitlines()[-1], type=Reply)
+    if reply.measurement is None:
+        raise getattr(errors, reply.error_type)(reply.error)
+    return reply.measurement
+
+
+def _main() -> None:
+    job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
+    try:
+        checkpoint = catalog.open_checkpoint(Path(job.path))
+        reply = Reply(importlib.import_module(job.module).measure(checkpoint, job.workload))
+    except errors.Error as error:
+        reply = Reply(error_type=type(error).__name__, error=str(error))
+    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(reply) + b"\n")
+
+
+if __name__ == "__main__":
+    _main()

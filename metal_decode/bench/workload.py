@@ -1,0 +1,96 @@
+"""What every arm is asked to do."""
+
+from dataclasses import dataclass, field
+from typing import get_args
+
+import numpy as np
+
+from metal_decode.errors import InputError
+from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.results.record import Arm, Mode, ModelFacts, Notice
+
+MODES: tuple[Mode, ...] = get_args(Mode)
+PIPELINE_DEPTH = 2  # Positions that a pipelined repetition uses before its clock starts.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    n_gen: int = 32
+    repetitions: int = 5
+    n_prompt: int = 0
+    depths: tuple[int, ...] = (0,)
+    modes: tuple[Mode, ...] = MODES
+    threads: int | None = None
+    kernels: str = "auto"
+    cache_type: str = "f16"  # For the peers, which follow what our kernels use.
+
+    def __post_init__(self) -> None:
+        limits = [("-n", self.n_gen, 1), ("-r", self.repetitions, 1), ("-p", self.n_prompt, 0)]
+        for option, value, least in [*limits, *(("-d", depth, 0) for depth in self.depths)]:
+            if value < least:
+                raise InputError(f"{option} is {value}; it must be at least {least}")
+        if not self.depths or not self.modes or not set(self.modes) <= set(MODES):
+            raise InputError(f"give at least one depth, and at least one of the modes {' and '.join(MODES)}")
+
+    def positions(self, depth: int) -> int:
+        return depth + max(self.n_prompt, self.n_gen + PIPELINE_DEPTH * ("pipelined" in self.modes))
+
+    def require_fit(self, checkpoint: Checkpoint) -> None:
+        needed, context = self.positions(max(self.depths)), checkpoint.config.context_length
+        if needed > context:
+            raise InputError(
+                f"this run needs {needed} positions at depth {max(self.depths)}, and the model's context "
+                f"holds {context}; lower -d, -p or -n"
+            )
+
+    def options(self) -> list[str]:
+        """As the command line spells them."""
+        words = [
+            "-n",
+            self.n_gen,
+            "-r",
+            self.repetitions,
+            "-p",
+            self.n_prompt,
+            "-d",
+            ",".join(map(str, self.depths)),
+        ]
+        words += ["-t", self.threads] * (self.threads is not None) + ["--kernels", self.kernels]
+        return [*map(str, words), *(word for mode in self.modes for word in ("--mode", mode))]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What one process measured."""
+
+    arms: list[Arm]
+    notices: list[Notice] = field(default_factory=list)
+
+
+class RandomTokens:
+    """llama-bench's inputs: BOS, then random ids."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._random = np.random.default_rng(0)
+        self._size = checkpoint.config.vocab_size
+        self._bos = checkpoint.vocabulary.bos if checkpoint.vocabulary else None
+
+    def take(self, count: int) -> list[int]:
+        tokens = self._random.integers(0, self._size, count).tolist()
+        return tokens if self._bos is None else [self._bos, *tokens[1:]][:count]
+
+
+def model_facts(checkpoint: Checkpoint, sha256: str | None = None) -> ModelFacts:
+    return ModelFacts(
+        name=checkpoint.name,
+        synthetic=checkpoint.synthetic,
+        weight_bytes_per_token=checkpoint.weight_bytes_per_token,
+        macs_per_token=checkpoint.macs_per_token,
+        tensor_bytes=sum(tensor.data.size for tensor in checkpoint.tensors.values()),
+        parameters=sum(tensor.size for tensor in checkpoint.tensors.values()),
+        architecture=checkpoint.config.architecture,
+        tensor_types=checkpoint.tensor_types,
+        file=checkpoint.paths[0].name,
+        file_bytes=checkpoint.file_bytes,
+        sha256=sha256,
+    )
