@@ -32,9 +32,7 @@ def decode_text(data: bytes, source: str) -> str:
     try:
         text = data.decode(_encoding_of(data))
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{source} is not UTF-8 or UTF-16 text (at byte {error.start}); save it as UTF-8"
-        ) from None
+        raise InputError(f"{source} is not UTF-8 or UTF-16 text (at byte {error.start}); save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,0 +1,3 @@
+from metal_decode.cli import main
+
+main(prog_name="metal-decode")

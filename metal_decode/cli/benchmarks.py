@@ -1,0 +1,167 @@
+"""bench, compare and report."""
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from metal_decode.cli import options
+from metal_decode.errors import CheckError, InputError
+
+if TYPE_CHECKING:
+    from metal_decode.results.record import Record
+
+
+def _depths(context: click.Context, parameter: click.Parameter, value: str) -> tuple[int, ...]:
+    try:
+        return tuple(dict.fromkeys(int(word) for word in re.split(r"[,\s]+", value.strip(", "))))
+    except ValueError:
+        raise click.BadParameter("give whole numbers, as in 0,512,2048") from None
+
+
+_force = click.option("--force", is_flag=True, help="Let -o replace an existing record.")
+_workload = options.together(
+    options.optional_model,
+    click.option("-n", "--n-gen", default=32, help="Tokens to decode in each repetition."),
+    click.option("-r", "--repetitions", default=5),
+    click.option("-p", "--n-prompt", default=0, help="Also time a prefill of this many tokens."),
+    click.option(
+        "-d",
+        "--depth",
+        "depths",
+        default="0",
+        callback=_depths,
+        help="Tokens already in the cache, as in 0,512.",
+    ),
+    click.option("--mode", "modes", type=click.Choice(["sync", "pipelined"]), multiple=True, help="Repeatable."),
+    options.engine,
+    click.option("-o", "--output", type=options.FILE, help="Save the JSON record here."),
+    _force,
+    options.as_json,
+)
+
+
+def _require_free(path: Path | None, force: bool) -> None:
+    """Before the run, so that no measurement is made only to be lost."""
+    if path is None:
+        return
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; give -o a file name")
+    if path.is_file() and not force:
+        raise InputError(f"{path} exists; choose another name, or add --force to replace it")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not path.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"cannot write in {folder}; give -o another place")
+
+
+def _show(record: "Record", as_json: bool) -> None:
+    from metal_decode.cli import console
+    from metal_decode.results import storage
+    from metal_decode.results.render.content import content
+
+    if as_json:
+        click.echo(storage.to_json(record), nl=False)
+    else:
+        console.show_content(content(record))
+    for warning in record.warnings:
+        console.say(f"warning: {warning.message}")
+
+
+@click.command()
+@_workload
+def bench(model: str | None, modes: Any, output: Path | None, force: bool, as_json: bool, **asked: Any) -> None:
+    """Time decoding, after checking the kernels. Both modes run by default."""
+    from metal_decode import catalog
+    from metal_decode.bench import runs
+    from metal_decode.bench.workload import MODES, Workload
+    from metal_decode.results import storage
+
+    workload = Workload(modes=tuple(dict.fromkeys(modes)) or MODES, **asked)
+    _require_free(output, force)
+    record = runs.bench(catalog.open_checkpoint(model), workload)
+    try:
+        if output:
+            storage.save(record, output)
+    finally:
+        _show(record, as_json)
+
+
+@click.command()
+@_workload
+@click.option(
+    "--peer",
+    "peers",
+    type=click.Choice(["llama-bench", "llama-cpp-python", "mlx-lm", "metal-decode"]),
+    multiple=True,
+    default=["llama-bench"],
+    help="Repeatable. metal-decode against itself shows the method's noise.",
+)
+@click.option("--rounds", default=6, help="Each runs every engine once. An even number cancels drift.")
+@click.option("--llama-bench", type=options.FILE, multiple=True, help="A llama-bench binary. Repeatable.")
+@click.option("--require-pin", is_flag=True, help="Refuse a llama-bench that is not the pinned commit.")
+@click.option("--flash-attention", is_flag=True, help="Add a llama-bench arm with flash attention.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=3600.0,
+    help="Seconds for one engine's round.",
+)
+def compare(model: str | None, modes: Any, output: Path | None, force: bool, as_json: bool, **asked: Any) -> None:
+    """Run our engine and its peers in interleaved rounds. By default, only the modes that the peers need."""
+    from metal_decode import catalog
+    from metal_decode.bench import runs
+    from metal_decode.bench.peers import PEERS
+    from metal_decode.bench.peers.contender import PeerOptions
+    from metal_decode.bench.workload import MODES, Workload
+    from metal_decode.catalog import cache
+    from metal_decode.cli import console
+    from metal_decode.results import storage
+
+    peers, rounds = list(dict.fromkeys(asked.pop("peers"))), asked.pop("rounds")
+    chosen = {name: asked.pop(name) for name in ("llama_bench", "require_pin", "flash_attention")}
+    peer_options = PeerOptions(timeout_s=asked.pop("timeout"), **chosen)
+    needed = {*modes, *(PEERS[peer].mode for peer in peers)}
+    workload = Workload(modes=tuple(mode for mode in MODES if mode in needed), **asked)
+    _require_free(output, force)
+    path = output or cache.directory() / "records" / f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
+    saved = None
+    try:
+        for record in runs.compare(catalog.open_checkpoint(model), workload, peers, rounds, peer_options):
+            storage.save(record, path)
+            saved = record
+    finally:
+        if saved:
+            console.say(f"The record of {saved.arms[0].rounds[-1] + 1} of {rounds} rounds is in {path}")
+    _show(record, as_json)
+
+
+@click.command()
+@click.argument("paths", metavar="FILE...", type=options.FILE, nargs=-1, required=True)
+@click.option("--format", "form", type=click.Choice(["md", "html", "csv"]), help="By default, -o's suffix, or md.")
+@click.option("-o", "--output", type=options.FILE, help="Write the report here.")
+@click.option("--baseline", type=options.FILE, help="An earlier record: exit 1 on a significant slowdown from it.")
+@_force
+def report(paths: tuple[Path, ...], form: str | None, output: Path | None, baseline: Path | None, force: bool) -> None:
+    """Render saved records, and llama-bench's JSON or JSONL."""
+    from metal_decode import files
+    from metal_decode.cli import console
+    from metal_decode.results import render, storage
+    from metal_decode.results.baseline import changes
+
+    records = storage.load(paths)
+    found = changes(records, storage.load([baseline])) if baseline else []
+    suffix = output.suffix.lstrip(".").lower() if output else ""
+    text = render.render(records, form or (suffix if suffix in render.FORMATS else "md"))
+    if output:
+        _require_free(output, force or not storage.holds_results(output))  # An old report can be made again.
+        files.write_text(output, text)
+    else:
+        click.echo(text, nl=False)
+    for change in found:
+        interval = "{:.3f} to {:.3f}".format(*change.speedup.interval) if change.speedup.interval else "no interval"
+        console.say(f"{change.title}: {change.speedup.value:.3f}x the baseline's speed ({interval}), {change.verdict}")
+    if any(change.verdict == "slower" for change in found):
+        raise CheckError(f"significantly slower than {baseline}; find the cause, or accept it with a new baseline")

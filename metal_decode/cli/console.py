@@ -1,0 +1,117 @@
+"""The terminal: results on stdout; progress, notes and errors on stderr."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from metal_decode import progress
+from metal_decode.results.render.content import Content, Table, plain
+
+_REDRAW_S = 0.1
+_QUIET_S = 2.0  # Without a terminal, a task gets a line for each tenth of it, but no more often than this.
+
+
+def say(text: str) -> None:
+    click.echo(plain(text), err=True)
+
+
+def show_json(data: Any) -> None:
+    import msgspec
+
+    click.echo(json.dumps(msgspec.to_builtins(data), allow_nan=False))
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextmanager
+def _bar(description: str, total: int) -> Iterator[progress.Advance]:
+    """It is drawn only when it advances: a thread that redraws it would run inside timed regions."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        *(BarColumn(), TaskProgressColumn()) * (total > 1),
+    )
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task, drawn = bar.add_task(plain(description), total=total), time.monotonic()
+
+        def advance(amount: int) -> None:
+            nonlocal drawn
+            bar.advance(task, amount)
+            if time.monotonic() - drawn > _REDRAW_S:
+                drawn = time.monotonic()
+                bar.refresh()
+
+        yield advance
+
+
+@contextmanager
+def _lines(description: str, total: int) -> Iterator[progress.Advance]:
+    done, tenths_told, told = 0, 0, time.monotonic()
+    if total == 1:
+        say(description)
+
+    def advance(amount: int) -> None:
+        nonlocal done, tenths_told, told
+        done += amount
+        if 10 * done // total > tenths_told and time.monotonic() - told > _QUIET_S:
+            tenths_told, told = 10 * done // total, time.monotonic()
+            say(f"{description}: {done / total:.0%}")
+
+    yield advance
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Show the library's log and progress."""
+    logger, handler = logging.getLogger("metal_decode"), _Handler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False
+    token = progress.display.set(_bar if sys.stderr.isatty() else _lines)
+    try:
+        yield
+    finally:
+        progress.display.reset(token)
+        logger.removeHandler(handler)
+        logger.propagate = True
+
+
+def show_table(table: Table) -> None:
+    """Headers and names wrap to fit the terminal. Numbers never do."""
+    from rich import box, console
+    from rich import table as rich_table
+
+    drawn = rich_table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for index, header in enumerate(table.headers):
+        words = [word for cell in (header, *(row[index] for row in table.rows)) for word in cell.split()]
+        drawn.add_column(header, justify="right" if index else "left", min_width=max(map(len, words)))
+    for row in table.rows:
+        drawn.add_row(*row)
+    out = console.Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+    out.print(f"\n{table.title}", style="bold")
+    out.print(drawn, crop=False)
+    show_lines(table.notes)
+
+
+def show_lines(lines: Sequence[str]) -> None:
+    for line in lines:
+        click.echo(plain(line))
+
+
+def show_content(content: Content) -> None:
+    click.secho(content.title, bold=True)
+    show_lines(content.facts)
+    for table in content.tables:
+        show_table(table)
+    click.secho(f"\n{content.thread_asymmetry}", bold=True, fg="yellow")

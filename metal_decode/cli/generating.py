@@ -1,0 +1,165 @@
+"""generate and tokenize."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from metal_decode import files
+from metal_decode.cli import options
+
+if TYPE_CHECKING:
+    from metal_decode.generation import Generation
+
+_STOPS = {
+    "eos": "at the model's end token",
+    "length": "at -n",
+    "context": "at the context length",
+    "stop": "at a stop string",
+    None: "by Ctrl-C",
+}
+_text_file = click.option("-f", "--file", type=options.FILE, help="Read the text from a file, or - for stdin.")
+
+
+def _text(text: str | None, file: Path | None) -> str | None:
+    """The text that was given, else what is piped in. None on a terminal."""
+    if text is not None and file:
+        raise click.UsageError("give the text or --file, not both")
+    if text is not None:
+        return text
+    if file and str(file) != "-":
+        return files.read_text(file)
+    if sys.stdin is None or (sys.stdin.isatty() and not file):
+        return None
+    return files.decode_text(sys.stdin.buffer.read(), "stdin")
+
+
+def _stream(generation: "Generation", as_json: bool) -> None:
+    from metal_decode.cli import console
+
+    try:
+        for piece in generation:
+            if not as_json:
+                sys.stdout.buffer.write(piece.encode())
+                sys.stdout.buffer.flush()
+    finally:
+        if as_json and generation.stop:
+            console.show_json({key: getattr(generation, key) for key in ("prompt_tokens", "tokens", "text", "stop")})
+        elif generation.text and not as_json:
+            click.echo()
+        if not isinstance(sys.exception(), Exception):
+            console.say(_summary(generation))
+
+
+def _summary(generation: "Generation") -> str:
+    details = generation._details
+    fed, steps = len(generation.prompt_tokens) - details.reused, len(details.chosen) - 1
+    parts = [f"Prompt: {fed} tokens" + f" after {details.reused} cached" * bool(details.reused)]
+    if details.prefill_s:
+        parts[0] += f" at {fed / details.prefill_s:.1f} tokens/s"
+    parts.append(f"Generated: {len(generation.tokens)} tokens")
+    if steps > 0:
+        parts[1] += f" at {steps / details.decode_s:.1f} tokens/s"
+    return ". ".join([*parts, f"Stopped {_STOPS[generation.stop]} ({generation.stop or 'interrupted'})."])
+
+
+def _converse(answer: Callable[..., "Generation"], messages: list[dict[str, str]]) -> None:
+    from metal_decode.cli import console
+
+    with suppress(ImportError):
+        import readline  # noqa: F401 (it gives input() line editing)
+    console.say("Ctrl-C stops an answer, and Ctrl-D ends the conversation.")
+    with suppress(EOFError):
+        while True:
+            if not (line := input("> ")).strip():
+                continue
+            messages.append({"role": "user", "content": line})
+            generation = answer(messages)
+            with suppress(KeyboardInterrupt):
+                _stream(generation, as_json=False)
+            messages.append({"role": "assistant", "content": generation.text})
+    click.echo()
+
+
+@click.command()
+@click.argument("model")
+@click.option("-p", "--prompt", help="The prompt (default: stdin).")
+@_text_file
+@click.option("-T", "--tokens", help="Feed these ids, as in 1,9038, and bypass the tokenizer.")
+@click.option("--chat", is_flag=True, help="Apply the chat template. With no prompt, hold a conversation.")
+@click.option("--system", help="The system message for --chat.")
+@click.option("-n", "--max-tokens", type=int, help="Stop after this many tokens.")
+@click.option("--stop", multiple=True, help="Stop at this string. Repeatable.")
+@click.option("--temp", default=0.0, help="0 is greedy.")
+@click.option("--top-k", default=0, help="0 is off.")
+@click.option("--top-p", default=1.0)
+@click.option("--min-p", default=0.0)
+@click.option("--seed", type=int)
+@click.option("--trace", type=options.FILE, help="Write each step's token, and the first step's logits.")
+@options.tokenizer
+@options.engine
+@options.as_json
+def generate(model: str, tokens: str | None, chat: bool, system: str | None, as_json: bool, **given: Any) -> None:
+    """Stream text from a prompt."""
+    from metal_decode import api
+    from metal_decode.text import trace
+
+    if tokens is not None and (chat or given["prompt"] is not None or given["file"]):
+        raise click.UsageError("-T bypasses the tokenizer, so it cannot go with -p, --file or --chat")
+    if system is not None and not chat:
+        raise click.UsageError("--system needs --chat")
+    ids = None if tokens is None else trace.parse_ids(tokens)
+    text = None if ids else _text(given["prompt"], given["file"])
+    if chat and text is None and (as_json or given["trace"]):
+        raise click.UsageError("--json and --trace need a prompt")
+    sampling = api.Sampling(**{name: given[name] for name in ("temp", "top_k", "top_p", "min_p", "seed")})
+    llm = api.load(model, **{name: given[name] for name in ("kernels", "threads", "tokenizer")})
+    run: Any = partial(
+        llm.chat if chat else llm.generate,
+        max_tokens=given["max_tokens"],
+        sampling=sampling,
+        stop=given["stop"],
+    )
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    if chat and text is None:
+        _converse(run, messages)
+        return
+    generation = run([*messages, {"role": "user", "content": text}] if chat else ids or text or "")
+    try:
+        _stream(generation, as_json)
+    finally:
+        if given["trace"] and (details := generation._details).first_logits.size:
+            written = trace.format_trace(generation.prompt_tokens, details.chosen, details.first_logits.tolist())
+            files.write_text(given["trace"], written)
+
+
+@click.command()
+@click.argument("model")
+@click.argument("text", required=False)
+@_text_file
+@click.option("--no-bos", is_flag=True, help="Add no BOS or EOS, whatever the model asks for.")
+@click.option("--no-special", is_flag=True, help="Treat the text of control tokens as plain text.")
+@options.tokenizer
+@options.as_json
+def tokenize(
+    model: str,
+    text: str | None,
+    file: Path | None,
+    no_bos: bool,
+    no_special: bool,
+    tokenizer: Path | None,
+    as_json: bool,
+) -> None:
+    """Print the ids of a text as a JSON list. Only the model's vocabulary is read."""
+    from metal_decode import catalog, formats
+    from metal_decode.cli import console
+    from metal_decode.text.tokenizer import Tokenizer
+
+    if (text := _text(text, file)) is None:
+        raise click.UsageError("give a text, or --file")
+    words = Tokenizer(formats.read_vocabulary(catalog.resolve(model), tokenizer))
+    console.show_json(words.encode(text, add_bos=not no_bos, special=not no_special))

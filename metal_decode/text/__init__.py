@@ -1,0 +1,1 @@
+"""Text to ids and back: tokenizers, the streaming decoder and chat templates."""

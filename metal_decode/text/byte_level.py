@@ -1,0 +1,65 @@
+"""Byte-level BPE, which GGUF calls `gpt2`, with the pre-tokenizer that the file names."""
+
+from dataclasses import dataclass
+
+from gguf.vocab import bytes_to_unicode
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+from metal_decode.errors import ModelError
+from metal_decode.formats.checkpoint import Vocabulary
+
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_NEWER_WORDS = (
+    r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclass(frozen=True)
+class _PreTokenizer:
+    patterns: tuple[str, ...]  # Each one splits the pieces that the one before it left.
+    whole_words: bool = False  # A word that is a token skips the merges.
+    adds_bos: bool = False
+
+
+# By llama.cpp's names. "default" is what it applies to a file that names none.
+_PRE_TOKENIZERS = {
+    "default": _PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", _GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),
+    **dict.fromkeys(("gpt-2", "phi-2"), _PreTokenizer((_GPT2_WORDS,))),
+    **dict.fromkeys(("starcoder", "smollm", "refact"), _PreTokenizer((r"\p{N}", _GPT2_WORDS))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_NEWER_WORDS.replace("DIGITS", r"\p{N}"),))),
+    **dict.fromkeys(
+        ("llama3", "llama-v3", "llama-bpe", "falcon3"),
+        _PreTokenizer((_NEWER_WORDS.replace("DIGITS", r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
+    ),
+}
+_BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+
+
+class ByteLevel:
+    adds_space = False
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokens = vocabulary.tokens
+        pre = _PRE_TOKENIZERS.get(vocabulary.pre_tokenizer)
+        if pre is None:
+            raise ModelError(
+                f"the pre-tokenizer {vocabulary.pre_tokenizer[:40]} is not supported (these are: "
+                f"{', '.join(_PRE_TOKENIZERS)}); give ids with -T"
+            )
+        self.adds_bos = pre.adds_bos
+        ids = {text: token for token, text in enumerate(vocabulary.tokens)}
+        pairs = (merge.partition(" ")[::2] for merge in vocabulary.merges)
+        merges = [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
+        if not merges:
+            raise ModelError("the model's BPE vocabulary has no merges; convert it again, or give ids with -T")
+        self._tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.whole_words))
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+
+    def encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text).ids
+
+    def piece(self, token: int) -> bytes:
+        return b"".join(_BYTE_OF.get(character) or character.encode() for character in self._tokens[token])

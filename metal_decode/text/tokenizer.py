@@ -1,0 +1,76 @@
+"""A model's tokenizer, with special tokens parsed as llama.cpp parses them."""
+
+from collections.abc import Iterator
+
+from gguf import TokenType
+
+from metal_decode.errors import InputError, ModelError
+from metal_decode.formats.checkpoint import Vocabulary
+from metal_decode.text.byte_level import ByteLevel
+from metal_decode.text.sentence_piece import SentencePiece
+
+_KINDS: dict[str, type[SentencePiece | ByteLevel]] = {"llama": SentencePiece, "gpt2": ByteLevel}
+_CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        if vocabulary is None:
+            raise ModelError(
+                "the model has no vocabulary; give ids with -T, or for a llama2.c checkpoint its own --tokenizer"
+            )
+        if vocabulary.model not in _KINDS:
+            raise ModelError(
+                f"the tokenizer {vocabulary.model[:40]} is not supported, only {' and '.join(_KINDS)}; give ids with -T"
+            )
+        self.vocabulary = vocabulary
+        self._words = _KINDS[vocabulary.model](vocabulary)
+        adds_bos = self._words.adds_bos if vocabulary.add_bos is None else vocabulary.add_bos
+        self.prefix = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
+        self._suffix = [vocabulary.eos] if vocabulary.add_eos and vocabulary.eos is not None else []
+        special = (*_CONTROL, TokenType.USER_DEFINED)
+        self._specials = [t for t, kind in enumerate(vocabulary.types) if kind in special and vocabulary.tokens[t]]
+        self._specials.sort(key=lambda token: -len(vocabulary.tokens[token].encode()))
+
+    @property
+    def adds_space(self) -> bool:
+        """Whether encoding puts a space before the text, which decoding should take off again."""
+        return self._words.adds_space
+
+    def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
+        """`add_bos` adds the BOS and EOS that the model asks for. `special` parses control tokens in the text."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid UTF-8 (at character {error.start}); save it as UTF-8") from None
+        parts: list[str | int] = [text]
+        for token in self._specials:
+            if self.vocabulary.tokens[token] in text and (special or self.vocabulary.types[token] not in _CONTROL):
+                parts = [piece for part in parts for piece in self._split(part, token)]
+        tokens = [
+            t for part in parts if part != "" for t in ([part] if isinstance(part, int) else self._words.encode(part))
+        ]
+        return [*self.prefix, *tokens, *self._suffix] if add_bos else tokens
+
+    def _split(self, part: str | int, token: int) -> Iterator[str | int]:
+        if isinstance(part, int):
+            yield part
+            return
+        text = self.vocabulary.tokens[token]
+        eats_spaces = self.vocabulary.specials_eat_spaces and text not in ("<unk>", "<s>", "<|endoftext|>")
+        first, *others = part.split(text)
+        yield first
+        for other in others:
+            yield token
+            yield other.lstrip(" \t\n\r\f\v") if eats_spaces else other
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character. Control tokens and padding rows have none."""
+        if token >= len(self.vocabulary.tokens) or self.vocabulary.types[token] in (
+            *_CONTROL,
+            TokenType.UNUSED,
+        ):
+            return b""
+        if self.vocabulary.types[token] == TokenType.USER_DEFINED:
+            return self.vocabulary.tokens[token].encode()
+        return self._words.piece(token)
