@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
 
@@ -50,7 +51,25 @@ def make_sampler(sampling: Sampling, vocab_size: int) -> Sampler:
         mx.random.seed(sampling.seed)
     top_k = sampling.top_k if sampling.top_k < vocab_size else 0
     sample = sample_utils.make_sampler(sampling.temp, top_p=sampling.top_p, min_p=sampling.min_p, top_k=top_k)
-    return lambda logits: sample(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+
+    def sampler(logits: mx.array) -> mx.array:
+        with _compiled_only_on_gpu():
+            return sample(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+
+    return sampler
+
+
+@contextmanager
+def _compiled_only_on_gpu() -> Iterator[None]:
+    """mlx-lm compiles its samplers. On a CPU that runs g++ for about eight seconds, and gains nothing."""
+    if mx.metal.is_available():
+        yield
+        return
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        mx.enable_compile()
 
 
 class StepTimer:

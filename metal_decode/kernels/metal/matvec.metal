@@ -26,7 +26,12 @@ inline float4 md_four(const device half* p) {
 // the lanes see each activation exactly once, so the sum of squares comes with the same loads.
 template <int TYPE, int WIDTH, int ROWS, bool NORMED, typename X>
 inline void md_matvec(
-    MdRows<ROWS> rows, const device X* x, const device float* norm, float epsilon, uint lane, thread float* sums) {
+    const thread MdRows<ROWS>& rows,
+    const device X* x,
+    const device float* norm,
+    float epsilon,
+    uint lane,
+    thread float* sums) {
   typedef MdBlock<TYPE> Block;
   const uint part = lane % Block::LANES;
   float squares = 0.0f;

@@ -1,0 +1,122 @@
+import json
+import sys
+
+import mlx.core as mx
+import pytest
+from hypothesis import settings
+
+from metal_decode import catalog
+from metal_decode.engine.selfcheck import mixed_type
+from metal_decode.errors import SetupError
+from metal_decode.kernels import cpu
+from tests import models
+from tests.msl import compiler, mac
+from tests.support import data_file, run_tool, unavailable
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """Tests never touch the user's cache, models or llama.cpp."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("METAL_DECODE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MLX_ENABLE_TF32", "0")
+        for name in ("MODEL_PATH", "LLAMA_BENCH", "LLAMA_CPP_CHECKOUT"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("METAL_DECODE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def emulated_gpu(monkeypatch):
+    if mx.metal.is_available():
+        pytest.skip("the emulator is for machines with no Apple GPU")
+    if not compiler.CLANG:
+        unavailable("the Metal emulator needs clang-19 and libclang-rt-19-dev")
+    mac.pretend(monkeypatch)
+
+
+@pytest.fixture
+def gpu(request):
+    """A Mac's own GPU, and elsewhere the emulator."""
+    if not mx.metal.is_available():
+        request.getfixturevalue("emulated_gpu")
+
+
+@pytest.fixture
+def native():
+    if sys.platform != "linux":
+        pytest.skip("the cpu kernels are for Linux")
+    try:
+        return cpu.native()
+    except SetupError as error:
+        unavailable(str(error))
+
+
+@pytest.fixture(
+    params=["reference", "mlx", "cpu", *(pytest.param(name, marks=pytest.mark.metal) for name in ("mlx-gpu", "metal"))]
+)
+def kernel_set(request):
+    """The name of each set in turn, with what it needs to run here. `mlx` differs on a GPU, so it comes twice."""
+    if needs := {"cpu": "native", "mlx-gpu": "gpu", "metal": "gpu"}.get(request.param):
+        request.getfixturevalue(needs)
+    return request.param.removesuffix("-gpu")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return models.write_gguf(tmp_path_factory.mktemp("models") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def mixed(tmp_path_factory):
+    """Q4_K, Q5_K and Q6_K."""
+    return models.write_gguf(tmp_path_factory.mktemp("models") / "mixed.gguf", models.BLOCKY, mixed_type)
+
+
+@pytest.fixture(scope="session")
+def stories():
+    """The arguments that name stories260K and its tokenizer."""
+    return data_file("llama2c/stories260K.bin"), "--tokenizer", data_file("llama2c/tok512.bin")
+
+
+@pytest.fixture(scope="session")
+def story_cases():
+    return json.loads(data_file("llama2c/stories260K.greedy.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    try:
+        return catalog.resolve("smollm2")
+    except SetupError as error:
+        pytest.skip(f"SmolLM2 cannot be had: {error}")
+
+
+@pytest.fixture(scope="session")
+def real_q4_k_s(smollm2, tmp_path_factory):
+    """Trained weights in K-quant blocks that llama.cpp made."""
+    folder = tmp_path_factory.mktemp("real")
+    padded = models.write_padded_smollm2(folder / "padded.gguf")
+    run_tool("llama-quantize", padded, folder / "smollm2-Q4_K_S.gguf", "Q4_K_S")
+    padded.unlink()
+    yield folder / "smollm2-Q4_K_S.gguf"
+    for path in folder.iterdir():
+        path.unlink()
+
+
+@pytest.fixture(scope="session")
+def openchat_header(tmp_path_factory):
+    """The real header, with zeros for its tensors."""
+    path = tmp_path_factory.mktemp("openchat") / "header.gguf"
+    with path.open("wb") as file:
+        file.write(data_file("openchat/header.gguf").read_bytes())
+        file.truncate(4_140_385_376)
+    return path

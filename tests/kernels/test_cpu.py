@@ -1,0 +1,80 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from metal_decode import decode
+from metal_decode.errors import CheckError
+from metal_decode.formats.synthetic import random_tensor
+from metal_decode.kernels.base import AttentionWeights
+from metal_decode.kernels.cpu import CpuKernels
+from metal_decode.model import Cache
+from tests.models import TINY
+from tests.sets import load_model, logits_of
+from tests.support import relative_error
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+def test_results_do_not_depend_on_the_thread_count(mixed):
+    tokens = list(range(300))  # Past one span of attention.
+    one, *others = (logits_of(load_model(mixed, "cpu", threads=n), tokens, steps=5) for n in (1, 2, 5))
+    assert all(np.array_equal(one, other) for other in others)
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
+def test_activations_are_not_rounded_for_float_weights(kind):
+    tensor, kernels = random_tensor("w", kind, (37, 172)), CpuKernels(TINY, 2)
+    x = np.random.default_rng(0).standard_normal((5, 172), np.float32)
+    got = kernels.project_add(mx.array(x), kernels.load(tensor), mx.zeros((5, 37)))
+    assert relative_error(got, x @ tensor.dequantize().T) < 1e-5
+
+
+@pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("extreme", [False, True])
+def test_products_are_exact_when_activations_need_no_rounding(native, instruction_set, kind, extreme):
+    """So that an error cannot hide in the rounding's tolerance. The extreme case would overflow a 16-bit sum."""
+    tensor, random = random_tensor("w", kind, (19, 768)), np.random.default_rng(0)
+    integers = np.full((5, 24, 32), 127) if extreme else random.integers(-127, 128, (5, 24, 32))
+    integers[..., 0] = 127
+    if extreme and kind.endswith("_K"):
+        blocks = tensor.data.reshape(19 * 3, -1)
+        blocks[:, slice(0, 192) if kind == "Q6_K" else slice(16, None)] = 0xFF
+    x = (integers * 2.0 ** random.integers(-3, 3, (5, 24, 1))).reshape(5, 768).astype(np.float32)
+    kernels = CpuKernels(TINY, 2, native.INSTRUCTION_SETS[instruction_set])
+    got = kernels.project_add(mx.array(x), kernels.load(tensor), mx.zeros((5, 19)))
+    assert relative_error(got, x.astype(np.float64) @ tensor.dequantize().T) < 1e-5
+
+
+def test_a_strided_input_is_read_correctly():
+    tensor, kernels = random_tensor("w", "F32", (8, 16)), CpuKernels(TINY, 1)
+    x = mx.arange(48.0).reshape(16, 3).T
+    mx.eval(x)
+    got = kernels.project_add(x, kernels.load(tensor), mx.zeros((3, 8)))
+    assert relative_error(got, np.array(x) @ tensor.dequantize().T) < 1e-5
+
+
+def test_a_nan_survives_the_rounding_of_activations():
+    kernels, x = CpuKernels(TINY, 1), mx.ones((1, 64))
+    x[0, 5] = mx.nan
+    got = kernels.project_add(x, kernels.load(random_tensor("w", "Q8_0", (8, 64))), mx.zeros((1, 8)))
+    assert np.isnan(got).all()
+
+
+def test_an_id_outside_the_table_is_never_read(tiny):
+    model = load_model(tiny, "cpu")
+    with pytest.raises(CheckError, match="not finite"):
+        decode.prefill(model, Cache(model.kernels), [2**31])
+
+
+def test_native_code_refuses_sizes_that_do_not_fit():
+    kernels, tensor = CpuKernels(TINY, 1), random_tensor("w", "Q8_0", (128, 64))
+    with pytest.raises(ValueError, match="bytes do not fit"):
+        kernels.load(type(tensor)("w", "Q8_0", (129, 64), tensor.data))
+    matrix, x = kernels.load(tensor), mx.ones((2, 64))
+    with pytest.raises(ValueError, match="wrong shape"):
+        kernels.project(x[:, :32], mx.ones(64), matrix)
+    cache, weights = mx.zeros((2, 2, 8, 16), mx.float16), AttentionWeights(mx.ones(64), matrix)
+    for start in (-1, 7):
+        with pytest.raises(ValueError, match="do not fit the cache"):
+            kernels.attention(x, weights, cache, kernels.positions(start, 2, 8))

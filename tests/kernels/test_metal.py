@@ -1,0 +1,130 @@
+"""The Metal kernels, in float32, against `gguf.quants` at openchat's widths; then whole models."""
+
+from dataclasses import replace
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from metal_decode import model
+from metal_decode.catalog import openchat
+from metal_decode.formats.synthetic import random_checkpoint, random_tensor
+from metal_decode.kernels.base import AttentionWeights
+from metal_decode.kernels.metal import MetalKernels, launch
+from metal_decode.kernels.weights import load_weights
+from tests.models import BLOCKY
+from tests.msl.graph import Graph
+from tests.sets import greedy_ids, load_model, logits_of
+from tests.support import relative_error
+
+pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("gpu")]
+each_type = pytest.mark.parametrize("kind", launch.TYPES)
+TOLERANCE = 1e-4
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def exact(x, tensor, norm=None):
+    x = x.astype(np.float64)
+    if norm is not None:
+        x = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + 1e-5) * norm
+    return x @ tensor.dequantize().T
+
+
+@each_type
+@pytest.mark.parametrize("width", [4096, 14336])
+def test_the_matvec_adds_its_residual(kind, width):
+    kernels, tensor = MetalKernels(openchat.CONFIG), random_tensor("w", kind, (37, width))
+    x, residual = normal(2, width), normal(2, 37)
+    got = kernels.project_add(mx.array(x), kernels.load(tensor), mx.array(residual))
+    assert relative_error(got, exact(x, tensor) + residual) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "width"),
+    [*((kind, 11, 4096) for kind in launch.TYPES), ("Q6_K", 32002, 256), ("Q8_0", 1, 32), ("Q4_0", 3, 576)],
+)
+def test_the_matvec_fuses_its_norm(kind, rows, width):
+    kernels, tensor = MetalKernels(openchat.CONFIG), random_tensor("w", kind, (rows, width))
+    x, norm = normal(1, width) * 300, normal(width)
+    got = kernels.project(mx.array(x), mx.array(norm), kernels.load(tensor))
+    assert relative_error(got, exact(x, tensor, norm)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [*((kind, launch.SHAPES[0]) for kind in launch.TYPES), *(("Q4_K", shape) for shape in launch.SHAPES[1:])],
+)
+def test_gate_and_up_fuse_with_swiglu(kind, shape):
+    kernels = MetalKernels(openchat.CONFIG, shape)
+    gate, up = (random_tensor(name, kind, (21, 4096)) for name in ("gate", "up"))
+    x, norm = normal(2, 4096), normal(4096)
+    got = kernels.swiglu(mx.array(x), mx.array(norm), kernels.load(gate, up))
+    gated = exact(x, gate, norm)
+    assert relative_error(got, gated / (1 + np.exp(-gated)) * exact(x, up, norm)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kinds", "head_size", "halves", "shape"),
+    [
+        (("Q4_K", "Q4_K", "Q5_K"), 128, False, launch.SHAPES[0]),
+        (("Q8_0", "Q4_0", "Q6_K"), 128, True, launch.SHAPES[0]),
+        *((("Q4_K",) * 3, 6, index % 2 == 1, shape) for index, shape in enumerate(launch.SHAPES)),
+    ],
+)
+def test_q_k_and_v_fuse_with_rope(kinds, head_size, halves, shape):
+    config = replace(openchat.CONFIG, heads=3, kv_heads=1, head_size=head_size, rope_halves=halves)
+    kernels = MetalKernels(config, shape)
+    kernels.cache_dtype = mx.float32
+    heads = zip("qkv", kinds, (3, 1, 1), strict=True)
+    tensors = [random_tensor(name, kind, (count * head_size, 4096)) for name, kind, count in heads]
+    x, norm, bias, start = normal(2, 4096), normal(4096), normal(5 * head_size), 77
+    weights = AttentionWeights(mx.array(norm), kernels.load(*tensors), mx.array(bias))
+    q, kv = kernels.qkv(mx.array(x), weights, kernels.positions(start, 2, 256))
+
+    plain = np.concatenate([exact(x, tensor, norm) for tensor in tensors], axis=1) + bias
+    plain = mx.array(plain.reshape(1, 2, 5, head_size).transpose(0, 2, 1, 3))
+    turned = mx.fast.rope(plain, head_size, traditional=not halves, base=10000.0, scale=1.0, offset=start)
+    assert relative_error(q, turned[:, :3]) < TOLERANCE
+    assert relative_error(kv, mx.concatenate([turned[:, 3:4], plain[:, 4:]])) < TOLERANCE
+
+
+@each_type
+def test_embedding_rows_come_from_raw_blocks(kind):
+    kernels, table, tokens = MetalKernels(openchat.CONFIG), random_tensor("w", kind, (13, 4096)), [12, 0, 5]
+    got = kernels.embed(mx.array(tokens, mx.uint32), kernels.load(table))
+    assert relative_error(got, table.dequantize()[tokens]) < TOLERANCE
+
+
+@pytest.mark.parametrize("prompt", [[1, 270, 290], list(range(260, 280))], ids=["matvec", "dequantized"])
+def test_a_mixed_model_decodes_references_ids(mixed, prompt):
+    """On Linux the step is exported once for each capacity, and that graph is replayed at each position."""
+    expected = greedy_ids(load_model(mixed, "reference"), prompt, 17)
+    assert len(set(expected)) > 8
+    assert greedy_ids(load_model(mixed, "metal"), prompt, 17, growth=12) == expected
+
+
+def test_the_mlx_step_survives_the_real_compiler(mixed, monkeypatch):
+    """The emulated Mac replays exported graphs. Here MLX's own `compile` traces and fuses the step."""
+    tokens, expected = list(range(260, 266)), load_model(mixed, "reference")
+    compiled = load_model(mixed, "mlx")
+    monkeypatch.setattr(mx, "compile", REAL_COMPILE)
+    assert relative_error(logits_of(compiled, tokens, steps=4), logits_of(expected, tokens)) < 2e-2
+
+
+REAL_COMPILE = mx.compile
+
+
+@pytest.mark.usefixtures("emulated_gpu")
+def test_a_step_of_openchats_layers_and_types_takes_at_most_330_dispatches():
+    config = replace(BLOCKY, layers=32)
+    kernels = MetalKernels(config)
+    weights, cache = load_weights(random_checkpoint(config, openchat.matrix_type), kernels), model.Cache(kernels)
+    cache.reserve(1)
+    step = Graph(partial(model.forward, kernels, weights), mx.array([1], mx.uint32), mx.array([0]), cache.layers)
+    dispatches = step.dispatches()
+    assert dispatches["qkv"] == dispatches["scaled_dot_product_attention"] == 32
+    assert dispatches.total() <= 330

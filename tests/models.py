@@ -1,0 +1,129 @@
+"""Small model files that tests write, with the `gguf` package's writer and seeded weights."""
+
+import string
+import struct
+from dataclasses import replace
+
+import gguf
+import mlx.core as mx
+import numpy as np
+
+from metal_decode.catalog import smollm2, writing
+from metal_decode.formats.checkpoint import Config, Tensor
+from metal_decode.formats.synthetic import random_tensor
+
+_LETTERS = string.ascii_lowercase
+TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *_LETTERS]
+TOKENS += [f"▁{letter}" for letter in _LETTERS] + ["th", "▁th", "▁the", "<|end_of_turn|>"]
+TYPES = [2, 3, 3, *[6] * 256, *[1] * (len(TOKENS) - 260), 3]
+
+TINY = Config(
+    architecture="llama",
+    width=64,
+    ffn_width=96,
+    layers=2,
+    heads=4,
+    kv_heads=2,
+    head_size=16,
+    vocab_size=len(TOKENS),
+    context_length=64,
+    norm_epsilon=1e-5,
+    rope_base=10000.0,
+)
+BLOCKY = replace(TINY, width=256, ffn_width=512, head_size=64)  # Wide enough for K-quants.
+
+
+def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment=None, **writer_options):
+    """`kind` is a type, or a function from a matrix's name to one. `keys` and `tensors` override; None removes."""
+    a = config.architecture
+    metadata = {
+        f"{a}.context_length": config.context_length,
+        f"{a}.embedding_length": config.width,
+        f"{a}.block_count": config.layers,
+        f"{a}.feed_forward_length": config.ffn_width,
+        f"{a}.attention.head_count": config.heads,
+        f"{a}.attention.head_count_kv": config.kv_heads,
+        f"{a}.attention.layer_norm_rms_epsilon": config.norm_epsilon,
+        f"{a}.rope.freq_base": config.rope_base,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": TOKENS + [f"▁pad{i}" for i in range(config.vocab_size - len(TOKENS))],
+        "tokenizer.ggml.token_type": TYPES + [1] * (config.vocab_size - len(TOKENS)),
+        "tokenizer.ggml.scores": [-float(token) for token in range(config.vocab_size)],
+    }
+    if config.head_size * config.heads != config.width:
+        metadata |= {f"{a}.attention.{name}_length": config.head_size for name in ("key", "value")}
+    shapes = dict(config.tensor_shapes()) | {"output.weight": (config.vocab_size, config.width)}
+    for layer in range(config.layers):
+        if a == "qwen2":
+            shapes |= {f"blk.{layer}.attn_{n}.bias": shapes[f"blk.{layer}.attn_{n}.weight"][:1] for n in "qkv"}
+        if a == "qwen3":
+            shapes |= {f"blk.{layer}.attn_{n}_norm.weight": (config.head_size,) for n in "qk"}
+    type_of = kind if callable(kind) else lambda name: kind
+    weights = {n: random_tensor(n, type_of(n) if len(s) == 2 else "F32", s) for n, s in shapes.items()}
+
+    writer = gguf.GGUFWriter(path, a, **writer_options)
+    if alignment:
+        writer.add_custom_alignment(alignment)
+    for key, value in (metadata | (keys or {})).items():
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in (weights | (tensors or {})).items():
+        if isinstance(tensor, np.ndarray):
+            writer.add_tensor(name, tensor.astype(np.float32))
+        elif tensor is not None:
+            data = tensor.data.reshape(*tensor.shape[:-1], -1)
+            writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[tensor.type])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def scaled(name, shape, factor, kind="F32"):
+    return Tensor.of(name, random_tensor(name, "F32", shape).dequantize() * factor, kind)
+
+
+def write_llama2c(path, config, shared_classifier=True):
+    """In the order of llama2.c's export.py."""
+    c, random = config, np.random.default_rng(0)
+    kv_width = c.kv_heads * c.head_size
+
+    def matrices(*shape):
+        return random.standard_normal(shape) * shape[-1] ** -0.5
+
+    def norms(*shape):
+        return random.uniform(0.5, 1.5, shape)
+
+    parts = [matrices(c.vocab_size, c.width), norms(c.layers, c.width)]
+    parts += [matrices(c.layers, rows, c.width) for rows in (c.width, kv_width, kv_width, c.width)]
+    parts += [norms(c.layers, c.width), matrices(c.layers, c.ffn_width, c.width)]
+    parts += [matrices(c.layers, c.width, c.ffn_width), matrices(c.layers, c.ffn_width, c.width), norms(c.width)]
+    parts += [np.zeros((c.context_length, c.head_size))] + [matrices(c.vocab_size, c.width)] * (not shared_classifier)
+    vocab = c.vocab_size if shared_classifier else -c.vocab_size
+    header = struct.pack("<7i", c.width, c.ffn_width, c.layers, c.heads, c.kv_heads, vocab, c.context_length)
+    path.write_bytes(header + b"".join(part.astype(np.float32).tobytes() for part in parts))
+    return path
+
+
+def write_padded_smollm2(path):
+    """SmolLM2 in F32, zero-padded from width 576 to 768 so that llama-quantize can use K-quants on it.
+
+    The norms and their epsilon are rescaled, which leaves the logits as they were.
+    """
+    source, weights = smollm2.read_source()
+    shrink = source.width / 768
+    config = replace(source, width=768, heads=12, kv_heads=4, norm_epsilon=source.norm_epsilon * shrink)
+    weights["output.weight"] = weights["token_embd.weight"]
+
+    def padded(name, kind, shape):
+        values = np.array(weights[name].astype(mx.float32)) * (shrink**0.5 if len(shape) == 1 else 1)
+        return Tensor.of(name, np.pad(values, [(0, new - old) for new, old in zip(shape, values.shape, strict=True)]))
+
+    writer = writing.start(path, "SmolLM2-135M-Instruct, padded", config, gguf.LlamaFileType.ALL_F32)
+    smollm2.add_vocabulary(writer)
+    shapes = [*config.tensor_shapes(), ("output.weight", (config.vocab_size, config.width))]
+    writing.finish(writer, [(name, "F32", shape) for name, shape in shapes], padded, "Padding")
+    return path

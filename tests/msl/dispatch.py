@@ -1,0 +1,38 @@
+"""One kernel dispatch, in both scheduling orders."""
+
+import os
+import struct
+import subprocess
+
+import mlx.core as mx
+import numpy as np
+
+from tests.msl.compiler import Fault, build
+
+_OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:symbolize=0"}
+
+
+def dispatch(name, source, grid, threadgroup, inputs, outputs):
+    """`inputs` are arrays, and `outputs` are (shape, dtype) pairs."""
+    program = build(name, source)
+    data = [np.array(array).tobytes() for array in inputs]
+    blanks = [np.empty(shape, str(dtype).rpartition(".")[2]) for shape, dtype in outputs]
+    results = []
+    for reversed_order in (0, 1):
+        numbers = [*grid, *threadgroup, reversed_order, len(data), len(blanks)]
+        numbers += [*map(len, data), *(blank.nbytes for blank in blanks)]
+        job = b"".join([struct.pack(f"<{len(numbers)}Q", *numbers), *data])
+        finished = subprocess.run([program], input=job, capture_output=True, env=os.environ | _OPTIONS)
+        if finished.returncode:
+            raise Fault(finished.stderr.decode()[:2000])
+        results.append(finished.stdout)
+    if results[0] != results[1]:
+        raise Fault("the result depends on the order in which threads run")
+    arrays, at = [], 0
+    for blank in blanks:
+        values = np.frombuffer(results[0], blank.dtype, blank.size, at)
+        if (values.view(np.uint8).reshape(blank.size, -1) == 0xFF).all(axis=1).any():
+            raise Fault("an output element was never written, or came from uninitialised threadgroup memory")
+        arrays.append(mx.array(values.reshape(blank.shape)))
+        at += blank.nbytes
+    return arrays

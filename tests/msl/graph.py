@@ -1,0 +1,164 @@
+"""A function's graph as MLX exports it: replayed with emulated kernels, or counted in Metal dispatches."""
+
+from collections import Counter, defaultdict
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_unflatten
+
+from tests.msl.dispatch import dispatch
+
+_METAL_KERNEL = mx.fast.metal_kernel
+_VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unflatten"}
+_ELEMENTWISE = {
+    "Add": mx.add,
+    "Cos": mx.cos,
+    "Divide": mx.divide,
+    "LessEqual": mx.less_equal,
+    "Multiply": mx.multiply,
+    "Sigmoid": mx.sigmoid,
+    "Sin": mx.sin,
+    "AsType": lambda x: x,
+}
+
+_tracing = []  # The graph that is being exported, if any.
+
+
+def is_tracing():
+    return bool(_tracing)
+
+
+def as_one_node(function):
+    """Keep a call whole in exported graphs. It is one kernel on Metal, but dozens of primitives on Linux."""
+
+    def call(*args, **kwargs):
+        result = function(*args, **kwargs)
+        if not is_tracing():
+            return result
+        slots = dict(enumerate(args)) | kwargs
+        arrays = {key: value for key, value in slots.items() if isinstance(value, mx.array)}
+        others = {key: None if key in arrays else value for key, value in slots.items()}
+        calls = _tracing[-1].calls
+        calls.append((function, others, list(arrays)))
+        names = [f"input{index}" for index in range(len(arrays))]
+        marker = _METAL_KERNEL(f"call_{len(calls) - 1}", names, ["out"], "")
+        shapes = {"output_shapes": [result.shape], "output_dtypes": [result.dtype]}
+        return marker(inputs=list(arrays.values()), grid=(1, 1, 1), threadgroup=(1, 1, 1), **shapes)[0]
+
+    return call
+
+
+class Graph:
+    def __init__(self, function, *args):
+        self.calls = []
+        keys, arrays = zip(*tree_flatten(list(args)), strict=True)
+
+        def flat(*tracers):
+            results = tree_flatten([function(*tree_unflatten(list(zip(keys, tracers, strict=True))))])
+            self._result_keys = [key for key, _ in results]
+            return [array for _, array in results]
+
+        events = []
+        _tracing.append(self)
+        try:
+            mx.export_function(events.append, flat, *arrays)
+        finally:
+            _tracing.pop()
+        self._nodes = [event for event in events if event["type"] == "primitive"]
+        parts = {event["type"]: event[event["type"]] for event in events if event["type"] in event}
+        self._inputs, self._outputs, self._constants = parts["inputs"], parts["outputs"], dict(parts["constants"])
+
+    def __call__(self, *args):
+        values = dict(self._constants)
+        for (name, shape, dtype), (_, array) in zip(self._inputs, tree_flatten(list(args)), strict=True):
+            assert (array.shape, array.dtype) == (shape, dtype), "the graph was traced for other inputs"
+            values[name] = array
+        for node in self._nodes:
+            inputs = [values[name] for name, _, _ in node["inputs"]]
+            for (name, shape, dtype), array in zip(node["outputs"], self._evaluate(node, inputs), strict=True):
+                assert array.shape == shape, node["name"]
+                values[name] = array.astype(dtype)
+        results = [values[name] for name, _, _ in self._outputs]
+        return tree_unflatten(list(zip(self._result_keys, results, strict=True)))[0]
+
+    def _call_of(self, node):
+        words = node["arguments"][0].split("_")
+        return self.calls[int(words[3])] if words[2] == "call" else None
+
+    def _evaluate(self, node, inputs):
+        name, arguments, (_, shape, _) = node["name"], node["arguments"], node["outputs"][0]
+        if name == "CustomKernel" and (call := self._call_of(node)):
+            function, others, keys = call
+            slots = others | dict(zip(keys, inputs, strict=True))
+            named = {key: value for key, value in slots.items() if isinstance(key, str)}
+            return [function(*(value for key, value in slots.items() if key not in named), **named)]
+        if name == "CustomKernel":
+            outputs = [output[1:] for output in node["outputs"]]
+            return dispatch(*arguments[:2], arguments[3:6], arguments[6:9], inputs, outputs)
+        return [_primitive(name, arguments, inputs, shape)]
+
+    def dispatches(self):
+        """Metal dispatches by kind. Views cost none, and mx.compile fuses each chain of element-wise primitives."""
+        readers = defaultdict(list)
+        for node in self._nodes:
+            for name, _, _ in node["inputs"]:
+                readers[name].append(node)
+
+        def feeds_only_elementwise(node):
+            after = readers[node["outputs"][0][0]]
+            return len(after) == 1 and after[0]["name"] in _ELEMENTWISE
+
+        counts = Counter()
+        for node in self._nodes:
+            name = node["name"]
+            if name == "CustomKernel":
+                call = self._call_of(node)
+                counts[call[0].__name__ if call else node["arguments"][0].split("_")[3]] += 1
+            elif name not in _VIEWS and not (name in _ELEMENTWISE and feeds_only_elementwise(node)):
+                # A dynamic update first computes its offset, and a concatenation copies each input.
+                counts[name] += {"DynamicSliceUpdate": 2, "Concatenate": len(node["inputs"])}.get(name, 1)
+        return counts
+
+
+def _primitive(name, arguments, inputs, shape):
+    match name:
+        case "Broadcast":
+            return mx.broadcast_to(inputs[0], shape)
+        case "Slice":
+            return inputs[0][tuple(map(slice, *arguments))]
+        case "Transpose":
+            return inputs[0].transpose(arguments[0])
+        case "Arange":
+            return mx.arange(*arguments)
+        case "Concatenate":
+            return mx.concatenate(inputs, *arguments)
+        case "DynamicSliceUpdate":
+            return mx.slice_update(*inputs, axes=arguments[0])
+        case "Gather" if arguments[0] == [0]:
+            return inputs[0][inputs[1]].reshape(shape)
+        case "Matmul":
+            return inputs[0].astype(mx.float32) @ inputs[1].astype(mx.float32)
+    return inputs[0].reshape(shape) if name in _VIEWS else _ELEMENTWISE[name](*inputs)
+
+
+def metal_kernel(*args, **kwargs):
+    """`mx.fast.metal_kernel` for Linux: a call is exported, and what MLX would give to Metal is emulated."""
+    kernel = _METAL_KERNEL(*args, **kwargs)
+
+    def call(inputs, **options):
+        if is_tracing():
+            return kernel(inputs=inputs, **options)
+        return Graph(lambda *tracers: kernel(inputs=list(tracers), **options), *inputs)(*inputs)
+
+    return call
+
+
+def compile_by_export(function):
+    """`mx.compile` for Linux: the function is traced once, and every later call replays that same graph."""
+    graphs = []
+
+    def call(*args):
+        if not graphs:
+            graphs.append(Graph(function, *args))
+        return graphs[0](*args)
+
+    return call

@@ -1,0 +1,43 @@
+"""Makes this process look like a Mac to the product, by replacing only the platform's edge."""
+
+from functools import wraps
+
+import mlx.core as mx
+
+from metal_decode.kernels import apple
+from tests.msl import graph
+
+CHIP = "Apple M1 Max"
+WORKING_SET_BYTES = 21 << 30
+
+
+def _summing_in_float32(function):
+    """As Metal's kernels do. MLX's CPU back end sums float16 in float16."""
+
+    def widen(value):
+        return value.astype(mx.float32) if isinstance(value, mx.array) and value.dtype == mx.float16 else value
+
+    @wraps(function)
+    def call(*args, **kwargs):
+        dtype = mx.result_type(*(a for a in args if isinstance(a, mx.array) and mx.issubdtype(a.dtype, mx.floating)))
+        return function(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()}).astype(dtype)
+
+    return call
+
+
+def pretend(monkeypatch):
+    real_compile = mx.compile
+
+    def compile_(function, **options):
+        ours = function.__module__.startswith("metal_decode")
+        return graph.compile_by_export(function) if ours else real_compile(function, **options)
+
+    info = {"device_name": CHIP, "max_recommended_working_set_size": WORKING_SET_BYTES}
+    monkeypatch.setattr(apple, "has_gpu", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda: info)
+    monkeypatch.setattr(mx, "compile", compile_)
+    monkeypatch.setattr(mx.fast, "metal_kernel", graph.metal_kernel)
+    for module, name in ((mx, "quantized_matmul"), (mx.fast, "scaled_dot_product_attention")):
+        monkeypatch.setattr(module, name, graph.as_one_node(_summing_in_float32(getattr(module, name))))
+    for module, name in ((mx, "dequantize"), (mx.fast, "rms_norm"), (mx.fast, "rope")):
+        monkeypatch.setattr(module, name, graph.as_one_node(getattr(module, name)))

@@ -1,0 +1,159 @@
+// Runs one dispatch: a fiber for each GPU thread, and one threadgroup at a time.
+//
+// stdin:  uint64 grid[3], threadgroup[3], reversed, input count, output count, each buffer's size; the inputs.
+// stdout: the outputs. Each buffer is a heap block of its exact size, so AddressSanitizer knows where it ends.
+#include <dlfcn.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <span>
+#include <vector>
+
+using Triple = std::array<uint32_t, 3>;
+
+// In the order of ATTRIBUTES in compiler.py.
+struct Ids {
+  Triple threadgroup_position_in_grid, thread_position_in_threadgroup, thread_position_in_grid, threadgroups_per_grid;
+  uint32_t simdgroup_index_in_threadgroup, thread_index_in_simdgroup;
+};
+
+extern "C" void entry(void** buffers, const Ids* ids);
+extern char __start_tgmem[] __attribute__((weak)), __stop_tgmem[] __attribute__((weak));
+
+namespace {
+
+constexpr size_t kLanes = 32, kMaxThreads = 1024, kStackBytes = 1 << 16;
+
+enum class State { kRunnable, kAtSimdSum, kAtBarrier, kDone };
+
+struct Fiber {
+  ucontext_t context;
+  State state;
+  Ids ids;
+  uint32_t line;
+  float value;
+  alignas(64) char stack[kStackBytes];
+};
+
+Fiber fibers[kMaxThreads];
+Fiber* current;
+ucontext_t scheduler;
+std::vector<void*> buffers;
+bool reversed;
+// libc's own: AddressSanitizer's wrapper clears a whole stack's shadow on every switch.
+const auto swap_context = reinterpret_cast<decltype(&swapcontext)>(dlsym(dlopen("libc.so.6", RTLD_NOW), "swapcontext"));
+
+[[noreturn]] void fail(const char* fault) {
+  fprintf(stderr, "%s\n", fault);
+  exit(1);
+}
+
+void park(State state, uint32_t line) {
+  current->state = state;
+  current->line = line;
+  swap_context(&current->context, &scheduler);
+}
+
+void start() {
+  entry(buffers.data(), &current->ids);
+  park(State::kDone, 0);
+}
+
+bool all_at(std::span<Fiber> group, State state) {
+  return std::ranges::all_of(group, [&](Fiber& f) { return f.state == state && f.line == group[0].line; });
+}
+
+// Runs a simdgroup until each lane is done or at a barrier.
+void run_simdgroup(std::span<Fiber> lanes) {
+  for (;;) {
+    for (size_t i = 0; i < lanes.size(); i++) {
+      current = &lanes[reversed ? lanes.size() - 1 - i : i];
+      if (current->state == State::kRunnable) swap_context(&scheduler, &current->context);
+    }
+    if (std::ranges::none_of(lanes, [](Fiber& f) { return f.state == State::kAtSimdSum; })) return;
+    if (!all_at(lanes, State::kAtSimdSum)) fail("divergent simd_sum");
+    float sum = 0;
+    for (Fiber& lane : lanes) sum += lane.value;
+    for (Fiber& lane : lanes) lane.value = sum, lane.state = State::kRunnable;
+  }
+}
+
+void run_threadgroup(std::span<Fiber> threads) {
+  for (volatile char* byte = __start_tgmem; byte != __stop_tgmem; byte = byte + 1) *byte = char(0xff);  // NaNs.
+  const size_t simdgroups = (threads.size() + kLanes - 1) / kLanes;
+  for (;;) {
+    for (size_t i = 0; i < simdgroups; i++) {
+      const size_t first = kLanes * (reversed ? simdgroups - 1 - i : i);
+      run_simdgroup(threads.subspan(first, std::min(kLanes, threads.size() - first)));
+    }
+    if (all_at(threads, State::kDone)) return;
+    if (!all_at(threads, State::kAtBarrier)) fail("divergent barrier");
+    for (Fiber& thread : threads) thread.state = State::kRunnable;
+  }
+}
+
+Triple unflatten(uint64_t index, Triple size) {
+  return {uint32_t(index % size[0]), uint32_t(index / size[0] % size[1]), uint32_t(index / size[0] / size[1])};
+}
+
+// As in Metal's dispatchThreads, threadgroups at the grid's edge are cut short.
+void dispatch(Triple grid, Triple full) {
+  if (uint64_t(full[0]) * full[1] * full[2] > kMaxThreads) fail("more than 1024 threads in a threadgroup");
+  Triple groups, size;
+  for (int d = 0; d < 3; d++) groups[d] = (grid[d] + full[d] - 1) / full[d];
+  const uint64_t count = uint64_t(groups[0]) * groups[1] * groups[2];
+  for (uint64_t g = 0; g < count; g++) {
+    const Triple group = unflatten(reversed ? count - 1 - g : g, groups);
+    for (int d = 0; d < 3; d++) size[d] = std::min(full[d], grid[d] - group[d] * full[d]);
+    const std::span threads(fibers, size[0] * size[1] * size[2]);
+    for (uint32_t i = 0; i < threads.size(); i++) {
+      Fiber& f = threads[i];
+      f.ids = {group, unflatten(i, size), {}, groups, uint32_t(i / kLanes), uint32_t(i % kLanes)};
+      for (int d = 0; d < 3; d++) f.ids.thread_position_in_grid[d] = group[d] * full[d] + f.ids.thread_position_in_threadgroup[d];
+      f.state = State::kRunnable;
+      if (!f.context.uc_stack.ss_sp) getcontext(&f.context);
+      f.context.uc_stack = {f.stack, 0, kStackBytes};
+      makecontext(&f.context, start, 0);
+    }
+    run_threadgroup(threads);
+  }
+}
+
+uint64_t read_number() {
+  uint64_t number;
+  if (fread(&number, sizeof number, 1, stdin) != 1) fail("the job is cut short");
+  return number;
+}
+
+}  // namespace
+
+extern "C" void emulator_barrier(uint32_t line) { park(State::kAtBarrier, line); }
+
+extern "C" float emulator_simd_sum(float value, uint32_t line) {
+  current->value = value;
+  park(State::kAtSimdSum, line);
+  return current->value;
+}
+
+int main() {
+  Triple grid, threadgroup;
+  for (auto& size : grid) size = read_number();
+  for (int d = 0; d < 3; d++) threadgroup[d] = std::min<uint32_t>(read_number(), grid[d]);
+  reversed = read_number();
+  const size_t inputs = read_number();
+  std::vector<size_t> sizes(inputs + read_number());
+  for (auto& size : sizes) size = read_number();
+  buffers.resize(sizes.size());
+  for (size_t i = 0; i < sizes.size(); i++) {
+    if (posix_memalign(&buffers[i], 256, sizes[i])) fail("out of memory");
+    if (i >= inputs) memset(buffers[i], 0xff, sizes[i]);  // So that an element which is never written shows.
+    else if (fread(buffers[i], 1, sizes[i], stdin) != sizes[i]) fail("the job is cut short");
+  }
+  dispatch(grid, threadgroup);
+  for (size_t i = inputs; i < sizes.size(); i++) fwrite(buffers[i], 1, sizes[i], stdout);
+}

@@ -1,0 +1,76 @@
+"""Small helpers that tests share."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from metal_decode.cli import main
+
+ROOT = Path(__file__).parent.parent
+
+
+def unavailable(reason):
+    """Skip; but CI installs everything, so there a missing tool or file is a failure."""
+    if os.environ.get("METAL_DECODE_NO_SKIPS"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def data_file(name):
+    path = Path(os.environ.get("METAL_DECODE_TEST_DATA", ROOT.parent / "shared" / "data"), name)
+    if not path.exists():
+        unavailable(f"the test data has no {name}; see docs/development.md")
+    return path
+
+
+def tool(name):
+    path = shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+    return path or unavailable(f"{name} is not on the PATH")
+
+
+def run_tool(name, *arguments):
+    command = [tool(name), *map(str, arguments)]
+    finished = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    assert finished.returncode == 0, finished.stderr[-2000:]
+    return finished.stdout
+
+
+def cli(*arguments, stdin=None, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+def refusal(*arguments, **options):
+    """The one line with which a command refuses bad input. It gives a cause, then a remedy."""
+    result = cli(*arguments, status=1, **options)
+    lines = result.stderr.splitlines()
+    assert [line for line in lines if line.startswith("error: ")] == lines[-1:]
+    assert "; " in lines[-1]
+    return lines[-1]
+
+
+def command_line(*arguments):
+    """For tests that need a process of its own."""
+    return [sys.executable, "-m", "metal_decode", *map(str, arguments)]
+
+
+def relative_error(got, expected):
+    got, expected = np.array(got, np.float64), np.array(expected, np.float64)
+    assert got.shape == expected.shape
+    return np.abs(got - expected).max() / np.abs(expected).max()
+
+
+def warning_codes(record):
+    return {warning["code"] for warning in record["warnings"]}
