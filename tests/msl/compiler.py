@@ -28,6 +28,8 @@ _LINTS = {
     "long long": r"\blong\s+long\b",
     "an OpenCL swizzle": r"\.(s[0-9a-fA-F]+|lo|hi|even|odd)\b",
     "an OpenCL vector literal": r"\(\s*[a-z]+[234]\s*\)\s*\([^()]*,",
+    "a derived class": r"\b(struct|class)\b[^;{()]*[^:]:[^:]",
+    "this keyword": r"\b(union|virtual|noexcept|register|new|delete|try|throw|typeid|dynamic_cast|thread_local)\b",
     "a lambda": r"\[[&=]?\]\s*[({]",
 }
 

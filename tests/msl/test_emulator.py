@@ -85,6 +85,8 @@ def test_a_reduction_across_simdgroups_runs():
         ("= sum;", "= float4(sum).s0;", "swizzle"),
         ("= sum;", "= ((float4)(sum, sum, sum, sum)).x;", "vector literal"),
         ("= sum;", "= [](float v) { return v; }(sum);", "lambda"),
+        ("const float sum", "struct A {}; struct B : A {}; const float sum", "derived class"),
+        ("const float sum", "union U { float f; }; const float sum", "keyword"),
         ("= sum;", "= std::abs(sum);", "std"),
     ],
 )

@@ -35,8 +35,41 @@ inline ushort4 md_field(ushort4 words, uint shift, ushort mask) {
   return (words >> ushort4(ushort(shift))) & ushort4(mask);
 }
 
+// Q4_K and Q5_K: half d, dmin; 12 bytes of 6-bit scales and minimums for eight groups of 32;
+// [32 bytes, whose bit g is the fifth bit of group g]; 4 x 32 bytes, whose low nibbles are an even
+// group and high nibbles the next. Parts 0-3 take groups 0, 1, 4 and 5, and parts 4-7 the others.
+// They are the primary template because Metal has no derived classes to share them through.
 template <int TYPE>
-struct MdBlock {};
+struct MdBlock {
+  static_assert(TYPE == 12 || TYPE == 13, "no such block type");
+  enum { BITS = TYPE == 12 ? 4 : 5, VALUES = 256, BYTES = 16 + 32 * BITS, LANES = 8, RUNS = 4 };
+
+  static uint group(uint part, uint r) {
+    return part / 4 * 2 + r % 2 + r / 2 * 4;
+  }
+
+  static uint start(uint part, uint r) {
+    return 32 * group(part, r) + part % 4 * 8;
+  }
+
+  static MdRun run(const device uchar* block, uint part, uint r) {
+    // Groups 0-3 keep six bits in a byte each. Groups 4-7 keep a nibble in the last four bytes, and
+    // two bits on top of the others' bytes. A word holds two groups.
+    const device ushort* fields = (const device ushort*)(block + 4) + part / 4;
+    const uint scales = r < 2 ? fields[0] & 0x3f3f : (fields[4] & 0x0f0f) | ((fields[0] & 0xc0c0) >> 2);
+    const uint minimums = r < 2 ? fields[2] & 0x3f3f : ((fields[4] >> 4) & 0x0f0f) | ((fields[2] & 0xc0c0) >> 2);
+    const float scale = md_half(block) * float((scales >> (r % 2 * 8)) & 0xff);
+    const float offset = md_half(block + 2) * float((minimums >> (r % 2 * 8)) & 0xff);
+
+    const uint column = part % 4 * 8;
+    const ushort4 nibbles = md_words(block + (BYTES - 128) + part / 4 * 32 + r / 2 * 64 + column);
+    if (BITS == 4) {
+      return md_nibbles(nibbles, r % 2 == 1, scale, offset);
+    }
+    const ushort4 fifth = md_field(md_words(block + 16 + column), group(part, r), 0x0101);
+    return MdRun{md_field(nibbles, r % 2 * 4, 0x0f0f) | (fifth << ushort4(4)), scale, offset};
+  }
+};
 
 // Q4_0: half d; 16 bytes whose low nibbles are weights 0-15 and high nibbles 16-31, each plus 8.
 template <>
@@ -67,46 +100,6 @@ struct MdBlock<8> {
     return MdRun{md_loose_words(block + 2 + start(part, r)) ^ ushort4(0x8080), d, 128.0f * d};
   }
 };
-
-// Q4_K and Q5_K: half d, dmin; 12 bytes of 6-bit scales and minimums for eight groups of 32;
-// [32 bytes, whose bit g is the fifth bit of group g]; 4 x 32 bytes, whose low nibbles are an even
-// group and high nibbles the next. Parts 0-3 take groups 0, 1, 4 and 5, and parts 4-7 the others.
-template <int BITS>
-struct MdKBlock {
-  enum { VALUES = 256, BYTES = 16 + 32 * BITS, LANES = 8, RUNS = 4 };
-
-  static uint group(uint part, uint r) {
-    return part / 4 * 2 + r % 2 + r / 2 * 4;
-  }
-
-  static uint start(uint part, uint r) {
-    return 32 * group(part, r) + part % 4 * 8;
-  }
-
-  static MdRun run(const device uchar* block, uint part, uint r) {
-    // Groups 0-3 keep six bits in a byte each. Groups 4-7 keep a nibble in the last four bytes, and
-    // two bits on top of the others' bytes. A word holds two groups.
-    const device ushort* fields = (const device ushort*)(block + 4) + part / 4;
-    const uint scales = r < 2 ? fields[0] & 0x3f3f : (fields[4] & 0x0f0f) | ((fields[0] & 0xc0c0) >> 2);
-    const uint minimums = r < 2 ? fields[2] & 0x3f3f : ((fields[4] >> 4) & 0x0f0f) | ((fields[2] & 0xc0c0) >> 2);
-    const float scale = md_half(block) * float((scales >> (r % 2 * 8)) & 0xff);
-    const float offset = md_half(block + 2) * float((minimums >> (r % 2 * 8)) & 0xff);
-
-    const uint column = part % 4 * 8;
-    const ushort4 nibbles = md_words(block + (BYTES - 128) + part / 4 * 32 + r / 2 * 64 + column);
-    if (BITS == 4) {
-      return md_nibbles(nibbles, r % 2 == 1, scale, offset);
-    }
-    const ushort4 fifth = md_field(md_words(block + 16 + column), group(part, r), 0x0101);
-    return MdRun{md_field(nibbles, r % 2 * 4, 0x0f0f) | (fifth << ushort4(4)), scale, offset};
-  }
-};
-
-template <>
-struct MdBlock<12> : MdKBlock<4> {};
-
-template <>
-struct MdBlock<13> : MdKBlock<5> {};
 
 // Q6_K, in two halves of 128 weights: 2 x 64 bytes of nibbles; 2 x 32 bytes of bit pairs;
 // a signed byte of scale for each 16 weights; half d. Each integer is its weight's plus 32.

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import gguf
 import mlx.core as mx
+import numpy as np
 
 from metal_decode.formats.checkpoint import Config, Tensor
 
@@ -40,14 +42,16 @@ SHAPES = (Shape(4, 2), Shape(2, 2), Shape(8, 2), Shape(4, 4))
 class Blocks:
     """A matrix in the file's own blocks."""
 
-    data: mx.array  # (height, bytes of a row)
+    # Rows of 16-bit words, the widest unit that divides every block. MLX ends a command buffer by a count of
+    # elements, so bytes would make twice as many.
+    data: mx.array
     type_id: int
     height: int
     width: int
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Blocks":
-        data = mx.array(tensor.rows)
+        data = mx.array(tensor.rows.view(np.uint16))
         tensor.evict()
         return cls(data, gguf.GGMLQuantizationType[tensor.type].value, *tensor.shape)
 
@@ -62,7 +66,8 @@ def source(name: str) -> str:
 
 
 def source_digest() -> str:
-    text = "".join(source(name) for name in (*_HEADERS, *_KERNELS)) + repr(SHAPES)
+    """Of the kernels, and of this file, which launches them."""
+    text = "".join(source(name) for name in (*_HEADERS, *_KERNELS)) + Path(__file__).read_text(encoding="utf-8")
     return hashlib.sha256(text.encode()).hexdigest()
 
 

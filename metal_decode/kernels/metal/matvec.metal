@@ -10,8 +10,8 @@ struct MdRows {
 };
 
 template <int TYPE, int WIDTH>
-inline const device uchar* md_row(const device uchar* weights, uint row) {
-  return weights + size_t(row) * (WIDTH / MdBlock<TYPE>::VALUES * MdBlock<TYPE>::BYTES);
+inline const device uchar* md_row(const device ushort* weights, uint row) {
+  return (const device uchar*)weights + size_t(row) * (WIDTH / MdBlock<TYPE>::VALUES * MdBlock<TYPE>::BYTES);
 }
 
 inline float4 md_four(const device float* p) {
