@@ -77,9 +77,6 @@ class StepTimer:
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self.restart()
-
-    def restart(self) -> None:
         self.steps: list[Step] = []
         self._busy_ns = self._kernels.busy_ns()
         self._cpu_ns = time.thread_time_ns()

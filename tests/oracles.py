@@ -14,7 +14,7 @@ from tests.support import run_tool, tool
 
 # Its CPU path rounds activations for every type but F32, and keys for a float16 cache.
 _EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "-ngl", "0", "-dev", "none")
-TEXT = "the quick fox and the lazy dog"
+TEXT = "the quick fox and the lazy ox"  # 20 tokens: llama-results can run out of room unless 4 divides the count.
 
 
 def as_f32(path):

@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -61,11 +63,6 @@ def refusal(*arguments, **options):
     return lines[-1]
 
 
-def command_line(*arguments):
-    """For tests that need a process of its own."""
-    return [sys.executable, "-m", "metal_decode", *map(str, arguments)]
-
-
 def relative_error(got, expected):
     got, expected = np.array(got, np.float64), np.array(expected, np.float64)
     assert got.shape == expected.shape
@@ -74,3 +71,14 @@ def relative_error(got, expected):
 
 def warning_codes(record):
     return {warning["code"] for warning in record["warnings"]}
+
+
+def validate(record):
+    jsonschema.validate(record, json.loads((ROOT / "metal_decode/results/record.schema.json").read_text()))
+
+
+def start(*arguments, **options):
+    """A command in a process of its own. It heeds Ctrl-C even if the tests run in the background."""
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    command = [sys.executable, "-m", "metal_decode", *map(str, arguments)]
+    return subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options)

@@ -11,7 +11,7 @@ from metal_decode import catalog, machine, progress
 from metal_decode.bench import host
 from metal_decode.bench.peers import llama_bench
 from metal_decode.catalog.openchat import CONFIG
-from metal_decode.engine import selfcheck, trial
+from metal_decode.engine import selfcheck
 from metal_decode.errors import SetupError
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.synthetic import random_tensor
@@ -111,8 +111,8 @@ def _examine_set(factory: selfcheck.Factory, types: tuple[str, ...]) -> SetRepor
                 report.speeds.append(_speed(kernels, *case))
                 mx.clear_cache()
                 advance(1)
-    except Exception as error:  # A bug report needs whatever Metal's compiler or driver said.
-        return replace(report, error=trial.compiler_message(error))
+    except Exception as error:  # A bug report needs all that Metal's compiler or driver said.
+        return replace(report, error=str(error))
     return report
 
 

@@ -50,12 +50,16 @@ def reset_peak_memory() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def peak_memory_bytes() -> int:
-    """Resident memory, mapped weights included."""
+def peak_memory_bytes(device: str) -> int:
+    """On a CPU, resident memory, mapped weights included. On a GPU, what MLX allocated.
+
+    macOS's resident size may leave GPU buffers out, and may count pages of the file that were only copied from.
+    """
+    if device == "gpu":
+        return mx.get_peak_memory()
     if resident := _proc("self/status", "VmHWM"):
         return int(resident.split()[0]) * 1024
-    # macOS counts in bytes, and may leave GPU buffers out.
-    return max(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, mx.get_peak_memory())
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts it in bytes.
 
 
 def fastest_s(run: Callable[[], object], times: int) -> float:

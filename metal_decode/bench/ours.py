@@ -66,7 +66,7 @@ class _Session:
             arms[0] = replace(arms[0], n_prompt=workload.n_prompt, prefill_samples_ns=samples)
         on_gpu = self._kernels.device == "gpu"
         serial = self._serial_pass() if on_gpu else []
-        peak_memory_bytes = host.peak_memory_bytes()
+        peak_memory_bytes = host.peak_memory_bytes(self._kernels.device)
         for arm in arms:
             split, source = (serial, SERIAL_PASS) if on_gpu else _split_on_cpu(arm.steps)
             yield replace(arm, split_steps=split, device_time_source=source, peak_memory_bytes=peak_memory_bytes)
@@ -112,7 +112,9 @@ class _Session:
 
     def _sync(self, count: int) -> list[Step]:
         self._cache.length = self._depth
-        tokens = self._tokens.take(count)
+        return self._timed(self._tokens.take(count))
+
+    def _timed(self, tokens: Sequence[int]) -> list[Step]:
         timer = decode.StepTimer(self._kernels)
         deque(decode.sync_steps(self._model, self._cache, tokens, timer), maxlen=0)
         return timer.steps
@@ -135,9 +137,13 @@ class _Session:
 
     def _serial_pass(self) -> list[SplitStep]:
         """At MLX's usual caps, submitting blocks on the GPU. With one command buffer it is pure host work."""
+        steps = []
         with progress.task("Timing the serial pass", 1), apple.one_command_buffer():
             self._sync(min(_WARM_UP_STEPS, self._workload.n_gen))
-            steps = self._sync(self._workload.n_gen)
+            self._cache.length = self._depth
+            for token in self._tokens.take(self._workload.n_gen):
+                mx.synchronize()  # Until the last buffer lets go of the cache, an update would copy it.
+                steps += self._timed([token])
         return [SplitStep(step.build_ns + step.submit_ns, step.wait_ns) for step in steps]
 
 

@@ -122,7 +122,7 @@ def _show_set(report: "SetReport") -> None:
     rows = [[s.check.name, _word(s.check.passed), f"{s.gb_per_s:.1f}" if s.gb_per_s else "-"] for s in report.speeds]
     notes = [f"{sum(c.passed for c in report.checks)} of {len(report.checks)} checks on small models passed."]
     notes += [f"FAILED: {check.name}, error {check.error}" for check in report.checks if not check.passed]
-    notes += [f"FAILED: {report.error}"] * bool(report.error)
+    notes += f"FAILED: {report.error}".splitlines() * bool(report.error)
     title = f"{report.name} kernels ({report.detail}) on the {report.device.upper()}, at openchat's shapes"
     console.show_table(Table(title, ["operation", "check", "GB/s"], rows, notes))
 

@@ -61,7 +61,7 @@ def _best_on_gpu(checkpoint: Checkpoint) -> Choice:
         return _fallback("this model has no tensor of a type that they cover")
     outcome = trial.outcome(checkpoint, retry_failure=False)
     if outcome.failure:
-        return _fallback(f"{outcome.failure}. Please report this with the output of `metal-decode doctor --json`")
+        return _fallback(f"{outcome.failure}. --kernels metal tries again; please report this with `doctor --json`")
     if outcome.mlx_ms < outcome.metal_ms:
         return _fallback(f"they lost the race, at {outcome.metal_ms:.2f} ms a step against {outcome.mlx_ms:.2f}")
     return Choice(partial(MetalKernels, shape=outcome.shape))

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import platform
 import statistics
 import time
 from dataclasses import dataclass, replace
@@ -40,9 +41,10 @@ class Outcome:
 
 
 def note_path(checkpoint: Checkpoint) -> Path:
-    """Where the outcome is kept: it holds for one chip, MLX version, kernel source and model shape."""
+    """Where the outcome is kept: it holds for one chip, system, MLX version, kernel source and model shape."""
     layout = [(tensor.name, tensor.type, tensor.shape) for tensor in checkpoint.tensors.values()]
-    key = repr((apple.chip(), mx.__version__, launch.source_digest(), checkpoint.config, layout))  # type: ignore[attr-defined]
+    versions = platform.mac_ver()[0], mx.__version__  # type: ignore[attr-defined]
+    key = repr((apple.chip(), versions, launch.source_digest(), checkpoint.config, layout))
     return disk.directory() / f"trial-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
@@ -91,11 +93,11 @@ def _trial(checkpoint: Checkpoint) -> Outcome:
     except CheckError as error:
         return Outcome(failure=str(error))
     except Exception as error:  # Metal's compiler and driver speak through several kinds of exception.
-        return Outcome(failure=f"they did not compile or run ({compiler_message(error)})")
+        return Outcome(failure=f"they did not compile or run ({_compiler_message(error)})")
     return result
 
 
-def compiler_message(error: Exception) -> str:
+def _compiler_message(error: Exception) -> str:
     """MLX's first line only says that a library did not build; the cause is further down."""
     causes = [line for line in str(error).splitlines() if "error:" in line]
     return first_line(causes[0] if causes else error)

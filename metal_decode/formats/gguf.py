@@ -23,6 +23,7 @@ MAX_HEAD_SIZE = 1024
 _END_TEXTS = frozenset(
     {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
 )
+_CONTROL_TEXTS = _END_TEXTS | {"</s>"}  # It takes these as control tokens, whatever type the header gives them.
 _SUPPORTED = f"use a dense model of one of these architectures: {', '.join(ARCHITECTURES)}"
 
 
@@ -170,7 +171,7 @@ def _vocabulary(metadata: Metadata) -> Vocabulary | None:
     return Vocabulary(
         model=model,
         tokens=tokens,
-        types=[TokenType.CONTROL if t in _END_TEXTS else kind for t, kind in zip(tokens, types, strict=True)],
+        types=[TokenType.CONTROL if t in _CONTROL_TEXTS else kind for t, kind in zip(tokens, types, strict=True)],
         scores=metadata.numbers("tokenizer.ggml.scores", len(tokens), 0.0),
         merges=metadata.strings("tokenizer.ggml.merges"),
         pre_tokenizer=metadata.text("tokenizer.ggml.pre", "") or "default",

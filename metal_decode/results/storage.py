@@ -16,6 +16,7 @@ from metal_decode.results.assess import assess, reassess
 from metal_decode.results.record import Arm, Host, Notice, Record
 
 _FOLDERS = re.compile(r"(?<![\w./:~-])~?/(?:[^\s/]+/)+")
+_NEXT_IN_ARRAY = re.compile(r"\s*,\s*(?=\{)")
 _OPENING = re.compile(r"^[ \t]*[\[,]?[ \t]*(?=\{\s*(?:\"|\Z))", re.MULTILINE)
 
 
@@ -50,11 +51,9 @@ def json_schema() -> dict[str, Any]:
 
 
 def _objects(text: str, source: str) -> Iterator[dict[str, Any]]:
-    """Each JSON object that starts a line: so a document, an array or JSON Lines, among any log lines."""
+    """Each object that starts a line or follows another: a document, an array or JSON Lines, among any log lines."""
     at, decoder = 0, json.JSONDecoder()
-    if text.lstrip().startswith("[{"):
-        text = re.sub(r"\}\s*,\s*\{(?=\s*\"build_commit\")", "},\n{", text)  # An array on one line.
-    while match := _OPENING.search(text, at):
+    while match := _NEXT_IN_ARRAY.match(text, at) or _OPENING.search(text, at):
         try:
             value, at = decoder.raw_decode(text, match.end())
         except (ValueError, RecursionError) as error:

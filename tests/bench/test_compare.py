@@ -1,0 +1,162 @@
+import importlib.util
+import json
+import signal
+import time
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import psutil
+import pytest
+
+from metal_decode import catalog
+from metal_decode.bench import host, runs, worker
+from metal_decode.bench.peers.contender import Contender
+from metal_decode.bench.workload import Measurement
+from metal_decode.kernels.stock import MlxKernels
+from tests.fakes import calls_of, fake_llama_bench
+from tests.models import BLOCKY, write_gguf
+from tests.records import HOST, OPENCHAT, arm
+from tests.sets import load_model, logits_of
+from tests.support import cli_json, refusal, relative_error, start, tool, validate, warning_codes
+
+QUICK = ("-n", "3", "-r", "2", "--rounds", "2")
+
+
+@pytest.fixture(autouse=True)
+def _no_watching(monkeypatch):
+    monkeypatch.setattr(host.Watch, "look", lambda self: None)
+    monkeypatch.setattr(host, "_READ_BYTES", 1 << 20)
+
+
+def test_conda_forges_llama_bench_runs_end_to_end_and_is_invalid(native, mixed):
+    tool("llama-bench")
+    record = cli_json("compare", mixed, *QUICK, "-p", "8", "-d", "0,16", "--flash-attention")
+    validate(record)
+    assert [(a["engine"], a["depth"], a["flash_attention"]) for a in record["arms"]] == [
+        *(("metal-decode", depth, None) for depth in (0, 16)),
+        *(("llama-bench", depth, flash) for flash in (False, True) for depth in (0, 16)),
+    ]
+    for each in record["arms"]:
+        assert (each["rounds"], len(each["prefill_samples_ns"]), each["other_file"]) == ([0, 0, 1, 1], 4, None)
+    assert len(record["comparisons"]) == 8
+    assert warning_codes(record) >= {"unpinned", "no_gpu"}
+    assert str(mixed.parent) not in json.dumps(record)
+    if "AVX2" in host.vector_instructions():
+        for pair in record["comparisons"]:
+            assert pair["verdict"] == "invalid"
+            assert pair["reason"].startswith("llama-bench was built without this CPU's AVX, AVX2")
+
+
+def test_the_order_reverses_each_round():
+    order = []
+    contenders = [Contender(n, lambda n=n: order.append(n) or Measurement([arm([1.0], n)])) for n in "abc"]
+    records = list(runs.interleave(OPENCHAT, HOST, contenders, 3))
+    assert "".join(order) == "abccbaabc"
+    assert ["incomplete" in {w.code for w in record.warnings} for record in records] == [True, True, False]
+
+
+def test_several_builds_stand_side_by_side_and_require_pin_refuses_one(tiny, tmp_path):
+    pin, other = fake_llama_bench(tmp_path / "a", tiny), fake_llama_bench(tmp_path / "b", tiny, "0123abc")
+    options = ("--llama-bench", pin, "--llama-bench", other)
+    labels = [each["label"] for each in cli_json("compare", tiny, *QUICK, *options)["arms"] if not each["control"]]
+    assert labels[1:] == ["llama-bench b25346221", "llama-bench 0123abc (not the pin)"]
+    assert "0123abc, not the pin" in refusal("compare", tiny, *options, "--require-pin")
+
+
+def test_on_a_gpu_llama_bench_gets_8_threads_and_a_control_with_1(tiny, tmp_path, gpu, monkeypatch):
+    def in_this_process(name, job, timeout_s):
+        return importlib.import_module(job.module).measure(catalog.open_checkpoint(job.path), job.workload)
+
+    monkeypatch.setattr(worker, "run", in_this_process)  # A fresh one would not see the emulated GPU.
+    binary = fake_llama_bench(tmp_path / "llama.cpp/build/bin", tiny, gpu=True)
+    monkeypatch.setenv("LLAMA_CPP_CHECKOUT", str(tmp_path / "llama.cpp"))
+    record = cli_json("compare", tiny, *QUICK, "--peer", "llama-bench", "--peer", "mlx-lm")
+    assert [words[words.index("-t") + 1] for words in calls_of(binary)] == ["8", "1", "1", "8"]
+    assert "times as fast on 8 threads as on 1" in record["thread_asymmetry"]
+    assert [pair["reason"] for pair in record["comparisons"]] == [None] * 3
+
+
+def test_a_missing_llama_bench_says_how_to_get_one(tiny, monkeypatch):
+    monkeypatch.setenv("LLAMA_BENCH", "/nowhere/llama-bench")
+    assert "set LLAMA_BENCH" in refusal("compare", tiny)
+
+
+def finished_rounds(path):
+    record = json.loads(path.read_text())
+    validate(record)
+    assert "incomplete" in warning_codes(record)
+    return {number for each in record["arms"] for number in each["rounds"]}
+
+
+def assert_gone(pids_file):
+    processes = [psutil.Process(pid) for pid in map(int, pids_file.read_text().split()) if psutil.pid_exists(pid)]
+    _, alive = psutil.wait_procs(processes, timeout=2)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+def second_round_fails(tiny, tmp_path, hangs):
+    binary = fake_llama_bench(tmp_path, tiny, fails_on=2, hangs=hangs)
+    return "compare", tiny, *QUICK, "-t", "1", "--llama-bench", binary, "-o", tmp_path / "record.json"
+
+
+def test_a_crash_leaves_the_finished_rounds(tiny, tmp_path):
+    assert "failed to load model" in refusal(*second_round_fails(tiny, tmp_path, hangs=False))
+    assert finished_rounds(tmp_path / "record.json") == {0}
+
+
+def test_a_hang_leaves_the_finished_rounds_and_no_process(tiny, tmp_path):
+    assert "did not finish in 10 s" in refusal(*second_round_fails(tiny, tmp_path, hangs=True), "--timeout", "10")
+    assert finished_rounds(tmp_path / "record.json") == {0}
+    assert_gone(tmp_path / "pids")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_the_finished_rounds_and_no_process(tiny, tmp_path, number):
+    with start(*second_round_fails(tiny, tmp_path, hangs=True)) as process:
+        while not (tmp_path / "pids").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(number)
+        errors = process.communicate(timeout=60)[1]
+    assert (process.returncode, b"Traceback" in errors) == (130, False)
+    assert finished_rounds(tmp_path / "record.json") == {0}
+    assert_gone(tmp_path / "pids")
+
+
+def test_mlx_lm_meets_our_pipelined_arm_and_our_twin_our_sync_arm(mixed):
+    record = cli_json(
+        "compare", mixed, *QUICK, "-d", "4", "--kernels", "mlx", "--peer", "mlx-lm", "--peer", "metal-decode"
+    )
+    pairs = [[record["arms"][c[side]] for side in ("arm", "peer")] for c in record["comparisons"]]
+    assert [(ours["mode"], peer["engine"]) for ours, peer in pairs][:2] == [
+        ("pipelined", "mlx-lm"),
+        ("sync", "metal-decode"),
+    ]
+    assert {c["reason"] for c in record["comparisons"]} == {None}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tensors": {"output.weight": None}},
+        {"tensors": {"rope_freqs.weight": np.linspace(1, 8, 32)}},
+        {"config": replace(BLOCKY, architecture="qwen2")},
+        {"config": replace(BLOCKY, architecture="qwen3")},
+    ],
+    ids=["tied", "RoPE factors", "qwen2", "qwen3"],
+)
+def test_mlx_lms_arm_computes_the_same_model(tmp_path, changes):
+    from metal_decode.bench.peers.mlx_lm_arm import build_model
+
+    path, tokens = write_gguf(tmp_path / "m.gguf", **{"config": BLOCKY, "kind": "Q4_K"} | changes), list(range(9))
+    checkpoint = catalog.open_checkpoint(path)
+    theirs = build_model(checkpoint, MlxKernels(checkpoint.config))(mx.array([tokens]))[0]
+    assert relative_error(theirs, logits_of(load_model(path, "reference"), tokens)) < MlxKernels.tolerance
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="llama-cpp-python is not installed")
+def test_llama_cpp_python_runs_with_and_without_flash_attention(mixed):
+    record = cli_json("compare", mixed, *QUICK, "-p", "8", "-d", "8", "--peer", "llama-cpp-python")
+    assert [each["flash_attention"] for each in record["arms"]] == [None, False, True]
+    assert [pair["reason"] for pair in record["comparisons"]] == [None] * 4

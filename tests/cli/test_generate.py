@@ -1,0 +1,133 @@
+import os
+import pty
+import signal
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import metal_decode
+from metal_decode.model import Cache
+from tests.models import TINY, write_gguf
+from tests.support import cli, cli_json, refusal, start
+
+TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|end_of_turn|>{% endfor %}assistant:"
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """A long context, a chat template, and an end token that never wins."""
+    output = np.random.default_rng(0).standard_normal((TINY.vocab_size, 64))
+    output[:259] = 0
+    path, config = tmp_path_factory.mktemp("endless") / "m.gguf", replace(TINY, context_length=131072)
+    return write_gguf(path, config, keys={"tokenizer.chat_template": TEMPLATE}, tensors={"output.weight": output})
+
+
+def test_smollm2_knows_the_capital_of_france(smollm2):
+    result = cli("generate", "smollm2", "--chat", "-p", "What is the capital of France?")
+    assert "Paris" in result.stdout
+    assert "tokens/s" in result.stderr
+    assert "end token" in result.stderr
+
+
+@pytest.mark.parametrize("ids", ["1,403", "1, 403", "[1,403]", " 1 403 ", "[1, 403,]"])
+def test_ids_are_read_as_people_type_them(stories, story_cases, ids):
+    result = cli_json("generate", stories[0], "-T", ids, "-n", "5", "--temp", "0")
+    assert (result["prompt_tokens"], result["tokens"], result["stop"]) == (
+        [1, 403],
+        story_cases[0]["tokens"][1:6],
+        "length",
+    )
+
+
+def test_the_prompt_may_come_from_a_file_or_stdin(stories, tmp_path):
+    (tmp_path / "prompt").write_text("Tom and")
+    expected = cli_json("generate", *stories, "-n", "5", "-p", "Tom and")
+    assert cli_json("generate", *stories, "-n", "5", "-f", tmp_path / "prompt") == expected
+    assert cli_json("generate", *stories, "-n", "5", stdin="Tom and") == expected
+
+
+def test_a_stop_string_ends_the_text_before_it(stories):
+    result = cli_json("generate", *stories, "-T", "1", "--stop", "never", "--stop", "irl nam")
+    assert (result["text"], result["stop"]) == ("Once upon a time, there was a little g", "stop")
+
+
+def test_the_context_comes_from_the_header_and_not_from_n(stories, story_cases):
+    result = cli_json("generate", *stories, "-T", ",".join(["403"] * 510), "-n", "9999")
+    assert (len(result["tokens"]), result["stop"]) == (3, "context")
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (["-T", "1,317"], "id 317 is outside the vocabulary of 316"),
+        (["-T", "-1"], "id -1 is outside"),
+        (["-T", "1,two"], "'two' is not a token id"),
+        (["-T", ",".join("1" * 65)], "65 tokens and the model's context holds 64"),
+        (["-p", "a", "-n", "-1"], "limit is -1"),
+        (["-p", "a", "--top-p", "2"], "out of range"),
+        (["-p", "a", "--chat"], "no chat template"),
+        (["-f", "/nowhere"], "cannot read /nowhere"),
+    ],
+)
+def test_a_bad_prompt_or_option_is_refused(tiny, options, named):
+    assert named in refusal("generate", tiny, *options)
+
+
+def test_a_seed_repeats_a_sample_and_each_filter_can_make_it_greedy(stories, story_cases):
+    def sample(*options):
+        return cli_json("generate", *stories, "-T", "1", "-n", "30", "--temp", "2", *options)["tokens"]
+
+    assert sample("--seed", "1") == sample("--seed", "1", "--top-k", "9999") != sample("--seed", "2")
+    for option in (("--top-k", "1"), ("--top-p", "0.001"), ("--min-p", "1")):
+        assert sample(*option) == story_cases[0]["tokens"][:30]
+
+
+def test_the_trace_has_each_step_and_llama2cs_first_logits(stories, story_cases, tmp_path):
+    cli("generate", *stories, "-T", "1", "-n", "3", "--kernels", "reference", "--trace", tmp_path / "trace")
+    prompt, logits, *steps = (tmp_path / "trace").read_text().splitlines()
+    assert (prompt, steps) == ("prompt=1", ["step=0 token=403", "step=1 token=407", "step=2 token=261"])
+    values = [float(value) for value in logits.removeprefix("logits=").split(",")]
+    assert values[:8] == pytest.approx(story_cases[0]["first_logits"], abs=1e-4)
+
+
+def test_the_cache_starts_small_and_grows_with_use(endless):
+    llm = metal_decode.load(endless)
+    llm.chat([{"role": "user", "content": "a"}], max_tokens=Cache.GROWTH + 9).read()
+    assert llm._conversation.cache.capacity == 2 * Cache.GROWTH
+
+
+def test_a_chat_that_reuses_its_cache_answers_as_a_fresh_one(endless):
+    llm, messages = metal_decode.load(endless, kernels="reference"), [{"role": "user", "content": "the dog"}]
+    messages += [{"role": "assistant", "content": llm.chat(messages, max_tokens=6).read()}, messages[0]]
+    reused, fresh = llm.chat(messages, max_tokens=12), llm.chat(messages, max_tokens=12)
+    assert reused.read() == fresh.read()
+    assert reused._details.reused > 20
+    assert fresh._details.reused == 0
+
+
+def test_a_conversation_on_a_terminal_keeps_its_cache(endless):
+    keyboard, terminal = pty.openpty()
+    with start("generate", endless, "--chat", "--system", "be brief", "-n", "4", stdin=terminal, text=True) as process:
+        os.write(keyboard, b"hello\n\nagain\n\x04")
+        output, errors = process.communicate(timeout=120)
+    os.close(keyboard)
+    os.close(terminal)
+    turns = [line for line in errors.splitlines() if line.startswith("Prompt")]
+    assert (process.returncode, ["cached" in turn for turn in turns]) == (0, [False, True])
+    assert output.count("> ") == 4
+
+
+@pytest.mark.parametrize(
+    ("end", "status"),
+    [(lambda process: process.send_signal(signal.SIGINT), 130), (lambda process: process.stdout.close(), 0)],
+    ids=["Ctrl-C", "closed pipe"],
+)
+def test_generation_ends_cleanly(endless, end, status):
+    with start("generate", endless, "-p", "a") as process:
+        assert process.stdout.read(1)
+        end(process)
+        errors = process.stderr.read()
+    assert process.returncode == status
+    assert b"Traceback" not in errors
+    assert b"Exception" not in errors

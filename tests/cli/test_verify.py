@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import metal_decode
+from metal_decode import catalog, verify
+from metal_decode.catalog import openchat
+from metal_decode.kernels.stock import MlxKernels
+from metal_decode.text.tokenizer import Tokenizer
+from tests.support import cli_json, refusal
+
+
+def test_mean_kl_equals_scipys():
+    exact, got = np.random.default_rng(0).standard_normal((2, 5, 30))
+    expected = stats.entropy(special.softmax(exact, 1), special.softmax(got, 1), axis=1).mean()
+    assert verify.mean_kl(exact, got) == pytest.approx(expected)
+
+
+def test_working_kernels_pass_on_real_weights(smollm2):
+    result = cli_json("verify", "smollm2")
+    assert (result["passed"], result["positions"]) == (True, 128)
+    assert 0 < result["mean_kl"] <= result["kl_limit"]
+    assert result["top1_agreement"] > 0.9
+
+
+@pytest.mark.parametrize("broken_in", ["prefill", "single steps"])
+def test_a_kernel_broken_on_either_path_fails(stories, monkeypatch, broken_in):
+    rope = MlxKernels.rope
+
+    def broken(self, x, at):
+        return x if (at.count > 1) == (broken_in == "prefill") else rope(self, x, at)
+
+    monkeypatch.setattr(MlxKernels, "rope", broken)
+    result = cli_json("verify", *stories, "--kernels", "mlx", status=1)
+    assert [part["name"] for part in result["parts"] if not part["passed"]] == [broken_in]
+    assert result["first_divergence"]["margin"] > 0
+    assert not result["passed"]
+
+
+def write_trace(path, tokens, first=0):
+    lines = [f"[info] step={step} token={token} dt=3ms\r\nother output" for step, token in enumerate(tokens, first)]
+    path.write_text("\r\n".join(lines), encoding="utf-16", newline="")
+    return path
+
+
+def test_another_engines_trace_passes_until_an_id_differs(stories, story_cases, tmp_path):
+    tokens = story_cases[0]["tokens"][:64]
+    result = cli_json("verify", *stories, "--trace", write_trace(tmp_path / "t", tokens))
+    assert (result["passed"], result["positions"], result["top1_agreement"]) == (True, 64, 1)
+    result = cli_json("verify", *stories, "--trace", write_trace(tmp_path / "t", [*tokens[:40], 7]), status=1)
+    assert [result["first_divergence"][key] for key in ("position", "expected", "got")] == [40, 7, tokens[40]]
+
+
+def test_a_trace_may_list_its_prompt_hold_it_or_leave_it_to_an_option(stories, story_cases, tmp_path):
+    prompt, tokens, path = story_cases[2]["prompt_tokens"], story_cases[2]["tokens"][:20], tmp_path / "t"
+    ids = ",".join(map(str, prompt))
+    assert cli_json("verify", *stories, "-T", ids, "--trace", write_trace(path, prompt[1:] + tokens))["positions"] == 20
+    assert cli_json("verify", *stories, "-T", ids, "--trace", write_trace(path, tokens, len(prompt) - 1))["passed"]
+    assert "give it with -T" in refusal("verify", *stories, "--trace", path)
+    cli_json("generate", *stories, "-T", ids, "-n", "20", "--trace", path)
+    assert cli_json("verify", *stories, "--trace", path)["positions"] == 20
+
+
+@pytest.mark.parametrize(("text", "named"), [("hello", "no `step="), ("step=0 token=5\nstep=2 token=5", "step 1")])
+def test_a_damaged_trace_is_refused(tiny, tmp_path, text, named):
+    (tmp_path / "t").write_text(text)
+    assert named in refusal("verify", tiny, "--trace", tmp_path / "t")
+
+
+@pytest.mark.parametrize(("choice", "status"), [("first", 0), ("near tie", 0), ("distant", 1)])
+def test_known_answers_allow_near_ties_only(stories, story_cases, monkeypatch, choice, status):
+    """The real file cannot be had here, so stories260K stands in for it."""
+    tokens = story_cases[0]["tokens"][:200]
+    logits = metal_decode.load(stories[0], kernels="reference").logits([1, *tokens])
+    ranked = np.sort(logits, axis=1)
+    at = int(np.argmin(ranked[:, -1] - ranked[:, -2]))
+    last = np.argsort(logits[at])[{"first": -1, "near tie": -2, "distant": 0}[choice]]
+    monkeypatch.setattr(openchat, "FILE_BYTES", stories[0].stat().st_size)
+    monkeypatch.setattr(openchat, "FILE_NAME", stories[0].name)
+    monkeypatch.setattr(openchat, "KNOWN_ANSWERS", [([1], [*tokens[:at], int(last)])])
+    known = cli_json("verify", *stories, "-n", "8", "--kernels", "reference", status=status)["parts"][-1]
+    assert (known["name"], known["top1_agreement"] == 1) == ("known answer 1", choice == "first")
+
+
+def test_the_known_answers_read_as_their_published_prompts(openchat_header):
+    tokenizer = Tokenizer(catalog.describe(openchat_header).vocabulary)
+    texts = [b"".join(map(tokenizer.piece, prompt + answer)) for prompt, answer in openchat.KNOWN_ANSWERS]
+    assert texts[0].startswith(b" The capital of France is known for its rich history")
+    assert texts[1].startswith(b" def fibonacci(n):\n    if n <= 0:")

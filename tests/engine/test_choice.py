@@ -1,0 +1,151 @@
+"""Which kernels run, and why. The Mac's branches run on the emulated GPU, with its clock made up."""
+
+import sys
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+
+from metal_decode import catalog, engine
+from metal_decode.bench import macos
+from metal_decode.engine import trial
+from metal_decode.engine.selfcheck import SMALL, mixed_type
+from metal_decode.kernels import apple
+from metal_decode.kernels.metal import launch
+from tests.models import TOKENS, write_gguf
+from tests.msl import mac
+from tests.support import cli, cli_json, refusal, warning_codes
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    config = replace(SMALL, layers=1, vocab_size=len(TOKENS))
+    return write_gguf(tmp_path_factory.mktemp("small") / "small.gguf", config, mixed_type)
+
+
+@pytest.fixture
+def race(emulated_gpu, monkeypatch):
+    """Milliseconds a step for `mlx` and for each launch shape, and who was timed."""
+    times, timed, real = {"mlx": 20.0, **dict.fromkeys(launch.SHAPES, 17.0)}, [], trial.step_ms
+
+    def step_ms(model):
+        timed.append(getattr(model.kernels, "shape", "mlx"))
+        assert real(model) > 0
+        return times[timed[-1]]
+
+    monkeypatch.setattr(trial, "_RACE_ROUNDS", 1)
+    monkeypatch.setattr(trial, "_RACE_STEPS", 1)
+    monkeypatch.setattr(trial, "step_ms", step_ms)
+    return times, timed
+
+
+def load(path, kernels="auto"):
+    return engine.load(catalog.open_checkpoint(path), kernels)
+
+
+def break_source(monkeypatch, old, new):
+    real = launch.source
+    monkeypatch.setattr(launch, "source", lambda name: real(name).replace(old, new))
+
+
+@pytest.mark.metal
+def test_the_fastest_shape_wins_is_remembered_and_gets_a_serial_pass(small, race, monkeypatch):
+    times, timed = race
+    times[launch.SHAPES[1]] = 15.0
+    loaded = load(small)
+    assert (loaded.kernels.name, loaded.kernels.shape, loaded.notices) == ("metal", launch.SHAPES[1], ())
+    assert timed == ["mlx", *launch.SHAPES]
+
+    caps, submit, counter = [], mx.async_eval, iter(range(0, 10**9, 12_000_000))
+    monkeypatch.setattr(
+        mx, "async_eval", lambda a: caps.append(mx.config.get("MLX_MAX_OPS_PER_BUFFER", 0)) or submit(a)
+    )
+    monkeypatch.setattr(macos, "gpu_time_ns", lambda: next(counter))
+    record = cli_json("bench", small, "-n", "2", "-r", "2", "--mode", "sync")
+    (arm,) = record["arms"]
+    assert len(timed) == 1 + len(launch.SHAPES)
+    assert (arm["device"], arm["kernels"], arm["threads"], record["host"]["peak_gb_per_s"]) == ("gpu", "metal", 1, 400)
+    assert (len(arm["steps"]), len(arm["split_steps"])) == (4, 2)
+    assert "one command buffer" in arm["device_time_source"]
+    assert caps[-5:] == [0, *[2**30] * 4], "only the serial pass, with its warm-up, lifts the caps"
+    assert arm["gpu_counter_ms"] == 2.0
+
+
+@pytest.mark.metal
+def test_a_lost_race_means_mlx_unless_metal_is_forced(small, race):
+    race[0]["mlx"] = 10.0
+    record = cli_json("bench", small, "-n", "2", "-r", "1", "--mode", "pipelined")
+    assert record["arms"][0]["kernels"] == "mlx"
+    assert record["arms"][0]["gpu_counter_ms"] is None
+    assert warning_codes(record) >= {"kernel_fallback", "requantized"}
+    assert "lost the race, at 17.00 ms a step against 10.00" in str(record["warnings"])
+    assert load(small, "metal").kernels.name == "metal"
+
+
+@pytest.mark.metal
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [("simd_sum(squares)", "simd_total(squares)", "simd_total"), ("0.0625f", "0.125f", "failed their check")],
+    ids=["compile error", "wrong value"],
+)
+def test_a_broken_kernel_means_mlx_with_the_reason(small, gpu, monkeypatch, old, new, reason):
+    break_source(monkeypatch, old, new)
+    result = cli("generate", small, "-T", "1", "-n", "2")
+    assert "mlx kernels" in result.stderr
+    assert reason in result.stderr
+    assert reason in refusal("generate", small, "-T", "1", "--kernels", "metal")
+
+
+@pytest.mark.metal
+def test_a_trial_that_ends_the_process_is_not_repeated(small, gpu, monkeypatch):
+    note, left = trial.note_path(catalog.open_checkpoint(small)), []
+
+    def interrupted(checkpoint):
+        left.append(note.read_bytes())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(trial, "_trial", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        load(small)
+    assert not note.exists(), "Ctrl-C says nothing about the kernels"
+    note.write_bytes(left[0])  # As a crash would have left it.
+    assert "ended in the middle" in load(small).notices[0].message
+    note.write_text("{damaged")
+    with pytest.raises(KeyboardInterrupt):
+        load(small)
+
+
+def test_the_outcome_is_kept_by_chip_version_source_and_shape(small, mixed, emulated_gpu, monkeypatch):
+    checkpoint = catalog.open_checkpoint(small)
+    paths = [trial.note_path(checkpoint), trial.note_path(catalog.open_checkpoint(mixed))]
+    for change in (
+        lambda: monkeypatch.setattr(apple, "chip", lambda: "Apple M9"),
+        lambda: monkeypatch.setattr(mx, "__version__", "9"),
+        lambda: break_source(monkeypatch, "80.0f", "81.0f"),
+    ):
+        change()
+        paths.append(trial.note_path(checkpoint))
+    assert len(set(paths)) == 5
+
+
+def test_a_float_model_runs_on_mlx_with_memory_wired(tiny, emulated_gpu, monkeypatch):
+    limits = []
+    monkeypatch.setattr(mx, "set_wired_limit", limits.append)
+    loaded = load(tiny)
+    assert (loaded.kernels.name, loaded.kernels.device, limits) == ("mlx", "gpu", [mac.WORKING_SET_BYTES])
+    assert "no tensor of a type" in loaded.notices[0].message
+
+
+def test_auto_takes_cpu_on_linux_and_metal_is_refused(native, tiny):
+    assert load(tiny).kernels.name == "cpu"
+    assert "need an Apple GPU" in refusal("bench", tiny, "--kernels", "metal")
+
+
+def test_without_the_compiled_kernels_a_run_says_that_it_is_slow_and_why(native, tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, native.__name__, None)
+    record = cli_json("bench", tiny, "-n", "2", "-r", "1")
+    assert record["arms"][0]["kernels"] == "mlx"
+    assert "slow path" in str(record["warnings"])
+    assert "C++20 compiler" in refusal("bench", tiny, "--kernels", "cpu")

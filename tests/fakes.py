@@ -1,0 +1,49 @@
+"""A llama-bench that a test controls. It answers with a real sample's keys, edited: no Mac's output is at hand."""
+
+import json
+import sys
+
+from metal_decode import catalog
+from metal_decode.bench.workload import model_facts
+from tests.support import data_file
+
+_SCRIPT = """#!{python}
+import json, os, pathlib, subprocess, sys, time
+here, words, row = pathlib.Path(__file__).parent, sys.argv[1:], json.loads({row!r})
+given = dict(zip(words[::2], words[1::2]))
+if given["-m"] == "none":
+    sys.exit(print("build: {commit} (1)"))
+with open(here / "calls", "a") as log:
+    print(json.dumps(words), file=log)
+if len((here / "calls").read_text().splitlines()) == {fails_on}:
+    if {hangs}:
+        child = subprocess.Popen(["sleep", "120"])
+        (here / "pids.partial").write_text(f"{{os.getpid()}} {{child.pid}}")
+        (here / "pids.partial").rename(here / "pids")
+        time.sleep(120)
+    print("[")
+    sys.exit("main: error: failed to load model")
+row |= dict(n_gen=int(given["-n"]), n_threads=int(given["-t"]), flash_attn=given.get("-fa") == "1")
+row |= dict(samples_ns=[10**9 + os.getpid() + i for i in range(int(given["-r"]))])
+print(json.dumps([row | dict(n_depth=int(depth)) for depth in given.get("-d", "0").split(",")], indent=2))
+"""
+
+
+def fake_llama_bench(folder, model, commit="b25346221", gpu=False, fails_on=0, hangs=False):
+    facts = model_facts(catalog.describe(model))
+    row = json.loads(data_file("llama-bench/pin-b25346221-cpu.json").read_text())[1]
+    row |= {"build_commit": commit, "model_filename": str(model), "model_size": facts.tensor_bytes}
+    row |= {"model_n_params": facts.parameters} | (
+        {"backends": "Metal,BLAS", "gpu_info": "Apple M1 Max"} if gpu else {}
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / "llama-bench"
+    path.write_text(
+        _SCRIPT.format(python=sys.executable, row=json.dumps(row), commit=commit, fails_on=fails_on, hangs=hangs)
+    )
+    path.chmod(0o755)
+    return path
+
+
+def calls_of(binary):
+    return [json.loads(line) for line in binary.with_name("calls").read_text().splitlines()]

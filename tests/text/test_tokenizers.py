@@ -1,0 +1,130 @@
+import json
+from dataclasses import replace
+
+import gguf
+import pytest
+
+from metal_decode import formats
+from metal_decode.errors import InputError, ModelError
+from metal_decode.text import chat
+from metal_decode.text.stream import TextStream
+from metal_decode.text.tokenizer import Tokenizer
+from tests.models import TOKENS
+from tests.support import cli_json, data_file, run_tool
+
+
+def tokenizer_of(path, **changes):
+    return Tokenizer(replace(formats.read_vocabulary(path), **changes))
+
+
+def vector_texts(path):
+    return path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+
+
+def llama_cpp_ids(path, text, folder, *options):
+    (folder / "text").write_bytes(text.encode())
+    return json.loads(run_tool("llama-tokenize", "-m", path, "-f", folder / "text", "--ids", "--no-escape", *options))
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "starcoder"])
+def test_llama_cpps_vectors_pass(name):
+    path = data_file(f"vocab/ggml-vocab-{name}.gguf")
+    tokenizer, texts = tokenizer_of(path), vector_texts(path)
+    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    assert len(texts) > 40
+    assert [tokenizer.encode(text, add_bos=False, special=False) for text in texts] == expected
+    for text, tokens in zip(texts, expected, strict=True):
+        stream = TextStream(tokenizer, starts_text=True)
+        assert "".join(map(stream.push, tokens)) + stream.finish() == text
+
+
+@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "smollm", "default"])
+def test_each_pre_tokenizer_splits_as_llama_cpp_does(tmp_path, pre):
+    source = data_file("vocab/ggml-vocab-gpt-2.gguf")
+    vocabulary, path = formats.read_vocabulary(source), tmp_path / "vocab.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(vocabulary.tokens)
+    writer.add_token_types([int(kind) for kind in vocabulary.types])
+    writer.add_token_merges(vocabulary.merges)
+    writer.add_bos_token_id(vocabulary.bos)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    text = " ".join(vector_texts(source)) + " HE'LL pay $1234567.\r\n\r\n  x+=2 <|endoftext|> e\u0301 end"
+    assert tokenizer_of(path).encode(text) == llama_cpp_ids(path, text, tmp_path)
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("name", ["openchat", "phi-3"])
+def test_special_tokens_and_the_space_after_them_match_llama_cpp(openchat_header, tmp_path, name, special):
+    path = openchat_header if name == "openchat" else data_file("vocab/ggml-vocab-phi-3.gguf")
+    text = "<s>Hi<|end_of_turn|>there <|end_of_turn|> you<|user|>\n  a<|end|> b </s><unk>c"
+    expected = llama_cpp_ids(path, text, tmp_path, *["--no-parse-special"] * (not special))
+    assert cli_json("tokenize", path, text, *["--no-special"] * (not special)) == expected
+
+
+def test_openchats_header_gives_the_published_ids():
+    tokenizer = tokenizer_of(data_file("openchat/header.gguf"))
+    assert tokenizer.encode("The capital of France is") == [1, 415, 5565, 302, 4843, 349]
+    assert tokenizer.encode("def fibonacci(n):\n") == [1, 801, 16182, 266, 28127, 28732, 28711, 1329, 13]
+    conversation = json.loads(data_file("openchat/conversations.json").read_text())[0]
+    text = "".join(f"GPT4 {m['role'].title()}: {m['content']}<|end_of_turn|>" for m in conversation["items"])
+    assert tokenizer.encode(text) == conversation["ids"]
+
+
+@pytest.mark.parametrize("template", [None, "{{ messages[0].content }}"], ids=["adds BOS", "does not"])
+def test_a_chat_prompt_has_one_bos(template):
+    tokenizer = tokenizer_of(data_file("openchat/header.gguf"), **({"chat_template": template} if template else {}))
+    tokens = chat.encode(tokenizer, [{"role": "user", "content": "Hello"}])
+    assert (tokens[0], tokens.count(1)) == (1, 1)
+    assert (32000 in tokens) == (template is None)
+
+
+@pytest.mark.parametrize(
+    ("template", "error", "named"),
+    [
+        (None, ModelError, "no chat template"),
+        ("{{ messages.__class__.__mro__ }}", ModelError, "unsafe"),
+        ("{% if %}", ModelError, "template failed"),
+        ("{{ raise_exception('no system role') }}", InputError, "no system role"),
+    ],
+)
+def test_a_template_runs_in_a_sandbox_and_fails_in_one_line(tiny, template, error, named):
+    with pytest.raises(error, match=named):
+        chat.render(tokenizer_of(tiny, chat_template=template), [{"role": "user", "content": "hi"}])
+
+
+def streamed(tiny, pieces, stops=()):
+    stream, texts = TextStream(tokenizer_of(tiny), stops), []
+    for piece in pieces.split():
+        if not stream.stopped:
+            texts.append(stream.push(TOKENS.index(piece)))
+    return [*texts, stream.finish()]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stops", "expected"),
+    [
+        ("<0xE7> <0xA7> <0x81>", (), ["", "", "私", ""]),
+        ("<0xF0> <0x9F> ▁the", (), ["", "", "\ufffd the", ""]),
+        ("a <0xF0> <0x9F>", (), ["a", "", "", "\ufffd"]),
+        ("a <|end_of_turn|> b", (), ["a", "", "b", ""]),
+        ("a th e n", ("he",), ["a", "t", "", ""]),
+        ("a th a", ("he",), ["a", "t", "ha", ""]),
+        ("a th", ("he",), ["a", "t", "h"]),
+    ],
+)
+def test_the_stream_gives_whole_characters_and_nothing_of_a_stop_string(tiny, pieces, stops, expected):
+    assert streamed(tiny, pieces, stops) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_text_file_reads_the_same_however_it_was_saved(tiny, tmp_path, encoding, newline):
+    content = f"the café{newline}a dog".encode(encoding)
+    (tmp_path / "text").write_bytes(content)
+    expected = cli_json("tokenize", tiny, "the café\na dog")
+    assert cli_json("tokenize", tiny, "-f", tmp_path / "text") == expected
+    assert cli_json("tokenize", tiny, stdin=content) == expected
