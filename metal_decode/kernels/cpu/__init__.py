@@ -91,6 +91,8 @@ class CpuKernels(Kernels):
     def attention(
         self, x: mx.array, weights: AttentionWeights, cache: mx.array, at: Positions
     ) -> tuple[mx.array, mx.array]:
+        if at.count > 1:
+            mx.eval(x)  # Otherwise MLX allocates the outputs of a dozen layers ahead.
         w = weights
         return self._native.attention(x, w.norm, w.qkv, w.bias, w.q_norm, w.k_norm, cache, at.start)
 

@@ -1,4 +1,4 @@
-// Attention over a float16 cache. Up to four queries share each pass over the keys and the values.
+// Attention for one token. Up to four queries share each pass over the keys and the values.
 #pragma once
 
 #include "isa.h"

@@ -2,6 +2,7 @@
 #include "isa.h"
 
 #include "attention.h"
+#include "attention_tile.h"
 #include "tile.h"
 
 namespace md {
@@ -46,10 +47,10 @@ void to_halves(const float* x, int count, uint16_t* out) {
   for (int i = 0; i < count; i++) out[i] = float_to_half(x[i]);
 }
 
+// With no work between the loads, the hardware's own prefetching is faster than ours.
 uint64_t read(const uint8_t* bytes, size_t count) {
   U32x8 sum{};
   for (size_t at = 0; at + 64 <= count; at += 64) {
-    prefetch<64>(bytes + at);
     sum += load<U32x8>(bytes + at) + load<U32x8>(bytes + at + 32);
   }
   uint64_t all = 0;
@@ -80,6 +81,6 @@ constexpr Format kFormats[] = {
 
 #define MD_QUOTE(name) #name
 #define MD_NAME(name) MD_QUOTE(name)
-const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, swiglu, to_halves, attend, read};
+const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, swiglu, to_halves, attend, attend_tile, read};
 
 }  // namespace md

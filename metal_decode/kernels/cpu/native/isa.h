@@ -37,10 +37,27 @@ struct Span {
   int queries, head_size, length;
   const float* q;  // (queries, head_size), already divided by sqrt(head_size).
   const uint16_t *keys, *values;
-  float* scores;  // Scratch: queries * (length + 8).
+  float* scores;  // Scratch: 4 * (length + 8).
   float* out;     // (queries, head_size): the values weighted by exp(score - peak), and summed.
   float *peaks, *totals;  // For each query: its highest score, and the sum of its weights.
 };
+
+constexpr int kTileQueries = 16, kTilePositions = 32;
+
+// Queries of a prompt that share one KV head, each against the first `lengths[i]` positions of its cache.
+// Lengths ascend. Unused lanes repeat the last query.
+struct QueryTile {
+  int head_size;
+  const uint16_t *keys, *values;
+  void* scratch;
+  const float* q[kTileQueries];
+  float* out[kTileQueries];
+  int lengths[kTileQueries];
+};
+
+constexpr size_t query_tile_bytes(size_t head_size) {
+  return sizeof(float) * (kTileQueries * (2 * head_size + 2 + kTilePositions) + (kTilePositions + 3) * head_size);
+}
 
 struct Isa {
   const char* name;
@@ -50,6 +67,7 @@ struct Isa {
   void (*swiglu)(const float* gate, const float* up, int count, float* out);
   void (*to_halves)(const float* x, int count, uint16_t* out);
   void (*attend)(const Span& span);
+  void (*attend_tile)(const QueryTile& tile);
   uint64_t (*read)(const uint8_t* bytes, size_t count);  // Touches every byte, to measure bandwidth.
 };
 

@@ -5,13 +5,14 @@
 namespace md {
 namespace {
 
-constexpr size_t kItemBytes = 32 << 10;  // Of weights, for each item of work: a few microseconds.
-constexpr int kSpanPositions = 256;      // A single token's attention is shared out in spans of this many.
+constexpr int kSpanPositions = 256;  // A single token's attention is shared out in spans of this many.
 
 int divide_up(size_t a, size_t b) { return int((a + b - 1) / b); }
 
-int rows_per_item(const Projection& p) {
-  return divide_up(kItemBytes, kTileRows * p.row_bytes(p.matrices[0])) * kTileRows;
+// Long runs of weights stream best, and the last item to finish keeps every other thread waiting.
+int rows_per_item(const Projection& p, int tokens, int threads) {
+  const size_t row_bytes = p.row_bytes(p.matrices[0]), share = p.rows * row_bytes / (32 * size_t(threads) * tokens);
+  return divide_up(std::clamp<size_t>(share, 32 << 10, 256 << 10), kTileRows * row_bytes) * kTileRows;
 }
 
 }  // namespace
@@ -48,7 +49,7 @@ void Ops::multiply(
 
 void Ops::project(const float* x, int count, const float* norm, const Projection& p, const float* residual, float* out) {
   const Activations prepared = prepare(x, count, norm, p);
-  const int height = rows_per_item(p);
+  const int height = rows_per_item(p, count, pool_.threads());
   int items = 0;
   for (const Matrix& m : p.matrices) items += divide_up(m.rows, height);
   pool_.for_each(items, [&](int item, int thread) {
@@ -66,7 +67,7 @@ void Ops::project(const float* x, int count, const float* norm, const Projection
 
 void Ops::swiglu(const float* x, int count, const float* norm, const Projection& gate_up, float* out) {
   const Activations prepared = prepare(x, count, norm, gate_up);
-  const int height = rows_per_item(gate_up), width = gate_up.matrices[0].rows;
+  const int height = rows_per_item(gate_up, count, pool_.threads()), width = gate_up.matrices[0].rows;
   pool_.for_each(divide_up(width, height), [&](int item, int thread) {
     const int top = item * height, rows = std::min(height, width - top);
     float* gate = own_[thread].floats.get<float>(2 * size_t(count) * rows);
@@ -102,39 +103,56 @@ void Ops::place(float* qkv, int position, HeadWeights weights, const Window& win
   }
 }
 
-// An item is one KV head, one token and one span of positions. Spans are joined as in flash attention.
-void Ops::attend(const float* qkv, size_t stride, const Window& window, float* out) {
+// An item is one KV head and one span of positions. Spans are joined as in flash attention.
+void Ops::attend_one(const float* q, const Window& window, float* out) {
   const size_t size = architecture.head_size, kv_heads = architecture.kv_heads;
-  const int queries = architecture.heads / kv_heads, end = window.start + window.count;
-  const int reach = window.count == 1 ? kSpanPositions : end, spans = divide_up(end, reach);
+  const int queries = architecture.heads / kv_heads, spans = divide_up(window.start + 1, kSpanPositions);
   const size_t part = queries * (size + 2);  // An item's output, then its peaks, then its totals.
-  float* parts = partial_.get<float>(kv_heads * window.count * spans * part);
+  float* parts = partial_.get<float>(kv_heads * spans * part);
 
-  pool_.for_each(kv_heads * window.count * spans, [&](int item, int thread) {
-    const int from = item % spans * reach, t = item / spans % window.count, head = item / spans / window.count;
-    const int length = std::min(reach, window.start + t + 1 - from);
+  pool_.for_each(kv_heads * spans, [&](int item, int thread) {
+    const int head = item / spans, from = item % spans * kSpanPositions;
     const uint16_t* keys = window.cache + (size_t(head) * window.capacity + from) * size;
+    float* scores = own_[thread].floats.get<float>(4 * (kSpanPositions + 8));
     float* mine = parts + item * part;
-    isa.attend({queries, int(size), length, qkv + t * stride + head * queries * size, keys,
-                keys + kv_heads * window.capacity * size, own_[thread].floats.get<float>(queries * (size_t(reach) + 8)),
-                mine, mine + queries * size, mine + queries * (size + 1)});
+    isa.attend({queries, int(size), std::min(kSpanPositions, window.start + 1 - from), q + head * queries * size, keys,
+                keys + kv_heads * window.capacity * size, scores, mine, mine + queries * size,
+                mine + queries * (size + 1)});
   });
 
-  pool_.for_each(window.count, [&](int t, int) {
-    for (int h = 0; h < architecture.heads; h++) {
-      const float* first = parts + (size_t(h / queries) * window.count + t) * spans * part;
-      const float *peaks = first + queries * size + h % queries, *totals = peaks + queries;
-      float peak = -INFINITY, total = 0;
-      for (int s = 0; s < spans; s++) peak = std::max(peak, peaks[s * part]);
-      float* head = out + (size_t(t) * architecture.heads + h) * size;
-      std::fill_n(head, size, 0.0f);
-      for (int s = 0; s < spans; s++) {
-        const float weight = std::exp(peaks[s * part] - peak);
-        total += weight * totals[s * part];
-        for (size_t d = 0; d < size; d++) head[d] += weight * first[s * part + h % queries * size + d];
-      }
-      for (size_t d = 0; d < size; d++) head[d] /= total;
+  for (int h = 0; h < architecture.heads; h++, out += size) {
+    const float* first = parts + size_t(h / queries) * spans * part;
+    const float *peaks = first + queries * size + h % queries, *totals = peaks + queries;
+    float peak = -INFINITY, total = 0;
+    for (int s = 0; s < spans; s++) peak = std::max(peak, peaks[s * part]);
+    std::fill_n(out, size, 0.0f);
+    for (int s = 0; s < spans; s++) {
+      const float weight = std::exp(peaks[s * part] - peak);
+      total += weight * totals[s * part];
+      for (size_t d = 0; d < size; d++) out[d] += weight * first[s * part + h % queries * size + d];
     }
+    for (size_t d = 0; d < size; d++) out[d] /= total;
+  }
+}
+
+// An item is one KV head and a tile of its queries, which are listed token by token.
+void Ops::attend_many(const float* qkv, size_t stride, const Window& window, float* out) {
+  const size_t size = architecture.head_size, kv_heads = architecture.kv_heads;
+  const int sharing = architecture.heads / kv_heads, queries = sharing * window.count;
+  const int tiles = divide_up(queries, kTileQueries);
+  pool_.for_each(kv_heads * tiles, [&](int item, int thread) {
+    const size_t head = item / tiles;
+    const uint16_t* keys = window.cache + head * window.capacity * size;
+    void* scratch = own_[thread].tile.get<char>(query_tile_bytes(size));
+    QueryTile tile{int(size), keys, keys + kv_heads * window.capacity * size, scratch};
+    for (int lane = 0; lane < kTileQueries; lane++) {
+      const size_t query = std::min(item % tiles * kTileQueries + lane, queries - 1);
+      const size_t token = query / sharing, column = (head * sharing + query % sharing) * size;
+      tile.q[lane] = qkv + token * stride + column;
+      tile.out[lane] = out + token * architecture.heads * size + column;
+      tile.lengths[lane] = window.start + token + 1;
+    }
+    isa.attend_tile(tile);
   });
 }
 
@@ -144,7 +162,8 @@ void Ops::attention(const float* x, const float* norm, const Projection& p, Head
   pool_.for_each(window.count, [&](int t, int thread) {
     place(qkv + size_t(t) * p.rows, window.start + t, weights, window, thread);
   });
-  attend(qkv, p.rows, window, out);
+  if (window.count == 1) attend_one(qkv, window, out);
+  else attend_many(qkv, p.rows, window, out);
 }
 
 uint64_t Ops::read(const uint8_t* bytes, size_t count) {

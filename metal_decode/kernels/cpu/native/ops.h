@@ -78,7 +78,8 @@ class Ops {
   Activations prepare(const float* x, int count, const float* norm, const Projection& p);
   void multiply(const Projection& p, const Matrix& m, int top, int rows, const Activations& x, float* out, size_t stride, int thread);
   void place(float* qkv, int position, HeadWeights weights, const Window& window, int thread);
-  void attend(const float* qkv, size_t stride, const Window& window, float* out);
+  void attend_one(const float* q, const Window& window, float* out);
+  void attend_many(const float* qkv, size_t stride, const Window& window, float* out);
 
   Pool pool_;
   std::vector<PerThread> own_;
