@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metal_decode import formats
-from metal_decode.errors import Error, ModelError
-from metal_decode.text.tokenizer import Tokenizer
+from metal_decode.errors import ModelError
+from tests.formats.reading import read_or_refuse
 from tests.models import TINY, write_gguf, write_llama2c
 from tests.support import data_file
 
@@ -27,30 +27,12 @@ def sample(request, tmp_path_factory):
 
 
 def survive(path, content):
-    path.unlink(missing_ok=True)  # The last model may still have it mapped.
-    path.write_bytes(content)
     tracemalloc.start()
     try:
-        for read in (_read_model, _read_words):
-            try:
-                read(path)
-            except Error as error:
-                assert "; " in str(error)
+        read_or_refuse(path, content)
         assert tracemalloc.get_traced_memory()[1] < 16 << 20
     finally:
         tracemalloc.stop()
-
-
-def _read_model(path):
-    checkpoint = formats.read_checkpoint(path)
-    checkpoint.require_readable()
-    checkpoint.zeroed_part()
-    for tensor in checkpoint.tensors.values():
-        assert tensor.dequantize().shape == tensor.shape
-
-
-def _read_words(path):
-    Tokenizer(formats.read_vocabulary(path)).encode("the fox")
 
 
 @given(data=st.data())

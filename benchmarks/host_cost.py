@@ -1,0 +1,88 @@
+"""What one step of openchat-shape costs the host, and asks of the device, for each fast kernel set.
+
+Run it on Linux, from the repository's root:  python -m benchmarks.host_cost
+
+`metal` and `mlx` are built as on a Mac, and never evaluated: MLX lets a Metal kernel be called on Linux only
+inside an export. So their time is for building the graph, and leaves out Metal's encoding.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from unittest import mock
+
+import mlx.core as mx
+import pytest
+
+from metal_decode import catalog, decode, engine
+from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.kernels import apple
+from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.metal import MetalKernels
+from metal_decode.kernels.stock import MlxKernels
+from metal_decode.kernels.weights import load_weights
+from metal_decode.model import Cache, Model, forward
+from tests.msl import graph, mac
+
+STEPS = 200
+
+
+def median_ms(build: Callable[[], object]) -> float:
+    times_ns = []
+    for _ in range(STEPS):
+        start_ns = time.perf_counter_ns()
+        build()
+        times_ns.append(time.perf_counter_ns() - start_ns)
+    return statistics.median(times_ns) / 1e6
+
+
+def as_on_a_mac(checkpoint: Checkpoint, factory: type[Kernels]) -> str:
+    with mock.patch.object(apple, "has_gpu", lambda: True), mock.patch.object(apple, "wire_memory"):
+        kernels = factory(checkpoint.config)
+    weights, cache, token = load_weights(checkpoint, kernels), Cache(kernels), mx.array([1], mx.uint32)
+    cache.reserve(1)
+    with pytest.MonkeyPatch.context() as patch:
+        mac.pretend(patch)
+        dispatches = graph.Graph(partial(forward, kernels, weights), token, mx.array([0]), cache.layers).dispatches()
+
+    times = []
+
+    def timed(unused: mx.array) -> mx.array:
+        step = partial(forward, kernels, weights)
+        compiled = kernels.compile(step)
+        times.append(median_ms(lambda: compiled(token, 0, cache.layers)))
+        times.append(median_ms(lambda: step(token, mx.array([0]), cache.layers)))
+        return unused
+
+    # On a GPU, RoPE, attention and the norm are one primitive each. On Linux some are dozens, so they get stand-ins.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mx.fast, "rope", lambda x, *args, offset, freqs, **options: mx.depends(x, [offset, freqs]))
+        patch.setattr(mx.fast, "rms_norm", lambda x, weight, epsilon: mx.depends(x, [weight]))
+        patch.setattr(mx.fast, "scaled_dot_product_attention", lambda q, k, v, scale, mask: mx.depends(q, [k, v, mask]))
+        mx.export_function(lambda event: None, timed, token)
+    streamed = engine.Engine(checkpoint, Model(kernels, weights), factory, ()).streamed_bytes_per_token
+    return (
+        f"{kernels.name}: {dispatches.total()} dispatches, {streamed:,} bytes, "
+        f"build {times[0]:.2f} ms compiled and {times[1]:.2f} ms uncompiled"
+    )
+
+
+def on_this_cpu(checkpoint: Checkpoint) -> str:
+    loaded = engine.load(checkpoint, "cpu")
+    timer = decode.StepTimer(loaded.kernels)
+    for _ in decode.sync_steps(loaded.model, Cache(loaded.kernels), [1] * 32, timer):
+        pass
+    build = statistics.median(step.build_ns for step in timer.steps) / 1e6
+    busy = statistics.median(step.host_cpu_ns for step in timer.steps) / 1e6
+    return (
+        f"cpu: {loaded.streamed_bytes_per_token:,} bytes, build {build:.2f} ms, "
+        f"{busy:.2f} ms of the calling thread with scheduling"
+    )
+
+
+if __name__ == "__main__":
+    shape = catalog.open_checkpoint("openchat-shape")
+    print(on_this_cpu(shape))
+    print(as_on_a_mac(shape, MetalKernels))
+    print(as_on_a_mac(shape, MlxKernels))
