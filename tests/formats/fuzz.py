@@ -8,9 +8,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["metal_decode"]):
-    from tests.formats.reading import read_or_refuse
-
+from tests.formats.reading import read_or_refuse
 from tests.models import TINY, write_gguf, write_llama2c
 
 kind, seconds = sys.argv[1:]
@@ -33,5 +31,6 @@ with tempfile.TemporaryDirectory() as scratch:
         (corpus / "tokenizer").write_bytes(bytes(4) + b"".join(bytes(4) + b"\1\0\0\0" + bytes([c]) for c in b"xyz ab"))
 
     limits = [f"-max_total_time={seconds}", "-timeout=5", "-rss_limit_mb=1024", f"-artifact_prefix={Path.cwd()}/"]
+    atheris.instrument_all()  # Its import hook does not see through an editable install.
     atheris.Setup([sys.argv[0], str(corpus), *limits], partial(read_or_refuse, path))
     atheris.Fuzz()
