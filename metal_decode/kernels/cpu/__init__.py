@@ -41,16 +41,12 @@ class CpuKernels(Kernels):
         self.threads = threads
         self._types = frozenset(module.TYPES)
         self._instruction_set: str = instruction_set or module.INSTRUCTION_SETS[0]
-        self._native = module.Kernels(
-            self._instruction_set,
-            threads,
-            config.heads,
-            config.kv_heads,
-            config.head_size,
-            config.norm_epsilon,
-            config.rope_halves,
-            config.rope_frequencies.tolist(),
-        )
+        heads = config.heads, config.kv_heads, config.head_size
+        rope = config.rope_halves, config.rope_frequencies.tolist()
+        try:
+            self._native = module.Kernels(self._instruction_set, threads, *heads, config.norm_epsilon, *rope)
+        except RuntimeError as error:
+            raise SetupError(f"cannot start {threads} threads ({first_line(error)}); lower -t") from None
 
     @property
     def detail(self) -> str:

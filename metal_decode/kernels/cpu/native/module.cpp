@@ -9,6 +9,9 @@
 
 #include <array>
 #include <mutex>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
@@ -31,9 +34,9 @@ void require(bool condition, const char* what) {
 
 std::vector<const Isa*> supported_isas() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c")) {
-    return {&avx2, &portable};
-  }
+  unsigned a, b, c, d;  // Older clangs have no name for F16C.
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {&avx2, &portable};
 #endif
   return {&portable};
 }

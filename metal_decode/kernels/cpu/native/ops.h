@@ -47,7 +47,10 @@ class Scratch {
  public:
   template <class T> T* get(size_t count) {
     const size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line);
-    if (lines > lines_) data_.reset(new Line[lines_ = lines]);
+    if (lines > lines_) {
+      data_.reset(new Line[lines]);
+      lines_ = lines;
+    }
     return reinterpret_cast<T*>(data_.get());
   }
 

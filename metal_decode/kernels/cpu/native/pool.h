@@ -16,14 +16,15 @@ namespace md {
 class Pool {
  public:
   explicit Pool(int threads) : runs_(threads) {
-    for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { serve(thread); });
+    try {
+      for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { serve(thread); });
+    } catch (...) {
+      stop();
+      throw;
+    }
   }
 
-  ~Pool() {
-    stopping_ = true;
-    announce();
-    for (auto& worker : workers_) worker.join();
-  }
+  ~Pool() { stop(); }
 
   int threads() const { return int(runs_.size()); }
 
@@ -64,7 +65,14 @@ class Pool {
     generation_.notify_all();
   }
 
-  void work(int thread) {
+  void stop() {
+    stopping_ = true;
+    announce();
+    for (auto& worker : workers_) worker.join();
+  }
+
+  // Unwinding would leave the other threads with a dead stack frame.
+  void work(int thread) noexcept {
     for (int i = 0; i < threads(); i++) {
       Run& run = runs_[(thread + i) % threads()];
       for (int item; (item = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) call_(body_, item, thread);
