@@ -92,6 +92,8 @@ class LLM:
         return TextStream(self._tokenizer, [stop] if isinstance(stop, str) else stop, starts_text)
 
     def _ids(self, prompt: str | Sequence[int]) -> list[int]:
+        if isinstance(prompt, bytes | bytearray):
+            raise InputError("the prompt is bytes; decode it, or give a list of ids")
         tokens = self.tokenize(prompt) if isinstance(prompt, str) else [operator.index(token) for token in prompt]
         decode.require_prompt(self._engine.checkpoint.config, tokens)
         engine.require_memory(self._engine.checkpoint, self._engine.kernels, len(tokens))
@@ -112,7 +114,7 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> LLM:
     """Load a path, a built-in name or owner/repo:QUANT. `tokenizer` is a llama2.c checkpoint's."""
-    checkpoint = catalog.open_checkpoint(model, Path(tokenizer) if tokenizer else None)
+    checkpoint = catalog.open_checkpoint(model, Path(tokenizer).expanduser() if tokenizer else None)
     return LLM(engine.announced(engine.load(checkpoint, kernels, threads)))
 
 
@@ -132,10 +134,10 @@ def benchmark(
     from metal_decode.results import storage
 
     asked = workload.Workload(
-        n_gen=n_gen,
-        repetitions=repetitions,
-        n_prompt=n_prompt,
-        depths=tuple(depths),
+        n_gen=operator.index(n_gen),
+        repetitions=operator.index(repetitions),
+        n_prompt=operator.index(n_prompt),
+        depths=tuple(map(operator.index, depths)),
         modes=tuple(modes),
         kernels=kernels,
         threads=threads,

@@ -168,4 +168,9 @@ def against_trace(loaded: engine.Engine, trace: Trace, prompt: Sequence[int] | N
     if trace.first_step == 0 and len(tokens) >= len(prompt) and tokens[: len(prompt) - 1] == prompt[1:]:
         tokens = tokens[len(prompt) - 1 :]  # Like llama2.c, the other engine also listed the prompt's steps.
     with apple.exact_float32():
-        return _summary(loaded, [_followed(loaded, "trace", prompt, tokens, allowed=0.0)], [], None)
+        return _summary(
+            loaded,
+            [_followed(loaded, f"trace, after a prompt of {len(prompt)}", prompt, tokens, allowed=0.0)],
+            [],
+            None,
+        )

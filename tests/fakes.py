@@ -1,11 +1,10 @@
-"""A llama-bench that a test controls. It answers with a real sample's keys, edited: no Mac's output is at hand."""
+"""A llama-bench that a test controls. Its output is made up, in the real one's keys."""
 
 import json
 import sys
 
 from metal_decode import catalog
 from metal_decode.bench.workload import model_facts
-from tests.support import data_file
 
 _SCRIPT = """#!{python}
 import json, os, pathlib, subprocess, sys, time
@@ -31,11 +30,9 @@ print(json.dumps([row | dict(n_depth=int(depth)) for depth in given.get("-d", "0
 
 def fake_llama_bench(folder, model, commit="b25346221", gpu=False, fails_on=0, hangs=False):
     facts = model_facts(catalog.describe(model))
-    row = json.loads(data_file("llama-bench/pin-b25346221-cpu.json").read_text())[1]
-    row |= {"build_commit": commit, "model_filename": str(model), "model_size": facts.tensor_bytes}
-    row |= {"model_n_params": facts.parameters} | (
-        {"backends": "Metal,BLAS", "gpu_info": "Apple M1 Max"} if gpu else {}
-    )
+    row = {"build_commit": commit, "model_filename": str(model), "model_size": facts.tensor_bytes}
+    row |= {"model_n_params": facts.parameters, "n_prompt": 0, "n_gpu_layers": 99}
+    row |= {"backends": "Metal,BLAS", "gpu_info": "Apple M1 Max"} if gpu else {"backends": "CPU", "gpu_info": ""}
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "llama-bench"
     path.write_text(

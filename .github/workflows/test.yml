@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, macos-15] # macos-15 is Apple Silicon.
+        os: [ubuntu-24.04, macos-15] # macos-15 is Apple Silicon, with a virtual GPU: its timings mean nothing.
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:
@@ -25,10 +25,12 @@ jobs:
         if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install -y clang-19 libclang-rt-19-dev
       - uses: mamba-org/setup-micromamba@v2
+        if: runner.os == 'Linux'
         with:
           environment-name: tools
           create-args: -c conda-forge llama.cpp=9222=cpu*
           init-shell: none
+      # Tests that need the outside data of docs/development.md skip here, each with its reason.
       - run: PATH="$PATH:$MAMBA_ROOT_PREFIX/envs/tools/bin" make test
       - run: .venv/bin/metal-decode doctor
         if: ${{ !cancelled() }}

@@ -139,7 +139,10 @@ class Watch:
         busy_cores = sum(psutil.cpu_percent(interval=0.3, percpu=True)) / 100
         # A desktop with many cores is never quite idle.
         if busy_cores > max(_BUSY_CORES, 0.12 * machine.cores()):
-            yield Notice("loaded_host", f"Other programs kept {busy_cores:.1f} cores busy. Close them, and run again.")
+            yield Notice(
+                "loaded_host",
+                f"Other programs kept {busy_cores:.1f} cores busy, which can skew any verdict. Close them.",
+            )
         if (swapped := _swapped_bytes() - self._swapped_bytes) > _SWAP_BYTES:
             yield Notice("swapping", f"The system swapped {swapped / 1e6:.0f} MB. Free some memory, and run again.")
         if apple.has_gpu():

@@ -89,6 +89,7 @@ def model_facts(checkpoint: Checkpoint, sha256: str | None = None) -> ModelFacts
         tensor_bytes=sum(tensor.data.size for tensor in checkpoint.tensors.values()),
         parameters=sum(tensor.size for tensor in checkpoint.tensors.values()),
         architecture=checkpoint.config.architecture,
+        layers=checkpoint.config.layers,
         tensor_types=checkpoint.tensor_types,
         file=checkpoint.paths[0].name,
         file_bytes=checkpoint.file_bytes,

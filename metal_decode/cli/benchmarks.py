@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metal_decode.cli import options
-from metal_decode.errors import CheckError, InputError
+from metal_decode.errors import CheckError
 
 if TYPE_CHECKING:
     from metal_decode.results.record import Record
+
+_REPORT_STARTS = (b"## ", b"<!doctype html>", b"model,synthetic,")
 
 
 def _depths(context: click.Context, parameter: click.Parameter, value: str) -> tuple[int, ...]:
@@ -22,7 +24,6 @@ def _depths(context: click.Context, parameter: click.Parameter, value: str) -> t
         raise click.BadParameter("give whole numbers, as in 0,512,2048") from None
 
 
-_force = click.option("--force", is_flag=True, help="Let -o replace an existing record.")
 _workload = options.together(
     options.optional_model,
     click.option("-n", "--n-gen", default=32, help="Tokens to decode in each repetition."),
@@ -39,22 +40,10 @@ _workload = options.together(
     click.option("--mode", "modes", type=click.Choice(["sync", "pipelined"]), multiple=True, help="Repeatable."),
     options.engine,
     click.option("-o", "--output", type=options.FILE, help="Save the JSON record here."),
-    _force,
+    options.tokenizer,
+    options.force,
     options.as_json,
 )
-
-
-def _require_free(path: Path | None, force: bool) -> None:
-    """Before the run, so that no measurement is made only to be lost."""
-    if path is None:
-        return
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give -o a file name")
-    if path.is_file() and not force:
-        raise InputError(f"{path} exists; choose another name, or add --force to replace it")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not path.exists() and not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(f"cannot write in {folder}; give -o another place")
 
 
 def _show(record: "Record", as_json: bool) -> None:
@@ -79,9 +68,10 @@ def bench(model: str | None, modes: Any, output: Path | None, force: bool, as_js
     from metal_decode.bench.workload import MODES, Workload
     from metal_decode.results import storage
 
+    tokenizer = asked.pop("tokenizer")
     workload = Workload(modes=tuple(dict.fromkeys(modes)) or MODES, **asked)
-    _require_free(output, force)
-    record = runs.bench(catalog.open_checkpoint(model), workload)
+    options.require_free(output, force)
+    record = runs.bench(catalog.open_checkpoint(model, tokenizer), workload)
     try:
         if output:
             storage.save(record, output)
@@ -123,13 +113,14 @@ def compare(model: str | None, modes: Any, output: Path | None, force: bool, as_
     peers, rounds = list(dict.fromkeys(asked.pop("peers"))), asked.pop("rounds")
     chosen = {name: asked.pop(name) for name in ("llama_bench", "require_pin", "flash_attention")}
     peer_options = PeerOptions(timeout_s=asked.pop("timeout"), **chosen)
+    tokenizer = asked.pop("tokenizer")
     needed = {*modes, *(PEERS[peer].mode for peer in peers)}
     workload = Workload(modes=tuple(mode for mode in MODES if mode in needed), **asked)
-    _require_free(output, force)
+    options.require_free(output, force)
     path = output or cache.directory() / "records" / f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
     saved = None
     try:
-        for record in runs.compare(catalog.open_checkpoint(model), workload, peers, rounds, peer_options):
+        for record in runs.compare(catalog.open_checkpoint(model, tokenizer), workload, peers, rounds, peer_options):
             storage.save(record, path)
             saved = record
     finally:
@@ -143,8 +134,11 @@ def compare(model: str | None, modes: Any, output: Path | None, force: bool, as_
 @click.option("--format", "form", type=click.Choice(["md", "html", "csv"]), help="By default, -o's suffix, or md.")
 @click.option("-o", "--output", type=options.FILE, help="Write the report here.")
 @click.option("--baseline", type=options.FILE, help="An earlier record: exit 1 on a significant slowdown from it.")
-@_force
-def report(paths: tuple[Path, ...], form: str | None, output: Path | None, baseline: Path | None, force: bool) -> None:
+@click.option("--tolerance", type=click.FloatRange(0, 1), default=0.03, help="The slowdown that --baseline accepts.")
+@options.force
+def report(
+    paths: tuple[Path, ...], form: str | None, output: Path | None, baseline: Path | None, tolerance: float, force: bool
+) -> None:
     """Render saved records, and llama-bench's JSON or JSONL."""
     from metal_decode import files
     from metal_decode.cli import console
@@ -156,12 +150,12 @@ def report(paths: tuple[Path, ...], form: str | None, output: Path | None, basel
     suffix = output.suffix.lstrip(".").lower() if output else ""
     text = render.render(records, form or (suffix if suffix in render.FORMATS else "md"))
     if output:
-        _require_free(output, force or not storage.holds_results(output))  # An old report can be made again.
+        options.require_free(output, force, replaceable=_REPORT_STARTS)
         files.write_text(output, text)
     else:
         click.echo(text, nl=False)
     for change in found:
         interval = "{:.3f} to {:.3f}".format(*change.speedup.interval) if change.speedup.interval else "no interval"
         console.say(f"{change.title}: {change.speedup.value:.3f}x the baseline's speed ({interval}), {change.verdict}")
-    if any(change.verdict == "slower" for change in found):
+    if any(change.is_slowdown(tolerance) for change in found):
         raise CheckError(f"significantly slower than {baseline}; find the cause, or accept it with a new baseline")

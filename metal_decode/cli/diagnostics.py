@@ -71,7 +71,7 @@ def verify(
         console.show_lines([*map(_describe, result.parts), f"verify {_word(result.passed)}{limit}"])
     if not result.passed:
         remedy = (
-            "a small margin is a near-tie, so try --kernels reference"
+            "check its prompt (-T); if the margin is small, try --kernels reference"
             if trace
             else "use other --kernels, and report it"
         )

@@ -11,6 +11,7 @@ import click
 
 from metal_decode import files
 from metal_decode.cli import options
+from metal_decode.errors import InputError
 
 if TYPE_CHECKING:
     from metal_decode.generation import Generation
@@ -77,11 +78,15 @@ def _converse(answer: Callable[..., "Generation"], messages: list[dict[str, str]
         while True:
             if not (line := input("> ")).strip():
                 continue
-            messages.append({"role": "user", "content": line})
-            generation = answer(messages)
+            question = {"role": "user", "content": line}
+            try:
+                generation = answer([*messages, question])
+            except InputError as error:  # The conversation so far is still good.
+                console.say(f"error: {error}")
+                continue
             with suppress(KeyboardInterrupt):
                 _stream(generation, as_json=False)
-            messages.append({"role": "assistant", "content": generation.text})
+            messages += [question, {"role": "assistant", "content": generation.text}]
     click.echo()
 
 
@@ -100,6 +105,7 @@ def _converse(answer: Callable[..., "Generation"], messages: list[dict[str, str]
 @click.option("--min-p", default=0.0)
 @click.option("--seed", type=int)
 @click.option("--trace", type=options.FILE, help="Write each step's token, and the first step's logits.")
+@options.force
 @options.tokenizer
 @options.engine
 @options.as_json
@@ -112,6 +118,7 @@ def generate(model: str, tokens: str | None, chat: bool, system: str | None, as_
         raise click.UsageError("-T bypasses the tokenizer, so it cannot go with -p, --file or --chat")
     if system is not None and not chat:
         raise click.UsageError("--system needs --chat")
+    options.require_free(given["trace"], given["force"], replaceable=(b"prompt=",))
     ids = None if tokens is None else trace.parse_ids(tokens)
     text = None if ids else _text(given["prompt"], given["file"])
     if chat and text is None and (as_json or given["trace"]):

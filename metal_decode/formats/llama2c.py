@@ -1,5 +1,6 @@
 """llama2.c's checkpoints (seven integers, then float32 weights) and its tokenizer.bin."""
 
+import logging
 import mmap
 import re
 import struct
@@ -13,6 +14,8 @@ from metal_decode.formats.checkpoint import Checkpoint, Config, Tensor, Vocabula
 from metal_decode.formats.gguf import MAX_HEAD_SIZE
 from metal_decode.formats.gguf_header import MAX_ARRAY_ITEMS, MAX_DIMENSION, MAX_NAME_BYTES
 from metal_decode.formats.mapping import map_file, truncated
+
+_log = logging.getLogger(__name__)
 
 MAX_LAYERS = 4096
 
@@ -90,9 +93,11 @@ def _config(path: Path, mapping: mmap.mmap) -> tuple[Config, bool]:
 def _vocabulary(checkpoint: Path, tokenizer: Path | None, size: int) -> Vocabulary | None:
     """The named tokenizer, which must fit; else the tokenizer.bin beside the checkpoint, if that fits."""
     if tokenizer is None:
+        beside = checkpoint.with_name("tokenizer.bin")
         try:
-            return _vocabulary(checkpoint, checkpoint.with_name("tokenizer.bin"), size)
-        except ModelError:
+            return _vocabulary(checkpoint, beside, size) if beside.exists() else None
+        except ModelError as error:
+            _log.warning("%s", error)
             return None  # Ids still work, and asking for text says what is missing.
     vocabulary = read_tokenizer(tokenizer)
     if len(vocabulary.tokens) != size:

@@ -1,12 +1,16 @@
 """Our arms against those of an earlier record, to catch a slowdown."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from metal_decode.errors import InputError
 from metal_decode.results import stats
 from metal_decode.results.comparison import PHASES, verdict_of
 from metal_decode.results.record import Arm, Phase, Record, Verdict
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -15,21 +19,32 @@ class Change:
     speedup: stats.Estimate  # The baseline's time over the new one.
     verdict: Verdict
 
+    def is_slowdown(self, tolerance: float) -> bool:
+        return self.verdict == "slower" and self.speedup.value < 1 - tolerance
 
-def _workload(record: Record, arm: Arm, phase: Phase) -> tuple[object, ...]:
-    model = record.model
-    return model.name, model.tensor_bytes, arm.mode, arm.depth, arm.tokens(phase), arm.device, arm.threads
+
+def _timings(records: Sequence[Record]) -> Iterator[tuple[Hashable, Phase, Record, Arm]]:
+    """Each timing of ours, after a key that is equal for equal work."""
+    for record, phase in product(records, PHASES):
+        for arm in record.arms:
+            if arm.is_ours and arm.samples(phase):
+                work = phase, arm.mode, arm.depth, arm.tokens(phase), arm.device, arm.threads
+                yield (record.model.name, record.model.tensor_bytes, work), phase, record, arm
 
 
 def changes(records: Sequence[Record], baselines: Sequence[Record]) -> list[Change]:
+    before = {key: (record, arm) for key, _, record, arm in _timings(baselines)}
     found = []
-    for phase in PHASES:
-        before = {_workload(r, arm, phase): arm for r in baselines for arm in r.arms if arm.is_ours}
-        for record in records:
-            for arm in record.arms:
-                if arm.is_ours and arm.samples(phase) and (old := before.get(_workload(record, arm, phase))):
-                    estimate = stats.unpaired_speedup(arm, old, phase)
-                    found.append(Change(f"{record.model.name}, {arm.title}, {phase}", estimate, verdict_of(estimate)))
+    for key, phase, record, arm in _timings(records):
+        title = f"{record.model.name}, {arm.title}, {phase}"
+        if key not in before:
+            _log.warning("The baseline has nothing to compare with %s.", title)
+            continue
+        old_record, old = before[key]
+        if (then := f"{old.kernels} on {old_record.host.chip}") != (now := f"{arm.kernels} on {record.host.chip}"):
+            _log.warning("%s ran %s, and its baseline %s.", title, now, then)
+        estimate = stats.unpaired_speedup(arm, old, phase)
+        found.append(Change(title, estimate, verdict_of(estimate)))
     if not any(change.speedup.interval for change in found):
         raise InputError(
             "the baseline has no metal-decode arm with the same model, mode, depth, token count, device and threads, "

@@ -72,6 +72,8 @@ def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
 def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
     if arm.device != peer.device:
         yield f"{OURS} ran on the {arm.device.upper()} and {peer.engine} on the {peer.device.upper()}"
+    if peer.partly_on_cpu:
+        yield f"{peer.engine} kept some layers or its cache on the CPU"
     if peer.other_file:
         yield f"the files differ ({peer.engine} ran {peer.other_file})"
     yield from _differences(arm, peer, phase)

@@ -12,6 +12,8 @@ ENGINE = "llama-bench"
 _GPU_BACKENDS = frozenset({"metal", "mtl", "cuda", "rocm", "hip", "vulkan", "sycl", "opencl", "musa", "cann"})
 # llama-bench does not say what a step reads. For the headline file that is known, by its tensor bytes and parameters.
 PER_TOKEN = {(4_139_650_112, 7_241_748_480): (4_065_919_808, 7_110_402_048)}
+# Nor does it name its instruction sets. They are known for conda-forge's build 9222, by the commit that it reports.
+_SSE3_BUILDS = {"3c585b3": ["AVX", "AVX2", "FMA", "F16C"]}
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Row:
     samples_ns: list[int]
     n_depth: int = 0
     n_gpu_layers: int = 0
+    no_kv_offload: bool | int = False
     cpu_info: str = ""
     gpu_info: str = ""
     backends: str = ""
@@ -94,6 +97,8 @@ def _arm(row: Row, model: ModelFacts) -> Arm:
         build=row.build_commit,
         pinned=is_pin(row.build_commit),
         flash_attention=flash,
+        missing_instructions=_SSE3_BUILDS.get(row.build_commit) if re.search("AMD|Intel", row.cpu_info) else None,
+        partly_on_cpu=row.on_gpu and bool(row.no_kv_offload or 0 < row.n_gpu_layers <= (model.layers or 0)),
         other_file=None if ran(row, model) else f"{row.file}, with {row.model_size:,} bytes of tensors",
     )
 

@@ -57,6 +57,7 @@ class ModelFacts:
     tensor_bytes: int | None = None
     parameters: int | None = None
     architecture: str | None = None
+    layers: int | None = None
     tensor_types: dict[str, int] = field(default_factory=dict)
     file: str | None = None
     file_bytes: int | None = None
@@ -101,6 +102,7 @@ class Arm:
     pinned: bool | None = None
     flash_attention: bool | None = None
     missing_instructions: list[str] | None = None  # That this CPU has and the build lacks; None if unknown.
+    partly_on_cpu: bool = False  # On a GPU, with some layers or the cache left behind.
     other_file: str | None = None  # The file that it ran, if that is not the record's.
 
     # Our engine.

@@ -72,34 +72,40 @@ class Estimate:
     interval: tuple[float, float] | None
 
 
-def _from_logs(mean: float, variance_of_mean: float | None, freedom: float) -> Estimate:
-    if variance_of_mean is None:
-        return Estimate(math.exp(mean), None)
+def _estimate(value: float, relative_variance: float | None, freedom: float) -> Estimate:
+    """With Student's interval on the logarithm, whose variance is the value's relative one (the delta method)."""
+    if relative_variance is None:
+        return Estimate(value, None)
     from scipy.special import stdtrit  # Slow to import, and a lone arm needs no interval.
 
-    margin = float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(variance_of_mean)
-    return Estimate(math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin)))
+    factor = math.exp(float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(relative_variance))
+    return Estimate(value, (value / factor, value * factor))
 
 
-def geometric_mean(values: Sequence[float]) -> Estimate:
-    """With Student's interval on the logarithms."""
-    logs = [math.log(value) for value in values]
-    variance = statistics.variance(logs) / len(logs) if len(logs) > 1 else None
-    return _from_logs(statistics.fmean(logs), variance, len(logs) - 1)
+def _variance_of_mean(values: np.ndarray) -> float | None:
+    return float(values.var(ddof=1)) / len(values) if len(values) > 1 else None
+
+
+def speed(arm: Arm) -> Estimate:
+    """Tokens a second."""
+    times = np.array(list(token_times_ms(arm, "decode").values()))
+    return _estimate(1000 / float(times.mean()), _variance_of_mean(times / times.mean()), len(times) - 1)
 
 
 def paired_speedup(arm: Arm, peer: Arm, phase: Phase) -> Estimate:
-    """The peer's time over the arm's, round by round, so that what both suffered in a round cancels."""
-    ours, theirs = token_times_ms(arm, phase), token_times_ms(peer, phase)
-    return geometric_mean([theirs[unit] / ours[unit] for unit in ours if unit in theirs])
+    """The peer's mean time over the arm's. What both suffered in a round cancels out of the interval."""
+    mine, its = token_times_ms(arm, phase), token_times_ms(peer, phase)
+    ours, theirs = np.array([(mine[unit], its[unit]) for unit in mine if unit in its]).T
+    differences = theirs / theirs.mean() - ours / ours.mean()
+    return _estimate(float(theirs.mean() / ours.mean()), _variance_of_mean(differences), len(ours) - 1)
 
 
 def unpaired_speedup(arm: Arm, peer: Arm, phase: Phase) -> Estimate:
-    """The same for runs made at different times, with Welch's interval on the logarithms."""
-    ours, theirs = ([math.log(t) for t in token_times_ms(each, phase).values()] for each in (arm, peer))
-    mean = statistics.fmean(theirs) - statistics.fmean(ours)
-    if min(len(ours), len(theirs)) < 2:
-        return _from_logs(mean, None, 0)
-    a, b = (statistics.variance(logs) / len(logs) for logs in (ours, theirs))
+    """The same for runs made at different times, with Welch's degrees of freedom."""
+    ours, theirs = (np.array(list(token_times_ms(each, phase).values())) for each in (arm, peer))
+    ratio = float(theirs.mean() / ours.mean())
+    a, b = (_variance_of_mean(times / times.mean()) for times in (ours, theirs))
+    if a is None or b is None:
+        return Estimate(ratio, None)
     freedom = (a + b) ** 2 / (a**2 / (len(ours) - 1) + b**2 / (len(theirs) - 1)) if a + b else 1
-    return _from_logs(mean, a + b, freedom)
+    return _estimate(ratio, a + b, freedom)

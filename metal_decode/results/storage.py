@@ -60,6 +60,8 @@ def _objects(text: str, source: str) -> Iterator[dict[str, Any]]:
             where = f"at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "in its nesting"
             raise InputError(f"{source} is cut off or damaged {where}; run the benchmark again") from None
         yield value
+    if at and re.search(r"^\[\s*\{", text, re.MULTILINE) and "]" not in text[at:]:
+        raise InputError(f"{source} is cut off after a whole row; run the benchmark again")
 
 
 def _convert(value: Any, kind: Any, source: str) -> Any:
@@ -96,13 +98,6 @@ def parse(text: str, source: str) -> tuple[list[Record], list[llama_bench.Row]]:
     return records, rows
 
 
-def holds_results(path: Path) -> bool:
-    try:
-        return path.is_file() and bool(parse(files.read_text(path), str(path)))
-    except InputError:
-        return path.suffix in (".json", ".jsonl")  # Damaged, perhaps, but still somebody's measurements.
-
-
 def _instead(text: str) -> str:
     if not text.strip():
         return "is empty; run the benchmark again"
@@ -130,9 +125,19 @@ def load(paths: Sequence[Path]) -> list[Record]:
             alone = assess(llama_bench.model_facts(row), Host(chip=row.gpu_info or row.cpu_info), [])
             records.append(replace(alone, created=row.test_time))
         joining.setdefault(index, []).append(row)
-    for index, its_rows in joining.items():
-        record = records[index]
-        mixed = any(row.n_prompt and row.n_gen for row in its_rows)
-        notices = [Notice("skipped", "llama-bench's -pg tests mix prefill and decode, and are left out.")] * mixed
-        records[index] = reassess(record, [*record.arms, *llama_bench.arms(its_rows, record.model)], notices)
-    return records
+    return [_joined(record, joining.get(index, [])) for index, record in enumerate(records)]
+
+
+def _joined(record: Record, rows: Sequence[llama_bench.Row]) -> Record:
+    """With the rows as further arms, and every figure derived afresh from the raw samples."""
+    notices, chip = [], record.host.chip
+    for row in rows:
+        if row.n_prompt and row.n_gen:
+            notices.append(Notice("skipped", "llama-bench's -pg tests mix prefill and decode, and are left out."))
+        if chip not in f"{row.cpu_info} {row.gpu_info}":
+            where = row.gpu_info or row.cpu_info
+            notices.append(Notice("other_host", f"llama-bench ran on {where}, not {chip}. Run both on one machine."))
+    arms = [*record.arms, *llama_bench.arms(rows, record.model)]
+    if not arms:
+        raise InputError(f"there is no prompt or generation test of {record.model.name}; run one with -p or -n")
+    return reassess(record, arms, notices)

@@ -27,6 +27,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 def render(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
     """The conversation, up to where the assistant speaks next."""
+    if not all(isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in messages):
+        raise InputError('a chat message lacks its role or content; give a list of {"role": ..., "content": ...}')
     vocabulary = tokenizer.vocabulary
     if vocabulary.chat_template is None:
         raise ModelError("the model has no chat template; leave out --chat, and write the prompt in its format")

@@ -64,11 +64,16 @@ def test_several_builds_stand_side_by_side_and_require_pin_refuses_one(tiny, tmp
     assert "0123abc, not the pin" in refusal("compare", tiny, *options, "--require-pin")
 
 
-def test_on_a_gpu_llama_bench_gets_8_threads_and_a_control_with_1(tiny, tmp_path, gpu, monkeypatch):
+@pytest.fixture
+def no_workers(monkeypatch):
     def in_this_process(name, job, timeout_s):
         return importlib.import_module(job.module).measure(catalog.open_checkpoint(job.path), job.workload)
 
-    monkeypatch.setattr(worker, "run", in_this_process)  # A fresh one would not see the emulated GPU.
+    monkeypatch.setattr(worker, "run", in_this_process)
+
+
+@pytest.mark.usefixtures("gpu", "no_workers")  # A fresh process would not see the emulated GPU.
+def test_on_a_gpu_llama_bench_gets_8_threads_and_a_control_with_1(tiny, tmp_path, monkeypatch):
     binary = fake_llama_bench(tmp_path / "llama.cpp/build/bin", tiny, gpu=True)
     monkeypatch.setenv("LLAMA_CPP_CHECKOUT", str(tmp_path / "llama.cpp"))
     record = cli_json("compare", tiny, *QUICK, "--peer", "llama-bench", "--peer", "mlx-lm")
@@ -105,8 +110,9 @@ def test_a_crash_leaves_the_finished_rounds(tiny, tmp_path):
     assert finished_rounds(tmp_path / "record.json") == {0}
 
 
+@pytest.mark.usefixtures("no_workers")  # So that the time limit is the peer's alone.
 def test_a_hang_leaves_the_finished_rounds_and_no_process(tiny, tmp_path):
-    assert "did not finish in 10 s" in refusal(*second_round_fails(tiny, tmp_path, hangs=True), "--timeout", "10")
+    assert "did not finish in 3 s" in refusal(*second_round_fails(tiny, tmp_path, hangs=True), "--timeout", "3")
     assert finished_rounds(tmp_path / "record.json") == {0}
     assert_gone(tmp_path / "pids")
 
@@ -125,9 +131,7 @@ def test_an_interruption_leaves_the_finished_rounds_and_no_process(tiny, tmp_pat
 
 
 def test_mlx_lm_meets_our_pipelined_arm_and_our_twin_our_sync_arm(mixed):
-    record = cli_json(
-        "compare", mixed, *QUICK, "-d", "4", "--kernels", "mlx", "--peer", "mlx-lm", "--peer", "metal-decode"
-    )
+    record = cli_json("compare", mixed, *QUICK, "-d", "4", "--peer", "mlx-lm", "--peer", "metal-decode")
     pairs = [[record["arms"][c[side]] for side in ("arm", "peer")] for c in record["comparisons"]]
     assert [(ours["mode"], peer["engine"]) for ours, peer in pairs][:2] == [
         ("pipelined", "mlx-lm"),

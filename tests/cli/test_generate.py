@@ -91,6 +91,12 @@ def test_the_trace_has_each_step_and_llama2cs_first_logits(stories, story_cases,
     assert values[:8] == pytest.approx(story_cases[0]["first_logits"], abs=1e-4)
 
 
+def test_a_trace_replaces_a_trace_but_no_other_file(tiny, tmp_path):
+    for _ in range(2):
+        cli("generate", tiny, "-T", "1", "-n", "1", "--trace", tmp_path / "trace")
+    assert "--force" in refusal("generate", tiny, "-T", "1", "--trace", tiny)
+
+
 def test_the_cache_starts_small_and_grows_with_use(endless):
     llm = metal_decode.load(endless)
     llm.chat([{"role": "user", "content": "a"}], max_tokens=Cache.GROWTH + 9).read()

@@ -57,7 +57,7 @@ def test_a_trace_may_list_its_prompt_hold_it_or_leave_it_to_an_option(stories, s
     assert cli_json("verify", *stories, "-T", ids, "--trace", write_trace(path, prompt[1:] + tokens))["positions"] == 20
     assert cli_json("verify", *stories, "-T", ids, "--trace", write_trace(path, tokens, len(prompt) - 1))["passed"]
     assert "give it with -T" in refusal("verify", *stories, "--trace", path)
-    cli_json("generate", *stories, "-T", ids, "-n", "20", "--trace", path)
+    cli_json("generate", *stories, "-T", ids, "-n", "20", "--trace", path, "--force")
     assert cli_json("verify", *stories, "--trace", path)["positions"] == 20
 
 

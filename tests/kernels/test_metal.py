@@ -87,7 +87,9 @@ def test_q_k_and_v_fuse_with_rope(kinds, head_size, halves, shape):
 
     plain = np.concatenate([exact(x, tensor, norm) for tensor in tensors], axis=1) + bias
     plain = mx.array(plain.reshape(1, 2, 5, head_size).transpose(0, 2, 1, 3))
-    turned = mx.fast.rope(plain, head_size, traditional=not halves, base=10000.0, scale=1.0, offset=start)
+    turned = mx.fast.rope(
+        plain, head_size, traditional=not halves, base=10000.0, scale=1.0, offset=start, stream=mx.cpu
+    )
     assert relative_error(q, turned[:, :3]) < TOLERANCE
     assert relative_error(kv, mx.concatenate([turned[:, 3:4], plain[:, 4:]])) < TOLERANCE
 
@@ -99,11 +101,13 @@ def test_embedding_rows_come_from_raw_blocks(kind):
     assert relative_error(got, table.dequantize()[tokens]) < TOLERANCE
 
 
-@pytest.mark.parametrize("prompt", [[1, 270, 290], list(range(260, 280))], ids=["matvec", "dequantized"])
+@pytest.mark.parametrize("prompt", [[1, 270, 290], list(range(261, 281))], ids=["matvec", "dequantized"])
 def test_a_mixed_model_decodes_references_ids(mixed, prompt):
     """On Linux the step is exported once for each capacity, and that graph is replayed at each position."""
     expected = greedy_ids(load_model(mixed, "reference"), prompt, 17)
     assert len(set(expected)) > 8
+    ranked = np.sort(logits_of(load_model(mixed, "reference"), prompt + expected[:-1])[-17:])
+    assert (ranked[:, -1] - ranked[:, -2]).min() > 0.01, "float16 could flip so near a tie"
     assert greedy_ids(load_model(mixed, "metal"), prompt, 17, growth=12) == expected
 
 

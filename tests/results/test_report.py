@@ -42,7 +42,7 @@ def contained(old, new):
 
 
 def test_a_record_of_the_first_release_opens_whole():
-    (loaded,) = storage.load([FROZEN])
+    (loaded,), _ = storage.parse(FROZEN.read_text(), "frozen")
     assert contained(json.loads(FROZEN.read_text()), json.loads(storage.to_json(loaded)))
 
 
@@ -105,6 +105,7 @@ def test_llama_bench_output_reads_the_same_however_it_was_saved(pin_rows, tmp_pa
         (lambda text: "", "is empty"),
         (lambda text: "[\n", "lone ["),
         (lambda text: text[: len(text) // 2], "cut off or damaged at line"),
+        (lambda text: f"[\n{text}", "cut off after a whole row"),
         (lambda text: "| model | size |\n| llama | 1 |", "-o json"),
         (lambda text: '{"name": "package"}', "neither"),
         (lambda text: text.replace('"schema": 1', '"schema": 2'), "schema 2"),
@@ -122,6 +123,26 @@ def test_run_sh_output_joins_a_bench_record(pin_rows, tmp_path, size, verdict):
     model = replace(OPENCHAT, file="smollm2-Q4_K_S.gguf", tensor_bytes=size, parameters=228898560)
     ours = saved(tmp_path, record(arm([9.0, 9.1, 9.2], device="cpu", threads=2, rounds=[]), model=model), "ours.json")
     assert verdict in cli("report", saved(tmp_path, pin_rows), ours).stdout
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"build_commit": "3c585b3"}, "was built without"),
+        ({"backends": "Metal", "gpu_info": "Apple M1", "n_gpu_layers": 20}, "some layers or its cache on the CPU"),
+        ({"backends": "Metal", "gpu_info": "Apple M1", "no_kv_offload": True}, "some layers or its cache on the CPU"),
+        ({"cpu_info": "Raspberry Pi 4"}, "ran on Raspberry Pi 4, not test chip"),
+    ],
+)
+def test_an_imported_run_that_was_handicapped_is_named(pin_rows, tmp_path, changes, named):
+    ours = saved(tmp_path, record(arm([9.0, 9.1]), model=replace(OPENCHAT, layers=32)), "ours.json")
+    assert named in cli("report", ours, saved(tmp_path, [pin_rows[1] | changes])).stdout
+
+
+def test_a_report_derives_its_figures_from_the_samples(tmp_path):
+    data = storage.to_data(record(arm([9.0, 9.0])))
+    data["arms"][0]["ms_per_token"] = 1.234
+    assert "| 9.000 |" in cli("report", saved(tmp_path, data)).stdout
 
 
 def test_metadata_stays_text_in_every_format(tmp_path):

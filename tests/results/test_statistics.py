@@ -34,12 +34,19 @@ def test_rates_come_from_the_mean_time_and_cov_uses_n_minus_1():
 def test_the_interval_equals_scipys(interleaved):
     peer = arm(THEIRS, "llama-bench", **({} if interleaved else {"rounds": []}))
     result = record(peer, arm(OURS))
-    logs = np.log(THEIRS), np.log(OURS)
-    test = scipy_stats.ttest_rel(*logs) if interleaved else scipy_stats.ttest_ind(*logs, equal_var=False)
+    relative = THEIRS / np.mean(THEIRS), OURS / np.mean(OURS)
+    ratio = np.mean(THEIRS) / np.mean(OURS)
+    test = scipy_stats.ttest_rel(*relative) if interleaved else scipy_stats.ttest_ind(*relative, equal_var=False)
     (pair,) = result.comparisons
     assert (pair.arm, pair.peer, pair.verdict, pair.interleaved) == (0, 1, "faster", interleaved)
-    assert pair.interval == pytest.approx(np.exp(test.confidence_interval()))
+    assert pair.interval == pytest.approx(ratio * np.exp(test.confidence_interval()))
     assert ("not_interleaved" in codes(result)) != interleaved
+
+
+def test_a_stall_counts_in_the_speed_up_as_it_does_in_the_table():
+    result = record(arm([1] * 19 + [15]), arm([1.69] * 20, "llama-bench"))
+    assert result.comparisons[0].speedup == pytest.approx(1.69 / 1.7)
+    assert result.comparisons[0].verdict == "inconclusive"
 
 
 def test_one_round_gives_no_verdict_however_many_repetitions():

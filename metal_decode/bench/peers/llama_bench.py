@@ -111,10 +111,6 @@ def _run(words: list[str], build: _Build, setting: Setting, name: str, control: 
         raise SetupError(str(error)) from None
     recorded = [Path(word).name for word in words]  # Without folders, which can name the user.
     arms = llama_bench.arms(rows, model_facts(setting.checkpoint))
-    known = {
-        "label": name,
-        "control": control,
-        "command": recorded,
-        "missing_instructions": build.missing_instructions,
-    }
-    return Measurement([replace(arm, **known) for arm in arms])  # type: ignore[arg-type]
+    if build.missing_instructions is not None:
+        arms = [replace(arm, missing_instructions=build.missing_instructions) for arm in arms]
+    return Measurement([replace(arm, label=name, control=control, command=recorded) for arm in arms])

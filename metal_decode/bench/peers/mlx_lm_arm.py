@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx_lm
 from mlx.utils import tree_unflatten
 from mlx_lm.generate import generate_step
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import KVCache
 
 from metal_decode import decode
 from metal_decode.bench.ours import cache_type
@@ -79,10 +79,17 @@ def build_model(checkpoint: Checkpoint, kernels: MlxKernels) -> Any:
     return model
 
 
+class _HalfCache(KVCache):
+    """Like our `cpu` kernels', it is float16 even where the arithmetic is float32. On a GPU the casts do nothing."""
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
+        return super().update_and_fetch(keys.astype(mx.float16), values.astype(mx.float16))
+
+
 class _Session:
-    def __init__(self, model: Any, checkpoint: Checkpoint, depth: int) -> None:
+    def __init__(self, model: Any, checkpoint: Checkpoint, depth: int, half_cache: bool) -> None:
         self._model, self._depth, self._tokens = model, depth, RandomTokens(checkpoint)
-        self.cache = make_prompt_cache(model)
+        self.cache = [_HalfCache() if half_cache else KVCache() for _ in model.layers]
         if depth:
             self.prefill_ns(depth)
 
@@ -115,7 +122,7 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     kernels = MlxKernels(checkpoint.config)  # It also raises the wired limit, as mlx-lm does when it generates.
     model, arms = build_model(checkpoint, kernels), []
     for depth in workload.depths:
-        session = _Session(model, checkpoint, depth)
+        session = _Session(model, checkpoint, depth, workload.cache_type == "f16")
         session.decode_ns(min(2, workload.n_gen))
         samples = [session.decode_ns(workload.n_gen) for _ in range(workload.repetitions)]
         prefills = [session.prefill_ns(workload.n_prompt) for _ in range(1 + workload.repetitions) if workload.n_prompt]

@@ -33,10 +33,9 @@ def _axes(title: str, height: float) -> tuple[Figure, Axes]:
 
 def _speed(arm: Arm) -> tuple[float, float, float]:
     """Tokens a second, and how far its interval reaches below and above."""
-    speed = arm.tokens_per_s or 0.0
-    estimate = stats.geometric_mean([1000 / ms for ms in stats.token_times_ms(arm, "decode").values()])
-    low, high = estimate.interval or (speed, speed)
-    return speed, max(0.0, speed - low), max(0.0, high - speed)
+    speed = stats.speed(arm)
+    low, high = speed.interval or (speed.value, speed.value)
+    return speed.value, speed.value - low, high - speed.value
 
 
 def _name(record: Record, arm: Arm, text: str) -> str:
