@@ -16,6 +16,7 @@ from metal_decode.model import Cache
 from metal_decode.results.record import OURS, Arm, Mode, SplitStep, Step
 
 _WARM_UP_STEPS = 2
+_BLAS_SPIN_S = 0.2  # After the check's last product, NumPy's BLAS threads keep a core busy for about half of this.
 
 SERIAL_PASS = (
     "a serial pass with one command buffer a step; the wait for it is an upper bound on GPU time, "
@@ -40,6 +41,7 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     with progress.task("Checking the kernels against reference", 1):
         checks = loaded.checked()
     mx.clear_cache()
+    time.sleep(_BLAS_SPIN_S)
     arms = [arm for depth in workload.depths for arm in _Session(loaded, workload, depth).arms()]
     return Measurement([replace(arm, checks=checks) for arm in arms], list(loaded.notices))
 

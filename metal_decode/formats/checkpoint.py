@@ -132,7 +132,7 @@ class Vocabulary:
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    paths: tuple[Path, ...]  # Every shard, in order. None for a model that is made in memory.
+    paths: tuple[Path, ...]  # Every shard, in order. Empty for a model that is made in memory.
     config: Config
     tensors: Mapping[str, Tensor] = field(repr=False)  # By GGUF name, in the file's order.
     vocabulary: Vocabulary | None = None

@@ -114,7 +114,8 @@ void dispatch(Triple grid, Triple full) {
     for (uint32_t i = 0; i < threads.size(); i++) {
       Fiber& f = threads[i];
       f.ids = {group, unflatten(i, size), {}, groups, uint32_t(i / kLanes), uint32_t(i % kLanes)};
-      for (int d = 0; d < 3; d++) f.ids.thread_position_in_grid[d] = group[d] * full[d] + f.ids.thread_position_in_threadgroup[d];
+      for (int d = 0; d < 3; d++)
+        f.ids.thread_position_in_grid[d] = group[d] * full[d] + f.ids.thread_position_in_threadgroup[d];
       f.state = State::kRunnable;
       if (!f.context.uc_stack.ss_sp) getcontext(&f.context);
       f.context.uc_stack = {f.stack, 0, kStackBytes};

@@ -47,7 +47,7 @@ def _arms(record: Record, arms: Sequence[Arm]) -> Figure:
     weights = " (synthetic weights)" if record.model.synthetic else ""
     figure, axes = _axes(f"Decode speed: {record.model.name}{weights} on {record.host.chip}", 1.1 + 0.4 * len(arms))
     ordered = sorted(arms, key=lambda arm: arm.depth)
-    names = [_name(record, arm, f"{arm.title}\n{arm.device.upper()}, {arm.threads} thr") for arm in ordered]
+    names = [f"{plain(a.title)}\n{_name(record, a, f'{a.device.upper()}, {a.threads} thr')}" for a in ordered]
     speeds, below, above = zip(*map(_speed, ordered), strict=True)
     colours = [
         _OURS if arm.is_ours else _INVALID if name.endswith("]") else _PEER

@@ -69,7 +69,9 @@ class BusyClock {
   }
 
  private:
-  static int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+  static int64_t now_ns() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
   std::mutex mutex_;
   int64_t total_ns_ = 0;
   bool running_ = false;
@@ -176,9 +178,10 @@ class Kernels {
 
   mx::array embed(const mx::array& tokens, const Loaded& table) const {
     const int count = tokens.shape(0);
-    return apply(table, {count, table->width}, {checked(tokens, {count}, mx::uint32)}, [count](auto& ops, auto& p, auto& b) {
-      ops.embed(p, static_cast<const uint32_t*>(b.inputs[0]), count, b.out);
-    });
+    return apply(table, {count, table->width}, {checked(tokens, {count}, mx::uint32)},
+                 [count](auto& ops, auto& p, auto& b) {
+                   ops.embed(p, static_cast<const uint32_t*>(b.inputs[0]), count, b.out);
+                 });
   }
 
   mx::array project(const mx::array& x, const mx::array& norm, const Loaded& w) const {

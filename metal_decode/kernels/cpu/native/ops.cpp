@@ -41,13 +41,14 @@ Activations Ops::prepare(const float* x, int count, const float* norm, const Pro
   return prepared;
 }
 
-void Ops::multiply(
-    const Projection& p, const Matrix& m, int top, int rows, const Activations& x, float* out, size_t stride, int thread) {
+void Ops::multiply(const Projection& p, const Matrix& m, int top, int rows, const Activations& x, float* out,
+                   size_t stride, int thread) {
   void* tile = own_[thread].tile.get<char>(x.tokens >= kTileTokens ? tile_bytes(p.width) : 0);
   m.format->multiply(m.data + top * p.row_bytes(m), rows, x, out, stride, tile);
 }
 
-void Ops::project(const float* x, int count, const float* norm, const Projection& p, const float* residual, float* out) {
+void Ops::project(const float* x, int count, const float* norm, const Projection& p, const float* residual,
+                  float* out) {
   const Activations prepared = prepare(x, count, norm, p);
   const int height = rows_per_item(p, count, pool_.threads());
   int items = 0;
@@ -156,7 +157,8 @@ void Ops::attend_many(const float* qkv, size_t stride, const Window& window, flo
   });
 }
 
-void Ops::attention(const float* x, const float* norm, const Projection& p, HeadWeights weights, Window window, float* out) {
+void Ops::attention(const float* x, const float* norm, const Projection& p, HeadWeights weights, Window window,
+                    float* out) {
   float* qkv = qkv_.get<float>(size_t(window.count) * p.rows);
   project(x, window.count, norm, p, nullptr, qkv);
   pool_.for_each(window.count, [&](int t, int thread) {

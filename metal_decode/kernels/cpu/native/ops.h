@@ -69,7 +69,8 @@ class Ops {
   // `norm` and `residual` may be null.
   void project(const float* x, int count, const float* norm, const Projection& p, const float* residual, float* out);
   void swiglu(const float* x, int count, const float* norm, const Projection& gate_up, float* out);
-  void attention(const float* x, const float* norm, const Projection& qkv, HeadWeights weights, Window window, float* out);
+  void attention(const float* x, const float* norm, const Projection& qkv, HeadWeights weights, Window window,
+                 float* out);
   uint64_t read(const uint8_t* bytes, size_t count);
 
   const Isa& isa;
@@ -79,7 +80,8 @@ class Ops {
   struct PerThread { Scratch tile, floats; };
 
   Activations prepare(const float* x, int count, const float* norm, const Projection& p);
-  void multiply(const Projection& p, const Matrix& m, int top, int rows, const Activations& x, float* out, size_t stride, int thread);
+  void multiply(const Projection& p, const Matrix& m, int top, int rows, const Activations& x, float* out,
+                size_t stride, int thread);
   void place(float* qkv, int position, HeadWeights weights, const Window& window, int thread);
   void attend_one(const float* q, const Window& window, float* out);
   void attend_many(const float* qkv, size_t stride, const Window& window, float* out);

@@ -103,7 +103,9 @@ MD_INLINE uint16_t float_to_half(float x) {
   return sign | (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13;  // To nearest, ties to even.
 }
 MD_INLINE I32x8 widen_words(const void* p) { MD_LANES(I32x8, 8, load<uint16_t>((const char*)p + 2 * i)); }
-MD_INLINE F32x8 load_halves(const void* p) { MD_LANES(F32x8, 8, half_to_float(load<uint16_t>((const char*)p + 2 * i))); }
+MD_INLINE F32x8 load_halves(const void* p) {
+  MD_LANES(F32x8, 8, half_to_float(load<uint16_t>((const char*)p + 2 * i)));
+}
 MD_INLINE F32x8 splat_half(const void* p) { return splat(half_to_float(load<uint16_t>(p))); }
 MD_INLINE I32x8 widen_signed_bytes(const void* p) { MD_LANES(I32x8, 8, ((const int8_t*)p)[i]); }
 MD_INLINE U8x32 load_twice(const void* p) { MD_LANES(U8x32, 32, ((const uint8_t*)p)[i % 16]); }

@@ -111,7 +111,8 @@ void multiply(const uint8_t* weights, int rows, const Activations& x, float* out
       }
       for (int t = tiled; t < x.tokens; t++) {
         const Token token(x, t);
-        for (int r = 0; r < height; r++) out[t * stride + r] = dot<Type>(weights + r * row_bytes, x.width / kGroup, token);
+        for (int r = 0; r < height; r++)
+          out[t * stride + r] = dot<Type>(weights + r * row_bytes, x.width / kGroup, token);
       }
     }
   }
