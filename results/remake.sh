@@ -17,7 +17,7 @@ measure() {
 }
 peer=(--peer llama-cpp-python)
 
-measure openchat-shape compare openchat-shape "${peer[@]}" -n 16 -r 1 -p 128 --rounds 4
+measure openchat-shape compare openchat-shape "${peer[@]}" -n 16 -r 1 -p 128 --rounds 8
 measure openchat-shape-depth compare openchat-shape "${peer[@]}" -n 16 -r 2 -d 512 --rounds 4
 measure smollm2-q4_k_s compare "$real" "${peer[@]}" -r 3 -p 128
 measure smollm2-q4_k_s-depth compare "$real" "${peer[@]}" -r 3 -d 512,2048
