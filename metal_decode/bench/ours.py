@@ -42,11 +42,11 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
         checks = loaded.checked()
     mx.clear_cache()
     time.sleep(_BLAS_SPIN_S)
-    arms = [arm for depth in workload.depths for arm in _Session(loaded, workload, depth).arms()]
+    arms = [arm for depth in workload.depths for arm in _AtDepth(loaded, workload, depth).arms()]
     return Measurement([replace(arm, checks=checks) for arm in arms], list(loaded.notices))
 
 
-class _Session:
+class _AtDepth:
     """The arms at one depth. The cache is filled to it once, and wound back to it for each repetition."""
 
     def __init__(self, loaded: engine.Engine, workload: Workload, depth: int) -> None:

@@ -86,7 +86,7 @@ class _HalfCache(KVCache):
         return super().update_and_fetch(keys.astype(mx.float16), values.astype(mx.float16))
 
 
-class _Session:
+class _AtDepth:
     def __init__(self, model: Any, checkpoint: Checkpoint, depth: int, half_cache: bool) -> None:
         self._model, self._depth, self._tokens = model, depth, RandomTokens(checkpoint)
         self.cache = [_HalfCache() if half_cache else KVCache() for _ in model.layers]
@@ -122,10 +122,10 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     kernels = MlxKernels(checkpoint.config)  # It also raises the wired limit, as mlx-lm does when it generates.
     model, arms = build_model(checkpoint, kernels), []
     for depth in workload.depths:
-        session = _Session(model, checkpoint, depth, workload.cache_type == "f16")
-        session.decode_ns(min(2, workload.n_gen))
-        samples = [session.decode_ns(workload.n_gen) for _ in range(workload.repetitions)]
-        prefills = [session.prefill_ns(workload.n_prompt) for _ in range(1 + workload.repetitions) if workload.n_prompt]
+        runner = _AtDepth(model, checkpoint, depth, workload.cache_type == "f16")
+        runner.decode_ns(min(2, workload.n_gen))
+        samples = [runner.decode_ns(workload.n_gen) for _ in range(workload.repetitions)]
+        prefills = [runner.prefill_ns(workload.n_prompt) for _ in range(1 + workload.repetitions) if workload.n_prompt]
         arm = Arm(
             engine="mlx-lm",
             mode="pipelined",
@@ -136,7 +136,7 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
             depth=depth,
             samples_ns=samples,
             label=f"mlx-lm {mlx_lm.__version__}",
-            cache_type=cache_type(session.cache[0].keys.dtype),
+            cache_type=cache_type(runner.cache[0].keys.dtype),
             n_prompt=workload.n_prompt,
             prefill_samples_ns=prefills[1:],  # After a warm-up.
             build=mlx_lm.__version__,
