@@ -52,7 +52,7 @@ def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment
     }
     if config.head_size * config.heads != config.width:
         metadata |= {f"{a}.attention.{name}_length": config.head_size for name in ("key", "value")}
-    shapes = dict(config.tensor_shapes()) | {"output.weight": (config.vocab_size, config.width)}
+    shapes = dict(config.tensor_shapes(with_output=True))
     for layer in range(config.layers):
         if a == "qwen2":
             shapes |= {f"blk.{layer}.attn_{n}.bias": shapes[f"blk.{layer}.attn_{n}.weight"][:1] for n in "qkv"}
@@ -124,6 +124,6 @@ def write_padded_smollm2(path):
 
     writer = writing.start(path, "SmolLM2-135M-Instruct, padded", config, gguf.LlamaFileType.ALL_F32)
     smollm2.add_vocabulary(writer)
-    shapes = [*config.tensor_shapes(), ("output.weight", (config.vocab_size, config.width))]
+    shapes = config.tensor_shapes(with_output=True)
     writing.finish(writer, [(name, "F32", shape) for name, shape in shapes], padded, "Padding")
     return path

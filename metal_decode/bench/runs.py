@@ -33,7 +33,6 @@ def _stamped(record: Record, verb: str, checkpoint: Checkpoint, options: Sequenc
 
 
 def bench(checkpoint: Checkpoint, workload: Workload) -> Record:
-    workload.require_fit(checkpoint)
     watch = host.Watch()
     watch.look()
     measured = ours.measure(checkpoint, workload)

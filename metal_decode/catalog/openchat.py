@@ -59,7 +59,7 @@ def write_shape(path: Path) -> None:
     writer = writing.start(path, "openchat-shape (random weights)", CONFIG, gguf.LlamaFileType.MOSTLY_Q4_K_S)
     writer.add_bool(SYNTHETIC_KEY, True)
     _add_placeholder_vocabulary(writer)
-    shapes = [*CONFIG.tensor_shapes(), ("output.weight", (CONFIG.vocab_size, CONFIG.width))]
+    shapes = CONFIG.tensor_shapes(with_output=True)
     plan = [(name, matrix_type(name) if len(shape) == 2 else "F32", shape) for name, shape in shapes]
     writing.finish(writer, plan, random_tensor, "Making openchat-shape")
 

@@ -27,9 +27,8 @@ ARCHITECTURES = {
 def expected_tensors(config: Config) -> Iterator[tuple[str, tuple[int, ...], bool]]:
     """The name and shape of every tensor that a model may hold, and whether it must."""
     architecture = ARCHITECTURES[config.architecture]
-    for name, shape in config.tensor_shapes():
-        yield name, shape, True
-    yield "output.weight", (config.vocab_size, config.width), False
+    for name, shape in config.tensor_shapes(with_output=True):
+        yield name, shape, name != "output.weight"
     heads = dict(zip(_BIASES, (config.heads, config.kv_heads, config.kv_heads), strict=True))
     for layer in range(config.layers):
         for name in architecture.required + architecture.optional:

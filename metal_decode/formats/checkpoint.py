@@ -44,8 +44,8 @@ class Config:
     def cache_bytes(self, positions: int, item_bytes: int) -> int:
         return 2 * self.layers * self.kv_heads * self.head_size * positions * item_bytes
 
-    def tensor_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """The name and shape of each tensor that every architecture has, the output matrix aside."""
+    def tensor_shapes(self, with_output: bool = False) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The name and shape of each tensor that every architecture has. A tied model has no output matrix."""
         q_width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
         yield "token_embd.weight", (self.vocab_size, self.width)
         for layer in range(self.layers):
@@ -62,6 +62,8 @@ class Config:
             ):
                 yield f"blk.{layer}.{name}.weight", shape
         yield "output_norm.weight", (self.width,)
+        if with_output:
+            yield "output.weight", (self.vocab_size, self.width)
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,7 @@ def random_tensor(name: str, kind: str, shape: tuple[int, ...], seed: int = 0) -
 
 def random_checkpoint(config: Config, type_of: Callable[[str], str], seed: int = 0) -> Checkpoint:
     """A whole model in memory. `type_of` gives each matrix's type from its name."""
-    shapes = [*config.tensor_shapes(), ("output.weight", (config.vocab_size, config.width))]
+    shapes = config.tensor_shapes(with_output=True)
     tensors = {
         name: random_tensor(name, type_of(name) if len(shape) == 2 else "F32", shape, seed) for name, shape in shapes
     }

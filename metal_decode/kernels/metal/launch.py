@@ -150,14 +150,11 @@ class Launcher:
         dtype: mx.Dtype = mx.float32,
     ) -> list[mx.array]:
         threads = _LANES * self._shape.simdgroups
+        threadgroups = _divide_up(simdgroups, self._shape.simdgroups)
         return self._kernels[name](
             inputs=inputs,
             template=[*template.items(), ("ROWS", self._shape.rows), ("SIMDGROUPS", self._shape.simdgroups)],
-            grid=(
-                _divide_up(simdgroups, self._shape.simdgroups) * threads,
-                inputs[0].shape[0],
-                1,
-            ),  # In threads.
+            grid=(threadgroups * threads, inputs[0].shape[0], 1),  # MLX counts it in threads.
             threadgroup=(threads, 1, 1),
             output_shapes=shapes,
             output_dtypes=[dtype] * len(shapes),
