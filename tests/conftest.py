@@ -120,3 +120,10 @@ def openchat_header(tmp_path_factory):
         file.write(data_file("openchat/header.gguf").read_bytes())
         file.truncate(4_140_385_376)
     return path
+
+
+@pytest.fixture
+def quick_probes(monkeypatch):
+    """The bandwidth probe and `doctor` read little, where their figures are not what is tested."""
+    monkeypatch.setattr("metal_decode.bench.host._READ_BYTES", 1 << 20)
+    monkeypatch.setattr("metal_decode.bench.doctor._STREAM_BYTES", 1)
