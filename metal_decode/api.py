@@ -5,13 +5,13 @@ import operator
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from metal_decode import catalog, decode, engine
+from metal_decode import catalog, decode, engine, files, machine
 from metal_decode.decode import Sampling
+from metal_decode.engine.memory import require_memory
 from metal_decode.errors import InputError, ModelError
 from metal_decode.generation import Generation, Memory
 from metal_decode.model import Cache
@@ -80,7 +80,7 @@ class LLM:
         stop: str | Sequence[str] = (),
     ) -> Generation:
         """Answer as the assistant. What these messages share with the last finished chat is not computed again."""
-        tokens, limit = self._ids(chat.encode(self._tokenizer, messages)), _limit(max_tokens)
+        tokens, limit = self._ids(chat.encode(self._tokenizer, messages, self.context_length)), _limit(max_tokens)
         # The generation owns the cache until it ends, so two that overlap never share one.
         memory, self._conversation = self._conversation or Memory(Cache(self._engine.kernels)), None
         return Generation(self._engine, tokens, limit, sampling, self._stream(stop, True), memory, self._keep)
@@ -92,11 +92,14 @@ class LLM:
         return TextStream(self._tokenizer, [stop] if isinstance(stop, str) else stop, starts_text)
 
     def _ids(self, prompt: str | Sequence[int]) -> list[int]:
+        machine.claim_mlx()
+        if isinstance(prompt, str):
+            self._tokenizer.require_room(prompt, self.context_length)
         if isinstance(prompt, bytes | bytearray):
             raise InputError("the prompt is bytes; decode it, or give a list of ids")
         tokens = self.tokenize(prompt) if isinstance(prompt, str) else [operator.index(token) for token in prompt]
         decode.require_prompt(self._engine.checkpoint.config, tokens)
-        engine.require_memory(self._engine.checkpoint, self._engine.kernels, len(tokens))
+        require_memory(self._engine.checkpoint, self._engine.kernels, len(tokens))
         return tokens
 
 
@@ -114,7 +117,7 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> LLM:
     """Load a path, a built-in name or owner/repo:QUANT. `tokenizer` is a llama2.c checkpoint's."""
-    checkpoint = catalog.open_checkpoint(model, Path(tokenizer).expanduser() if tokenizer else None)
+    checkpoint = catalog.open_checkpoint(model, files.expanded(tokenizer) if tokenizer else None)
     return LLM(engine.announced(engine.load(checkpoint, kernels, threads)))
 
 

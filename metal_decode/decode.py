@@ -1,5 +1,6 @@
 """Prefill, the two step loops, their timing, and sampling."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,9 @@ from metal_decode.formats.checkpoint import Config
 from metal_decode.kernels.base import Kernels
 from metal_decode.model import Cache, Model
 from metal_decode.results.record import Step
+
+_log = logging.getLogger(__name__)
+_EXTREME = 1e30  # Past this, and below its inverse, a sampler's float32 arithmetic would overflow or give 0.
 
 # Logits of shape (1, vocabulary) -> a token of shape (1,).
 Sampler = Callable[[mx.array], mx.array]
@@ -43,14 +47,18 @@ class Sampling:
 
 
 def make_sampler(sampling: Sampling, vocab_size: int) -> Sampler:
-    if sampling.temp == 0:
+    if sampling.temp == 0 and sampling != Sampling():
+        _log.warning("A temperature of 0 is greedy, so top-k, top-p, min-p and the seed have no effect. Raise it.")
+    if sampling.temp < 1 / _EXTREME:
         return greedy
     from mlx_lm import sample_utils  # Importing it takes seconds.
 
     if sampling.seed is not None:
         mx.random.seed(sampling.seed)
     top_k = sampling.top_k if sampling.top_k < vocab_size else 0
-    sample = sample_utils.make_sampler(sampling.temp, top_p=sampling.top_p, min_p=sampling.min_p, top_k=top_k)
+    sample = sample_utils.make_sampler(
+        min(sampling.temp, _EXTREME), top_p=max(sampling.top_p, 1 / _EXTREME), min_p=sampling.min_p, top_k=top_k
+    )
 
     def sampler(logits: mx.array) -> mx.array:
         with _compiled_only_on_gpu():
@@ -128,23 +136,30 @@ def finite(logits: mx.array) -> np.ndarray:
     return values
 
 
-def _passes(model: Model, cache: Cache, tokens: Sequence[int], every_position: bool) -> Iterator[mx.array]:
+def _checked(model: Model, logits: mx.array) -> np.ndarray:
+    mx.eval(logits)
+    for file in model.weights.files:
+        file.require_intact()
+    return finite(logits)
+
+
+def passes(model: Model, cache: Cache, tokens: Sequence[int], every_position: bool) -> Iterator[mx.array]:
     cache.reserve(cache.length + len(tokens))
     size = model.kernels.prefill_tokens
     for start in range(0, len(tokens), size):
         logits = model(mx.array(list(tokens[start : start + size]), mx.uint32), cache, every_position)
-        finite(logits)
+        _checked(model, logits)
         yield logits
 
 
 def prefill(model: Model, cache: Cache, tokens: Sequence[int]) -> mx.array:
     """Add tokens to the cache in batches, and return the logits after the last."""
-    return deque(_passes(model, cache, tokens, every_position=False), maxlen=1)[0]
+    return deque(passes(model, cache, tokens, every_position=False), maxlen=1)[0]
 
 
 def prefill_logits(model: Model, cache: Cache, tokens: Sequence[int]) -> np.ndarray:
     """The same, for the logits at every position."""
-    return np.concatenate([np.asarray(logits) for logits in _passes(model, cache, tokens, every_position=True)])
+    return np.concatenate([np.asarray(logits) for logits in passes(model, cache, tokens, every_position=True)])
 
 
 def sync_steps(
@@ -159,7 +174,7 @@ def sync_steps(
         timer.submitted()
         mx.eval(logits)
         timer.finished()
-        yield finite(logits)
+        yield _checked(model, logits)
 
 
 def pipelined_steps(
@@ -179,5 +194,5 @@ def pipelined_steps(
         timer.submitted()
         value = cast(int, current.item())
         timer.finished()
-        finite(its_logits)
+        _checked(model, its_logits)
         yield value

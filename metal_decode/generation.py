@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from metal_decode import decode
+from metal_decode import decode, machine
 from metal_decode.engine import Engine
 from metal_decode.model import Cache
 from metal_decode.text.stream import TextStream
@@ -35,6 +35,7 @@ class Details:
 
     chosen: list[int] = field(default_factory=list)  # Every token, the stop token included.
     first_logits: np.ndarray = field(default_factory=lambda: np.empty(0))
+    has_text: bool = True
     reused: int = 0  # Prompt tokens that were already in the cache.
     prefill_s: float = 0.0
     decode_s: float = 0.0
@@ -61,13 +62,14 @@ class Generation:
         self.tokens: list[int] = []
         self.text = ""
         self.stop: Stop | None = None
-        self._details = Details()
+        self._details = Details(has_text=stream is not None)
         self._pieces = self._text(self._ids(engine, max_tokens, sampling, memory), stream, memory, keep)
 
     def __iter__(self) -> "Generation":
         return self
 
     def __next__(self) -> str:
+        machine.claim_mlx()
         piece = next(self._pieces)
         self.text += piece
         return piece

@@ -1,29 +1,63 @@
-"""How many cores and how much memory this process may use."""
+"""How many cores and how much memory this process may use, and whether it may use MLX at all."""
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from metal_decode.errors import SetupError
 
-def _cgroup_numbers(name: str) -> list[int]:
-    """A container's limit. There is none where the file is missing or says "max"."""
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+_mlx_owner: int | None = None
+
+
+def _words(path: Path) -> list[str]:
     try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):
+        return path.read_text(errors="replace").split()
+    except OSError:
         return []
+
+
+def _limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in these files, for our cgroup and each one above it. "max" and -1 mean no limit."""
+    for line in _words(_MEMBERSHIP):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if controllers and controller not in controllers.split(","):
+            continue  # Version 1 has a tree for each controller, and version 2 one for all.
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):  # In a container, only the last of these exists.
+            for tree in {controllers, controllers and controller}:
+                words = [word for name in names for word in _words(_CGROUPS / tree / folder / name)]
+                if words and all(word.isdigit() and int(word) for word in words):
+                    yield list(map(int, words))
+
+
+def cpus() -> list[int]:
+    """The logical CPUs that this process may run on."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
 def cores() -> int:
     """Physical cores: a second thread on a core only competes for its memory bandwidth."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    if quota := _cgroup_numbers("cpu.max"):
-        limits.append(math.ceil(quota[0] / quota[1]))
-    return min(limits)
+    quotas = _limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    granted = (math.ceil(quota[0] / quota[-1]) for quota in quotas)
+    return min(psutil.cpu_count(logical=False) or len(cpus()), len(cpus()), *granted)
 
 
 def memory_bytes() -> int:
-    return min([psutil.virtual_memory().total, *_cgroup_numbers("memory.max")])
+    limits = _limits("memory", "memory.max", "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(limit[0] for limit in limits)])
+
+
+def claim_mlx() -> None:
+    """Call before computing. A fork copies none of MLX's threads or ours, so a child would wait for them for ever."""
+    global _mlx_owner
+    _mlx_owner = _mlx_owner or os.getpid()
+    if _mlx_owner != os.getpid():
+        raise SetupError(
+            "this process was forked from one that had used a model, and MLX does not survive that; "
+            'start processes with multiprocessing.get_context("spawn"), and load the model in each'
+        )

@@ -1,14 +1,18 @@
 """Parity on the user's own machine: against `reference`, against another engine's trace, and known answers."""
 
+import logging
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
+import mlx.core as mx
 import numpy as np
 from scipy.special import log_softmax
 
 from metal_decode import decode, engine, progress
 from metal_decode.catalog import cache, openchat
+from metal_decode.engine.memory import require_memory
 from metal_decode.errors import InputError, ModelError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import apple
@@ -16,8 +20,11 @@ from metal_decode.model import Cache
 from metal_decode.text.tokenizer import Tokenizer
 from metal_decode.text.trace import Trace
 
+_log = logging.getLogger(__name__)
+
 # In logits. The known answers come from llama.cpp's own rounding, so so close a second choice may be its first.
-NEAR_TIE = 0.25
+NEAR_TIE, _NEAR_RANK = 0.25, 4
+POSITIONS = 128  # By default; in one pass; and the fewest on which the kernels can fail.
 
 _TEXT = (
     "The lighthouse stood at the end of a long stone pier, and every evening the keeper climbed its one hundred "
@@ -71,45 +78,58 @@ def fixed_sequence(checkpoint: Checkpoint, positions: int) -> list[int]:
         return np.random.default_rng(0).integers(0, checkpoint.config.vocab_size, positions).tolist()
 
 
+def _kl(exact: np.ndarray, got: np.ndarray) -> float:
+    p, q = log_softmax(exact.astype(np.float64)), log_softmax(got.astype(np.float64))
+    return max(0.0, float(np.exp(p) @ (p - q)))
+
+
 def mean_kl(exact: np.ndarray, got: np.ndarray) -> float:
-    total = 0.0
-    for exact_row, row in zip(exact, got, strict=True):
-        p, q = log_softmax(exact_row.astype(np.float64)), log_softmax(row.astype(np.float64))
-        total += float(np.exp(p) @ (p - q))
-    return max(0.0, total / len(exact))
+    return statistics.fmean(_kl(*rows) for rows in zip(exact, got, strict=True))
 
 
-def _agreement(
-    expected: np.ndarray, got: np.ndarray, logits: np.ndarray, start: int
-) -> tuple[float, Divergence | None]:
-    wrong = np.flatnonzero(expected != got)
-    if not wrong.size:
-        return 1.0, None
-    at = wrong[0]
-    margin = abs(float(logits[at, expected[at]] - logits[at, got[at]]))
-    return 1 - wrong.size / len(got), Divergence(start + int(at), int(expected[at]), int(got[at]), margin)
+class _Tally:
+    """Agreement, a position at a time: keeping the logits would take positions x vocabulary."""
+
+    def __init__(self, name: str, start: int = 0) -> None:
+        self._name, self._start = name, start
+        self._positions = self._equal = 0
+        self._first: Divergence | None = None
+        self._kls: list[float] = []
+
+    def add(self, expected: int, got: int, logits: np.ndarray) -> None:
+        if expected != got and not self._first:
+            margin = abs(float(logits[expected] - logits[got]))
+            self._first = Divergence(self._start + self._positions, expected, got, margin)
+        self._positions += 1
+        self._equal += expected == got
+
+    def compare(self, exact: np.ndarray, got: np.ndarray) -> None:
+        self.add(int(exact.argmax()), int(got.argmax()), exact)
+        self._kls.append(_kl(exact, got))
+
+    @property
+    def mean_kl(self) -> float:
+        return statistics.fmean(self._kls)
+
+    def part(self, passed: bool) -> Part:
+        kl = self.mean_kl if self._kls else None
+        return Part(self._name, passed, self._positions, self._equal / self._positions, self._first, kl)
 
 
-def _stepped(loaded: engine.Engine, prompt: Sequence[int], tokens: Sequence[int]) -> np.ndarray:
-    """The logits after the prompt, and after each of the tokens as a single step."""
-    kv = Cache(loaded.kernels)
-    rows = [np.array(decode.prefill(loaded.model, kv, prompt))]
-    with progress.task("Running single steps", len(tokens)) as advance:
-        for logits in decode.sync_steps(loaded.model, kv, tokens):
-            rows.append(logits)
-            advance(1)
-    return np.concatenate(rows)
-
-
-def _followed(loaded: engine.Engine, name: str, prompt: Sequence[int], tokens: Sequence[int], allowed: float) -> Part:
-    """Feed another engine's tokens, and see whether each is our first choice, or within `allowed` of it."""
+def _followed(loaded: engine.Engine, name: str, prompt: Sequence[int], tokens: Sequence[int], near_ties: bool) -> Part:
+    """Feed another engine's tokens, and see whether each is our first choice, or with `near_ties` a close second."""
     config = loaded.checkpoint.config
     decode.require_prompt(config, [*prompt, *tokens[:-1]])
     decode.require_prompt(config, tokens[-1:])
-    logits, expected = _stepped(loaded, prompt, tokens[:-1]), np.array(tokens)
-    margins = logits.max(axis=1) - logits[np.arange(len(tokens)), expected]
-    agreement, divergence = _agreement(expected, logits.argmax(axis=1), logits, len(prompt) - 1)
-    return Part(name, bool(margins.max() <= allowed), len(tokens), agreement, divergence)
+    kv, tally, passed = Cache(loaded.kernels), _Tally(name, len(prompt) - 1), True
+    first = np.array(decode.prefill(loaded.model, kv, prompt))
+    with progress.task("Running single steps", len(tokens)) as advance:
+        for token, (row,) in zip(tokens, chain([first], decode.sync_steps(loaded.model, kv, tokens[:-1])), strict=True):
+            tally.add(token, best := int(row.argmax()), row)
+            close = row[best] - row[token] <= NEAR_TIE and (row >= row[token]).sum() <= _NEAR_RANK
+            passed &= token == best or (near_ties and bool(close))
+            advance(1)
+    return tally.part(passed)
 
 
 def _summary(loaded: engine.Engine, parts: list[Part], known: list[Part], kl_limit: float | None) -> Verification:
@@ -126,25 +146,43 @@ def _summary(loaded: engine.Engine, parts: list[Part], known: list[Part], kl_lim
     )
 
 
-def against_reference(loaded: engine.Engine, positions: int) -> Verification:
+def against_reference(loaded: engine.Engine, positions: int | None) -> Verification:
     checkpoint, limit = loaded.checkpoint, loaded.kernels.kl_limit
+    if positions is None:
+        positions = min(POSITIONS, checkpoint.config.context_length)
     if not 1 <= positions <= checkpoint.config.context_length:
         raise InputError(
             f"-n is {positions}; give a number from 1 to the context length, {checkpoint.config.context_length}"
         )
-    tokens, reference = fixed_sequence(checkpoint, positions), engine.load(checkpoint, "reference")
+    enough = max(positions, min(POSITIONS, checkpoint.config.context_length))
+    require_memory(checkpoint, loaded.kernels, 2 * enough)  # A cache for each path.
+    tokens, reference = fixed_sequence(checkpoint, enough), engine.load(checkpoint, "reference")
     with apple.exact_float32():
-        with progress.task("Running reference, then prefill", 2) as advance:
-            exact = decode.prefill_logits(reference.model, Cache(reference.kernels), tokens)
-            advance(1)
-            batched = decode.prefill_logits(loaded.model, Cache(loaded.kernels), tokens)
-        parts = []
-        for name, got in (("prefill", batched), ("single steps", _stepped(loaded, tokens[:1], tokens[1:]))):
-            kl = mean_kl(exact, got)
-            parts.append(Part(name, kl <= limit, positions, *_agreement(exact.argmax(1), got.argmax(1), exact, 0), kl))
+        parts = _both_paths(loaded, reference, tokens[:positions])
+        if positions < enough and not all(part.passed for part in parts):
+            _log.warning(
+                "The limit is on a mean, and %d positions are too few to fail on. Running %d.", positions, enough
+            )
+            parts = _both_paths(loaded, reference, tokens)
         answers = openchat.KNOWN_ANSWERS if _is_openchat(checkpoint) else ()
-        known = [_followed(loaded, f"known answer {n}", *answer, NEAR_TIE) for n, answer in enumerate(answers, 1)]
+        known = [_followed(loaded, f"known answer {n}", *answer, near_ties=True) for n, answer in enumerate(answers, 1)]
     return _summary(loaded, parts, known, limit)
+
+
+def _both_paths(loaded: engine.Engine, reference: engine.Engine, tokens: Sequence[int]) -> list[Part]:
+    exact_kv, batched_kv, stepped_kv = (Cache(each.kernels) for each in (reference, loaded, loaded))
+    batched, stepped = _Tally("prefill"), _Tally("single steps")
+    with progress.task("Running reference, prefill and single steps", len(tokens)) as advance:
+        for start in range(0, len(tokens), POSITIONS):
+            some = tokens[start : start + POSITIONS]
+            exact = decode.prefill_logits(reference.model, exact_kv, some)
+            for rows in zip(exact, decode.prefill_logits(loaded.model, batched_kv, some), strict=True):
+                batched.compare(*rows)
+            for row, (got,) in zip(exact, decode.sync_steps(loaded.model, stepped_kv, some), strict=True):
+                stepped.compare(row, got)
+                advance(1)
+            mx.clear_cache()  # Each pass's scores have a new size, and MLX would keep them all.
+    return [tally.part(tally.mean_kl <= loaded.kernels.kl_limit) for tally in (batched, stepped)]
 
 
 def _is_openchat(checkpoint: Checkpoint) -> bool:
@@ -170,7 +208,7 @@ def against_trace(loaded: engine.Engine, trace: Trace, prompt: Sequence[int] | N
     with apple.exact_float32():
         return _summary(
             loaded,
-            [_followed(loaded, f"trace, after a prompt of {len(prompt)}", prompt, tokens, allowed=0.0)],
+            [_followed(loaded, f"trace, after a prompt of {len(prompt)}", prompt, tokens, near_ties=False)],
             [],
             None,
         )

@@ -122,8 +122,11 @@ def openchat_header(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def quick_probes(monkeypatch):
-    """The bandwidth probe and `doctor` read little, where their figures are not what is tested."""
-    monkeypatch.setattr("metal_decode.bench.host._READ_BYTES", 1 << 20)
-    monkeypatch.setattr("metal_decode.bench.doctor._STREAM_BYTES", 1)
+@pytest.fixture(autouse=True)
+def _quick_probes(request, monkeypatch):
+    """Probes are brief, and the tests that run beside this one do not count as load."""
+    if not request.node.get_closest_marker("real_probes"):
+        monkeypatch.setattr("metal_decode.bench.host._READ_BYTES", 1 << 20)
+        monkeypatch.setattr("metal_decode.bench.doctor._STREAM_BYTES", 1)
+        monkeypatch.setattr("metal_decode.bench.chains.SHORTEST_S", 0.0)
+        monkeypatch.setattr("metal_decode.bench.watch.Watch._busy_cores", lambda self: 0.0)

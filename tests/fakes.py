@@ -22,21 +22,25 @@ if len((here / "calls").read_text().splitlines()) == {fails_on}:
         time.sleep(120)
     print("[")
     sys.exit("main: error: failed to load model")
+{also}
 row |= dict(n_gen=int(given["-n"]), n_threads=int(given["-t"]), flash_attn=given.get("-fa") == "1")
+row |= dict(model_filename=given["-m"])
 row |= dict(samples_ns=[10**9 + os.getpid() + i for i in range(int(given["-r"]))])
 print(json.dumps([row | dict(n_depth=int(depth)) for depth in given.get("-d", "0").split(",")], indent=2))
 """
 
 
-def fake_llama_bench(folder, model, commit="b25346221", gpu=False, fails_on=0, hangs=False):
+def fake_llama_bench(folder, model, commit="b25346221", gpu=False, fails_on=0, hangs=False, also=""):
     facts = model_facts(catalog.describe(model))
-    row = {"build_commit": commit, "model_filename": str(model), "model_size": facts.tensor_bytes}
+    row = {"build_commit": commit, "model_size": facts.tensor_bytes}
     row |= {"model_n_params": facts.parameters, "n_prompt": 0, "n_gpu_layers": 99}
     row |= {"backends": "Metal,BLAS", "gpu_info": "Apple M1 Max"} if gpu else {"backends": "CPU", "gpu_info": ""}
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "llama-bench"
     path.write_text(
-        _SCRIPT.format(python=sys.executable, row=json.dumps(row), commit=commit, fails_on=fails_on, hangs=hangs)
+        _SCRIPT.format(
+            python=sys.executable, row=json.dumps(row), commit=commit, fails_on=fails_on, hangs=hangs, also=also
+        )
     )
     path.chmod(0o755)
     return path

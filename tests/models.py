@@ -31,6 +31,7 @@ TINY = Config(
     rope_base=10000.0,
 )
 BLOCKY = replace(TINY, width=256, ffn_width=512, head_size=64)  # Wide enough for K-quants.
+_BRANCH_ENDS = {"attn_output": (64, 64), "ffn_down": (64, 96)}
 
 
 def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment=None, **writer_options):
@@ -127,3 +128,17 @@ def write_padded_smollm2(path):
     shapes = config.tensor_shapes(with_output=True)
     writing.finish(writer, [(name, "F32", shape) for name, shape in shapes], padded, "Padding")
     return path
+
+
+def write_scripted(path, says, extra=(), keys=None):
+    """A model that speaks these tokens after any prompt. `extra` are further control tokens."""
+    tokens = [*TOKENS, *extra]
+    config = replace(TINY, layers=1, vocab_size=len(tokens))
+    embed, head = np.zeros((2, len(tokens), 64))
+    embed[:, 0] = 1
+    for step, text in enumerate(says):
+        embed[tokens.index(text)], head[tokens.index(text), step] = np.eye(64)[step + 1], 2
+    tensors = {"token_embd.weight": embed, "output.weight": head + 1e-6}
+    tensors |= {f"blk.0.{name}.weight": scaled(name, shape, 1e-4) for name, shape in _BRANCH_ENDS.items()}
+    words = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": TYPES + [3] * len(extra)}
+    return write_gguf(path, config, keys=words | (keys or {}), tensors=tensors)

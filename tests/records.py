@@ -1,5 +1,8 @@
 """Made-up arms and records, for tests of what is derived from them."""
 
+import json
+
+from metal_decode.results import storage
 from metal_decode.results.assess import assess
 from metal_decode.results.record import Arm, Check, Host, ModelFacts
 
@@ -28,3 +31,26 @@ def arm(ms_per_token, engine="metal-decode", **changes):
 
 def record(*arms, model=OPENCHAT):
     return assess(model, HOST, arms)
+
+
+def saved(folder, value, name="result.json"):
+    path = folder / name
+    if isinstance(value, list | dict):
+        path.write_text(json.dumps(value, indent=2))
+    else:
+        storage.save(value, path)
+    return path
+
+
+def row(**changes):
+    """A made-up test in llama-bench's JSON, with the pin's keys and defaults: 32 tokens at 20 ms."""
+    fields = {"build_commit": "b25346221", "build_number": 5761, "cpu_info": "test chip", "gpu_info": ""}
+    fields |= {"backends": "CPU", "model_filename": "models/m.gguf", "model_type": "llama 7B Q4_K - Small"}
+    fields |= {"model_size": 1000, "model_n_params": 2000, "n_batch": 2048, "n_ubatch": 512, "n_threads": 2}
+    fields |= {"cpu_mask": "0x0", "cpu_strict": False, "poll": 50, "type_k": "f16", "type_v": "f16"}
+    fields |= {"n_gpu_layers": 99, "split_mode": "layer", "main_gpu": 0, "no_kv_offload": False, "flash_attn": False}
+    fields |= {"tensor_split": "0.00", "tensor_buft_overrides": "none", "defrag_thold": -1.0, "use_mmap": True}
+    fields |= {"embeddings": False, "no_op_offload": 0, "n_prompt": 0, "n_gen": 32, "n_depth": 0}
+    fields |= {"test_time": "2025-06-26T00:00:00Z", "avg_ns": 640_000_000, "stddev_ns": 2**64 - 1, "avg_ts": 50.0}
+    fields |= {"stddev_ts": 0.25, "samples_ns": [636_800_000, 640_000_000, 643_200_000], "samples_ts": [50.0] * 3}
+    return {key: value for key, value in (fields | changes).items() if value is not None}

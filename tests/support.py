@@ -1,5 +1,6 @@
 """Small helpers that tests share."""
 
+import ctypes
 import json
 import os
 import shutil
@@ -77,8 +78,30 @@ def validate(record):
     jsonschema.validate(record, json.loads((ROOT / "metal_decode/results/record.schema.json").read_text()))
 
 
+def _as_a_user():
+    """Heed Ctrl-C even if the tests run in the background, and permissions even if they run as root."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.platform == "linux" and os.geteuid() == 0:
+        drop_from_bounding_set, overrides = 24, (1, 2)
+        for capability in overrides:
+            ctypes.CDLL(None).prctl(drop_from_bounding_set, capability, 0, 0, 0)
+
+
 def start(*arguments, **options):
-    """A command in a process of its own. It heeds Ctrl-C even if the tests run in the background."""
+    """A command in a process of its own."""
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     command = [sys.executable, "-m", "metal_decode", *map(str, arguments)]
-    return subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options)
+    return subprocess.Popen(command, preexec_fn=_as_a_user, **options)
+
+
+def finish(*arguments, **options):
+    """Its status, stdout and stderr, which never holds a traceback."""
+    with start(*arguments, text=True, **options) as process:
+        output, errors = process.communicate(timeout=300)
+    assert "Traceback" not in (errors or "")
+    return process.returncode, output, errors
+
+
+def python(script, *arguments):
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)

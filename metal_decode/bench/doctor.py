@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode import catalog, machine, progress
-from metal_decode.bench import host
+from metal_decode.bench import chains, host
 from metal_decode.bench.peers import llama_bench
 from metal_decode.catalog.openchat import CONFIG
 from metal_decode.engine import selfcheck
@@ -116,15 +116,19 @@ def _examine_set(factory: selfcheck.Factory, types: tuple[str, ...]) -> SetRepor
     return report
 
 
-def _operation(kernels: Kernels, name: str, x: mx.array, norm: mx.array) -> Callable[[Matrices], mx.array]:
-    def attention(matrices: Matrices) -> mx.array:
+def _operation(kernels: Kernels, name: str, x: mx.array, norm: mx.array) -> Callable[[Matrices, mx.array], mx.array]:
+    """A function of the matrices, and of an input that the same operation may have given."""
+    at = kernels.positions(0, 1, 1)
+
+    def attention(matrices: Matrices, last: mx.array) -> mx.array:
         cache = mx.zeros((2, CONFIG.kv_heads, 1, CONFIG.head_size), kernels.cache_dtype)
-        return kernels.attention(x, AttentionWeights(norm, matrices), cache, kernels.positions(0, 1, 1))[0]
+        return kernels.attention(last.astype(mx.float32), AttentionWeights(norm, matrices), cache, at)[0]
 
     if name == "project_add":
-        residual = x[:, : CONFIG.width]
-        return lambda matrices: kernels.project_add(x, matrices, residual)
-    return attention if name == "attention" else partial(getattr(kernels, name), x, norm)
+        return lambda matrices, last: kernels.project_add(x, matrices, last[:, :_WIDTH])
+    if name == "attention":
+        return attention
+    return lambda matrices, last: getattr(kernels, name)(last[:, : x.size], norm, matrices)
 
 
 def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int], ...]) -> Speed:
@@ -136,14 +140,14 @@ def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int]
     x = mx.array(np.random.default_rng(0).standard_normal((1, shapes[0][1]), np.float32))
     norm, reference = mx.array(np.ones(x.size, np.float32)), ReferenceKernels(CONFIG)
     with mx.stream(reference.stream):
-        expected = np.array(_operation(reference, name, x, norm)(reference.load(*tensors)))
+        expected = np.array(_operation(reference, name, x, norm)(reference.load(*tensors), x))
     run, size = _operation(kernels, name, x, norm), sum(tensor.data.size for tensor in tensors)
     copies = [
         kernels.load(*(replace(t, data=t.data.copy()) for t in tensors)) for _ in range(-(-_STREAM_BYTES // size))
     ]
     title = f"{name} {kind} {sum(rows for rows, _ in shapes)} x {x.size}"
-    check = measure(title, np.array(run(copies[0]).astype(mx.float32)), expected, kernels.tolerance)
+    check = measure(title, np.array(run(copies[0], x).astype(mx.float32)), expected, kernels.tolerance)
     if not check.passed:
         return Speed(check, None)
-    seconds = host.fastest_s(lambda: mx.eval([run(copy) for copy in copies]), 5)
+    seconds = chains.chain_s([partial(run, copy) for copy in copies], x)
     return Speed(check, size * len(copies) / seconds / 1e9)

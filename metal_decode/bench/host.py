@@ -1,31 +1,28 @@
-"""The machine: what it is, how fast it reads memory, and whether it was quiet."""
+"""The machine: what it is, how fast it reads memory, and how much of it we used."""
 
 import json
+import logging
+import math
 import platform
 import re
 import resource
-import time
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-import psutil
 
 from metal_decode import machine
-from metal_decode.bench import macos
+from metal_decode.bench import chains, macos
 from metal_decode.catalog.openchat import CONFIG
-from metal_decode.errors import SetupError
+from metal_decode.errors import SetupError, first_line
 from metal_decode.kernels import apple
 from metal_decode.kernels.cpu import CpuKernels
-from metal_decode.results.record import Host, Notice
+from metal_decode.results.record import Host
 
-_READ_BYTES, _READS = 1 << 30, 8  # Far past any last-level cache.
-_BUSY_CORES = 0.5
-_SWAP_BYTES = 64 << 20
+_log = logging.getLogger(__name__)
+_READ_BYTES = 1 << 30  # Far past any last-level cache.
 _VECTOR_FLAGS = ("avx", "avx2", "fma", "f16c", "avx512f")
 
 
@@ -44,8 +41,7 @@ def vector_instructions() -> list[str]:
 
 
 def reset_peak_memory() -> None:
-    """Forget what making or converting the model took. Only Linux can do so for the process as a whole."""
-    mx.reset_peak_memory()
+    """Forget the resident peak of the probe, and of making the model. Only Linux can."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
@@ -62,29 +58,27 @@ def peak_memory_bytes(device: str) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts it in bytes.
 
 
-def fastest_s(run: Callable[[], object], times: int) -> float:
-    durations = []
-    for _ in range(times):
-        start = time.perf_counter()
-        run()
-        durations.append(time.perf_counter() - start)
-    return min(durations)
-
-
-def read_gb_per_s(device: str, threads: int) -> float | None:
-    """The best of several plain sums over a large buffer, on the device and threads that decode."""
+def read_gb_per_s(device: str, threads: int) -> float:
+    """Reading a large buffer again and again, on the device and threads that decode."""
     size = min(_READ_BYTES, machine.memory_bytes() // 8)
-    read: Callable[[], object]
     if device == "gpu":
-        values = mx.ones((size // 4,))
-        mx.eval(values)
-        read = lambda: mx.eval(values.sum())  # noqa: E731
-    else:
-        try:
-            read = partial(CpuKernels(CONFIG, threads).read, np.ones(size, np.uint8))
-        except SetupError:
-            return None  # MLX's own CPU sum is too slow to say anything about memory.
-    return size / fastest_s(read, _READS) / 1e9
+        side = math.isqrt(size // 4) // 128 * 128
+        matrix, vector = mx.full((side, side), 1 / side), mx.ones((1, side))
+        mx.eval(matrix, vector)
+        return matrix.nbytes / chains.chain_s([lambda x: x @ matrix.T], vector) / 1e9
+    # MLX's own CPU operations are too slow to say anything about memory.
+    kernels, data = CpuKernels(CONFIG, threads), np.ones(size, np.uint8)
+    return size / chains.seconds_each(lambda count: lambda: [kernels.read(data) for _ in range(count)]) / 1e9
+
+
+def _probed(device: str, threads: int) -> float | None:
+    try:
+        return read_gb_per_s(device, threads)
+    except (SetupError, MemoryError, RuntimeError) as error:
+        _log.warning("The read bandwidth could not be measured: %s.", first_line(error))
+        return None
+    finally:
+        mx.clear_cache()
 
 
 def _commit() -> str | None:
@@ -99,51 +93,18 @@ def _commit() -> str | None:
 
 
 def describe(device: str, threads: int) -> Host:
+    """Call it before loading a model: the probe takes a gigabyte."""
+    machine.claim_mlx()
     chip = apple.chip() if apple.has_gpu() else _proc("cpuinfo", "model name") or platform.machine()
     release = f"macOS {version}" if (version := platform.mac_ver()[0]) else platform.system()
     versions = {name: metadata.version(name) for name in ("metal-decode", "mlx", "mlx-lm", "gguf", "numpy")}
-    bandwidth = read_gb_per_s(device, threads)
-    mx.clear_cache()
     return Host(
         chip=chip,
         system=f"{release} {platform.machine()}",
         cores=machine.cores(),
         memory_bytes=machine.memory_bytes(),
-        read_gb_per_s=bandwidth,
+        read_gb_per_s=_probed(device, threads),
         peak_gb_per_s=macos.peak_gb_per_s(chip, machine.cores()),
         versions=versions | {"python": platform.python_version()},
         commit=_commit(),
     )
-
-
-def _swapped_bytes() -> int:
-    swap = psutil.swap_memory()
-    return swap.sin + swap.sout if psutil.LINUX else swap.used  # On macOS, sin counts plain file reads too.
-
-
-class Watch:
-    """Looks at the machine between measurements, while nothing of ours runs."""
-
-    def __init__(self) -> None:
-        self._swapped_bytes = _swapped_bytes()
-        self._seen: dict[str, Notice] = {}
-
-    @property
-    def notices(self) -> list[Notice]:
-        return list(self._seen.values())
-
-    def look(self) -> None:
-        self._seen |= {notice.code: notice for notice in self._conditions()}
-
-    def _conditions(self) -> Iterator[Notice]:
-        busy_cores = sum(psutil.cpu_percent(interval=0.3, percpu=True)) / 100
-        # A desktop with many cores is never quite idle.
-        if busy_cores > max(_BUSY_CORES, 0.12 * machine.cores()):
-            yield Notice(
-                "loaded_host",
-                f"Other programs kept {busy_cores:.1f} cores busy, which can skew any verdict. Close them.",
-            )
-        if (swapped := _swapped_bytes() - self._swapped_bytes) > _SWAP_BYTES:
-            yield Notice("swapping", f"The system swapped {swapped / 1e6:.0f} MB. Free some memory, and run again.")
-        if apple.has_gpu():
-            yield from macos.power_notices()

@@ -36,8 +36,7 @@ def cache_type(dtype: mx.Dtype) -> str:
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     workload.require_fit(checkpoint)
     host.reset_peak_memory()
-    loaded = engine.load(checkpoint, workload.kernels, workload.threads)
-    engine.require_memory(checkpoint, loaded.kernels, workload.positions(max(workload.depths)))
+    loaded = engine.load(checkpoint, workload.kernels, workload.threads, workload.most_positions)
     with progress.task("Checking the kernels against reference", 1):
         checks = loaded.checked()
     mx.clear_cache()
@@ -53,6 +52,7 @@ class _AtDepth:
         self._engine, self._workload, self._depth = loaded, workload, depth
         self._model, self._kernels = loaded.model, loaded.kernels
         self._tokens = RandomTokens(loaded.checkpoint)
+        mx.reset_peak_memory()  # Forget the trial, the checks and other depths.
         self._cache = Cache(loaded.kernels)
         self._cache.reserve(workload.positions(depth))
 

@@ -3,8 +3,8 @@
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,10 +25,22 @@ class Finished:
 
 
 def run(command: Sequence[str], timeout_s: float, name: str | None = None, stdin: str = "") -> Finished:
-    name = name or Path(command[0]).name
+    with _group() as group:
+        return _run_in(group, command, timeout_s, name or Path(command[0]).name, stdin)
+
+
+@contextmanager
+def _group() -> Iterator[int]:
+    """A process group that ends when we do, even by SIGKILL: its leader waits for our end of a pipe to close."""
+    quiet = subprocess.DEVNULL
+    script = ["/bin/sh", "-c", "read line; kill -s KILL 0"]
+    with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0) as leader:
+        yield leader.pid
+
+
+def _run_in(group: int, command: Sequence[str], timeout_s: float, name: str, stdin: str) -> Finished:
     pipe = subprocess.PIPE
     try:
-        # Its own process group, so that whatever it starts can be ended with it.
         child = subprocess.Popen(
             command,
             stdin=pipe,
@@ -36,7 +48,7 @@ def run(command: Sequence[str], timeout_s: float, name: str | None = None, stdin
             stderr=pipe,
             encoding="utf-8",
             errors="replace",
-            start_new_session=True,
+            process_group=group,
         )
     except OSError as error:
         raise SetupError(f"cannot run {command[0]}: {error.strerror}; build it again") from None
@@ -47,6 +59,6 @@ def run(command: Sequence[str], timeout_s: float, name: str | None = None, stdin
             raise SetupError(f"{name} did not finish in {timeout_s:g} s; if it is only slow, raise --timeout") from None
         finally:
             with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
-                os.killpg(child.pid, signal.SIGKILL)
+                os.killpg(group, signal.SIGKILL)
             child.wait()
     return Finished(child.returncode, stdout, stderr)

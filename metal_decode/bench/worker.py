@@ -1,6 +1,7 @@
 """Measures one Python engine in a fresh process: a Job on stdin, a Reply on the last line of stdout."""
 
 import importlib
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from metal_decode.bench.workload import Measurement, Workload
 @dataclass(frozen=True)
 class Job:
     module: str  # It has a `measure(checkpoint, workload) -> Measurement`.
-    path: str
+    path: bytes  # A path need not be UTF-8.
     workload: Workload
 
 
@@ -40,10 +41,10 @@ def run(name: str, job: Job, timeout_s: float) -> Measurement:
 def _main() -> None:
     job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
     try:
-        checkpoint = catalog.open_checkpoint(Path(job.path))
+        checkpoint = catalog.open_checkpoint(Path(os.fsdecode(job.path)))
         reply = Reply(importlib.import_module(job.module).measure(checkpoint, job.workload))
     except errors.Error as error:
-        reply = Reply(error_type=type(error).__name__, error=str(error))
+        reply = Reply(error_type=type(error).__name__, error=str(error).encode(errors="replace").decode())
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(reply) + b"\n")
 
 

@@ -35,8 +35,12 @@ class Workload:
     def positions(self, depth: int) -> int:
         return depth + max(self.n_prompt, self.n_gen + PIPELINE_DEPTH * ("pipelined" in self.modes))
 
+    @property
+    def most_positions(self) -> int:
+        return self.positions(max(self.depths))
+
     def require_fit(self, checkpoint: Checkpoint) -> None:
-        needed, context = self.positions(max(self.depths)), checkpoint.config.context_length
+        needed, context = self.most_positions, checkpoint.config.context_length
         if needed > context:
             raise InputError(
                 f"this run needs {needed} positions at depth {max(self.depths)}, and the model's context "

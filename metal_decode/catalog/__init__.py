@@ -9,7 +9,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from metal_decode import formats
+from metal_decode import files, formats
 from metal_decode.catalog import cache, openchat
 from metal_decode.errors import ModelError
 from metal_decode.formats.checkpoint import Checkpoint
@@ -65,8 +65,8 @@ def resolve(spec: Spec) -> Path:
         raise ModelError(f"no model was named, and the openchat file is not on disk; give a path, or {_NAMES}")
     if name in BUILT_IN and not isinstance(spec, os.PathLike):
         return BUILT_IN[name]()
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown ~user)
-    if name and os.path.lexists(path):
+    path = files.expanded(name)
+    if name and _exists(path):
         return path
     if match := _HUB_NAME.fullmatch(name):
         from metal_decode.catalog import hub
@@ -75,10 +75,22 @@ def resolve(spec: Spec) -> Path:
     raise ModelError(f"there is no file {name!r}; give a path, owner/repo:QUANT, or {_NAMES}")
 
 
+def _exists(path: Path) -> bool:
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    except OSError as error:
+        raise ModelError(f"cannot read {str(path)[:300]}: {error.strerror}; check the path") from None
+    return True
+
+
 def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
     """The model's header, whether or not its tensors can be read."""
-    checkpoint = formats.read_checkpoint(resolve(spec), tokenizer)
-    return replace(checkpoint, name=spec) if isinstance(spec, str) and spec in BUILT_IN else checkpoint
+    checkpoint, name = formats.read_checkpoint(resolve(spec), tokenizer), _spelled(spec) or "openchat"
+    if name in BUILT_IN and not isinstance(spec, os.PathLike):
+        return replace(checkpoint, name=name if spec else checkpoint.name, known_as=name)
+    return replace(checkpoint, known_as=name) if _HUB_NAME.fullmatch(name) and not _exists(Path(name)) else checkpoint
 
 
 def open_checkpoint(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 def directory() -> Path:
     chosen = os.environ.get("METAL_DECODE_CACHE")
-    path = Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("metal-decode")
+    path = files.expanded(chosen) if chosen else platformdirs.user_cache_path("metal-decode")
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -85,9 +85,15 @@ def made(name: str, size_bytes: int, write: Callable[[Path], None]) -> Path:
     """The cached file `name`. It is written first unless it is there, with the digest that it was made with."""
     path = directory() / name
     seal = path.with_name(f".{name}.json")
-    with lock(path):
+
+    def is_whole() -> bool:
         expected = read_note(seal).get("sha256")
-        if path.is_file() and expected and sha256(path) == expected:
+        return bool(expected) and path.is_file() and sha256(path) == expected
+
+    if is_whole():  # Before the lock, which a read-only cache cannot give.
+        return path
+    with lock(path):
+        if is_whole():
             return path
         if path.exists():
             _log.warning("%s is damaged or unfinished, so it is being made again", path)

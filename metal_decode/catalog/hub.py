@@ -1,5 +1,6 @@
 """Files of a Hugging Face repository: those already on disk, else downloaded into its shared cache."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,24 +13,37 @@ from metal_decode.catalog.cache import require_space
 from metal_decode.errors import Error, ModelError, SetupError, first_line
 from metal_decode.formats.gguf import SHARD_SUFFIX
 
+_log = logging.getLogger(__name__)
 _LM_STUDIO_FOLDERS = (".lmstudio/models", ".cache/lm-studio/models")
 _QUANT = re.compile(r"(?:^|[-._/])((?:[IT]?Q\d|B?F16|F32|MXFP4)[A-Z0-9_]*)$", re.IGNORECASE)
+# Files that lie beside a model: vision projectors, and drafters for speculation.
+_COMPANION = re.compile(r"(?i:mmproj|(?:^|(?<=/))(?:mtp|draft)(?=[-_./]))|(?:mtp|eagle3|dflash|dspark|draft)(?=-)")
 
 
 def _stem(name: str) -> str:
     return SHARD_SUFFIX.sub("", name).removesuffix(".gguf")
 
 
-def _models(names: Iterable[str]) -> list[str]:
-    return sorted(name for name in names if name.endswith(".gguf") and "mmproj" not in name.lower())
+def _models(names: Iterable[str], repository: str, quant: str) -> list[str]:
+    """A companion counts as a model only where the tag names it, or the repository is one of such files."""
+
+    def wanted(name: str) -> bool:
+        if not (match := _COMPANION.search(name)):
+            return True
+        word, title = match[0].lower(), repository.partition("/")[2].lower()
+        return word in quant.lower() or (word in title if match.start() else title.startswith(word))
+
+    return sorted(name for name in names if name.endswith(".gguf") and wanted(name))
 
 
-def _matching(names: Iterable[str], quant: str) -> list[str]:
+def _matching(names: Iterable[str], repository: str, quant: str) -> list[str]:
     """The files of one model whose name ends in `quant`: a single file, or shards."""
     ending = re.compile(rf"(?:^|[-._/]){re.escape(_stem(quant))}$", re.IGNORECASE)
-    found = [name for name in _models(names) if ending.search(_stem(name))]
+    found = [name for name in _models(names, repository, quant) if ending.search(_stem(name))]
     # The shortest name is the plain one: model-Q4_K_M before model-UD-Q4_K_M. A whole file comes before shards.
     best = min(found, key=len, default="")
+    if others := sorted({_stem(name) for name in found} - {_stem(best)}):
+        _log.warning("%s matches %s too. Taking %s; give a whole name as the tag for another.", quant, others[0], best)
     return [name for name in found if _stem(name) == _stem(best) and len(name) == len(best)]
 
 
@@ -45,7 +59,7 @@ def find(repository: str, quant: str) -> Path | None:
     folders += sorted(snapshots.glob("*"), key=lambda folder: folder.stat().st_mtime, reverse=True)
     for folder in folders:
         present = (str(path.relative_to(folder)) for path in folder.rglob("*.gguf") if path.is_file())
-        if _is_complete(names := _matching(present, quant)):
+        if _is_complete(names := _matching(present, repository, quant)):
             return folder / names[0]
     return None
 
@@ -57,9 +71,11 @@ def fetch(repository: str, quant: str) -> Path:
     with _explained(repository, f"{repository}:{quant}"):
         tree = huggingface_hub.HfApi().list_repo_tree(repository, recursive=True)
         sizes = {entry.path: getattr(entry, "size", 0) for entry in tree}
-    names = _matching(sizes, quant)
+    names = _matching(sizes, repository, quant)
     if not names:
-        offered = sorted({match[1] for name in _models(sizes) if (match := _QUANT.search(_stem(name)))})
+        offered = sorted(
+            {match[1] for name in _models(sizes, repository, quant) if (match := _QUANT.search(_stem(name)))}
+        )
         remedy = f"choose one of {', '.join(offered)}" if offered else "name a repository of GGUF files"
         raise ModelError(f"{repository} has no GGUF file of the quantization {quant}; {remedy}")
     needed = sum(sizes[name] for name in names if not _cached(repository, name))

@@ -1,13 +1,11 @@
 """The command line: parse, call, print. Commands import what they need when they run, so that help is instant."""
 
-import os
 import signal
-import sys
 from typing import Any, NoReturn
 
 import click
 
-from metal_decode.cli import benchmarks, diagnostics, generating
+from metal_decode.cli import benchmarks, diagnostics, generating, streams
 from metal_decode.errors import Error, first_line
 
 
@@ -15,27 +13,34 @@ def _interrupt(number: int, frame: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
+def _fail(message: str, status: int = 1) -> NoReturn:
+    from metal_decode.cli import console
+
+    console.say(message)
+    raise SystemExit(status)
+
+
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        try:
+            return super().main(*args, **options)
+        except OSError as error:  # What the library did not foresee, and help that cannot be printed.
+            streams.give_up_on_stdout()
+            where = f"{str(error.filename)[:300]}: " if error.filename else ""
+            _fail(f"error: {where}{error.strerror or first_line(error)}; check the path, its permissions and the disk")
+
     def invoke(self, context: click.Context) -> Any:
         from metal_decode.cli import console
 
         try:
             with console.reporting():
-                result = super().invoke(context)
-                sys.stdout.flush()
-                return result
+                return super().invoke(context)
         except Error as error:
-            console.say(f"error: {error}")
-            context.exit(1)
+            _fail(f"error: {error}")
         except MemoryError as error:
-            console.say(f"error: out of memory ({first_line(error)}); use a smaller model, or fewer positions")
-            context.exit(1)
+            _fail(f"error: out of memory ({first_line(error)}); use a smaller model, or fewer positions")
         except KeyboardInterrupt:
-            console.say("Interrupted.")
-            context.exit(130)
-        except BrokenPipeError:  # The reader has what it wanted. Python's last flush must not complain either.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            context.exit(0)
+            _fail("Interrupted.", 130)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

@@ -3,23 +3,22 @@
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from metal_decode.cli import options
-from metal_decode.errors import CheckError
+from metal_decode.errors import CheckError, SetupError
 
 if TYPE_CHECKING:
     from metal_decode.results.record import Record
 
-_REPORT_STARTS = (b"## ", b"<!doctype html>", b"model,synthetic,")
 
-
-def _depths(context: click.Context, parameter: click.Parameter, value: str) -> tuple[int, ...]:
+def _depths(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
     try:
-        return tuple(dict.fromkeys(int(word) for word in re.split(r"[,\s]+", value.strip(", "))))
+        return tuple(dict.fromkeys(int(word) for word in re.split(r"[,\s]+", ",".join(values).strip(", "))))
     except ValueError:
         raise click.BadParameter("give whole numbers, as in 0,512,2048") from None
 
@@ -33,9 +32,10 @@ _workload = options.together(
         "-d",
         "--depth",
         "depths",
-        default="0",
+        default=["0"],
+        multiple=True,
         callback=_depths,
-        help="Tokens already in the cache, as in 0,512.",
+        help="Tokens already in the cache, as in 0,512. Repeatable.",
     ),
     click.option("--mode", "modes", type=click.Choice(["sync", "pipelined"]), multiple=True, help="Repeatable."),
     options.engine,
@@ -52,14 +52,14 @@ def _show(record: "Record", as_json: bool) -> None:
     from metal_decode.results.render.content import content
 
     if as_json:
-        click.echo(storage.to_json(record), nl=False)
+        console.stdout.write(storage.to_json(record))
     else:
         console.show_content(content(record))
     for warning in record.warnings:
-        console.say(f"warning: {warning.message}")
+        console.warn(warning.message)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @_workload
 def bench(model: str | None, modes: Any, output: Path | None, force: bool, as_json: bool, **asked: Any) -> None:
     """Time decoding, after checking the kernels. Both modes run by default."""
@@ -73,13 +73,13 @@ def bench(model: str | None, modes: Any, output: Path | None, force: bool, as_js
     options.require_free(output, force)
     record = runs.bench(catalog.open_checkpoint(model, tokenizer), workload)
     try:
+        _show(record, as_json)
+    finally:
         if output:
             storage.save(record, output)
-    finally:
-        _show(record, as_json)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @_workload
 @click.option(
     "--peer",
@@ -95,7 +95,7 @@ def bench(model: str | None, modes: Any, output: Path | None, force: bool, as_js
 @click.option("--flash-attention", is_flag=True, help="Add a llama-bench arm with flash attention.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, 1e6, min_open=True),
+    type=options.Between(0, 1e6, min_open=True),
     default=3600.0,
     help="Seconds for one engine's round.",
 )
@@ -106,35 +106,53 @@ def compare(model: str | None, modes: Any, output: Path | None, force: bool, as_
     from metal_decode.bench.peers import PEERS
     from metal_decode.bench.peers.contender import PeerOptions
     from metal_decode.bench.workload import MODES, Workload
-    from metal_decode.catalog import cache
-    from metal_decode.cli import console
-    from metal_decode.results import storage
 
     peers, rounds = list(dict.fromkeys(asked.pop("peers"))), asked.pop("rounds")
     chosen = {name: asked.pop(name) for name in ("llama_bench", "require_pin", "flash_attention")}
+    if "llama-bench" not in peers:
+        options.warn_if_given(list(chosen), "without --peer llama-bench")
     peer_options = PeerOptions(timeout_s=asked.pop("timeout"), **chosen)
     tokenizer = asked.pop("tokenizer")
     needed = {*modes, *(PEERS[peer].mode for peer in peers)}
     workload = Workload(modes=tuple(mode for mode in MODES if mode in needed), **asked)
     options.require_free(output, force)
-    path = output or cache.directory() / "records" / f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
-    saved = None
+    checkpoint = catalog.open_checkpoint(model, tokenizer)
+    _keep_and_show(runs.compare(checkpoint, workload, peers, rounds, peer_options), rounds, output, as_json)
+
+
+def _keep_and_show(records: Iterator["Record"], rounds: int, output: Path | None, as_json: bool) -> None:
+    """Save the record after each round. What cannot be saved is still shown."""
+    from metal_decode.catalog import cache
+    from metal_decode.cli import console
+    from metal_decode.results import storage
+
+    name = f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
+    record, failure, where, finished = None, None, "", False
     try:
-        for record in runs.compare(catalog.open_checkpoint(model, tokenizer), workload, peers, rounds, peer_options):
-            storage.save(record, path)
-            saved = record
+        for number, record in enumerate(records, 1):
+            try:
+                storage.save(record, path := output or cache.directory() / "records" / name)
+                failure, where = None, f"The record of {number} of {rounds} rounds is in {path}"
+            except SetupError as error:
+                failure = error
+        finished = True
     finally:
-        if saved:
-            console.say(f"The record of {saved.arms[0].rounds[-1] + 1} of {rounds} rounds is in {path}")
-    _show(record, as_json)
+        if record and (finished or failure):
+            _show(record, as_json)
+        if where:
+            console.say(where)
+    if failure and output:
+        raise failure
+    if failure:
+        console.warn(f"The record was not saved: {failure}, with -o.")
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("paths", metavar="FILE...", type=options.FILE, nargs=-1, required=True)
 @click.option("--format", "form", type=click.Choice(["md", "html", "csv"]), help="By default, -o's suffix, or md.")
 @click.option("-o", "--output", type=options.FILE, help="Write the report here.")
 @click.option("--baseline", type=options.FILE, help="An earlier record: exit 1 on a significant slowdown from it.")
-@click.option("--tolerance", type=click.FloatRange(0, 1), default=0.03, help="The slowdown that --baseline accepts.")
+@click.option("--tolerance", type=options.Between(0, 1), default=0.03, help="The slowdown that --baseline accepts.")
 @options.force
 def report(
     paths: tuple[Path, ...], form: str | None, output: Path | None, baseline: Path | None, tolerance: float, force: bool
@@ -145,15 +163,18 @@ def report(
     from metal_decode.results import render, storage
     from metal_decode.results.baseline import changes
 
+    if not baseline:
+        options.warn_if_given(["tolerance"], "without --baseline")
+    options.require_free(output, force, render.is_report)
     records = storage.load(paths)
     found = changes(records, storage.load([baseline])) if baseline else []
-    suffix = output.suffix.lstrip(".").lower() if output else ""
-    text = render.render(records, form or (suffix if suffix in render.FORMATS else "md"))
+    if not form and output and not (form := render.form_of(output.suffix)) and output.suffix:
+        console.warn(f"{output.suffix} is not a report's suffix, so the report is Markdown. Choose with --format.")
+    text = render.render(records, form or "md")
     if output:
-        options.require_free(output, force, replaceable=_REPORT_STARTS)
         files.write_text(output, text)
     else:
-        click.echo(text, nl=False)
+        console.stdout.write(text)
     for change in found:
         interval = "{:.3f} to {:.3f}".format(*change.speedup.interval) if change.speedup.interval else "no interval"
         console.say(f"{change.title}: {change.speedup.value:.3f}x the baseline's speed ({interval}), {change.verdict}")

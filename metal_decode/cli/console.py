@@ -1,7 +1,9 @@
 """The terminal: results on stdout; progress, notes and errors on stderr."""
 
+import io
 import json
 import logging
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -11,20 +13,32 @@ from typing import Any
 import click
 
 from metal_decode import progress
+from metal_decode.cli import streams
 from metal_decode.results.render.content import Content, Table, plain
 
 _REDRAW_S = 0.1
 _QUIET_S = 2.0  # Without a terminal, a task gets a line for each tenth of it, but no more often than this.
 
 
+stdout = streams.Output()
+
+
 def say(text: str) -> None:
-    click.echo(plain(text), err=True)
+    streams.write_error(plain(text) + "\n")
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def _show(text: str, **style: Any) -> None:
+    stdout.write((click.style(text, **style) if style and streams.is_terminal(sys.stdout) else text) + "\n")
 
 
 def show_json(data: Any) -> None:
     import msgspec
 
-    click.echo(json.dumps(msgspec.to_builtins(data), allow_nan=False))
+    _show(json.dumps(msgspec.to_builtins(data), allow_nan=False))
 
 
 class _Handler(logging.Handler):
@@ -73,14 +87,17 @@ def _lines(description: str, total: int) -> Iterator[progress.Advance]:
 
 @contextmanager
 def reporting() -> Iterator[None]:
-    """Show the library's log and progress."""
+    """Show the library's log and progress. At the end, fail if results could not be written."""
+    global stdout
+    stdout = streams.Output()
     logger, handler = logging.getLogger("metal_decode"), _Handler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False
-    token = progress.display.set(_bar if sys.stderr.isatty() else _lines)
+    token = progress.display.set(_bar if streams.is_terminal(sys.stderr) else _lines)
     try:
         yield
+        stdout.require_written()
     finally:
         progress.display.reset(token)
         logger.removeHandler(handler)
@@ -98,20 +115,23 @@ def show_table(table: Table) -> None:
         drawn.add_column(header, justify="right" if index else "left", min_width=max(map(len, words)))
     for row in table.rows:
         drawn.add_row(*row)
-    out = console.Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+    terminal, text = streams.is_terminal(sys.stdout), io.StringIO()
+    width = shutil.get_terminal_size().columns if terminal else 200
+    out = console.Console(file=text, force_terminal=terminal, markup=False, highlight=False, emoji=False, width=width)
     out.print(f"\n{table.title}", style="bold")
     out.print(drawn, crop=False)
+    stdout.write(text.getvalue())
     show_lines(table.notes)
 
 
 def show_lines(lines: Sequence[str]) -> None:
     for line in lines:
-        click.echo(plain(line))
+        _show(plain(line))
 
 
 def show_content(content: Content) -> None:
-    click.secho(content.title, bold=True)
+    _show(content.title, bold=True)
     show_lines(content.facts)
     for table in content.tables:
         show_table(table)
-    click.secho(f"\n{content.thread_asymmetry}", bold=True, fg="yellow")
+    _show(f"\n{content.thread_asymmetry}", bold=True, fg="yellow")

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
     from metal_decode.bench.doctor import SetReport
     from metal_decode.verify import Part
 
-_POSITIONS = 128
-
 
 def _word(passed: bool) -> str:
     return "passed" if passed else "FAILED"
@@ -30,9 +28,9 @@ def _describe(part: "Part") -> str:
     return text
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.optional_model
-@click.option("-n", "--positions", type=int, help=f"Length of the sequence (default: {_POSITIONS}, or the context).")
+@click.option("-n", "--positions", type=int, help="Length of the sequence (default: 128, or the context).")
 @click.option("--trace", type=options.FILE, help="Compare greedy ids with another engine's trace instead.")
 @click.option("-T", "--tokens", help="The trace's prompt, if it holds none (default: BOS).")
 @options.tokenizer
@@ -54,15 +52,13 @@ def verify(
     from metal_decode.text.trace import parse_ids, parse_trace
     from metal_decode.verify import against_reference, against_trace
 
-    if (tokens and not trace) or (trace and positions is not None):
+    if (tokens is not None and not trace) or (trace and positions is not None):
         raise click.UsageError("-T goes only with --trace, and -n only without it")
     theirs, prompt = (
         trace and parse_trace(files.read_text(trace), str(trace)),
-        parse_ids(tokens) if tokens else None,
+        None if tokens is None else parse_ids(tokens),
     )
     loaded = engine.announced(engine.load(catalog.open_checkpoint(model, tokenizer), kernels, threads))
-    if positions is None:
-        positions = min(_POSITIONS, loaded.checkpoint.config.context_length)
     result = against_trace(loaded, theirs, prompt) if theirs else against_reference(loaded, positions)
     if as_json:
         console.show_json(result)
@@ -78,7 +74,7 @@ def verify(
         raise CheckError(f"the {loaded.kernels.name} kernels disagree with {trace or 'reference'}; {remedy}")
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.optional_model
 @options.tokenizer
 @options.as_json
@@ -112,7 +108,7 @@ def inspect(model: str | None, tokenizer: Path | None, as_json: bool) -> None:
     try:
         checkpoint.require_readable()
     except ModelError as error:
-        console.say(f"warning: this model cannot run: {error}")
+        console.warn(f"this model cannot run: {error}")
 
 
 def _show_set(report: "SetReport") -> None:
@@ -127,7 +123,7 @@ def _show_set(report: "SetReport") -> None:
     console.show_table(Table(title, ["operation", "check", "GB/s"], rows, notes))
 
 
-@click.command()
+@click.command(cls=options.Command)
 @options.as_json
 def doctor(as_json: bool) -> None:
     """Check and time each kernel on this machine. It needs no model."""

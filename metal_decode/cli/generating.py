@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metal_decode import files
-from metal_decode.cli import options
+from metal_decode.cli import options, streams
 from metal_decode.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,20 +23,29 @@ _STOPS = {
     "stop": "at a stop string",
     None: "by Ctrl-C",
 }
-_text_file = click.option("-f", "--file", type=options.FILE, help="Read the text from a file, or - for stdin.")
+_text_file = click.option(
+    "-f", "--file", type=options.FILE, help="Read text from a file, or - for stdin. It follows any other."
+)
 
 
 def _text(text: str | None, file: Path | None) -> str | None:
-    """The text that was given, else what is piped in. None on a terminal."""
-    if text is not None and file:
-        raise click.UsageError("give the text or --file, not both")
-    if text is not None:
+    """The text that was given, then the file's; else what is piped in. None on a terminal."""
+    if file is None and (text is not None or sys.stdin is None or sys.stdin.isatty()):
         return text
     if file and str(file) != "-":
-        return files.read_text(file)
-    if sys.stdin is None or (sys.stdin.isatty() and not file):
-        return None
-    return files.decode_text(sys.stdin.buffer.read(), "stdin")
+        read = files.read_text(file)
+    elif sys.stdin is None:
+        raise InputError("stdin is closed; give -f a file")
+    else:
+        read = files.read_stream(sys.stdin.buffer, "stdin")
+    return f"{text}\n\n{read}" if text else read
+
+
+def _warn_of_unread_stdin() -> None:
+    from metal_decode.cli import console
+
+    if streams.stdin_has_more():
+        console.warn("What is piped in is not read, since the text is given another way. To join it, add -f -")
 
 
 def _stream(generation: "Generation", as_json: bool) -> None:
@@ -45,14 +54,17 @@ def _stream(generation: "Generation", as_json: bool) -> None:
     try:
         for piece in generation:
             if not as_json:
-                sys.stdout.buffer.write(piece.encode())
-                sys.stdout.buffer.flush()
+                console.stdout.write(piece)
+            if not console.stdout.is_open:
+                break
     finally:
         if as_json and generation.stop:
             console.show_json({key: getattr(generation, key) for key in ("prompt_tokens", "tokens", "text", "stop")})
+        elif not as_json and not generation._details.has_text:
+            console.show_lines([",".join(map(str, generation.tokens))])
         elif generation.text and not as_json:
-            click.echo()
-        if not isinstance(sys.exception(), Exception):
+            console.stdout.write("\n")
+        if not isinstance(sys.exception(), Exception) and console.stdout.is_open:
             console.say(_summary(generation))
 
 
@@ -87,10 +99,10 @@ def _converse(answer: Callable[..., "Generation"], messages: list[dict[str, str]
             with suppress(KeyboardInterrupt):
                 _stream(generation, as_json=False)
             messages += [question, {"role": "assistant", "content": generation.text}]
-    click.echo()
+    console.stdout.write("\n")
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("model")
 @click.option("-p", "--prompt", help="The prompt (default: stdin).")
 @_text_file
@@ -118,13 +130,14 @@ def generate(model: str, tokens: str | None, chat: bool, system: str | None, as_
         raise click.UsageError("-T bypasses the tokenizer, so it cannot go with -p, --file or --chat")
     if system is not None and not chat:
         raise click.UsageError("--system needs --chat")
-    options.require_free(given["trace"], given["force"], replaceable=(b"prompt=",))
+    options.require_free(given["trace"], given["force"], trace.is_trace)
     ids = None if tokens is None else trace.parse_ids(tokens)
     text = None if ids else _text(given["prompt"], given["file"])
     if chat and text is None and (as_json or given["trace"]):
         raise click.UsageError("--json and --trace need a prompt")
     sampling = api.Sampling(**{name: given[name] for name in ("temp", "top_k", "top_p", "min_p", "seed")})
     llm = api.load(model, **{name: given[name] for name in ("kernels", "threads", "tokenizer")})
+    _warn_of_unread_stdin()
     run: Any = partial(
         llm.chat if chat else llm.generate,
         max_tokens=given["max_tokens"],
@@ -144,7 +157,7 @@ def generate(model: str, tokens: str | None, chat: bool, system: str | None, as_
             files.write_text(given["trace"], written)
 
 
-@click.command()
+@click.command(cls=options.Command)
 @click.argument("model")
 @click.argument("text", required=False)
 @_text_file
@@ -169,4 +182,5 @@ def tokenize(
     if (text := _text(text, file)) is None:
         raise click.UsageError("give a text, or --file")
     words = Tokenizer(formats.read_vocabulary(catalog.resolve(model), tokenizer))
+    _warn_of_unread_stdin()
     console.show_json(words.encode(text, add_bos=not no_bos, special=not no_special))

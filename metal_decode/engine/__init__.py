@@ -4,12 +4,11 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from metal_decode import machine
 from metal_decode.engine import selfcheck
 from metal_decode.engine.choice import choose
-from metal_decode.errors import CheckError, SetupError
+from metal_decode.engine.memory import require_memory
+from metal_decode.errors import CheckError
 from metal_decode.formats.checkpoint import Checkpoint
-from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.check import check_operations
 from metal_decode.kernels.weights import all_groups, load_weights, step_groups
@@ -57,11 +56,12 @@ class Engine:
         return checks
 
 
-def load(checkpoint: Checkpoint, kernels: str = "auto", threads: int | None = None) -> Engine:
-    choice = choose(kernels, checkpoint, threads)
+def load(checkpoint: Checkpoint, kernels: str = "auto", threads: int | None = None, positions: int = 0) -> Engine:
+    """`positions` is how many the caller knows that it will need."""
+    choice = choose(kernels, checkpoint, threads, positions)
     chosen = choice.factory(checkpoint.config)
-    require_memory(checkpoint, chosen)
-    notices = (*([choice.fallback] if choice.fallback else []), *_notices(checkpoint, chosen))
+    require_memory(checkpoint, chosen, positions)
+    notices = (*([choice.fallback] if choice.fallback else []), *_notices(checkpoint, chosen, threads))
     return Engine(checkpoint, Model(chosen, load_weights(checkpoint, chosen)), choice.factory, notices)
 
 
@@ -73,20 +73,9 @@ def announced(engine: Engine) -> Engine:
     return engine
 
 
-def require_memory(checkpoint: Checkpoint, kernels: Kernels, positions: int = 0) -> None:
-    needed = checkpoint.config.cache_bytes(positions, kernels.cache_dtype.size)
-    if kernels.holds_weights:
-        needed += sum(kernels.loaded_bytes(*group) for group in all_groups(checkpoint))
-    on_gpu = kernels.device == "gpu"
-    if needed > (there := apple.working_set_bytes() if on_gpu else machine.memory_bytes()):
-        raise SetupError(
-            f"{checkpoint.name} needs {needed / 1e9:.2f} GB on the {kernels.name} kernels, and this "
-            f"{'GPU may use' if on_gpu else 'machine has'} {there / 1e9:.2f} GB; "
-            f"use a smaller model or quantization{', or fewer positions' if positions else ''}"
-        )
-
-
-def _notices(checkpoint: Checkpoint, kernels: Kernels) -> Iterator[Notice]:
+def _notices(checkpoint: Checkpoint, kernels: Kernels, threads: int | None) -> Iterator[Notice]:
+    if threads not in (None, kernels.threads):
+        yield Notice("ignored_option", f"The thread count has no effect on the {kernels.name} kernels, which use one.")
     if zeros := checkpoint.zeroed_part():
         yield Notice("zero_tensors", zeros)
     if rounded := [tensor for group in all_groups(checkpoint) for tensor in kernels.requantizes(*group)]:

@@ -3,8 +3,11 @@
 import hashlib
 import logging
 import platform
+import re
 import statistics
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
@@ -16,7 +19,7 @@ import msgspec
 from metal_decode import files
 from metal_decode.catalog import cache as disk
 from metal_decode.engine import selfcheck
-from metal_decode.errors import CheckError, first_line
+from metal_decode.errors import CheckError, Error, SetupError, first_line
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import apple
 from metal_decode.kernels.check import check_operations
@@ -30,6 +33,8 @@ _log = logging.getLogger(__name__)
 # Enough layers to overflow any Apple chip's last-level cache at 7B, and few enough to load twice.
 _RACE_LAYERS = 4
 _RACE_ROUNDS, _RACE_STEPS = 3, 6
+# MLX's and Metal's words for a GPU that is full or busy.
+_PASSING = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory|InnocentVictim|Interactivity")
 
 
 @dataclass(frozen=True)
@@ -40,60 +45,87 @@ class Outcome:
     mlx_ms: float = 0.0
 
 
-def note_path(checkpoint: Checkpoint) -> Path:
-    """Where the outcome is kept: it holds for one chip, system, MLX version, kernel source and model shape."""
+def note_path(checkpoint: Checkpoint, of_file: bool = False) -> Path:
+    """Where an outcome is kept: it holds for one chip, system, MLX version, kernel source and model shape.
+
+    A failure on the model's own tensors may be the file's fault, so it is kept for that copy of that file alone.
+    """
     layout = [(tensor.name, tensor.type, tensor.shape) for tensor in checkpoint.tensors.values()]
     versions = platform.mac_ver()[0], mx.__version__  # type: ignore[attr-defined]
-    key = repr((apple.chip(), versions, launch.source_digest(), checkpoint.config, layout))
+    stamps = [file.stamp for file in checkpoint.files] if of_file else None
+    key = repr((apple.chip(), versions, launch.source_digest(), checkpoint.config, layout, stamps))
     return disk.directory() / f"trial-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
 def outcome(checkpoint: Checkpoint, retry_failure: bool) -> Outcome:
-    path = note_path(checkpoint)
-    with disk.lock(path):
-        known = _remembered(path)
-        if known and not (known.failure and retry_failure):
+    try:
+        of_shape, of_file = note_path(checkpoint), note_path(checkpoint, of_file=True)
+        if known := _remembered([of_shape, of_file], retry_failure):
             return known
-        _log.info("Checking the metal kernels on this GPU and racing them against mlx (once for each model shape)")
-        # A GPU fault can end the process, and then this note is what keeps the next run safe.
-        _remember(path, Outcome(failure="the process ended in the middle of their trial"))
-        try:
-            result = _trial(checkpoint)
-        except BaseException:
-            path.unlink()
-            raise
-        finally:
-            mx.clear_cache()
-        _remember(path, result)
-        return result
+        held = disk.lock(of_shape)
+    except SetupError as error:
+        _log.warning("The metal kernels' trial cannot be remembered, so every run repeats it: %s.", error)
+        return _trial(checkpoint, None, None)
+    with held:
+        return _remembered([of_shape, of_file], retry_failure) or _trial(checkpoint, of_shape, of_file)
 
 
-def _remembered(path: Path) -> Outcome | None:
-    note = disk.read_note(path)
+def _remembered(paths: list[Path], retry_failure: bool) -> Outcome | None:
+    for note in map(disk.read_note, paths):
+        with suppress(msgspec.ValidationError):
+            known = msgspec.convert(note, Outcome)
+            if "failure" in note and known.shape in launch.SHAPES and not (known.failure and retry_failure):
+                return known
+    return None
+
+
+def _remember(path: Path | None, result: Outcome | None) -> None:
     try:
-        known = msgspec.convert(note, Outcome)
-    except msgspec.ValidationError:
-        return None
-    return known if "failure" in note and known.shape in launch.SHAPES else None
+        if path and result:
+            files.write_text(path, msgspec.json.encode(result).decode())
+        elif path:
+            path.unlink(missing_ok=True)
+    except (SetupError, OSError) as error:
+        _log.warning("The metal kernels' trial cannot be remembered: %s.", error)
 
 
-def _remember(path: Path, result: Outcome) -> None:
-    files.write_text(path, msgspec.json.encode(result).decode())
+def _trial(checkpoint: Checkpoint, of_shape: Path | None, of_file: Path | None) -> Outcome:
+    _log.info("Checking the metal kernels on this GPU and racing them against mlx (once for each model shape)")
+    result = _attempt(partial(_checked, Outcome()), of_shape)
+    if not result.failure:
+        result = _attempt(partial(_on_own_tensors, checkpoint), of_file)
+    if not result.failure and result.shape != launch.SHAPES[0]:
+        result = _attempt(partial(_checked, result), of_shape)
+    if not result.failure:
+        _remember(of_shape, result)
+    return result
 
 
-def _trial(checkpoint: Checkpoint) -> Outcome:
+def _attempt(stage: Callable[[], Outcome], note: Path | None) -> Outcome:
+    """Run a stage. Its failure is remembered, unless it comes from the machine's state or the user."""
+    # A GPU fault can end the process, and then this note is what keeps the next run safe.
+    _remember(note, Outcome(failure="the process ended in the middle of their trial"))
+    lasting = None
     try:
-        _check(launch.SHAPES[0])
-        sample = _some_layers(checkpoint)
-        weights = load_weights(sample, MetalKernels(sample.config))
-        result = _race(checkpoint, sample, weights)
-        if result.shape != launch.SHAPES[0]:
-            _check(result.shape)
-        selfcheck.require_passed("metal", check_operations(sample, MetalKernels(sample.config, result.shape), weights))
+        return stage()
     except CheckError as error:
-        return Outcome(failure=str(error))
+        return (lasting := Outcome(failure=str(error)))
+    except (Error, MemoryError):
+        raise
     except Exception as error:  # Metal's compiler and driver speak through several kinds of exception.
-        return Outcome(failure=f"they did not compile or run ({_compiler_message(error)})")
+        result = Outcome(failure=f"they did not compile or run ({_compiler_message(error)})")
+        lasting = None if _PASSING.search(str(error)) else result
+        return result
+    finally:
+        _remember(note, lasting)
+        mx.clear_cache()
+
+
+def _on_own_tensors(checkpoint: Checkpoint) -> Outcome:
+    sample = _some_layers(checkpoint)
+    weights = load_weights(sample, MetalKernels(sample.config))
+    result = _race(checkpoint, sample, weights)
+    selfcheck.require_passed("metal", check_operations(sample, MetalKernels(sample.config, result.shape), weights))
     return result
 
 
@@ -103,11 +135,13 @@ def _compiler_message(error: Exception) -> str:
     return first_line(causes[0] if causes else error)
 
 
-def _check(shape: launch.Shape) -> None:
-    factory = partial(MetalKernels, shape=shape)
+def _checked(result: Outcome) -> Outcome:
+    """On small models of our own, so that a failure is the kernels'."""
+    factory = partial(MetalKernels, shape=result.shape)
     for kind in launch.TYPES:
         selfcheck.require_passed("metal", selfcheck.check_type(factory, kind))
     selfcheck.require_passed("metal", [selfcheck.check_steps(factory)])
+    return result
 
 
 def _some_layers(checkpoint: Checkpoint) -> Checkpoint:

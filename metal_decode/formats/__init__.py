@@ -1,13 +1,12 @@
 """Model files in, one Checkpoint out. A file's kind is told by its content, never by its name."""
 
-import mmap
 from pathlib import Path
 
 from metal_decode.errors import InputError, ModelError
 from metal_decode.formats import gguf, llama2c
 from metal_decode.formats.checkpoint import Checkpoint, Vocabulary
 from metal_decode.formats.gguf_header import MAGIC
-from metal_decode.formats.mapping import impostor, map_file
+from metal_decode.formats.mapping import MappedFile, impostor, map_file
 
 
 def read_checkpoint(path: Path, tokenizer: Path | None = None) -> Checkpoint:
@@ -29,7 +28,7 @@ def read_vocabulary(path: Path, tokenizer: Path | None = None) -> Vocabulary | N
         return llama2c.read_checkpoint(path, mapping, tokenizer).vocabulary
 
 
-def _is_gguf(path: Path, mapping: mmap.mmap, tokenizer: Path | None) -> bool:
+def _is_gguf(path: Path, mapping: MappedFile, tokenizer: Path | None) -> bool:
     if mapping[:4] == MAGIC:
         if tokenizer:
             raise InputError(f"{path} is a GGUF, which holds its own tokenizer; leave out --tokenizer")

@@ -1,6 +1,5 @@
 """What every model file becomes: a config, a vocabulary and tensors that are read on first touch."""
 
-import mmap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ import gguf
 import numpy as np
 
 from metal_decode.errors import ModelError
+from metal_decode.formats.mapping import MappedFile
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # What `gguf.quants` can dequantize. It has no public list; a test holds this one to what works.
@@ -73,8 +73,8 @@ class Tensor:
     name: str
     type: str  # llama.cpp's name for it, such as "Q4_K".
     shape: tuple[int, ...]
-    data: np.ndarray = field(repr=False)  # Flat bytes.
-    mapped_at: tuple[mmap.mmap, int] | None = field(default=None, repr=False)
+    data: np.ndarray = field(repr=False)  # Flat bytes. Of a file, only kernels read them here: see `read`.
+    mapped_at: tuple[MappedFile, int] | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, name: str, values: np.ndarray, kind: str = "F32") -> "Tensor":
@@ -90,9 +90,21 @@ class Tensor:
         """The bytes, shaped (rows, bytes of a row)."""
         return self.data.reshape(self.size // self.shape[-1], -1)
 
+    def read(self, part: slice = slice(None)) -> np.ndarray:
+        """Some of the bytes, safe from any change to the file."""
+        if self.mapped_at is None:
+            return self.data[part]
+        (mapping, offset), (start, stop, _) = self.mapped_at, part.indices(self.data.size)
+        return mapping.copy(offset + start, stop - start)
+
     def take(self, rows: slice | np.ndarray) -> "Tensor":
-        taken = self.rows[rows]
-        return replace(self, shape=(len(taken), self.shape[-1]), data=taken.reshape(-1), mapped_at=None)
+        height, size = self.rows.shape
+        if isinstance(rows, slice):
+            top, bottom, _ = rows.indices(height)
+            data = self.read(slice(top * size, bottom * size))
+        else:
+            data = np.concatenate([self.read(slice(row * size, (row + 1) * size)) for row in rows.tolist()])
+        return replace(self, shape=(data.size // size, self.shape[-1]), data=data, mapped_at=None)
 
     def bands(self, values: int = 1 << 20) -> Iterator["Tensor"]:
         """The matrix in runs of whole rows, so that a conversion needs little scratch memory."""
@@ -101,15 +113,8 @@ class Tensor:
 
     def dequantize(self) -> np.ndarray:
         with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
-            values = gguf.quants.dequantize(self.rows, gguf.GGMLQuantizationType[self.type])
+            values = gguf.quants.dequantize(self.read().reshape(self.rows.shape), gguf.GGMLQuantizationType[self.type])
         return values.reshape(self.shape)
-
-    def evict(self) -> None:
-        """Stop counting the file's pages as this process's memory. They load again when read."""
-        if self.mapped_at:
-            mapping, offset = self.mapped_at
-            start = offset - offset % mmap.PAGESIZE
-            mapping.madvise(mmap.MADV_DONTNEED, start, offset + self.data.size - start)
 
 
 @dataclass(frozen=True)
@@ -121,7 +126,7 @@ class Vocabulary:
     types: Sequence[int] = field(repr=False)  # gguf.TokenType
     scores: Sequence[float] = field(default=(), repr=False)
     merges: Sequence[str] = field(default=(), repr=False)
-    pre_tokenizer: str = "default"
+    pre_tokenizer: str | None = None
     bos: int | None = None
     eos: int | None = None
     add_bos: bool | None = None  # None leaves it to the kind of tokenizer.
@@ -134,13 +139,20 @@ class Vocabulary:
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    paths: tuple[Path, ...]  # Every shard, in order. Empty for a model that is made in memory.
+    files: tuple[MappedFile, ...] = field(
+        repr=False
+    )  # Every shard, in order. Empty for a model that is made in memory.
     config: Config
     tensors: Mapping[str, Tensor] = field(repr=False)  # By GGUF name, in the file's order.
     vocabulary: Vocabulary | None = None
     end_tokens: frozenset[int] = frozenset()
     synthetic: bool = False
     format: str = "gguf"
+    known_as: str | None = None  # The built-in or hub name that it was asked for by.
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self.files]
 
     @property
     def output(self) -> Tensor:
@@ -164,7 +176,7 @@ class Checkpoint:
 
     @property
     def file_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.paths)
+        return sum(map(len, self.files))
 
     @property
     def tensor_types(self) -> dict[str, int]:
@@ -177,16 +189,20 @@ class Checkpoint:
     def zeroed_part(self) -> str | None:
         """A warning about the zeros that an unfinished download leaves in a file of full length, if any."""
         weights = [tensor for tensor in self.tensors.values() if tensor.name.endswith(".weight")]
-        blank = [t.name for t in weights if not t.data[:256].any() and not t.data.any()]
+        blank = [t.name for t in weights if not t.read(slice(256)).any() and _is_zero(t, 0)]
         if blank:
             return self._unfinished(f"{len(blank)} of its tensors hold only zeros, the first being {blank[0]}")
         last = weights[-1]
-        if len(last.shape) == 2 and not last.data[-last.data.size // 16 :].any():
+        if len(last.shape) == 2 and _is_zero(last, last.data.size * 15 // 16):
             return self._unfinished(f"its last tensor, {last.name}, ends in zeros")
         return None
 
     def _unfinished(self, sign: str) -> str:
         return f"{self.name} looks like an unfinished download: {sign}. Download it again."
+
+
+def _is_zero(tensor: Tensor, start: int) -> bool:
+    return not any(tensor.read(slice(at, at + (1 << 20))).any() for at in range(start, tensor.data.size, 1 << 20))
 
 
 def require_readable(tensor: Tensor) -> None:

@@ -1,33 +1,28 @@
 """GGUF files, whole or split, as a Checkpoint."""
 
-import mmap
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from gguf import TokenType
 
 from metal_decode.errors import ModelError
 from metal_decode.formats.architectures import ARCHITECTURES, expected_tensors
 from metal_decode.formats.checkpoint import Checkpoint, Config, Tensor, Vocabulary, require_readable
 from metal_decode.formats.gguf_header import Header
-from metal_decode.formats.mapping import map_file
+from metal_decode.formats.mapping import MappedFile, map_file
 from metal_decode.formats.metadata import Metadata
+from metal_decode.formats.vocabulary import read_words
 
 SYNTHETIC_KEY = "metal_decode.synthetic"
 SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 MAX_HEAD_SIZE = 1024
 
-# llama.cpp ends a turn at these, whatever the header names as its end token.
-_END_TEXTS = frozenset(
-    {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>"}
-)
-_CONTROL_TEXTS = _END_TEXTS | {"</s>"}  # It takes these as control tokens, whatever type the header gives them.
 _SUPPORTED = f"use a dense model of one of these architectures: {', '.join(ARCHITECTURES)}"
 
 
-def read_checkpoint(path: Path, mapping: mmap.mmap) -> Checkpoint:
+def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
     headers = _shards(Header(path, mapping))
     metadata = Metadata(headers[0])
     listed = [tensor for header in headers for tensor in header.tensors()]
@@ -36,25 +31,25 @@ def read_checkpoint(path: Path, mapping: mmap.mmap) -> Checkpoint:
         raise ModelError(f"{path} names a tensor twice; download it again")
     config = _config(metadata, tensors)
     _check_tensors(path, config, tensors)
-    vocabulary = _vocabulary(metadata)
+    vocabulary, end_tokens = read_words(metadata)
     if vocabulary and len(vocabulary.tokens) > config.vocab_size:
         raise ModelError(
             f"{path} has {len(vocabulary.tokens):,} tokens but {config.vocab_size:,} rows in "
             "token_embd.weight; download or convert it again"
         )
     return Checkpoint(
-        name=SHARD_SUFFIX.sub("", path.name).removesuffix(".gguf"),
-        paths=tuple(header.path for header in headers),
+        name=SHARD_SUFFIX.sub("", os.fsencode(path.name).decode(errors="replace")).removesuffix(".gguf"),
+        files=tuple(header.mapping for header in headers),
         config=replace(config, rope_divisors=_rope_divisors(metadata, config, tensors)),
         tensors=tensors,
         vocabulary=vocabulary,
-        end_tokens=_end_tokens(metadata, vocabulary) if vocabulary else frozenset(),
+        end_tokens=end_tokens,
         synthetic=metadata.flag(SYNTHETIC_KEY, False),
     )
 
 
-def read_vocabulary(path: Path, mapping: mmap.mmap) -> Vocabulary | None:
-    return _vocabulary(Metadata(_shards(Header(path, mapping))[0]))
+def read_vocabulary(path: Path, mapping: MappedFile) -> Vocabulary | None:
+    return read_words(Metadata(_shards(Header(path, mapping))[0]))[0]
 
 
 def _shards(given: Header) -> list[Header]:
@@ -153,39 +148,3 @@ def _check_tensors(path: Path, config: Config, tensors: dict[str, Tensor]) -> No
 
 def _missing(path: Path, name: str) -> ModelError:
     return ModelError(f"{path} lacks the tensor {name}; give a complete model, or download it again")
-
-
-def _token_id(metadata: Metadata, name: str, count: int, default: int | None = None) -> int | None:
-    """A special token's id. As in llama.cpp, one outside the vocabulary counts as unset."""
-    token = metadata.integer(f"tokenizer.ggml.{name}_token_id", -1, low=-(2**63), high=2**64)
-    return next((t for t in (token, default) if t is not None and 0 <= t < count), None)
-
-
-def _vocabulary(metadata: Metadata) -> Vocabulary | None:
-    tokens = metadata.strings("tokenizer.ggml.tokens")
-    if not tokens:
-        return None
-    model = metadata.text("tokenizer.ggml.model")
-    types = metadata.numbers("tokenizer.ggml.token_type", len(tokens), TokenType.NORMAL)
-    add_bos = "tokenizer.ggml.add_bos_token"
-    return Vocabulary(
-        model=model,
-        tokens=tokens,
-        types=[TokenType.CONTROL if t in _CONTROL_TEXTS else kind for t, kind in zip(tokens, types, strict=True)],
-        scores=metadata.numbers("tokenizer.ggml.scores", len(tokens), 0.0),
-        merges=metadata.strings("tokenizer.ggml.merges"),
-        pre_tokenizer=metadata.text("tokenizer.ggml.pre", "") or "default",
-        bos=_token_id(metadata, "bos", len(tokens), 1 if model == "llama" else None),
-        eos=_token_id(metadata, "eos", len(tokens), 2 if model == "llama" else None),
-        add_bos=metadata.flag(add_bos) if add_bos in metadata else None,
-        add_eos=metadata.flag("tokenizer.ggml.add_eos_token", False),
-        add_space_prefix=metadata.flag("tokenizer.ggml.add_space_prefix", True),
-        specials_eat_spaces=bool(re.search("phi-?3", metadata.text("general.name", "").lower())),
-        chat_template=metadata.text("tokenizer.chat_template", "") or None,
-    )
-
-
-def _end_tokens(metadata: Metadata, vocabulary: Vocabulary) -> frozenset[int]:
-    named = [vocabulary.eos, *(_token_id(metadata, name, len(vocabulary.tokens)) for name in ("eot", "eom"))]
-    by_text = [token for token, text in enumerate(vocabulary.tokens) if text in _END_TEXTS]
-    return frozenset(token for token in named + by_text if token is not None)

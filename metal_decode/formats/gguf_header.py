@@ -3,7 +3,6 @@
 `gguf.GGUFReader` needs 25 s and 490 MB for a large vocabulary, and trusts what it reads.
 """
 
-import mmap
 import struct
 from dataclasses import dataclass
 from math import prod
@@ -15,7 +14,7 @@ import numpy as np
 
 from metal_decode.errors import ModelError
 from metal_decode.formats.checkpoint import Tensor
-from metal_decode.formats.mapping import truncated
+from metal_decode.formats.mapping import MappedFile, truncated
 
 MAGIC = b"GGUF"
 
@@ -45,9 +44,9 @@ class _Entry:
 class Header:
     """One file's header. `metadata` holds numbers, strings, NumPy arrays of numbers, and lists."""
 
-    def __init__(self, path: Path, mapping: mmap.mmap) -> None:
+    def __init__(self, path: Path, mapping: MappedFile) -> None:
         self.path = path
-        self._mapping = mapping
+        self.mapping = mapping
         self._at = 0
         self._items = 0
         self._read_version()
@@ -66,7 +65,7 @@ class Header:
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
             raise self._damaged("general.alignment is not a power of two")
         start = self._at + -self._at % alignment
-        file_bytes = len(self._mapping)
+        file_bytes = len(self.mapping)
         entries = sorted(self._entries, key=lambda entry: entry.offset)
         tensors = []
         for entry, following in zip(entries, [*entries[1:], None], strict=False):
@@ -77,9 +76,9 @@ class Header:
             tensors.append((entry, kind, start + entry.offset, size))
         if tensors and (end := tensors[-1][2] + tensors[-1][3]) > file_bytes:
             raise truncated(self.path, file_bytes, end)
-        data = np.frombuffer(self._mapping, np.uint8)
+        data = np.frombuffer(self.mapping, np.uint8)
         return [
-            Tensor(entry.name, kind, entry.shape, data[at : at + size], (self._mapping, at))
+            Tensor(entry.name, kind, entry.shape, data[at : at + size], (self.mapping, at))
             for entry, kind, at, size in tensors
         ]
 
@@ -94,7 +93,7 @@ class Header:
         return kind.name, prod(entry.shape) // block_values * block_bytes
 
     def _read_version(self) -> None:
-        if self._mapping[self._skip(4) : 4] != MAGIC:
+        if self.mapping[self._skip(4) : 4] != MAGIC:
             raise self._damaged("it does not start with GGUF")
         version = self._scalar("I")
         if version and not version & 0xFFFFFF:
@@ -123,7 +122,7 @@ class Header:
         count = self._count(f"the length of {key}", MAX_ARRAY_ITEMS)
         if kind not in (_STRING, _ARRAY):
             dtype = np.dtype("<" + self._code(key, kind))
-            return np.frombuffer(self._mapping, dtype, count, self._skip(count * dtype.itemsize))
+            return np.frombuffer(self.mapping, dtype, count, self._skip(count * dtype.itemsize))
         self._items += count
         if self._items > MAX_ARRAY_ITEMS:
             raise self._damaged(f"with {key}, its arrays pass the limit of {MAX_ARRAY_ITEMS:,} items")
@@ -134,7 +133,7 @@ class Header:
 
     def _strings(self, key: str, count: int) -> list[str]:
         """The same as `_string` in a loop, at a quarter of the time on a large vocabulary."""
-        mapping, at, strings = self._mapping, self._at, []
+        mapping, at, strings = self.mapping, self._at, []
         end = len(mapping) - _LENGTH.size
         for _ in range(count):
             if at > end or (length := _LENGTH.unpack_from(mapping, at)[0]) > min(end - at, MAX_STRING_BYTES):
@@ -147,7 +146,7 @@ class Header:
 
     def _string(self, field: str, limit: int = MAX_STRING_BYTES) -> str:
         start = self._skip(self._count(f"the length of {field}", limit))
-        return self._mapping[start : self._at].decode(errors="replace")
+        return self.mapping[start : self._at].decode(errors="replace")
 
     def _count(self, field: str, limit: int, code: str = "Q") -> int:
         count: int = self._scalar(code)
@@ -161,7 +160,7 @@ class Header:
         return _SCALAR_CODES[kind]
 
     def _scalar(self, code: str) -> Any:
-        return struct.unpack_from("<" + code, self._mapping, self._skip(struct.calcsize("<" + code)))[0]
+        return struct.unpack_from("<" + code, self.mapping, self._skip(struct.calcsize("<" + code)))[0]
 
     def _skip(self, size: int) -> int:
         """Move past `size` bytes, and return where they start."""
@@ -170,8 +169,8 @@ class Header:
         return self._at - size
 
     def _require(self, size: int) -> None:
-        if self._at + size > len(self._mapping):
-            raise truncated(self.path, len(self._mapping), f"at least {self._at + size:,}")
+        if self._at + size > len(self.mapping):
+            raise truncated(self.path, len(self.mapping), f"at least {self._at + size:,}")
 
     def _damaged(self, cause: str) -> ModelError:
         return ModelError(f"{self.path} has a damaged header: {cause}; download it again")

@@ -1,7 +1,6 @@
 """llama2.c's checkpoints (seven integers, then float32 weights) and its tokenizer.bin."""
 
 import logging
-import mmap
 import re
 import struct
 from pathlib import Path
@@ -13,7 +12,7 @@ from metal_decode.errors import ModelError
 from metal_decode.formats.checkpoint import Checkpoint, Config, Tensor, Vocabulary
 from metal_decode.formats.gguf import MAX_HEAD_SIZE
 from metal_decode.formats.gguf_header import MAX_ARRAY_ITEMS, MAX_DIMENSION, MAX_NAME_BYTES
-from metal_decode.formats.mapping import map_file, truncated
+from metal_decode.formats.mapping import MappedFile, map_file, truncated
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ _ORDER = (
 )
 
 
-def read_checkpoint(path: Path, mapping: mmap.mmap, tokenizer: Path | None) -> Checkpoint:
+def read_checkpoint(path: Path, mapping: MappedFile, tokenizer: Path | None) -> Checkpoint:
     config, shared_classifier = _config(path, mapping)
     shapes = sorted(config.tensor_shapes(), key=lambda item: _ORDER.index(item[0].split(".")[-2]))
     shapes.append(("unused RoPE tables", (config.context_length, config.head_size)))
@@ -49,7 +48,7 @@ def read_checkpoint(path: Path, mapping: mmap.mmap, tokenizer: Path | None) -> C
         raise ModelError(f"{path} has {len(mapping):,} bytes where its llama2.c header gives {at:,}; export it again")
     return Checkpoint(
         name=path.stem,
-        paths=(path,),
+        files=(mapping,),
         config=config,
         tensors=tensors,
         vocabulary=_vocabulary(path, tokenizer, config.vocab_size),
@@ -58,7 +57,7 @@ def read_checkpoint(path: Path, mapping: mmap.mmap, tokenizer: Path | None) -> C
     )
 
 
-def _config(path: Path, mapping: mmap.mmap) -> tuple[Config, bool]:
+def _config(path: Path, mapping: MappedFile) -> tuple[Config, bool]:
     if len(mapping) < _HEADER.size:
         raise truncated(path, len(mapping), f"at least {_HEADER.size}")
     width, ffn_width, layers, heads, kv_heads, signed_vocab, context = sizes = _HEADER.unpack_from(mapping)

@@ -1,16 +1,69 @@
 """Opening a model file, and saying what it is when it is not a model."""
 
 import mmap
+import os
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from metal_decode.errors import ModelError
 
 _CONVERT = "convert it with llama.cpp's convert_hf_to_gguf.py, or download a GGUF"
 
 
-def map_file(path: Path) -> mmap.mmap:
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+class MappedFile(mmap.mmap):
+    """A model file, which another program may overwrite or replace while we use it."""
+
+    path: Path
+    stamp: tuple[int, ...]  # As it was when opened.
+    _descriptor: int
+
+    @classmethod
+    def open(cls, path: Path) -> "MappedFile":
+        with path.open("rb") as file:
+            stamp = _stamp(os.fstat(file.fileno()))
+            mapping = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapping.path, mapping.stamp, mapping._descriptor = path.absolute(), stamp, os.dup(file.fileno())
+        weakref.finalize(mapping, os.close, mapping._descriptor)
+        return mapping
+
+    def copy(self, offset: int, size: int) -> np.ndarray:
+        """Unlike the mapping, this survives a file that shrinks, and leaves none of its pages in our memory."""
+        data, done = np.empty(size, np.uint8), 0
+        try:
+            while done < size and (count := os.preadv(self._descriptor, [data[done:][: 1 << 30].data], offset + done)):
+                done += count
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path}: {error.strerror}; check the disk") from None
+        self.require_intact()
+        if done < size:
+            raise self._changed()
+        return data
+
+    def require_intact(self) -> None:
+        """That the bytes are those that we opened. Renaming or deleting the file does not disturb them."""
+        if _stamp(os.fstat(self._descriptor))[:2] != self.stamp[:2]:
+            raise self._changed()
+
+    def require_in_place(self) -> None:
+        """That another process, given the path, would open the same bytes."""
+        with suppress(OSError):
+            if _stamp(self.path.stat()) == self.stamp:
+                return
+        raise self._changed()
+
+    def _changed(self) -> ModelError:
+        return ModelError(f"{self.path} changed while it was in use; let whatever writes it finish, and run again")
+
+
+def map_file(path: Path) -> MappedFile:
     """Map a regular, non-empty file for reading."""
     try:
         if path.is_dir():
@@ -21,8 +74,7 @@ def map_file(path: Path) -> mmap.mmap:
             raise ModelError(f"{path} is an empty file; download it again")
         if not path.is_file():
             raise ModelError(f"{path} is a pipe or a device; save the model to a file first")
-        with path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = MappedFile.open(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}; check the path") from None
     if sys.platform == "linux":

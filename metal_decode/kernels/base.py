@@ -43,6 +43,8 @@ class Kernels(ABC):
     threads = 1  # CPU threads that compute; on a GPU, the one that orchestrates.
     cache_dtype = mx.float32
     holds_weights = True  # Whether all the matrices must fit in memory at once.
+    holds_scores = True  # Whether attention may hold all the scores of a pass at once.
+    reads_file = False  # Whether they go on reading the model's file after it is loaded.
     prefill_tokens = 512  # The most that one pass takes.
     # The error allowed against `reference`: of one operation, relative to the size of its result;
     # and of a whole model, as the mean KL divergence of its predictions.
@@ -77,6 +79,10 @@ class Kernels(ABC):
     def loaded_bytes(self, *tensors: Tensor) -> int:
         """The size of what `load` makes of these tensors."""
         return sum(tensor.data.size for tensor in tensors)
+
+    def scratch_bytes(self, count: int, *tensors: Tensor) -> int:
+        """What multiplying `count` tokens by these takes, beyond the products."""
+        return 0
 
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
         """Those that `load` rounds to 8 bits, for want of a kernel for their type."""

@@ -26,5 +26,4 @@ class ReferenceKernels(Kernels):
         for tensor in matrices:
             with np.errstate(all="ignore"):  # Non-finite values are reported once, at the logits.
                 products += [values @ band.dequantize().T for band in tensor.bands()]
-            tensor.evict()
         return mx.array(np.concatenate(products, axis=1))

@@ -148,7 +148,6 @@ def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Matrix:
                 pieces.append([weight, *_narrowed([scales.reshape(height, -1), biases.reshape(height, -1)], dtype)])
             else:
                 pieces.append(_narrowed([band.dequantize()], dtype))
-        tensor.evict()
     # One band that needs float32 promotes the whole matrix.
     arrays = [mx.concatenate(list(column)) for column in zip(*pieces, strict=True)]
     mx.eval(arrays)

@@ -8,6 +8,7 @@ import numpy as np
 
 from metal_decode import progress
 from metal_decode.formats.checkpoint import Checkpoint, Tensor
+from metal_decode.formats.mapping import MappedFile
 from metal_decode.kernels.base import AttentionWeights, Kernels, Matrices
 
 _QKV = ("attn_q", "attn_k", "attn_v")
@@ -29,6 +30,7 @@ class Weights:
     layers: list[Layer]
     output_norm: mx.array
     output: Matrices
+    files: tuple[MappedFile, ...]  # Those that the kernels read in place.
 
 
 def layer_groups(checkpoint: Checkpoint, layer: int) -> list[tuple[Tensor, ...]]:
@@ -85,6 +87,7 @@ def load_weights(checkpoint: Checkpoint, kernels: Kernels) -> Weights:
             layers=[load_layer(checkpoint, layer, load) for layer in range(checkpoint.config.layers)],
             output_norm=vector(checkpoint.tensors["output_norm.weight"]),
             output=output,
+            files=checkpoint.files if kernels.reads_file else (),
         )
     mx.clear_cache()  # Repacking's scratch buffers.
     return weights

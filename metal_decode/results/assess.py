@@ -4,28 +4,30 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from metal_decode.results import comparison, stats
-from metal_decode.results.record import PIN, Arm, Comparison, Host, ModelFacts, Notice, Record
+from metal_decode.results import comparison, labels, stats
+from metal_decode.results.record import OURS, PIN, Arm, Comparison, Host, ModelFacts, Notice, Record
 
 COV_LIMIT = 0.05
 DRIFT_LIMIT = 0.05
+_BYTES_LIMIT = 0.01
 _OUTLIER_SCORE, _OUTLIER_DISTANCE = 3.5, 0.10
 # Warnings with these codes follow from the arms, so each assessment makes them afresh.
 _DERIVED = frozenset(
     {"invalid", "not_interleaved", "too_few_rounds", "unpinned", "no_gpu", "unknown_instructions"}
-    | {"high_cov", "outliers", "drift", "synthetic"}
+    | {"high_cov", "outliers", "drift", "synthetic", "other_host", "no_samples", "peer_bytes"}
 )
 
 
 def assess(model: ModelFacts, host: Host, arms: Iterable[Arm], notices: Iterable[Notice] = ()) -> Record:
-    summarized = [stats.summarize(arm, model, host) for arm in sorted(arms, key=lambda arm: not arm.is_ours)]
-    pairs = comparison.comparisons(summarized)
+    ordered = labels.told_apart(sorted(arms, key=lambda arm: not arm.is_ours))
+    summarized = [stats.summarize(arm, model, host) for arm in ordered]
     warnings = [notice for notice in notices if notice.code not in _DERIVED]
+    pairs = comparison.comparisons(summarized, host, loaded=any(notice.code == "loaded_host" for notice in warnings))
     if model.synthetic:
         warnings.append(Notice("synthetic", "The weights are synthetic: say so wherever you quote these figures."))
     warnings += _pair_warnings(summarized, pairs)
     for arm in summarized:
-        warnings += [*_peer_warnings(arm), *_noise_warnings(arm)]
+        warnings += [*_peer_warnings(arm, model, host), *_noise_warnings(arm)]
     return Record(
         schema=1,
         model=model,
@@ -56,7 +58,16 @@ def _pair_warnings(arms: Sequence[Arm], pairs: Sequence[Comparison]) -> Iterator
             yield Notice("too_few_rounds", "One round or sample gives no interval and no verdict. Run at least two.")
 
 
-def _peer_warnings(arm: Arm) -> Iterator[Notice]:
+def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
+    if arm.other_host:
+        yield Notice("other_host", f"{arm.engine} ran on {arm.other_host}, not {host.chip}. Run both on one machine.")
+    if arm.printed:
+        yield Notice("no_samples", "llama-bench's table and CSV have no samples, so they get no verdict. Use -o json.")
+    if arm.engine != OURS and arm.streamed_bytes_per_token and model.weight_bytes_per_token:
+        change = arm.streamed_bytes_per_token / model.weight_bytes_per_token - 1
+        if abs(change) > _BYTES_LIMIT:
+            amount = f"{abs(change):.1%} {'more' if change > 0 else 'fewer'}"
+            yield Notice("peer_bytes", f"{arm.label} reads {amount} bytes a token than the file has: say so.")
     if arm.pinned is False:
         yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pin, {PIN[:9]}: say so when you quote it.")
     if arm.engine == "llama-bench" and arm.device == "cpu":
@@ -89,7 +100,7 @@ def _noise_warnings(arm: Arm) -> Iterator[Notice]:
 
 
 def _threads(count: int) -> str:
-    return f"{count} CPU thread{'' if count == 1 else 's'}"
+    return f"{count or 'an unstated number of'} CPU thread{'' if count == 1 else 's'}"
 
 
 def _thread_use(arm: Arm) -> str:

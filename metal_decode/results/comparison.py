@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from metal_decode.results import stats
-from metal_decode.results.record import OURS, Arm, Comparison, Phase, Verdict
+from metal_decode.results.record import OURS, Arm, Comparison, Host, Phase, Verdict
 
 PHASES: tuple[Phase, ...] = ("decode", "prefill")
 
@@ -22,8 +22,8 @@ def verdict_of(estimate: stats.Estimate) -> Verdict:
     return "faster" if low > 1 else "slower" if high < 1 else "inconclusive"
 
 
-def comparisons(arms: Sequence[Arm]) -> list[Comparison]:
-    """Each peer against the one of our arms whose workload is nearest to its own."""
+def comparisons(arms: Sequence[Arm], host: Host, loaded: bool) -> list[Comparison]:
+    """Each peer against the one of our arms whose workload is nearest to its own. `loaded` is of the host."""
     ours = [index for index, arm in enumerate(arms) if arm.is_ours]
     found = []
     for phase in PHASES:
@@ -31,13 +31,14 @@ def comparisons(arms: Sequence[Arm]) -> list[Comparison]:
             rivals = [index for index in ours if arms[index].samples(phase)]
             if not peer.is_ours and peer.samples(phase) and rivals:
                 nearest = min(rivals, key=lambda index: len(list(_differences(arms[index], peer, phase))))
-                found.append(_compare(arms, nearest, peer_index, phase))
+                faults = [*_faults(arms[nearest], peer, phase), *_host_faults(arms[nearest], peer, host, loaded)]
+                found.append(_compare(arms, nearest, peer_index, phase, "; ".join(faults)))
     return found
 
 
-def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase) -> Comparison:
+def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, reason: str) -> Comparison:
     arm, peer = arms[index], arms[peer_index]
-    estimate, reason = speedup(arm, peer, phase), "; ".join(_faults(arm, peer, phase))
+    estimate = speedup(arm, peer, phase)
     comparison = Comparison(
         arm=index,
         peer=peer_index,
@@ -50,10 +51,14 @@ def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase) -> 
     )
     if phase != "decode" or arm.ms_per_token is None or peer.ms_per_token is None or arm.device_ms is None:
         return comparison
-    # Our step is device time plus the orchestration that it does not hide. A peer's cannot be split from outside.
-    exposed_ms = max(0.0, arm.ms_per_token - arm.device_ms)
+    gain_ms = _exposed_ms(peer) - _exposed_ms(arm)
     gap_ms = peer.ms_per_token - arm.ms_per_token
-    return replace(comparison, device_gain_ms=gap_ms + exposed_ms, orchestration_gain_ms=-exposed_ms)
+    return replace(comparison, device_gain_ms=gap_ms - gain_ms, orchestration_gain_ms=gain_ms)
+
+
+def _exposed_ms(arm: Arm) -> float:
+    """The orchestration that device time does not hide. Another engine's step cannot be split, and counts none."""
+    return 0.0 if arm.ms_per_token is None or arm.device_ms is None else max(0.0, arm.ms_per_token - arm.device_ms)
 
 
 def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
@@ -64,7 +69,7 @@ def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
     ]
     if phase == "decode":
         workloads.append(("mode", arm.mode, peer.mode))
-    if arm.device == peer.device == "cpu" and peer.engine != "mlx-lm":  # MLX's CPU back end has one thread.
+    if arm.device == peer.device == "cpu":
         workloads.append(("CPU thread count", arm.threads, peer.threads))
     return (f"the {what} differs ({ours} against {theirs})" for what, ours, theirs in workloads if ours != theirs)
 
@@ -76,8 +81,21 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
         yield f"{peer.engine} kept some layers or its cache on the CPU"
     if peer.other_file:
         yield f"the files differ ({peer.engine} ran {peer.other_file})"
+    if peer.other_settings:
+        yield f"{peer.engine} had settings that are not known to be harmless ({', '.join(peer.other_settings)})"
     yield from _differences(arm, peer, phase)
     if not arm.checks or not all(check.passed for check in arm.checks):
         yield "our kernels did not pass their correctness check"
     if peer.device == "cpu" and peer.missing_instructions:
         yield f"{peer.engine} was built without this CPU's {', '.join(peer.missing_instructions)}; build it natively"
+
+
+def _host_faults(arm: Arm, peer: Arm, host: Host, loaded: bool) -> Iterator[str]:
+    """llama.cpp's threads wait for each other, so it collapses when one of them has no core. We do not."""
+    if peer.other_host:
+        yield f"{peer.engine} ran on {peer.other_host}, not {host.chip}"
+    threads = max((each.threads for each in (arm, peer) if each.device == "cpu"), default=0)
+    if host.cores and threads > host.cores:
+        yield f"{threads} threads exceed the machine's cores ({host.cores}), so lower -t"
+    if loaded:
+        yield "other programs kept the host busy"

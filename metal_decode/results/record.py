@@ -47,6 +47,15 @@ class SplitStep:
     device_ns: int
 
 
+@dataclass(frozen=True)
+class Printed:
+    """A speed as llama-bench printed it: a mean of rates, with no samples behind it."""
+
+    test: str
+    tokens_per_s: float
+    deviation: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts:
     name: str
@@ -84,7 +93,7 @@ class Arm:
     mode: Mode
     device: str
     kernels: str
-    threads: int
+    threads: int  # 0 where a pasted table does not say.
     n_gen: int
     depth: int
     samples_ns: list[int]
@@ -104,6 +113,9 @@ class Arm:
     missing_instructions: list[str] | None = None  # That this CPU has and the build lacks; None if unknown.
     partly_on_cpu: bool = False  # On a GPU, with some layers or the cache left behind.
     other_file: str | None = None  # The file that it ran, if that is not the record's.
+    other_host: str | None = None  # The chip that it ran on, if that is not the record's.
+    other_settings: list[str] = field(default_factory=list)  # Neither ours, nor defaults, nor known to be harmless.
+    printed: list[Printed] = field(default_factory=list)  # In place of samples, from a table or CSV.
 
     # Our engine.
     checks: list[Check] = field(default_factory=list)
@@ -158,7 +170,7 @@ class Comparison:
     phase: Phase = "decode"
     interleaved: bool = True
     reason: str | None = None
-    # Milliseconds a token that we gain on the peer (or lose, if negative). They add up to the whole gap.
+    # The gap for each token, in two parts. A step that cannot be split counts as device time, so these are bounds.
     device_gain_ms: float | None = None
     orchestration_gain_ms: float | None = None
 

@@ -1,8 +1,8 @@
-"""Records as JSON, and result files as people save them."""
+"""Saving records as JSON, and loading them with the llama-bench rows that join them."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,16 @@ import msgspec
 
 from metal_decode import files
 from metal_decode.errors import InputError
-from metal_decode.results import llama_bench
+from metal_decode.results import imported, parsing
 from metal_decode.results.assess import assess, reassess
-from metal_decode.results.record import Arm, Host, Notice, Record
+from metal_decode.results.record import Host, Notice, Record
 
 _FOLDERS = re.compile(r"(?<![\w./:~-])~?/(?:[^\s/]+/)+")
-_NEXT_IN_ARRAY = re.compile(r"\s*,\s*(?=\{)")
-_OPENING = re.compile(r"^[ \t]*[\[,]?[ \t]*(?=\{\s*(?:\"|\Z))", re.MULTILINE)
 
 
 def to_data(record: Record) -> dict[str, Any]:
-    """Plain JSON values. Paths keep only their last part, so no user name or home folder is saved."""
-    return _without_folders(msgspec.to_builtins(record))
+    """Plain JSON values. Paths keep only their last part, so no user name is saved; `command` has seen to its own."""
+    return _without_folders(msgspec.to_builtins(record)) | {"command": record.command}
 
 
 def _without_folders(value: Any) -> Any:
@@ -50,94 +48,53 @@ def json_schema() -> dict[str, Any]:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Record)}
 
 
-def _objects(text: str, source: str) -> Iterator[dict[str, Any]]:
-    """Each object that starts a line or follows another: a document, an array or JSON Lines, among any log lines."""
-    at, decoder = 0, json.JSONDecoder()
-    while match := _NEXT_IN_ARRAY.match(text, at) or _OPENING.search(text, at):
-        try:
-            value, at = decoder.raw_decode(text, match.end())
-        except (ValueError, RecursionError) as error:
-            where = f"at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "in its nesting"
-            raise InputError(f"{source} is cut off or damaged {where}; run the benchmark again") from None
-        yield value
-    if at and re.search(r"^\[\s*\{", text, re.MULTILINE) and "]" not in text[at:]:
-        raise InputError(f"{source} is cut off after a whole row; run the benchmark again")
-
-
-def _convert(value: Any, kind: Any, source: str) -> Any:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{source} is damaged: {error}; run the benchmark again") from None
-
-
-def _require_samples(arms: Sequence[Arm], source: str) -> None:
-    for arm in arms:
-        phases = ((arm.n_gen, arm.samples_ns), (arm.n_prompt, arm.prefill_samples_ns))
-        timed = [(tokens, samples) for tokens, samples in phases if tokens or samples]
-        if not timed or not all(t > 0 and s and 0 < min(s) <= max(s) < 2**63 for t, s in timed):
-            raise InputError(f"{source} is damaged: {arm.title} lacks positive times; run the benchmark again")
-
-
-def parse(text: str, source: str) -> tuple[list[Record], list[llama_bench.Row]]:
-    records, rows = [], []
-    for value in _objects(text, source):
-        if "schema" in value:
-            if value["schema"] != 1:
-                raise InputError(f"{source} has schema {value['schema']!r}, and this release reads 1; upgrade it")
-            record: Record = _convert(value, Record, source)
-            _require_samples(record.arms, source)
-            if not all(0 <= index < len(record.arms) for c in record.comparisons for index in (c.arm, c.peer)):
-                raise InputError(f"{source} is damaged: a comparison names a missing arm; run the benchmark again")
-            records.append(record)
-        elif "build_commit" in value:
-            rows.append(row := _convert(value, llama_bench.Row, source))
-            _require_samples(llama_bench.arms([row], llama_bench.model_facts(row)), source)
-    if not records and not rows:
-        raise InputError(f"{source} {_instead(text)}")
-    return records, rows
-
-
-def _instead(text: str) -> str:
-    if not text.strip():
-        return "is empty; run the benchmark again"
-    if re.search(r"^\[\s*$", text, re.MULTILINE) and "{" not in text:
-        return "holds a lone [, which llama-bench leaves when it cannot load the model; run it with -v to see why"
-    if re.search(r"^\| *model|^build_commit,", text, re.MULTILINE):
-        return "is llama-bench's table or CSV, which has no raw samples; run it with -o json"
-    return "holds neither a metal-decode record nor llama-bench's JSON; give one of those"
-
-
 def load(paths: Sequence[Path]) -> list[Record]:
-    """The files' records. llama-bench's rows join the record of the same model, or else the only record."""
+    """The files' records, with llama-bench's rows as further arms, and every figure derived afresh."""
     records: list[Record] = []
-    rows: list[llama_bench.Row] = []
+    rows: list[tuple[imported.Row, list[Notice]]] = []
     for path in paths:
-        its_records, its_rows = parse(files.read_text(path), str(path))
-        records += its_records
-        rows += its_rows
+        found = parsing.parse(files.read_text(path), str(path))
+        records += [replace(record, warnings=record.warnings + found.notices) for record in found.records]
+        rows += [(row, found.notices) for row in found.rows]
     given = len(records)
-    joining: dict[int, list[llama_bench.Row]] = {}
-    for row in rows:
-        same = (index for index, record in enumerate(records) if llama_bench.ran(row, record.model))
-        index = next(same, 0 if given == 1 else len(records))
-        if index == len(records):
-            alone = assess(llama_bench.model_facts(row), Host(chip=row.gpu_info or row.cpu_info), [])
+    joining: dict[int, list[tuple[imported.Row, list[Notice]]]] = {}
+    for row, notices in rows:
+        if (index := _home_of(row, records, given)) is None:
+            index, alone = len(records), assess(imported.model_facts(row), Host(chip=row.chip), [])
             records.append(replace(alone, created=row.test_time))
-        joining.setdefault(index, []).append(row)
+        joining.setdefault(index, []).append((row, notices))
     return [_joined(record, joining.get(index, [])) for index, record in enumerate(records)]
 
 
-def _joined(record: Record, rows: Sequence[llama_bench.Row]) -> Record:
-    """With the rows as further arms, and every figure derived afresh from the raw samples."""
-    notices, chip = [], record.host.chip
-    for row in rows:
-        if row.n_prompt and row.n_gen:
-            notices.append(Notice("skipped", "llama-bench's -pg tests mix prefill and decode, and are left out."))
-        if chip not in f"{row.cpu_info} {row.gpu_info}":
-            where = row.gpu_info or row.cpu_info
-            notices.append(Notice("other_host", f"llama-bench ran on {where}, not {chip}. Run both on one machine."))
-    arms = [*record.arms, *llama_bench.arms(rows, record.model)]
+def _home_of(row: imported.Row, records: Sequence[Record], given: int) -> int | None:
+    """The record of the row's model whose work is nearest to its own, else the only record that was given."""
+
+    def distance(index: int) -> tuple[bool, list[bool]]:
+        gaps = [
+            [
+                (arm.device == "gpu") != row.on_gpu,
+                arm.device == "cpu" and arm.threads != row.n_threads,
+                arm.depth != row.n_depth,
+                arm.n_gen != row.n_gen if row.n_gen else arm.n_prompt != row.n_prompt,
+                arm.mode != "sync",
+            ]
+            for arm in records[index].arms
+            if arm.is_ours
+        ]
+        return not row.ran_on(records[index].host.chip), min(gaps, default=[True] * 5)
+
+    same = [
+        i for i, record in enumerate(records) if row.ran(record.model) and (i < given or row.ran_on(record.host.chip))
+    ]
+    # A table does not name its file, so nothing says that it belongs with the record.
+    return min(same, key=distance, default=0 if given == 1 and row.model_size else None)
+
+
+def _joined(record: Record, rows: Sequence[tuple[imported.Row, list[Notice]]]) -> Record:
+    notices = [notice for _, of_its_file in rows for notice in of_its_file]
+    if any(row.n_prompt and row.n_gen for row, _ in rows):
+        notices.append(Notice("skipped", "llama-bench's -pg tests mix prefill and decode, and are left out."))
+    arms = [*record.arms, *imported.arms([row for row, _ in rows], record.model, record.host.chip)]
     if not arms:
         raise InputError(f"there is no prompt or generation test of {record.model.name}; run one with -p or -n")
     return reassess(record, arms, notices)

@@ -1,5 +1,6 @@
 """Byte-level BPE, which GGUF calls `gpt2`, with the pre-tokenizer that the file names."""
 
+import logging
 from dataclasses import dataclass
 
 from gguf.vocab import bytes_to_unicode
@@ -7,6 +8,8 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from metal_decode.errors import ModelError
 from metal_decode.formats.checkpoint import Vocabulary
+
+_log = logging.getLogger(__name__)
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _NEWER_WORDS = (
@@ -41,10 +44,15 @@ class ByteLevel:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokens = vocabulary.tokens
-        pre = _PRE_TOKENIZERS.get(vocabulary.pre_tokenizer)
+        if vocabulary.pre_tokenizer is None:
+            _log.warning(
+                "The model names no pre-tokenizer, so text is split by llama.cpp's default, which may not be how it "
+                "was trained. Convert it again with a current llama.cpp."
+            )
+        pre = _PRE_TOKENIZERS.get(name := vocabulary.pre_tokenizer or "default")
         if pre is None:
             raise ModelError(
-                f"the pre-tokenizer {vocabulary.pre_tokenizer[:40]} is not supported (these are: "
+                f"the pre-tokenizer {name[:40]} is not supported (these are: "
                 f"{', '.join(_PRE_TOKENIZERS)}); give ids with -T"
             )
         self.adds_bos = pre.adds_bos

@@ -5,11 +5,22 @@ from collections.abc import Sequence
 
 from metal_decode.text.tokenizer import Tokenizer
 
+_FIRST_SURROGATE = 0xD800
+
 
 class TextStream:
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), starts_text: bool = False) -> None:
         self._tokenizer = tokenizer
+        # A control token has no text. One that a stop string spells gets a mark that no decoded text can hold.
+        self._marks: dict[int, str] = {}
         self._stops = [stop for stop in stops if stop]
+        for stop in list(self._stops):
+            for token, text in tokenizer.controls_in(stop).items():
+                stop = stop.replace(
+                    text, self._marks.setdefault(token, chr(_FIRST_SURROGATE + len(self._marks) % 2048))
+                )
+            self._stops += [stop] * (stop not in self._stops)
+        self._unmarked = dict.fromkeys(map(ord, self._marks.values()))
         self._drop_space = starts_text and tokenizer.adds_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""  # An ending that may yet become a stop string.
@@ -19,15 +30,16 @@ class TextStream:
         piece = self._tokenizer.piece(token)
         if piece and self._drop_space:
             piece, self._drop_space = piece.removeprefix(b" "), False
-        text = self._held + self._decoder.decode(piece)
+        text = self._held + self._decoder.decode(piece) + self._marks.get(token, "")
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
-            return text[: min(found)]
-        sizes = (size for stop in self._stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+            return text[: min(found)].translate(self._unmarked)
+        starts = (stop[:size] for stop in self._stops for size in range(1, min(len(stop), len(text) + 1)))
+        sizes = (len(start) for start in starts if text.endswith(start))
         cut = len(text) - max(sizes, default=0)
         self._held = text[cut:]
-        return text[:cut]
+        return text[:cut].translate(self._unmarked)
 
     def finish(self) -> str:
         """Whatever was held back. An unfinished character becomes U+FFFD."""
-        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
+        return "" if self.stopped else self._held.translate(self._unmarked) + self._decoder.decode(b"", final=True)

@@ -11,6 +11,7 @@ from metal_decode.text.sentence_piece import SentencePiece
 
 _KINDS: dict[str, type[SentencePiece | ByteLevel]] = {"llama": SentencePiece, "gpt2": ByteLevel}
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_PIECE_CHARACTERS = 1 << 16
 
 
 class Tokenizer:
@@ -51,6 +52,22 @@ class Tokenizer:
             t for part in parts if part != "" for t in ([part] if isinstance(part, int) else self._words.encode(part))
         ]
         return [*self.prefix, *tokens, *self._suffix] if add_bos else tokens
+
+    def require_room(self, text: str, context_length: int) -> None:
+        """Refuse a text far past the context, without the hundred bytes for each character that encoding it takes."""
+        count = 0
+        for at in range(0, len(text) if len(text) > _PIECE_CHARACTERS else 0, _PIECE_CHARACTERS):
+            count += len(self.encode(text[at : at + _PIECE_CHARACTERS], add_bos=False))
+            if count > 2 * context_length + _PIECE_CHARACTERS // 16:  # The cuts add tokens, but nowhere near so many.
+                about = count * len(text) // min(at + _PIECE_CHARACTERS, len(text))
+                raise InputError(
+                    f"the prompt has about {about} tokens and the model's context holds {context_length}; shorten it"
+                )
+
+    def controls_in(self, text: str) -> dict[int, str]:
+        """The control tokens that the text spells, longest first."""
+        tokens, types = self.vocabulary.tokens, self.vocabulary.types
+        return {token: tokens[token] for token in self._specials if types[token] in _CONTROL and tokens[token] in text}
 
     def _split(self, part: str | int, token: int) -> Iterator[str | int]:
         if isinstance(part, int):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from metal_decode.errors import InputError
 
-_STEP = re.compile(r"\bstep\s*=\s*(\d{1,9})\b.*?\btoken\s*=\s*(-?\d{1,18})\b")
-_PROMPT = re.compile(r"^\s*prompt=([\d, ]+)$", re.MULTILINE)
+_STEP = re.compile(r"\bstep\s*=\s*(\d{1,9})\b.{0,1000}?\btoken\s*=\s*(-?\d{1,18})\b")
+_PROMPT = re.compile(r"^[ \t]*+prompt=([\d, ]++)$", re.MULTILINE)
+_WRITTEN = re.compile(r"prompt=[\d,]++\nlogits=[-+\de.,]++\n(?:step=\d+ token=\d+\n)*+\n?")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ def format_trace(prompt: Sequence[int], tokens: Sequence[int], first_logits: Seq
     ]
     lines += [f"step={step} token={token}" for step, token in enumerate(tokens, len(prompt) - 1)]
     return "\n".join(lines) + "\n"
+
+
+def is_trace(text: str) -> bool:
+    """Whether `format_trace` wrote this, and nobody has added to it."""
+    return bool(_WRITTEN.fullmatch(text))
 
 
 def parse_trace(text: str, source: str) -> Trace:

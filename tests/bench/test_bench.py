@@ -6,11 +6,10 @@ import statistics
 from types import SimpleNamespace
 
 import mlx.core as mx
-import psutil
 import pytest
 
 from metal_decode import decode
-from metal_decode.bench import doctor, host, macos
+from metal_decode.bench import doctor, macos
 from metal_decode.kernels.stock import MlxKernels
 from metal_decode.model import Model
 from tests.support import cli, cli_json, refusal, validate
@@ -130,19 +129,9 @@ def test_peak_bandwidth_is_given_only_for_a_known_chip(chip, cores, peak):
     assert macos.peak_gb_per_s(chip, cores) == peak
 
 
-def test_a_busy_or_swapping_host_gets_its_warnings(monkeypatch):
-    swaps = iter(SimpleNamespace(sin=size, sout=0, used=size) for size in (0, 1 << 30))
-    monkeypatch.setattr(psutil, "swap_memory", lambda: next(swaps))
-    monkeypatch.setattr(psutil, "cpu_percent", lambda **options: [95.0] * os.cpu_count())
-    watch = host.Watch()
-    watch.look()
-    assert {notice.code for notice in watch.notices} >= {"loaded_host", "swapping"}
-
-
 def test_doctor_checks_and_times_each_kernel(request, monkeypatch):
     if not mx.metal.is_available():
         request.getfixturevalue("native")
-    monkeypatch.setattr(doctor, "_STREAM_BYTES", 1)
     report = cli_json("doctor")
     assert report["passed"]
     assert report["host"]["read_gb_per_s"] > 0
@@ -153,8 +142,7 @@ def test_doctor_checks_and_times_each_kernel(request, monkeypatch):
 @pytest.mark.metal
 def test_doctor_on_a_mac_reports_what_the_compiler_said_and_goes_on(gpu, monkeypatch):
     monkeypatch.setattr("metal_decode.kernels.metal.launch.source", lambda name: "not_metal();\n")
-    monkeypatch.setattr(doctor, "_CASES", (("project", "Q6_K", ((9, 256),)),))
-    monkeypatch.setattr(doctor, "_STREAM_BYTES", 1)
+    monkeypatch.setattr(doctor, "_CASES", (("project", "Q6_K", ((259, 256),)),))
     metal, stock = cli_json("doctor", status=1)["kernels"]
     assert "error:" in metal["error"]
     assert (stock["name"], stock["error"], stock["speeds"][0]["check"]["passed"]) == ("mlx", None, True)

@@ -1,37 +1,34 @@
 import importlib.util
 import json
+import shutil
 import signal
 import time
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
 import psutil
 import pytest
 
-from metal_decode import catalog
+from metal_decode import catalog, machine
 from metal_decode.bench import host, runs, worker
 from metal_decode.bench.peers.contender import Contender
-from metal_decode.bench.workload import Measurement
+from metal_decode.bench.workload import Measurement, Workload
 from metal_decode.kernels.stock import MlxKernels
 from tests.fakes import calls_of, fake_llama_bench
 from tests.models import BLOCKY, write_gguf
 from tests.records import HOST, OPENCHAT, arm
 from tests.sets import load_model, logits_of
-from tests.support import cli_json, refusal, relative_error, start, tool, validate, warning_codes
+from tests.support import cli, cli_json, refusal, relative_error, start, tool, validate, warning_codes
 
 QUICK = ("-n", "3", "-r", "2", "--rounds", "2")
 
 
-@pytest.fixture(autouse=True)
-def _no_watching(monkeypatch):
-    monkeypatch.setattr(host.Watch, "look", lambda self: None)
-    monkeypatch.setattr(host, "_READ_BYTES", 1 << 20)
-
-
 def test_conda_forges_llama_bench_runs_end_to_end_and_is_invalid(native, mixed):
     tool("llama-bench")
-    record = cli_json("compare", mixed, *QUICK, "-p", "8", "-d", "0,16", "--flash-attention")
+    record = cli_json("compare", mixed, *QUICK, "-p", "8", "-d", "0,16", "-t", "1", "--flash-attention")
     validate(record)
     assert [(a["engine"], a["depth"], a["flash_attention"]) for a in record["arms"]] == [
         *(("metal-decode", depth, None) for depth in (0, 16)),
@@ -67,7 +64,7 @@ def test_several_builds_stand_side_by_side_and_require_pin_refuses_one(tiny, tmp
 @pytest.fixture
 def no_workers(monkeypatch):
     def in_this_process(name, job, timeout_s):
-        return importlib.import_module(job.module).measure(catalog.open_checkpoint(job.path), job.workload)
+        return importlib.import_module(job.module).measure(catalog.open_checkpoint(job.path.decode()), job.workload)
 
     monkeypatch.setattr(worker, "run", in_this_process)
 
@@ -117,7 +114,7 @@ def test_a_hang_leaves_the_finished_rounds_and_no_process(tiny, tmp_path):
     assert_gone(tmp_path / "pids")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interruption_leaves_the_finished_rounds_and_no_process(tiny, tmp_path, number):
     with start(*second_round_fails(tiny, tmp_path, hangs=True)) as process:
         while not (tmp_path / "pids").exists():
@@ -125,19 +122,28 @@ def test_an_interruption_leaves_the_finished_rounds_and_no_process(tiny, tmp_pat
             time.sleep(0.05)
         process.send_signal(number)
         errors = process.communicate(timeout=60)[1]
-    assert (process.returncode, b"Traceback" in errors) == (130, False)
+    assert (process.returncode, b"Traceback" in errors) == (-number if number == signal.SIGKILL else 130, False)
     assert finished_rounds(tmp_path / "record.json") == {0}
     assert_gone(tmp_path / "pids")
 
 
 def test_mlx_lm_meets_our_pipelined_arm_and_our_twin_our_sync_arm(mixed):
-    record = cli_json("compare", mixed, *QUICK, "-d", "4", "--peer", "mlx-lm", "--peer", "metal-decode")
+    record = cli_json("compare", mixed, *QUICK, "-d", "4", "-t", "1", "--peer", "mlx-lm", "--peer", "metal-decode")
     pairs = [[record["arms"][c[side]] for side in ("arm", "peer")] for c in record["comparisons"]]
-    assert [(ours["mode"], peer["engine"]) for ours, peer in pairs][:2] == [
+    assert [(ours["mode"], peer["engine"]) for ours, peer in pairs][:3] == [
+        ("pipelined", "mlx-lm"),
         ("pipelined", "mlx-lm"),
         ("sync", "metal-decode"),
     ]
     assert {c["reason"] for c in record["comparisons"]} == {None}
+    repacked, native = (each for each in record["arms"] if each["engine"] == "mlx-lm")
+    assert native["label"].endswith("native 4-bit")
+    # Four bits a weight, and a scale and a bias for each 64 of them.
+    scale_bytes = 2 if native["device"] == "gpu" else 4
+    expected = record["model"]["macs_per_token"] * (4 / 8 + 2 * scale_bytes / 64)
+    assert native["streamed_bytes_per_token"] == pytest.approx(expected, rel=0.01)
+    assert repacked["streamed_bytes_per_token"] > 1.1 * record["model"]["weight_bytes_per_token"]
+    assert "more bytes a token than the file has" in str(record["warnings"])
 
 
 @pytest.mark.parametrize(
@@ -164,3 +170,86 @@ def test_llama_cpp_python_runs_with_and_without_flash_attention(mixed):
     record = cli_json("compare", mixed, *QUICK, "-p", "8", "-d", "8", "--peer", "llama-cpp-python")
     assert [each["flash_attention"] for each in record["arms"]] == [None, False, True]
     assert [pair["reason"] for pair in record["comparisons"]] == [None] * 4
+
+
+def test_mlx_lms_native_arm_is_the_same_model_quantized_again(tmp_path):
+    from metal_decode.bench.peers.mlx_lm_arm import build_model, native_bits
+
+    path, tokens = write_gguf(tmp_path / "m.gguf", BLOCKY, "Q8_0"), list(range(9))
+    checkpoint = catalog.open_checkpoint(path)
+    assert native_bits(checkpoint) == 8
+    theirs = build_model(checkpoint, MlxKernels(checkpoint.config), 8)(mx.array([tokens]))[0]
+    assert 0 < relative_error(theirs, logits_of(load_model(path, "reference"), tokens)) < 5e-2
+
+
+def test_mlx_lm_frees_its_buffers_off_the_clock(tiny, monkeypatch):
+    from metal_decode.bench.peers import mlx_lm_arm
+
+    now = [0]
+    monkeypatch.setattr(mx, "clear_cache", lambda: now.append(now[-1] + 1))
+    monkeypatch.setattr(mlx_lm_arm, "time", SimpleNamespace(perf_counter_ns=lambda: now[-1]))
+    (measured,) = mlx_lm_arm.measure(catalog.open_checkpoint(tiny), Workload(n_gen=4, repetitions=2)).arms
+    assert (measured.samples_ns, len(now) > 2) == ([0, 0], True)
+
+
+@pytest.mark.usefixtures("no_workers")
+def test_more_threads_than_cores_is_no_win(native, tiny, tmp_path):
+    binary, cores = fake_llama_bench(tmp_path, tiny), machine.cores()
+    pairs = [
+        cli_json("compare", tiny, *QUICK, "--llama-bench", binary, "-t", t)["comparisons"][0]
+        for t in (cores, cores + 1)
+    ]
+    assert [pair["verdict"] == "invalid" for pair in pairs] == [False, True]
+    assert f"exceed the machine's cores ({cores})" in pairs[1]["reason"]
+
+
+@pytest.mark.usefixtures("no_workers")
+def test_a_model_replaced_in_a_round_voids_that_round(tiny, tmp_path):
+    path = shutil.copy(tiny, tmp_path / "m.gguf")
+    twin = write_gguf(tmp_path / "twin.gguf", tensors={"output_norm.weight": np.ones(64)})
+    swap = f"len((here / 'calls').read_text().splitlines()) == 2 and os.replace({str(twin)!r}, given['-m'])"
+    binary = fake_llama_bench(tmp_path, path, also=swap)
+    assert "changed while" in refusal("compare", path, *QUICK, "--llama-bench", binary, "-o", tmp_path / "r.json")
+    assert finished_rounds(tmp_path / "r.json") == {0}
+
+
+@pytest.mark.usefixtures("no_workers")
+@pytest.mark.parametrize("name", ["a,b/m,1.gguf", "mes modèles/été.gguf"])
+def test_llama_bench_runs_a_model_whatever_its_path(tiny, tmp_path, name):
+    (tmp_path / name).parent.mkdir()
+    shutil.copy(tiny, tmp_path / name)
+    record = cli_json("compare", tmp_path / name, *QUICK, "-t", "1", "--llama-bench", tool("llama-bench"))
+    assert [(each["other_file"], each["other_settings"]) for each in record["arms"]] == [(None, [])] * 2
+
+
+@pytest.mark.usefixtures("no_workers")
+def test_a_records_command_repeats_its_run(tiny, tmp_path, monkeypatch):
+    held = tmp_path / ".lmstudio/models/owner/repo/m-F32.gguf"
+    held.parent.mkdir(parents=True)
+    shutil.copy(tiny, held)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    binary = fake_llama_bench(tmp_path / "pin/bin", held)
+    first = cli_json("compare", "owner/repo:F32", *QUICK, "--llama-bench", binary, "--timeout", "99")
+    assert first["command"][2] == "owner/repo:F32"
+    assert first["command"][-4:] == ["--llama-bench", "~/pin/bin/llama-bench", "--timeout", "99"]
+    assert cli_json(*first["command"][1:])["command"] == first["command"]
+    assert len(calls_of(binary)) >= 4
+
+
+@pytest.mark.usefixtures("no_workers")
+def test_options_of_a_peer_that_does_not_run_get_a_warning(tiny):
+    options = ("--llama-bench", "x", "--require-pin", "--flash-attention")
+    errors = cli("compare", tiny, *QUICK, "--peer", "metal-decode", *options).stderr
+    assert errors.count("has no effect without --peer llama-bench") == 3
+
+
+@pytest.mark.usefixtures("no_workers")
+@pytest.mark.parametrize(
+    "verb", [("bench", "-n", "2"), ("compare", *QUICK, "--peer", "metal-decode")], ids=lambda v: v[0]
+)
+def test_a_measurement_that_cannot_be_saved_is_still_printed(tiny, verb):
+    if not Path("/dev/full").exists():
+        pytest.skip("there is no /dev/full")
+    result = cli(verb[0], tiny, *verb[1:], "--json", "-o", "/dev/full", status=1)
+    assert "No space left" in result.stderr.splitlines()[-1]
+    assert "incomplete" not in warning_codes(json.loads(result.stdout))

@@ -80,7 +80,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 def test_the_real_openchat_header_gives_the_published_figures(openchat_header):
     facts = cli_json("inspect", openchat_header)
     assert (facts["weight_bytes_per_token"], facts["macs_per_token"]) == (4_065_919_808, 7_110_402_048)
-    assert (facts["synthetic"], facts["context_length"], facts["end_tokens"]) == (False, 8192, [32000])
+    assert (facts["synthetic"], facts["context_length"], facts["end_tokens"]) == (False, 8192, [2, 32000])
     assert facts["tensor_types"] == {"Q4_K": 217, "F32": 65, "Q5_K": 8, "Q6_K": 1}
 
 

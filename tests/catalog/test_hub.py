@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from metal_decode.catalog import hub as catalog_hub
 from tests.models import write_gguf
 from tests.support import start
 
@@ -109,3 +110,21 @@ def test_with_no_model_named_it_is_model_path_then_lm_studios_openchat(hub, tiny
     assert inspect(hub)["path"] == inspect(hub, "openchat")["path"] == str(held)
     assert inspect(hub, MODEL_PATH=str(tiny))["path"] == str(tiny)
     assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("repository", "beside"),
+    [
+        *(("tiny-GGUF", name) for name in ("mtp-t", "eagle3-t", "t-dflash", "draft-t", "MTP/t", "mmproj")),
+        ("tiny-MTP-GGUF", "mtp-t"),
+    ],
+)
+def test_a_drafter_is_not_taken_for_the_model(tmp_path, monkeypatch, repository, beside):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = tmp_path / ".lmstudio/models/acme" / repository
+    (folder / "MTP").mkdir(parents=True)
+    (folder / f"{beside}-Q8_0.gguf").touch()
+    assert catalog_hub.find(f"acme/{repository}", "Q8_0") is None
+    (folder / "tiny-instruct-MTP-Q8_0.gguf").touch()
+    assert catalog_hub.find(f"acme/{repository}", "Q8_0").name == "tiny-instruct-MTP-Q8_0.gguf"
+    assert catalog_hub.find(f"acme/{repository}", f"{beside}-Q8_0") == folder / f"{beside}-Q8_0.gguf"

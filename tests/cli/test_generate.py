@@ -8,7 +8,8 @@ import pytest
 
 import metal_decode
 from metal_decode.model import Cache
-from tests.models import TINY, write_gguf
+from metal_decode.text.tokenizer import Tokenizer
+from tests.models import TINY, TOKENS, write_gguf, write_scripted
 from tests.support import cli, cli_json, refusal, start
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|end_of_turn|>{% endfor %}assistant:"
@@ -137,3 +138,35 @@ def test_generation_ends_cleanly(endless, end, status):
     assert process.returncode == status
     assert b"Traceback" not in errors
     assert b"Exception" not in errors
+
+
+def test_extreme_settings_of_a_sampler_keep_their_meaning(endless):
+    def sample(*options):
+        return cli_json("generate", endless, "-T", "1", "-n", "12", "--seed", "1", *options)["tokens"]
+
+    greedy = sample()
+    for options in (["--temp", "1e-39"], ["--temp", "1e300", "--top-k", "1"], ["--temp", "9", "--top-p", "1e-300"]):
+        assert sample(*options) == greedy
+    assert sample("--temp", "9") != greedy
+
+
+def test_ids_are_printed_where_there_is_no_text(tmp_path):
+    path = write_scripted(tmp_path / "m.gguf", ["a", "b", "</s>"], keys={"tokenizer.ggml.model": "novel"})
+    assert cli("generate", path, "-T", "1").stdout == f"{TOKENS.index('a')},{TOKENS.index('b')}\n"
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"), [("<|tool|>", "a"), ("a<|tool|>b", ""), ("<|tool|>c", "abc"), ("tool", "abc"), ("ab", "")]
+)
+def test_a_stop_string_may_spell_a_control_token(tmp_path, stop, text):
+    path = write_scripted(tmp_path / "m.gguf", ["a", "<|tool|>", "b", "c", "</s>"], extra=["<|tool|>"])
+    result = cli_json("generate", path, "-p", "x", "--stop", stop)
+    assert (result["text"], result["stop"]) == (text, "eos" if text == "abc" else "stop")
+
+
+@pytest.mark.parametrize("chat", [[], ["--chat"]])
+def test_a_huge_prompt_is_refused_before_it_is_tokenized(endless, monkeypatch, chat):
+    encoded, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *a, **k: encoded.append(len(a[1])) or encode(*a, **k))
+    assert "context holds 131072" in refusal("generate", endless, *chat, stdin="the quick fox " * 3_000_000)
+    assert sum(encoded) < 1_000_000

@@ -1,3 +1,6 @@
+import tracemalloc
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -7,6 +10,7 @@ from metal_decode import catalog, verify
 from metal_decode.catalog import openchat
 from metal_decode.kernels.stock import MlxKernels
 from metal_decode.text.tokenizer import Tokenizer
+from tests.models import TINY, write_gguf
 from tests.support import cli_json, refusal
 
 
@@ -87,3 +91,27 @@ def test_the_known_answers_read_as_their_published_prompts(openchat_header):
     texts = [b"".join(map(tokenizer.piece, prompt + answer)) for prompt, answer in openchat.KNOWN_ANSWERS]
     assert texts[0].startswith(b" The capital of France is known for its rich history")
     assert texts[1].startswith(b" def fibonacci(n):\n    if n <= 0:")
+
+
+def test_logits_that_tie_pass_neither_a_trace_nor_a_known_answer(tmp_path, monkeypatch):
+    flat = write_gguf(tmp_path / "flat.gguf", tensors={"output_norm.weight": np.zeros(64)})
+    assert not cli_json("verify", flat, "--trace", write_trace(tmp_path / "t", [111, 222]), status=1)["passed"]
+    monkeypatch.setattr(verify, "_is_openchat", lambda checkpoint: True)
+    monkeypatch.setattr(openchat, "KNOWN_ANSWERS", [([1], [111, 222])])
+    assert not cli_json("verify", flat, "-n", "4", status=1)["parts"][-1]["passed"]
+
+
+@pytest.mark.parametrize("positions", [1, 2, 4])
+def test_a_few_positions_do_not_fail_healthy_kernels(smollm2, positions):
+    assert cli_json("verify", "smollm2", "-n", positions)["passed"]
+
+
+def test_memory_does_not_grow_with_positions_times_vocabulary(tmp_path):
+    config = replace(TINY, layers=1, vocab_size=8000, context_length=1024)
+    path, peaks = write_gguf(tmp_path / "wide.gguf", config), []
+    for positions in (256, 1024):
+        tracemalloc.start()
+        assert cli_json("verify", path, "-n", positions)["positions"] == positions
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 256 * 8000 * 4

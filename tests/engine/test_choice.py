@@ -10,6 +10,7 @@ from metal_decode import catalog, engine
 from metal_decode.bench import macos
 from metal_decode.engine import trial
 from metal_decode.engine.selfcheck import SMALL, mixed_type
+from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels import apple
 from metal_decode.kernels.metal import launch
 from tests.models import TOKENS, write_gguf
@@ -102,11 +103,11 @@ def test_a_broken_kernel_means_mlx_with_the_reason(small, gpu, monkeypatch, old,
 def test_a_trial_that_ends_the_process_is_not_repeated(small, gpu, monkeypatch):
     note, left = trial.note_path(catalog.open_checkpoint(small)), []
 
-    def interrupted(checkpoint):
+    def interrupted(result):
         left.append(note.read_bytes())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(trial, "_trial", interrupted)
+    monkeypatch.setattr(trial, "_checked", interrupted)
     with pytest.raises(KeyboardInterrupt):
         load(small)
     assert not note.exists(), "Ctrl-C says nothing about the kernels"
@@ -149,3 +150,39 @@ def test_without_the_compiled_kernels_a_run_says_that_it_is_slow_and_why(native,
     assert record["arms"][0]["kernels"] == "mlx"
     assert "slow path" in str(record["warnings"])
     assert "C++20 compiler" in refusal("bench", tiny, "--kernels", "cpu")
+
+
+@pytest.mark.metal
+def test_a_damaged_file_or_a_full_gpu_does_not_turn_metal_off_for_others(small, race, tmp_path, monkeypatch):
+    monkeypatch.setattr(trial, "_checked", lambda result: result)
+    tensor = random_tensor("w", "Q4_K", (256, 256))
+    tensor.data[:2] = 0, 0x7E  # A scale that is NaN.
+    config = catalog.describe(small).config
+    damaged = write_gguf(tmp_path / "m.gguf", config, mixed_type, tensors={"blk.0.attn_output.weight": tensor})
+    assert trial.note_path(catalog.describe(damaged)) == trial.note_path(catalog.describe(small))
+    assert "not finite" in load(damaged).notices[0].message
+
+    def full(model):
+        raise RuntimeError("[metal::malloc] Resource limit exceeded.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trial, "step_ms", full)
+        assert "malloc" in load(small).notices[0].message
+    assert load(small).kernels.name == "metal"
+
+
+@pytest.mark.metal
+def test_the_trial_runs_where_it_cannot_be_remembered(small, race, monkeypatch):
+    monkeypatch.setattr(trial, "_checked", lambda result: result)
+    monkeypatch.setenv("METAL_DECODE_CACHE", str(small / "not a folder"))
+    errors = cli("generate", small, "-T", "1", "-n", "1").stderr
+    assert ("cannot be remembered" in errors, "small: metal kernels" in errors) == (True, True)
+
+
+def test_the_memory_check_counts_a_prefills_scratch_and_precedes_the_trial(small, emulated_gpu, monkeypatch):
+    checkpoint = catalog.open_checkpoint(small)
+    resident = checkpoint.file_bytes + checkpoint.config.cache_bytes(60, 2)
+    monkeypatch.setattr(apple, "working_set_bytes", lambda: resident + 100_000)
+    monkeypatch.setattr(trial, "outcome", lambda *given, **options: pytest.fail("the trial ran"))
+    for kernels in ("auto", "metal"):
+        assert "GPU may use" in refusal("bench", small, "-n", "1", "-p", "60", "--kernels", kernels)

@@ -25,7 +25,7 @@ def breaks(old, new, path=""):
 
 
 @pytest.mark.parametrize("part", ["commands", "python", "outputs"])
-def test_the_released_surface_is_kept(part, tmp_path, quick_probes):
+def test_the_released_surface_is_kept(part, tmp_path):
     model = write_gguf(tmp_path / "tiny.gguf")
     now = (
         surface.commands()

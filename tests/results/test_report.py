@@ -8,29 +8,17 @@ from xml.etree import ElementTree
 
 import jsonschema
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from metal_decode import catalog
-from metal_decode.bench.workload import model_facts
-from metal_decode.results import llama_bench, storage
+from metal_decode.errors import InputError
+from metal_decode.results import parsing, storage
 from metal_decode.results.record import Notice
-from tests.records import OPENCHAT, arm, record
-from tests.support import ROOT, cli, data_file, refusal, validate
+from metal_decode.results.render import render
+from tests.records import OPENCHAT, arm, record, saved
+from tests.support import ROOT, cli, refusal, validate
 
 FROZEN = Path(__file__).with_name("schema1.json")
-
-
-@pytest.fixture
-def pin_rows():
-    return json.loads(data_file("llama-bench/pin-b25346221-cpu.json").read_text())
-
-
-def saved(folder, value, name="result.json"):
-    path = folder / name
-    if isinstance(value, list | dict):
-        path.write_text(json.dumps(value, indent=2))
-    else:
-        storage.save(value, path)
-    return path
 
 
 def contained(old, new):
@@ -42,7 +30,7 @@ def contained(old, new):
 
 
 def test_a_record_of_the_first_release_opens_whole():
-    (loaded,), _ = storage.parse(FROZEN.read_text(), "frozen")
+    (loaded,) = parsing.parse(FROZEN.read_text(), "frozen").records
     assert contained(json.loads(FROZEN.read_text()), json.loads(storage.to_json(loaded)))
 
 
@@ -58,54 +46,12 @@ def test_the_shipped_schema_is_current_and_can_fail():
         validate(json.loads(FROZEN.read_text()) | {"arms": [{"engine": "x"}]})
 
 
-def test_the_pins_output_imports_from_its_raw_samples():
-    (result,) = storage.load([data_file("llama-bench/pin-b25346221-cpu.json")])
-    (imported,) = result.arms
-    assert (imported.pinned, imported.device, imported.n_gen, imported.n_prompt) == (True, "cpu", 32, 512)
-    assert imported.ms_per_token == pytest.approx(678740497 / 32e6)  # Its own avg_ns.
-    assert imported.cov == pytest.approx(28904521 / 678740497)  # Its own stddev_ns.
-
-
-def test_another_build_is_labelled_so():
-    assert "3c585b3 (not the pin)" in cli("report", data_file("llama-bench/conda-9222-cpu.json")).stdout
-
-
-@pytest.mark.parametrize("backends", ["Metal,BLAS", "MTL,BLAS", "BLAS,MTL"])
-def test_a_macs_run_of_openchat_gets_its_bandwidth(pin_rows, tmp_path, backends, openchat_header):
-    """There is no real sample from a Mac: this is a Linux one, edited."""
-    facts = model_facts(catalog.describe(openchat_header))
-    row = pin_rows[1] | {"backends": backends, "gpu_info": "Apple M1 Max", "samples_ns": [17_086_000 * 32]}
-    row |= {"model_size": facts.tensor_bytes, "model_n_params": facts.parameters}
-    (imported,) = storage.load([saved(tmp_path, [row])])[0].arms
-    assert (imported.device, round(imported.gb_per_s, 1)) == ("gpu", 238.0)
-    assert list(llama_bench.PER_TOKEN.values()) == [(facts.weight_bytes_per_token, facts.macs_per_token)]
-
-
-FORMS = {
-    "BOM": lambda rows: json.dumps(rows, indent=2).encode("utf-8-sig"),
-    "UTF-16 and CRLF": lambda rows: json.dumps(rows, indent=2).replace("\n", "\r\n").encode("utf-16"),
-    "one line": lambda rows: json.dumps(rows).encode(),
-    "one line, sorted": lambda rows: json.dumps(rows, sort_keys=True).encode(),
-    "JSON Lines": lambda rows: "".join(json.dumps(row) + "\n" for row in rows).encode(),
-    "log lines": lambda rows: f"ggml_init: [0] {{ok}}\n{json.dumps(rows, indent=2)}\n\nbuild: x (1)\n".encode(),
-    "a table between rows": lambda rows: json.dumps(rows, indent=2).replace("  },", "  }| llama | 1 |\n,").encode(),
-    "two runs": lambda rows: "\n".join(json.dumps([row], indent=2) for row in rows).encode(),
-}
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_llama_bench_output_reads_the_same_however_it_was_saved(pin_rows, tmp_path, form):
-    (tmp_path / "saved").write_bytes(FORMS[form](pin_rows))
-    assert storage.load([tmp_path / "saved"]) == storage.load([saved(tmp_path, pin_rows)])
-
-
 @pytest.mark.parametrize(
     ("damage", "named"),
     [
         (lambda text: "", "is empty"),
         (lambda text: "[\n", "lone ["),
         (lambda text: text[: len(text) // 2], "cut off or damaged at line"),
-        (lambda text: f"[\n{text}", "cut off after a whole row"),
         (lambda text: "| model | size |\n| llama | 1 |", "-o json"),
         (lambda text: '{"name": "package"}', "neither"),
         (lambda text: text.replace('"schema": 1', '"schema": 2'), "schema 2"),
@@ -116,27 +62,6 @@ def test_llama_bench_output_reads_the_same_however_it_was_saved(pin_rows, tmp_pa
 def test_a_damaged_file_gets_its_cause(tmp_path, damage, named):
     (tmp_path / "result.json").write_text(damage(FROZEN.read_text()))
     assert named in refusal("report", tmp_path / "result.json")
-
-
-@pytest.mark.parametrize(("size", "verdict"), [(139189248, "faster (not interleaved)"), (1, "invalid")])
-def test_run_sh_output_joins_a_bench_record(pin_rows, tmp_path, size, verdict):
-    model = replace(OPENCHAT, file="smollm2-Q4_K_S.gguf", tensor_bytes=size, parameters=228898560)
-    ours = saved(tmp_path, record(arm([9.0, 9.1, 9.2], device="cpu", threads=2, rounds=[]), model=model), "ours.json")
-    assert verdict in cli("report", saved(tmp_path, pin_rows), ours).stdout
-
-
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"build_commit": "3c585b3"}, "was built without"),
-        ({"backends": "Metal", "gpu_info": "Apple M1", "n_gpu_layers": 20}, "some layers or its cache on the CPU"),
-        ({"backends": "Metal", "gpu_info": "Apple M1", "no_kv_offload": True}, "some layers or its cache on the CPU"),
-        ({"cpu_info": "Raspberry Pi 4"}, "ran on Raspberry Pi 4, not test chip"),
-    ],
-)
-def test_an_imported_run_that_was_handicapped_is_named(pin_rows, tmp_path, changes, named):
-    ours = saved(tmp_path, record(arm([9.0, 9.1]), model=replace(OPENCHAT, layers=32)), "ours.json")
-    assert named in cli("report", ours, saved(tmp_path, [pin_rows[1] | changes])).stdout
 
 
 def test_a_report_derives_its_figures_from_the_samples(tmp_path):
@@ -189,3 +114,54 @@ def test_a_record_keeps_no_folder_names(monkeypatch):
     message = "read /Users/ada l/m/a.gguf and /mnt/ada/b.gguf at 3 GB/s"
     data = storage.to_data(replace(record(arm([9.0])), warnings=[Notice("x", message)]))
     assert data["warnings"][0]["message"] == "read a.gguf and b.gguf at 3 GB/s"
+
+
+def numbers_in(value):
+    for key, item in value.items() if isinstance(value, dict) else list(enumerate(value))[:2]:
+        if isinstance(item, dict | list):
+            yield from numbers_in(item)
+        elif type(item) in (int, float):
+            yield value, key
+
+
+ABSURD = [0, -1, 1, 2**63 - 1, 10**400, 1e308, 1e-320, 1e-99, float("nan"), float("inf")]
+
+
+@given(data=st.data())
+def test_any_edit_to_a_number_gives_a_report_or_one_line(tmp_path_factory, data):
+    edited, path = json.loads(FROZEN.read_text()), tmp_path_factory.getbasetemp() / "edited.json"
+    for holder, key in data.draw(st.lists(st.sampled_from(list(numbers_in(edited))), min_size=1, max_size=2)):
+        holder[key] = data.draw(st.sampled_from(ABSURD))
+    path.write_text(json.dumps(edited))
+    try:
+        text = render(storage.load([path]), "md")
+    except InputError as error:
+        assert "; " in str(error)
+    else:
+        assert not re.search(r"\b(nan|inf)\b", text)
+
+
+@pytest.mark.parametrize("form", ["md", "html", "csv"])
+def test_only_an_untouched_report_is_replaced_unasked(tmp_path, form):
+    path, source = tmp_path / f"report.{form}", saved(tmp_path, record(arm([9.0, 9.1]), arm([9.0, 9.2], "peer")))
+    for _ in range(2):
+        cli("report", source, "-o", path)
+    report = path.read_text()
+    starts = {"md": "## Changelog\n\nMine.\n", "html": "<!doctype html>\n<p>Mine", "csv": "model,synthetic,mine\n"}
+    for text in (starts[form], report + "\nMy own conclusions.\n"):
+        path.write_text(text)
+        assert "--force" in refusal("report", source, "-o", path)
+        assert path.read_text() == text
+
+
+@pytest.mark.parametrize("name", ["report.md", "report.csv"])
+def test_a_report_of_the_first_release_is_replaced_unasked(tmp_path, name):
+    (tmp_path / name).write_bytes(FROZEN.with_name(f"schema1.{name}").read_bytes())
+    cli("report", saved(tmp_path, record(arm([9.0, 9.1]))), "-o", tmp_path / name)
+    assert "test chip" in (tmp_path / name).read_text()
+
+
+@pytest.mark.parametrize(("name", "start", "warned"), [("r.pdf", "## ", True), ("r.HTM", "<!doc", False)])
+def test_an_unknown_suffix_gets_a_warning(tmp_path, name, start, warned):
+    result = cli("report", saved(tmp_path, record(arm([9.0]))), "-o", tmp_path / name)
+    assert ((tmp_path / name).read_text().startswith(start), "--format" in result.stderr) == (True, warned)

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats as scipy_stats
 
-from metal_decode.bench import host, runs
+from metal_decode.bench import runs
 from metal_decode.bench.peers.contender import Contender
 from metal_decode.bench.workload import Measurement
 from metal_decode.results.record import Check, SplitStep
@@ -54,10 +56,8 @@ def test_one_round_gives_no_verdict_however_many_repetitions():
     assert (result.comparisons[0].verdict, result.comparisons[0].interval) == ("inconclusive", None)
 
 
-def simulated_verdicts(monkeypatch, advantage, runs_count):
+def simulated_verdicts(advantage, runs_count):
     """Through the real round loop: a machine that warms steadily and wanders, and noise for each process."""
-    monkeypatch.setattr(host.Watch, "look", lambda self: None)
-    monkeypatch.setattr(host, "_swapped_bytes", lambda: 0)
     random, verdicts = np.random.default_rng(0), []
     for _ in range(runs_count):
         level = np.cumsum(random.normal(random.normal(0, 0.01), 0.01, 12)).tolist()
@@ -74,15 +74,15 @@ def simulated_verdicts(monkeypatch, advantage, runs_count):
     return verdicts
 
 
-def test_equal_arms_seldom_get_a_winner(monkeypatch):
-    verdicts = simulated_verdicts(monkeypatch, 1.0, 1000)
+def test_equal_arms_seldom_get_a_winner():
+    verdicts = simulated_verdicts(1.0, 1000)
     share = 1 - verdicts.count("inconclusive") / len(verdicts)
     print(f"{share:.1%} of verdicts name a winner")
     assert share <= 0.055
 
 
-def test_a_real_advantage_is_found(monkeypatch):
-    assert simulated_verdicts(monkeypatch, 1.1, 100).count("faster") > 90
+def test_a_real_advantage_is_found():
+    assert simulated_verdicts(1.1, 100).count("faster") > 90
 
 
 @pytest.mark.parametrize(
@@ -96,6 +96,7 @@ def test_a_real_advantage_is_found(monkeypatch):
         ({"mode": "pipelined"}, {}, "mode differs"),
         ({"device": "cpu", "threads": 2}, {"device": "cpu", "threads": 1}, "thread count differs"),
         ({"checks": [Check("swiglu", 0.5, 0.01, False)]}, {}, "correctness check"),
+        ({"device": "cpu", "threads": 2}, {"device": "cpu", "threads": 1, "engine": "mlx-lm"}, "thread count differs"),
         ({"checks": []}, {}, "correctness check"),
         (
             {"device": "cpu", "threads": 8},
@@ -105,7 +106,7 @@ def test_a_real_advantage_is_found(monkeypatch):
     ],
 )
 def test_an_unfair_pair_is_invalid_and_never_shown_as_a_win(ours, theirs, reason):
-    result = record(arm(OURS, **ours), arm(THEIRS, "llama-bench", **theirs))
+    result = record(arm(OURS, **ours), arm(THEIRS, **{"engine": "llama-bench"} | theirs))
     (pair,) = result.comparisons
     assert (pair.verdict, pair.speedup > 1) == ("invalid", True)
     for form in ("md", "csv"):
@@ -136,7 +137,11 @@ def test_the_statement_has_the_runs_thread_counts_and_the_controls_answer():
     assert "unmeasured" in record(arm(OURS), arm(THEIRS, "llama-bench")).thread_asymmetry
 
 
-def test_the_gap_is_split_into_device_time_and_orchestration():
+def test_the_gaps_keys_remain_and_a_report_shows_our_own_split():
     ours = arm([15, 15], split_steps=[SplitStep(2_000_000, 14_000_000)] * 2)
     (pair,) = record(ours, arm([17, 17], "llama-bench")).comparisons
     assert (pair.device_gain_ms, pair.orchestration_gain_ms) == pytest.approx((3, -1))
+    text = render([record(ours, arm([17, 17], "llama-bench"))], "md")
+    assert (" gain" in text, "| faster | 14.000 | 2.000 |" in text) == (False, True)
+    (pair,) = record(ours, replace(ours, control=True)).comparisons
+    assert (pair.device_gain_ms, pair.orchestration_gain_ms) == (0, 0)

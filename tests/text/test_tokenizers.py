@@ -1,16 +1,19 @@
 import json
+import re
+import subprocess
 from dataclasses import replace
 
 import gguf
 import pytest
 
-from metal_decode import formats
+from metal_decode import catalog, formats
+from metal_decode.charsets import decode_text
 from metal_decode.errors import InputError, ModelError
 from metal_decode.text import chat
 from metal_decode.text.stream import TextStream
 from metal_decode.text.tokenizer import Tokenizer
-from tests.models import TOKENS
-from tests.support import cli_json, data_file, run_tool
+from tests.models import TINY, TOKENS, write_gguf
+from tests.support import cli, cli_json, data_file, run_tool, tool
 
 
 def tokenizer_of(path, **changes):
@@ -77,7 +80,7 @@ def test_openchats_header_gives_the_published_ids():
 @pytest.mark.parametrize("template", [None, "{{ messages[0].content }}"], ids=["adds BOS", "does not"])
 def test_a_chat_prompt_has_one_bos(template):
     tokenizer = tokenizer_of(data_file("openchat/header.gguf"), **({"chat_template": template} if template else {}))
-    tokens = chat.encode(tokenizer, [{"role": "user", "content": "Hello"}])
+    tokens = chat.encode(tokenizer, [{"role": "user", "content": "Hello"}], 8192)
     assert (tokens[0], tokens.count(1)) == (1, 1)
     assert (32000 in tokens) == (template is None)
 
@@ -87,6 +90,14 @@ def test_a_chat_prompt_has_one_bos(template):
     [
         (None, ModelError, "no chat template"),
         ("{{ messages.__class__.__mro__ }}", ModelError, "unsafe"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", ModelError, "limit of 3 s"),
+        ("{{ 9 ** (9 ** (messages | length + 11)) }}", ModelError, "limit of"),
+        ("{% for a in range(99999) %}{{ 'x' * 99999 }}{% endfor %}", ModelError, "limit of 16,777,216 characters"),
+        (
+            "{% set s = namespace(v='x') %}{% for a in range(31) %}{% set s.v = s.v ~ s.v %}{% endfor %}",
+            ModelError,
+            "limit of",
+        ),
         ("{% if %}", ModelError, "template failed"),
         ("{{ raise_exception('no system role') }}", InputError, "no system role"),
     ],
@@ -94,6 +105,8 @@ def test_a_chat_prompt_has_one_bos(template):
 def test_a_template_runs_in_a_sandbox_and_fails_in_one_line(tiny, template, error, named):
     with pytest.raises(error, match=named):
         chat.render(tokenizer_of(tiny, chat_template=template), [{"role": "user", "content": "hi"}])
+    working = tokenizer_of(tiny, chat_template="{{ messages[0].content }}")
+    assert chat.render(working, [{"role": "user", "content": "été\n"}]) == "été\n"
 
 
 def streamed(tiny, pieces, stops=()):
@@ -120,7 +133,9 @@ def test_the_stream_gives_whole_characters_and_nothing_of_a_stop_string(tiny, pi
     assert streamed(tiny, pieces, stops) == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_text_file_reads_the_same_however_it_was_saved(tiny, tmp_path, encoding, newline):
     content = f"the café{newline}a dog".encode(encoding)
@@ -128,3 +143,42 @@ def test_a_text_file_reads_the_same_however_it_was_saved(tiny, tmp_path, encodin
     expected = cli_json("tokenize", tiny, "the café\na dog")
     assert cli_json("tokenize", tiny, "-f", tmp_path / "text") == expected
     assert cli_json("tokenize", tiny, stdin=content) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("text", ["a", "Привет", "こんにちは世界", "你好\n一二三", "नमस्ते दुनिया", "😀", "\x1b[1mbold"])
+def test_text_in_any_script_needs_no_byte_order_mark(text, encoding):
+    assert decode_text(text.encode(encoding), "it") == text
+
+
+@pytest.mark.parametrize("text", ["café", "Grüße aus München.", "naïve résumé here "])
+def test_another_charset_is_refused_and_not_taken_for_utf_16(text):
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        decode_text(text.encode("latin-1"), "it")
+
+
+@pytest.mark.parametrize(("pre", "warned"), [(None, True), ("default", False)])
+def test_a_missing_pre_tokenizer_gets_a_warning(tmp_path, pre, warned):
+    keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": pre, "tokenizer.ggml.merges": ["t h"]}
+    assert ("no pre-tokenizer" in cli("tokenize", write_gguf(tmp_path / "m", keys=keys), "th").stderr) == warned
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|end_of_text|> <EOT> _<EOT> [EOT] [EOS]",
+        "<end_of_utterance> <eos> <turn|> <|fim_pad|> <|repo_name|> <|file_sep|> <|fim_prefix|> <|other|>",
+        "<\uff5cend▁of▁sentence\uff5c> <PAD> <reponame>",
+        "<|return|> <|call|> <|end|>",
+        "<|flush|> <|calls|> <|end|>",
+        "<|tool_response> <eos>",
+    ],
+)
+def test_end_tokens_are_those_that_llama_cpp_finds(tmp_path, texts):
+    tokens = TOKENS + texts.split()
+    keys = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": len(TOKENS) - 1}
+    path = write_gguf(tmp_path / "m.gguf", replace(TINY, vocab_size=len(tokens)), keys=keys)
+    log = subprocess.run([tool("llama-tokenize"), "-m", path, "-p", "a"], capture_output=True, text=True).stderr
+    assert catalog.describe(path).end_tokens == set(map(int, re.findall(r"EOG token += (\d+)", log)))
+    text = "a" + "b".join(texts.split())
+    assert tokenizer_of(path).encode(text) == llama_cpp_ids(path, text, tmp_path)

@@ -1,10 +1,12 @@
 """What a peer is given, and what it gives back."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from metal_decode import files
 from metal_decode.bench import host
 from metal_decode.bench.workload import Measurement, Workload
 from metal_decode.errors import InputError
@@ -20,6 +22,21 @@ class PeerOptions:
     flash_attention: bool = False
     timeout_s: float = 3600
 
+    def words(self) -> list[str]:
+        """As the command line spells them."""
+        words = [word for binary in self.llama_bench for word in ("--llama-bench", _without_user(binary))]
+        words += ["--flash-attention"] * self.flash_attention + ["--require-pin"] * self.require_pin
+        return words + ["--timeout", f"{self.timeout_s:g}"] * (self.timeout_s != PeerOptions.timeout_s)
+
+
+def _without_user(path: Path) -> str:
+    """Builds differ only in their folders, so keep those that lie below this folder or the home folder."""
+    path, home = Path(os.path.normpath(path.absolute())), files.expanded("~")
+    for base, prefix in ((Path.cwd(), ""), (home, "~/")):
+        if base.name and path.is_relative_to(base) and home.name not in path.relative_to(base).parts:
+            return f"{prefix}{path.relative_to(base)}"
+    return path.name
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -27,6 +44,7 @@ class Setting:
     workload: Workload  # Its threads are llama.cpp's: ours on a CPU, and GPU_THREADS or -t on a GPU.
     options: PeerOptions
     on_gpu: bool
+    our_threads: int
 
     def require_gguf(self, peer: str) -> None:
         if self.checkpoint.format != "gguf":

@@ -12,12 +12,12 @@ from metal_decode.results.record import OURS
 
 
 def _contender(name: str, module: str, setting: Setting) -> Contender:
-    job = worker.Job(f"metal_decode.bench.{module}", str(setting.checkpoint.paths[0]), setting.workload)
+    job = worker.Job(f"metal_decode.bench.{module}", bytes(setting.checkpoint.paths[0]), setting.workload)
     return Contender(name, partial(worker.run, name, job, setting.options.timeout_s))
 
 
 def ours(setting: Setting) -> Contender:
-    return _contender(OURS, "ours", setting)
+    return _contender(OURS, "ours", replace(setting, workload=replace(setting.workload, threads=setting.our_threads)))
 
 
 def ourselves(setting: Setting) -> list[Contender]:

@@ -5,16 +5,19 @@ import os
 import re
 import shlex
 import shutil
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from metal_decode import files
 from metal_decode.bench import host, process
 from metal_decode.bench.peers.contender import Contender, Setting, missing_instructions
 from metal_decode.bench.workload import Measurement, model_facts
 from metal_decode.errors import InputError, SetupError
-from metal_decode.results import llama_bench, storage
+from metal_decode.results import imported, parsing
 from metal_decode.results.record import PIN, is_pin
 
 _log = logging.getLogger(__name__)
@@ -37,8 +40,13 @@ def find() -> Path | None:
         candidates = [f"{checkout}/build/bin/llama-bench"]
     else:
         candidates = [f"{_DEFAULT_CHECKOUT}/build/bin/llama-bench", "llama-bench"]
-    found = (shutil.which(Path(candidate).expanduser()) for candidate in candidates)
+    found = (shutil.which(files.expanded(candidate)) for candidate in candidates)
     return next((Path(path) for path in found if path), None)
+
+
+def _located(binary: Path) -> Path:
+    """A bare name that is not in this folder is looked for on the PATH."""
+    return Path(shutil.which(binary.absolute()) or shutil.which(binary) or binary).absolute()
 
 
 def commit_of(binary: Path) -> str:
@@ -60,7 +68,7 @@ def command(binary: Path, setting: Setting, threads: int, flash_attention: bool)
 
 def contenders(setting: Setting) -> list[Contender]:
     setting.require_gguf("llama-bench")
-    binaries: list[Path | None] = [binary.absolute() for binary in setting.options.llama_bench] or [find()]
+    binaries: list[Path | None] = [*map(_located, setting.options.llama_bench)] or [find()]
     threads, found = setting.workload.threads or 1, []
     for index, binary in enumerate(binaries):
         build = _inspect(binary, setting)
@@ -69,7 +77,7 @@ def contenders(setting: Setting) -> list[Contender]:
         for count, flash_attention, control in variants:
             words = command(build.binary, setting, count, flash_attention)
             _log.info("Peer: %s", shlex.join(words))
-            name = llama_bench.label(build.commit, flash_attention) + " -t 1 control" * control
+            name = imported.label(build.commit, flash_attention) + " -t 1 control" * control
             found.append(Contender(name, partial(_run, words, build, setting, name, control)))
     return found
 
@@ -101,16 +109,30 @@ def _missing_instructions(binary: Path, setting: Setting) -> list[str] | None:
     return None
 
 
+@contextmanager
+def _without_commas(shards: Sequence[Path]) -> Iterator[Path]:
+    """llama-bench reads a comma as a list of models, so such a path is given through links."""
+    if "," not in str(shards[0]):
+        yield shards[0]
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        links = [Path(folder, shard.name.replace(",", "_")) for shard in shards]
+        for link, shard in zip(links, shards, strict=True):
+            link.symlink_to(shard)
+        yield links[0]
+
+
 def _run(words: list[str], build: _Build, setting: Setting, name: str, control: bool) -> Measurement:
-    finished = process.run(words, setting.options.timeout_s)
+    with _without_commas(setting.checkpoint.paths) as model:
+        finished = process.run([*words[:2], str(model), *words[3:]], setting.options.timeout_s)
     if finished.status:
         raise SetupError(f"llama-bench {finished.failure}; run `{shlex.join(words)} -v` to see why")
     try:
-        rows = storage.parse(finished.stdout, "llama-bench's output")[1]
+        rows = parsing.parse(finished.stdout, "llama-bench's output").rows
     except InputError as error:
         raise SetupError(str(error)) from None
     recorded = [Path(word).name for word in words]  # Without folders, which can name the user.
-    arms = llama_bench.arms(rows, model_facts(setting.checkpoint))
+    arms = imported.arms(rows, replace(model_facts(setting.checkpoint), file=model.name), chip=None)
     if build.missing_instructions is not None:
         arms = [replace(arm, missing_instructions=build.missing_instructions) for arm in arms]
     return Measurement([replace(arm, label=name, control=control, command=recorded) for arm in arms])

@@ -1,5 +1,10 @@
-"""mlx-lm's own model and generation loop, on a checkpoint's weights, repacked as for our `mlx` set."""
+"""mlx-lm's own model and generation loop, in two arms.
 
+One keeps the file's integers, repacked as for our `mlx` set, which takes more bytes than the file. The other is what
+an mlx-lm user would run instead: MLX's native format, at the width nearest to the file's.
+"""
+
+import gc
 import importlib
 import time
 from collections import deque
@@ -9,18 +14,21 @@ from typing import Any
 import gguf
 import mlx.core as mx
 import mlx_lm
-from mlx.utils import tree_unflatten
+from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import KVCache
 
 from metal_decode import decode
 from metal_decode.bench.ours import cache_type
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
-from metal_decode.formats.checkpoint import Checkpoint, Config, Tensor
+from metal_decode.engine.memory import require_memory
+from metal_decode.formats.checkpoint import FLOAT_TYPES, Checkpoint, Config, Tensor
 from metal_decode.kernels import repack
 from metal_decode.kernels.stock import MlxKernels
 from metal_decode.kernels.weights import vector
 from metal_decode.results.record import Arm
+
+_NATIVE_BITS, _NATIVE_GROUP = (2, 3, 4, 5, 6, 8), 64
 
 
 def _arguments(config: Config, tied: bool) -> dict[str, object]:
@@ -41,11 +49,34 @@ def _arguments(config: Config, tied: bool) -> dict[str, object]:
     }
 
 
-def _fill(module: Any, tensor: Tensor, dtype: mx.Dtype) -> Any:
+def native_bits(checkpoint: Checkpoint) -> int | None:
+    """None for a file of floats, which has no other form."""
+    matrices = [tensor for tensor in checkpoint.step_tensors if len(tensor.shape) == 2]
+    if all(tensor.type in FLOAT_TYPES for tensor in matrices):
+        return None
+    stored = 8 * sum(tensor.data.size for tensor in matrices) / sum(tensor.size for tensor in matrices)
+    return min(_NATIVE_BITS, key=lambda bits: abs(bits + 32 / _NATIVE_GROUP - stored))  # With a scale and a bias.
+
+
+def _fill_natively(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int) -> Any:
+    group = _NATIVE_GROUP if tensor.shape[1] % _NATIVE_GROUP == 0 else repack.GROUP
+    bands = []
+    for band in tensor.bands():
+        bands.append(mx.quantize(mx.array(band.dequantize()).astype(dtype), group_size=group, bits=bits))
+        mx.eval(bands[-1])
+    quantized = module.to_quantized(group_size=group, bits=bits)
+    quantized.weight, quantized.scales, quantized.biases = (mx.concatenate(list(p)) for p in zip(*bands, strict=True))
+    mx.eval(quantized.parameters())
+    return quantized
+
+
+def _fill(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int | None) -> Any:
     """The module, or its quantized twin, with the tensor as its weight. Its random weights are never computed."""
     if len(tensor.shape) == 1:
         module.weight = vector(tensor).astype(dtype)
         return module
+    if bits and tensor.shape[1] % repack.GROUP == 0:
+        return _fill_natively(module, tensor, dtype, bits)
     matrix = repack.repack([tensor], dtype)
     if matrix.scales is None:
         module.weight = matrix.weight.astype(dtype)
@@ -55,7 +86,8 @@ def _fill(module: Any, tensor: Tensor, dtype: mx.Dtype) -> Any:
     return quantized
 
 
-def build_model(checkpoint: Checkpoint, kernels: MlxKernels) -> Any:
+def build_model(checkpoint: Checkpoint, kernels: MlxKernels, bits: int | None = None) -> Any:
+    """With `bits`, in the native format."""
     config, tensors = checkpoint.config, checkpoint.tensors
     family = importlib.import_module(f"mlx_lm.models.{config.architecture}")
     model = family.Model(family.ModelArgs.from_dict(_arguments(config, "output.weight" not in tensors)))
@@ -65,7 +97,7 @@ def build_model(checkpoint: Checkpoint, kernels: MlxKernels) -> Any:
     for path, module in model.named_modules():
         if "weight" in module:
             name = names.get_name(path)
-            module = _fill(module, tensors[f"{name}.weight"], kernels.dtype)
+            module = _fill(module, tensors[f"{name}.weight"], kernels.dtype, bits)
             module.pop("bias", None)
             if bias := tensors.get(f"{name}.bias"):
                 module.bias = vector(bias).astype(kernels.dtype)
@@ -107,8 +139,8 @@ class _AtDepth:
 
     def decode_ns(self, count: int) -> int:
         """From one token's arrival to the arrival of the token `count` later, as for our pipelined arm."""
-        steps = self._steps(1, count + 1)
-        next(steps)
+        steps = self._steps(1, count + 2)
+        deque(islice(steps, 2), maxlen=0)  # After the first, mlx-lm frees MLX's buffers, which is no cost of a step.
         start_ns = time.perf_counter_ns()
         _, log_probabilities = deque(islice(steps, count), maxlen=1)[0]
         elapsed_ns = time.perf_counter_ns() - start_ns
@@ -118,9 +150,26 @@ class _AtDepth:
         return elapsed_ns
 
 
+def _streamed_bytes(model: Any, checkpoint: Checkpoint) -> int:
+    """Of the embedding table a step reads one row, and all of it again if it is the output matrix too."""
+    parts: Any = (tree_flatten(part.parameters()) for part in (model, model.model.embed_tokens))
+    whole, table = (sum(array.nbytes for _, array in part) for part in parts)
+    return whole - table * ("output.weight" in checkpoint.tensors) + table // checkpoint.config.vocab_size
+
+
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     kernels = MlxKernels(checkpoint.config)  # It also raises the wired limit, as mlx-lm does when it generates.
-    model, arms = build_model(checkpoint, kernels), []
+    require_memory(checkpoint, kernels, workload.most_positions)
+    arms = _arms(checkpoint, workload, kernels, None)
+    if bits := native_bits(checkpoint):
+        gc.collect()  # One model in memory at a time.
+        mx.clear_cache()
+        arms += _arms(checkpoint, workload, kernels, bits)
+    return Measurement(arms)
+
+
+def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits: int | None) -> list[Arm]:
+    model, arms = build_model(checkpoint, kernels, bits), []
     for depth in workload.depths:
         runner = _AtDepth(model, checkpoint, depth, workload.cache_type == "f16")
         runner.decode_ns(min(2, workload.n_gen))
@@ -135,11 +184,13 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
             n_gen=workload.n_gen,
             depth=depth,
             samples_ns=samples,
-            label=f"mlx-lm {mlx_lm.__version__}",
+            label=f"mlx-lm {mlx_lm.__version__}" + (f" native {bits}-bit" if bits else ""),
+            detail="other weights: the file's, quantized again by MLX" if bits else "the file's weights, repacked",
+            streamed_bytes_per_token=_streamed_bytes(model, checkpoint),
             cache_type=cache_type(runner.cache[0].keys.dtype),
             n_prompt=workload.n_prompt,
             prefill_samples_ns=prefills[1:],  # After a warm-up.
             build=mlx_lm.__version__,
         )
         arms.append(arm)
-    return Measurement(arms)
+    return arms

@@ -30,6 +30,8 @@ def native() -> ModuleType:
 
 class CpuKernels(Kernels):
     name = "cpu"
+    holds_scores = False
+    reads_file = True
     cache_dtype = mx.float16
     prefill_tokens = 128  # Enough to hide the unpacking of a tile. More only costs memory.
     tolerance = 3e-2  # Rounding activations to 8 bits costs about 6e-3 of each product.
@@ -95,5 +97,4 @@ class CpuKernels(Kernels):
 
 def _as_q8_0(tensor: Tensor) -> Tensor:
     bands = [Tensor.of(tensor.name, band.dequantize(), "Q8_0").data for band in tensor.bands()]
-    tensor.evict()
     return Tensor(tensor.name, "Q8_0", tensor.shape, np.concatenate(bands))

@@ -41,6 +41,9 @@ class MetalKernels(MlxKernels):
         repacked = super().loaded_bytes(*(tensor for tensor in tensors if tensor.type not in TYPES))
         return repacked + sum(tensor.data.size for tensor in tensors if tensor.type in TYPES)
 
+    def scratch_bytes(self, count: int, *tensors: Tensor) -> int:
+        return sum(t.size * self.dtype.size for t in tensors if t.type in TYPES) * (count > MATVEC_TOKENS)
+
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
         return super().requantizes(*(tensor for tensor in tensors if tensor.type not in TYPES))
 

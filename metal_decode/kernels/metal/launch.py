@@ -51,8 +51,7 @@ class Blocks:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Blocks":
-        data = mx.array(tensor.rows.view(np.uint16))
-        tensor.evict()
+        data = mx.array(tensor.read().view(np.uint16).reshape(tensor.shape[0], -1))
         return cls(data, gguf.GGMLQuantizationType[tensor.type].value, *tensor.shape)
 
     @property

@@ -1,12 +1,29 @@
-"""Report formats. Each is a module with a `render(records) -> str`, imported only when it is used."""
+"""Report formats. Each is a module with `render(records) -> str` and `is_report(text) -> bool`, imported on use."""
 
 import importlib
 from collections.abc import Sequence
+from types import ModuleType
 
 from metal_decode.results.record import Record
 
+# By name, which is also the suffix.
 FORMATS = {"md": "markdown", "html": "page", "csv": "spreadsheet"}
+_OTHER_SUFFIXES = {"markdown": "md", "htm": "html"}
+
+
+def _module(form: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{FORMATS[form]}")
+
+
+def form_of(suffix: str) -> str | None:
+    name = suffix.lstrip(".").lower()
+    return name if name in FORMATS else _OTHER_SUFFIXES.get(name)
 
 
 def render(records: Sequence[Record], form: str) -> str:
-    return importlib.import_module(f"{__name__}.{FORMATS[form]}").render(records)
+    return _module(form).render(records)
+
+
+def is_report(text: str) -> bool:
+    """Whether this is one of our reports and no more, so that it can be made again."""
+    return any(_module(form).is_report(text) for form in FORMATS)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from metal_decode.results.record import Arm, Comparison, Record
+from metal_decode.results.record import Arm, Comparison, Printed, Record
 
 _Item = TypeVar("_Item")
 _ABSENT = "-"
@@ -52,10 +52,14 @@ def _table(
     return Table(title, list(filled), rows, [plain(note) for note in dict.fromkeys(notes)])
 
 
+def _device(arm: Arm) -> str:
+    return arm.device.upper() + f", {arm.threads} thr" * bool(arm.threads)
+
+
 def _decode(arms: Sequence[Arm]) -> Table:
     columns: dict[str, Callable[[Arm], object]] = {
         "arm": lambda a: a.title,
-        "device": lambda a: f"{a.device.upper()}, {a.threads} thr",
+        "device": _device,
         "tokens": lambda a: f"{a.n_gen} x {len(a.samples_ns)}",
         "ms/token": lambda a: _show(a.ms_per_token, ".3f"),
         "tokens/s": lambda a: _show(a.tokens_per_s, ".2f"),
@@ -64,6 +68,7 @@ def _decode(arms: Sequence[Arm]) -> Table:
         "GMAC/s": lambda a: _show(a.gmac_per_s, ".1f"),
         "of read": lambda a: _show(a.read_bandwidth_share, ".0%"),
         "of peak": lambda a: _show(a.peak_bandwidth_share, ".0%"),
+        "streamed MB": lambda a: _show(a.streamed_bytes_per_token, ",.1f", 1e-6),
     }
     return _table("Decode", [arm for arm in arms if arm.samples_ns], columns)
 
@@ -78,6 +83,16 @@ def _prefill(arms: Sequence[Arm]) -> Table:
     return _table("Prefill", [arm for arm in arms if arm.prefill_samples_ns], columns)
 
 
+def _printed(arms: Sequence[Arm]) -> Table:
+    columns: dict[str, Callable[[tuple[Arm, Printed]], object]] = {
+        "arm": lambda row: row[0].title,
+        "device": lambda row: _device(row[0]),
+        "test": lambda row: row[1].test,
+        "tokens/s": lambda row: f"{row[1].tokens_per_s:.2f} ± {row[1].deviation:.2f}",
+    }
+    return _table("As llama-bench printed it", [(arm, test) for arm in arms for test in arm.printed], columns)
+
+
 def _steps(arms: Sequence[Arm]) -> Table:
     ours = [arm for arm in arms if arm.is_ours and arm.steps]
     device = "GPU" if all(arm.device == "gpu" for arm in ours) else "CPU kernels"
@@ -89,7 +104,6 @@ def _steps(arms: Sequence[Arm]) -> Table:
         "orchestration ms (CoV)": lambda a: f"{_show(a.orchestration_ms, '.3f')} ({_show(a.orchestration_cov, '.1%')})",
         f"{device} ms (CoV)": lambda a: f"{_show(a.device_ms, '.3f')} ({_show(a.device_cov, '.1%')})",
         "GPU counter ms": lambda a: _show(a.gpu_counter_ms, ".3f"),
-        "streamed MB": lambda a: _show(a.streamed_bytes_per_token, ",.1f", 1e-6),
         "KV MB": lambda a: _show(a.kv_bytes_per_token, ",.1f", 1e-6),
         "peak MB": lambda a: _show(a.peak_memory_bytes, ",.0f", 1e-6),
     }
@@ -104,18 +118,19 @@ def _comparisons(record: Record) -> Table:
     def valid(cell: Callable[[Comparison], str]) -> Callable[[Comparison], str]:
         return lambda pair: _ABSENT if pair.verdict == "invalid" else cell(pair)
 
+    def ours(figure: Callable[[Arm], float | None]) -> Callable[[Comparison], str]:
+        return valid(lambda pair: _show(figure(record.arms[pair.arm]) if pair.phase == "decode" else None, ".3f"))
+
     columns: dict[str, Callable[[Comparison], object]] = {
         "against": lambda c: record.arms[c.peer].title,
         "phase": lambda c: c.phase,
         "speed-up": valid(lambda c: f"{c.speedup:.3f}x"),
         "95% interval": valid(lambda c: "{:.3f} to {:.3f}".format(*c.interval) if c.interval else _ABSENT),
         "verdict": verdict_text,
-        "device gain ms": valid(lambda c: _show(c.device_gain_ms, "+.3f")),
-        "orchestration gain ms": valid(lambda c: _show(c.orchestration_gain_ms, "+.3f")),
+        "our device ms": ours(lambda a: a.device_ms),
+        "our orchestration ms": ours(lambda a: a.orchestration_ms),
     }
-    split = any(c.device_gain_ms is not None and c.verdict != "invalid" for c in record.comparisons)
-    note = "The gains add up to the gap for each token. A peer's step cannot be split: all of it counts as device time."
-    return _table("metal-decode against each peer", record.comparisons, columns, [note] * split)
+    return _table("metal-decode against each peer", record.comparisons, columns)
 
 
 def _facts(record: Record) -> list[str]:
@@ -149,7 +164,8 @@ def _facts(record: Record) -> list[str]:
 
 
 def _how_it_ran(arm: Arm) -> str:
-    detail = f" ({arm.detail})" if arm.detail else ""
+    settings = " ".join([arm.detail, *arm.other_settings]).strip()
+    detail = f" ({settings})" if settings else ""
     text = f"{arm.label or arm.engine}: {arm.kernels} kernels{detail}, {arm.cache_type} cache"
     if not arm.checks:
         return text
@@ -160,7 +176,13 @@ def _how_it_ran(arm: Arm) -> str:
 
 
 def content(record: Record) -> Content:
-    tables = [_decode(record.arms), _prefill(record.arms), _comparisons(record), _steps(record.arms)]
+    tables = [
+        _decode(record.arms),
+        _prefill(record.arms),
+        _printed(record.arms),
+        _comparisons(record),
+        _steps(record.arms),
+    ]
     commands = [record.command, *(arm.command for arm in record.arms)]
     weights = " (synthetic weights)" if record.model.synthetic else ""
     return Content(

@@ -35,3 +35,20 @@ def _blocks(record: Record) -> Iterator[str]:
 
 def render(records: Sequence[Record]) -> str:
     return "\n\n".join(block for record in records for block in _blocks(record)) + "\n"
+
+
+# Each kind of line in a report of this release or an earlier one.
+_LINE = re.compile(
+    r"|## .*|> \*\*Thread-count asymmetry: .*|\|.*\||- .*|```|\$ .*|Device time: .*|The gains add up to the gap .*"
+    r"|### (Decode|Prefill|As llama-bench printed it|metal-decode against each peer|Each step|Warnings|What ran)"
+)
+
+
+def is_report(text: str) -> bool:
+    sections = [section.splitlines() for section in re.split(r"^(?=## )", text, flags=re.MULTILINE)]
+    return not sections[0] and all(
+        any(line.startswith("> ") for line in lines[2:3])
+        and "### What ran" in lines
+        and all(map(_LINE.fullmatch, lines))
+        for lines in sections[1:]
+    )

@@ -29,6 +29,7 @@ _HEADER = (
     *_PAIR_FIELDS,
     *(f"prefill_{name}" for name in _PAIR_FIELDS),
     *("thread_asymmetry", "warnings"),
+    *("printed_tokens_per_s", "printed_prefill_tokens_per_s", "streamed_bytes_per_token"),
 )
 
 
@@ -51,7 +52,9 @@ def _rows(record: Record) -> Iterator[list[object]]:
                 row += [None, None, None, pair and verdict_text(pair)]
             else:
                 row += [pair.speedup, *(pair.interval or (None, None)), verdict_text(pair)]
-        yield [*row, record.thread_asymmetry, " ".join(warning.message for warning in record.warnings)]
+        row += [record.thread_asymmetry, " ".join(warning.message for warning in record.warnings)]
+        printed = {each.test[:2]: each.tokens_per_s for each in arm.printed}
+        yield [*row, printed.get("tg"), printed.get("pp"), arm.streamed_bytes_per_token]
 
 
 def render(records: Sequence[Record]) -> str:
@@ -60,3 +63,15 @@ def render(records: Sequence[Record]) -> str:
     writer.writerow(_HEADER)
     writer.writerows(map(_cell, row) for record in records for row in _rows(record))
     return text.getvalue()
+
+
+def is_report(text: str) -> bool:
+    """Columns are only ever added at the end, so an earlier release's header is a start of ours."""
+    statement = _HEADER.index("thread_asymmetry")
+    try:
+        header, *rows = csv.reader(io.StringIO(text))
+    except (csv.Error, ValueError):
+        return False
+    if len(header) <= statement or tuple(header) != _HEADER[: len(header)]:
+        return False
+    return all(len(row) == len(header) and row[statement].startswith("Thread-count asymmetry: ") for row in rows)

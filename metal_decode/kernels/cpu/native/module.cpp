@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <array>
+#include <list>
 #include <mutex>
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -16,6 +17,7 @@
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
 #include "mlx/scheduler.h"
+#include "guard.h"
 #include "ops.h"
 
 namespace mx = mlx::core;
@@ -52,6 +54,7 @@ void drain() {
 struct Weights {
   Projection projection;
   std::vector<Bytes> owners;
+  std::list<Guard> guards;
   ~Weights() { drain(); }
 };
 
@@ -109,7 +112,7 @@ class Operation : public mx::Primitive {
     for (size_t i = 0; i < inputs.size(); i++) buffers.inputs[i] = const_cast<void*>(inputs[i].data<void>());
     queued++;
     auto task = [device = device_.get(), weights = weights_.get(), body = body_, buffers,
-                 keep = outputs[0].data_shared_ptr()] {
+                 size = outputs[0].size(), keep = outputs[0].data_shared_ptr()] {
       const auto finish = [](Device* finished) {
         finished->clock.toggle();
         finished->in_use.unlock();
@@ -119,6 +122,7 @@ class Operation : public mx::Primitive {
       device->clock.toggle();
       const std::unique_ptr<Device, decltype(finish)> running(device, finish);
       body(device->ops, weights->projection, buffers);
+      if (std::ranges::any_of(weights->guards, &Guard::tripped)) std::fill_n(buffers.out, size, NAN);
     };
     mx::scheduler::enqueue(stream(), std::move(task));
   }
@@ -172,6 +176,7 @@ class Kernels {
       require(bytes.size() == rows * p.row_bytes(p.matrices.back()), "the bytes do not fit the shape");
       p.rows += rows;
       weights->owners.push_back(bytes);
+      weights->guards.emplace_back(bytes.data(), bytes.size());
     }
     return {weights};
   }
@@ -257,6 +262,7 @@ class Kernels {
 
 NB_MODULE(_native, m) {
   using namespace md;
+  pthread_atfork(nullptr, nullptr, [] { queued = 0; });  // A child has no thread to finish them.
   std::vector<std::string> isas, types;
   for (const Isa* isa : supported_isas()) isas.push_back(isa->name);
   for (const Format* format = portable.formats; format->name; format++) types.push_back(format->name);

@@ -5,6 +5,8 @@
 // has lost its core costs its share of the speed, and no more.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -24,7 +26,10 @@ class Pool {
     }
   }
 
-  ~Pool() { stop(); }
+  ~Pool() {
+    if (getpid() == process_) stop();
+    else new std::vector(std::move(workers_));  // A forked child has no threads to join, and may not destroy them.
+  }
 
   int threads() const { return int(runs_.size()); }
 
@@ -93,6 +98,7 @@ class Pool {
     }
   }
 
+  const pid_t process_ = getpid();
   std::vector<Run> runs_;
   const void* body_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;

@@ -1,0 +1,87 @@
+"""The standard streams, any of which may be closed, full, or a pipe that nobody is at the other end of."""
+
+import io
+import os
+import select
+import stat
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+from metal_decode.errors import SetupError
+
+
+def _silence(stream: TextIO) -> None:
+    """So that Python's last flush does not fail too."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+class Output:
+    """Writing never raises, so a command goes on to save its work and to exit with its verdict."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self._failure: str | None = None
+
+    def write(self, text: str) -> None:
+        if sys.stdout is None:
+            self.is_open, self._failure = False, "it is closed"
+        if not self.is_open:
+            return
+        try:
+            sys.stdout.flush()
+            data = memoryview(text.encode(errors="replace"))
+            while data:  # With -u, a write may be partial.
+                data = data[sys.stdout.buffer.write(data) :]
+            sys.stdout.buffer.flush()
+        except OSError as error:
+            self.is_open = False
+            self._failure = None if isinstance(error, BrokenPipeError) else error.strerror  # The reader had enough.
+            _silence(sys.stdout)
+
+    def require_written(self) -> None:
+        if self._failure:
+            raise SetupError(f"cannot write to stdout: {self._failure}; free some space, or send it elsewhere")
+
+
+def write_error(text: str) -> None:
+    if sys.stderr is not None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            _silence(sys.stderr)
+
+
+def give_up_on_stdout() -> None:
+    try:
+        sys.stdout and sys.stdout.flush()
+    except OSError:
+        _silence(sys.stdout)
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
+def stdin_has_more() -> bool:
+    """Whether text is piped in, or may yet be. It reads none: that would break a shell's `while read` loop."""
+    import fcntl
+    import termios
+
+    if sys.stdin is None:
+        return False
+    try:
+        descriptor = sys.stdin.fileno()
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
+            return status.st_size > os.lseek(descriptor, 0, os.SEEK_CUR)
+        if stat.S_ISCHR(status.st_mode):
+            return False
+        waiting = any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
+        return waiting or (stat.S_ISFIFO(status.st_mode) and not select.select([descriptor], [], [], 0)[0])
+    except io.UnsupportedOperation:  # A stand-in, in memory.
+        return sys.stdin.readable() and bool(sys.stdin.read(1))
+    except OSError:
+        return False

@@ -1,0 +1,83 @@
+"""A GGUF's vocabulary, with its special tokens as llama.cpp finds them (src/llama-vocab.cpp)."""
+
+import re
+
+from gguf import TokenType
+
+from metal_decode.formats.checkpoint import Vocabulary
+from metal_decode.formats.metadata import Metadata
+
+# Each of these ends a text, whatever the header names as its end token.
+_END_TEXTS = frozenset(
+    """<|eot_id|> <|eot|> <|eom_id|> <|im_end|> <|end|> <|return|> <|call|> <|flush|> <|calls|> <end_of_turn> </s>
+    <|endoftext|> <|end_of_text|> <EOT> _<EOT> [EOT] [EOS] <end_of_utterance> <eos> <turn|> <|tool_response> [e~[
+    <｜end▁of▁sentence｜>""".split()  # noqa: RUF001, SIM905
+)
+# One token has each role in filling in the middle: the one that the header names, else one with such a text.
+_FILL_TEXTS = {
+    "fim_pre": "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",  # noqa: RUF001
+    "fim_suf": "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",  # noqa: RUF001
+    "fim_mid": "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|>",  # noqa: RUF001
+    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
+    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    "fim_sep": "<|file_sep|> <|plamo:file_separator|>",
+}
+_OLD_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
+_ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+
+
+def _token_id(metadata: Metadata, name: str, count: int, default: int | None = None) -> int | None:
+    """A special token's id. As in llama.cpp, one outside the vocabulary counts as unset."""
+    token = metadata.integer(f"tokenizer.ggml.{name}_token_id", -1, low=-(2**63), high=2**64)
+    return next((t for t in (token, default) if t is not None and 0 <= t < count), None)
+
+
+def _special_tokens(metadata: Metadata, tokens: list[str], eos: int | None) -> tuple[frozenset[int], dict[int, int]]:
+    """The end tokens, and the types that override the header's."""
+    ids = {text: token for token, text in enumerate(tokens)}
+    roles = {
+        role: _token_id(metadata, role, len(tokens)) for role in ("eot", "eom", *_OLD_NAMES.values(), *_FILL_TEXTS)
+    }
+    ends = {ids[text] for text in _END_TEXTS if text in ids}
+    types: dict[int, int] = dict.fromkeys(ends, TokenType.CONTROL)
+    for role, texts in _FILL_TEXTS.items():
+        found = [ids[text] for text in texts.split() if text in ids]
+        if found and roles[role] is None and roles.get(_OLD_NAMES.get(role, "")) is None:
+            roles[role], types[found[0]] = found[0], TokenType.CONTROL
+    ends |= {token for token in (eos, *map(roles.get, _ENDING_ROLES)) if token is not None}
+    # In gpt-oss and Solar, <|end|> only closes one part of an answer. In Gemma 4, </s> is plain text.
+    if "<|end|>" in ids and ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"}:
+        ends.remove(ids["<|end|>"])
+        types[ids["<|end|>"]] = TokenType.USER_DEFINED
+    if ids.keys() >= {"<|tool_response>", "</s>"}:
+        ends.remove(ids["</s>"])
+        types[ids["</s>"]] = TokenType.NORMAL
+    return frozenset(ends), types
+
+
+def read_words(metadata: Metadata) -> tuple[Vocabulary | None, frozenset[int]]:
+    """The vocabulary, and the tokens that end a text."""
+    tokens = metadata.strings("tokenizer.ggml.tokens")
+    if not tokens:
+        return None, frozenset()
+    model = metadata.text("tokenizer.ggml.model")
+    types = metadata.numbers("tokenizer.ggml.token_type", len(tokens), TokenType.NORMAL)
+    eos = _token_id(metadata, "eos", len(tokens), 2 if model == "llama" else None)
+    ends, overrides = _special_tokens(metadata, tokens, eos)
+    add_bos = "tokenizer.ggml.add_bos_token"
+    vocabulary = Vocabulary(
+        model=model,
+        tokens=tokens,
+        types=[overrides.get(token, kind) for token, kind in enumerate(types)],
+        scores=metadata.numbers("tokenizer.ggml.scores", len(tokens), 0.0),
+        merges=metadata.strings("tokenizer.ggml.merges"),
+        pre_tokenizer=metadata.text("tokenizer.ggml.pre", "") or None,
+        bos=_token_id(metadata, "bos", len(tokens), 1 if model == "llama" else None),
+        eos=eos,
+        add_bos=metadata.flag(add_bos) if add_bos in metadata else None,
+        add_eos=metadata.flag("tokenizer.ggml.add_eos_token", False),
+        add_space_prefix=metadata.flag("tokenizer.ggml.add_space_prefix", True),
+        specials_eat_spaces=bool(re.search("phi-?3", metadata.text("general.name", "").lower())),
+        chat_template=metadata.text("tokenizer.chat_template", "") or None,
+    )
+    return vocabulary, ends

@@ -1,0 +1,37 @@
+"""Labels that tell a record's arms apart."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from metal_decode.results.record import Arm
+
+# What may differ between arms of one label. None where an arm has no such setting.
+_FACETS: tuple[Callable[[Arm], str | None], ...] = (
+    lambda arm: f"-t {arm.threads}",
+    lambda arm: f"-n {arm.n_gen}" if arm.n_gen else None,
+    lambda arm: f"-p {arm.n_prompt}" if arm.n_prompt else None,
+    lambda arm: f"{arm.cache_type} cache",
+    lambda arm: arm.kernels,
+    lambda arm: " ".join(arm.detail.split()[:2]) if arm.detail.startswith("-ngl") else None,
+    lambda arm: "partly on the CPU" * arm.partly_on_cpu,
+    lambda arm: " ".join(arm.other_settings),
+    lambda arm: f"on {arm.other_host}" if arm.other_host else "",
+    lambda arm: f"of {arm.other_file.partition(', with')[0]}" if arm.other_file else "",
+)
+
+
+def told_apart(arms: Sequence[Arm]) -> Iterator[Arm]:
+    """Each label gains the settings in which its arms differ. Arms that are still alike are numbered."""
+    values: dict[tuple[str, int], set[str | None]] = {}
+    for arm in arms:
+        for index, facet in enumerate(_FACETS):
+            values.setdefault((arm.label or arm.engine, index), set()).add(facet(arm))
+    seen: Counter[str] = Counter()
+    for arm in arms:
+        name = arm.label or arm.engine
+        words = [facet(arm) for index, facet in enumerate(_FACETS) if len(values[name, index] - {None}) > 1]
+        if any(words):
+            arm = replace(arm, label=" ".join(filter(None, [name, *words])))
+        seen[arm.title] += 1
+        yield arm if seen[arm.title] == 1 else replace(arm, label=f"{arm.label or name} #{seen[arm.title]}")

@@ -1,0 +1,128 @@
+"""Result files as people save them: our records and llama-bench's rows, among any log lines."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import msgspec
+
+from metal_decode.errors import InputError
+from metal_decode.results import imported, printouts
+from metal_decode.results.record import Arm, Notice, Record
+
+_Value = TypeVar("_Value")
+# Possessive, so that a long run of blanks is read once.
+_FOLLOWING = re.compile(r"[\s,\[\]]*+(?=\{\s*+(?:\"|\Z))")
+_OPENING = re.compile(r"^[ \t,\[\]]*+(?=\{\s*+(?:\"|\Z))", re.MULTILINE)
+_BRACKETS = re.compile(r"^[ \t]*+\]|\[[ \t]*+$", re.MULTILINE)
+_MOST_DAMAGED = 100
+_LARGEST = 2**63
+_ROW_KEYS = frozenset(field.name for field in fields(imported.Row)) - {"rest"}
+
+
+@dataclass(frozen=True)
+class Contents:
+    records: list[Record]
+    rows: list[imported.Row]
+    notices: list[Notice]
+
+
+def parse(text: str, source: str) -> Contents:
+    text = text.replace("\ufeff", "")  # Files that were joined keep their byte order marks.
+    values, damage = _objects(text)
+    records = [_record(value, source) for value in values if "schema" in value]
+    rows = [
+        _row(value | {"printed": None}, source) for value in values if "schema" not in value and "build_commit" in value
+    ]
+    if not records and not rows:  # Beside JSON, a table is the same tests again.
+        rows = [_row(value, source) for value in printouts.rows(text)]
+    if not records and not rows:
+        raise InputError(f"{source} {f'is {damage}; run the benchmark again' if damage else _instead(text)}")
+    lost = Notice("incomplete", f"{source} is {damage}, so only what is whole in it is shown.")
+    return Contents(records, rows, [lost] * bool(damage))
+
+
+def _objects(text: str) -> tuple[list[dict[str, Any]], str | None]:
+    """Each whole object that starts a line or follows another, and how the text is damaged, if it is."""
+    faults: list[str] = []
+    values, brackets = [], ""
+    at, decoder = 0, json.JSONDecoder()
+    while len(faults) < _MOST_DAMAGED and (match := _FOLLOWING.match(text, at) or _OPENING.search(text, at)):
+        brackets += "".join(_BRACKETS.findall(text[at : match.end()])) + "."
+        try:
+            value, at = decoder.raw_decode(text, match.end())
+            values.append(value)
+        except (ValueError, RecursionError) as error:
+            at = max(getattr(error, "pos", len(text)), match.end() + 1)
+            faults.append(
+                f"cut off or damaged at line {text.count(chr(10), 0, getattr(error, 'pos', match.end())) + 1}"
+            )
+    brackets += "".join(_BRACKETS.findall(text[at:]))
+    if values and re.search(r"\[\.++(?!\])", "".join(brackets.split())):
+        faults.append("cut off, as when llama-bench fails in the middle of a sweep")
+    return values, faults[0] if faults else None
+
+
+def _damaged(source: str, cause: object) -> InputError:
+    return InputError(f"{source} is damaged: {cause}; run the benchmark again")
+
+
+def _convert(value: object, kind: type[_Value], source: str, strict: bool = True) -> _Value:
+    try:
+        converted = msgspec.convert(value, kind, strict=strict)
+        _require_sane(msgspec.to_builtins(converted), "", source)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _damaged(source, error) from None
+    return converted
+
+
+def _require_sane(value: object, key: str, source: str) -> None:
+    """No number is negative, or so large or so small that a figure made from it would overflow."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            _require_sane(item, name, source)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _require_sane(item, key, source)
+    elif isinstance(value, int | float) and value:
+        signed = key.endswith(("_gain_ms", "flash_attn", "n_gpu_layers"))
+        if not 1e-100 < (abs(value) if signed else value) < _LARGEST:
+            raise _damaged(source, f"{key} is {str(value)[:24]}, which no run gives")
+
+
+def _require_samples(arms: Sequence[Arm], source: str) -> None:
+    for arm in arms:
+        phases = ((arm.n_gen, arm.samples_ns), (arm.n_prompt, arm.prefill_samples_ns))
+        timed = [(tokens, samples) for tokens, samples in phases if tokens or samples]
+        if not (timed or arm.printed) or not all(tokens and samples and min(samples) for tokens, samples in timed):
+            raise _damaged(source, f"{arm.title} lacks positive times")
+        if arm.rounds and any(len(samples) != len(arm.rounds) for _, samples in timed):
+            raise _damaged(source, f"{arm.title} does not give one round for each time")
+
+
+def _record(value: dict[str, Any], source: str) -> Record:
+    if value["schema"] != 1:
+        raise InputError(f"{source} has schema {str(value['schema'])[:24]}, and this release reads 1; upgrade it")
+    record = _convert(value, Record, source)
+    _require_samples(record.arms, source)
+    if not all(index < len(record.arms) for pair in record.comparisons for index in (pair.arm, pair.peer)):
+        raise _damaged(source, "a comparison names a missing arm")
+    return record
+
+
+def _row(value: dict[str, Any], source: str) -> imported.Row:
+    known = {key: item for key, item in value.items() if key in _ROW_KEYS}
+    row = _convert(known, imported.Row, source, strict=value["printed"] is None)
+    row = replace(row, rest={key: item for key, item in value.items() if key not in known})
+    _require_samples(imported.arms([row], imported.model_facts(row), None), source)
+    return row
+
+
+def _instead(text: str) -> str:
+    if not text.strip():
+        return "is empty; run the benchmark again"
+    if "[" in map(str.strip, text.splitlines()) and "{" not in text:
+        return "holds a lone [, which llama-bench leaves when it cannot load the model; run it with -v to see why"
+    return "holds neither a metal-decode record nor a test of llama-bench; give a record, or llama-bench's -o json"

@@ -1,0 +1,69 @@
+"""Renders chat templates in a process of its own: a JSON request on each line of stdin, and a reply on stdout.
+
+Jinja's sandbox keeps a template from reaching out, but only ending a process stops one that loops or allocates.
+"""
+
+import json
+import re
+import signal
+import sys
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2.sandbox
+
+_TRAINING_MARKS = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")  # They mean nothing at inference.
+
+
+class _RefusedError(Exception):
+    pass
+
+
+def _refuse(message: object) -> NoReturn:
+    raise _RefusedError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which Hugging Face's templates do not expect."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@lru_cache(4)
+def _compiled(source: str) -> jinja2.Template:
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    return sandbox.from_string(_TRAINING_MARKS.sub(r"{#\1 \2#}", source))
+
+
+def _reply(source: str, variables: dict[str, Any], most_characters: int) -> dict[str, str]:
+    pieces, size = [], 0
+    try:
+        for piece in _compiled(source).generate(variables):
+            pieces.append(piece)
+            if (size := size + len(piece)) > most_characters:
+                return {"failed": f"it wrote more than the limit of {most_characters:,} characters"}
+    except _RefusedError as error:
+        return {"refused": str(error)[:1000]}
+    except Exception as error:  # A template can raise anything that Python can.
+        return {"failed": str(error)[:1000] or type(error).__name__}
+    return {"text": "".join(pieces)}
+
+
+def _main() -> None:
+    seconds, most_characters = map(int, sys.argv[1:])
+    # The alarm ends the process even inside one long operation, and even if our parent is gone.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    for line in sys.stdin:
+        signal.alarm(seconds)
+        reply = _reply(**json.loads(line), most_characters=most_characters)
+        signal.alarm(0)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    _main()
