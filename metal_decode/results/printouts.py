@@ -14,7 +14,7 @@ _COLUMNS = {
 _TEST = re.compile(r"(?:pp ?(\d{1,9}))?\+?(?:tg ?(\d{1,9}))?(?: @ d(\d{1,9}))?")
 _SPEED = re.compile(r"(\d{1,12}(?:\.\d+)?) \S{1,3} (\d{1,12}(?:\.\d+)?)")  # Some consoles garble the ±.
 _BUILD = re.compile(r"build: (\w+)")
-_CSV_HEADER = re.compile(r'"?build_commit"?([,;\t])')
+_DELIMITER = re.compile(r"[,;\t]")
 
 
 def rows(text: str) -> list[Fields]:
@@ -32,10 +32,10 @@ def _csv_rows(lines: list[str]) -> Iterator[Fields]:
     header: list[str] = []
     delimiter = ","
     for line in lines:
-        if match := _CSV_HEADER.match(line):
-            delimiter = match[1]
+        if match := "build_commit" in line and _DELIMITER.search(line):
+            delimiter = match[0]
         try:
-            cells = next(csv.reader([line], delimiter=delimiter))
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
         except csv.Error:
             continue  # A log line.
         if match and {"n_prompt", "n_gen", "avg_ts", "stddev_ts"} <= set(cells):
