@@ -15,10 +15,10 @@ bench: install
 	$(BIN)/metal-decode bench "$(MODEL)" $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
 
 test-metal: $(VENV)/.dev
-	$(BIN)/pytest -m metal $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 -m metal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -9,20 +9,20 @@ inside an export. So their time is for building the graph, and leaves out Metal'
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
 from unittest import mock
 
 import mlx.core as mx
 import pytest
 
-from metal_decode import catalog, decode, engine
+from metal_decode import catalog, engine
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.metal import MetalKernels
-from metal_decode.kernels.stock import MlxKernels
-from metal_decode.kernels.weights import load_weights
-from metal_decode.model import Cache, Model, forward
+from metal_decode.kernels.mlx import MlxKernels
+from metal_decode.model import Model, pure_pass
+from metal_decode.runtime.steps import sync_steps
+from metal_decode.runtime.timer import StepTimer
 from tests.msl import graph, mac
 
 STEPS = 200
@@ -39,20 +39,20 @@ def median_ms(build: Callable[[], object]) -> float:
 
 def as_on_a_mac(checkpoint: Checkpoint, factory: type[Kernels]) -> str:
     with mock.patch.object(apple, "has_gpu", lambda: True), mock.patch.object(apple, "wire_memory"):
-        kernels = factory(checkpoint.config)
-    weights, cache, token = load_weights(checkpoint, kernels), Cache(kernels), mx.array([1], mx.uint32)
-    cache.reserve(1)
+        kernels = factory()
+    model = Model.load(checkpoint, kernels)
     with pytest.MonkeyPatch.context() as patch:
         mac.pretend(patch)
-        dispatches = graph.Graph(partial(forward, kernels, weights), token, mx.array([0]), cache.layers).dispatches()
+        dispatches = graph.pass_graph(model).dispatches()
+    arguments, sequence = graph.pass_arguments(model), model.sequence()
+    sequence.reserve(STEPS)
 
     times = []
 
     def timed(unused: mx.array) -> mx.array:
-        step = partial(forward, kernels, weights)
-        compiled = kernels.compile(step)
-        times.append(median_ms(lambda: compiled(token, 0, cache.layers)))
-        times.append(median_ms(lambda: step(token, mx.array([0]), cache.layers)))
+        step = pure_pass(kernels, model.weights, (1,))
+        times.append(median_ms(lambda: model((sequence, [1]))))
+        times.append(median_ms(lambda: step(*arguments)))
         return unused
 
     # On a GPU, RoPE, attention and the norm are one primitive each. On Linux some are dozens, so they get stand-ins.
@@ -60,8 +60,8 @@ def as_on_a_mac(checkpoint: Checkpoint, factory: type[Kernels]) -> str:
         patch.setattr(mx.fast, "rope", lambda x, *args, offset, freqs, **options: mx.depends(x, [offset, freqs]))
         patch.setattr(mx.fast, "rms_norm", lambda x, weight, epsilon: mx.depends(x, [weight]))
         patch.setattr(mx.fast, "scaled_dot_product_attention", lambda q, k, v, scale, mask: mx.depends(q, [k, v, mask]))
-        mx.export_function(lambda event: None, timed, token)
-    streamed = engine.Engine(checkpoint, Model(kernels, weights), factory, ()).streamed_bytes_per_token
+        mx.export_function(lambda event: None, timed, arguments[0])
+    streamed = engine.Engine(checkpoint, model, ()).streamed_bytes_per_token
     return (
         f"{kernels.name}: {dispatches.total()} dispatches, {streamed:,} bytes, "
         f"build {times[0]:.2f} ms compiled and {times[1]:.2f} ms uncompiled"
@@ -70,8 +70,8 @@ def as_on_a_mac(checkpoint: Checkpoint, factory: type[Kernels]) -> str:
 
 def on_this_cpu(checkpoint: Checkpoint) -> str:
     loaded = engine.load(checkpoint, "cpu")
-    timer = decode.StepTimer(loaded.kernels)
-    for _ in decode.sync_steps(loaded.model, Cache(loaded.kernels), [1] * 32, timer):
+    timer = StepTimer(loaded.kernels)
+    for _ in sync_steps(loaded.model, loaded.model.sequence(), [1] * 32, timer):
         pass
     build = statistics.median(step.build_ns for step in timer.steps) / 1e6
     busy = statistics.median(step.host_cpu_ns for step in timer.steps) / 1e6

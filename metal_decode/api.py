@@ -1,55 +1,68 @@
 """The public Python API. docs/python.md describes it."""
 
-import logging
 import operator
 import os
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
-from metal_decode import catalog, decode, engine, files, machine
-from metal_decode.decode import Sampling
-from metal_decode.engine.memory import require_memory
-from metal_decode.errors import InputError, ModelError
-from metal_decode.generation import Generation, Memory
-from metal_decode.model import Cache
-from metal_decode.results.record import Mode
-from metal_decode.text import chat
-from metal_decode.text.stream import TextStream
-from metal_decode.text.tokenizer import Tokenizer
+from metal_decode import catalog, files
+from metal_decode.runtime.generation import Stop, Transcript
+from metal_decode.runtime.sampling import Sampling
+from metal_decode.session import Request, Session
+from metal_decode.text.chat import Message
 
-_log = logging.getLogger(__name__)
 _GREEDY = Sampling()
+
+
+class Generation:
+    """Iterate over it for the text as it arrives, or call `read()` for all of it. Attributes are of the run so far."""
+
+    def __init__(self, run: Transcript, pieces: Iterator[str]) -> None:
+        self.prompt_tokens = run.prompt_tokens
+        self.tokens = run.tokens  # Without the end token.
+        self.text = ""
+        self.stop: Stop | None = None  # At the end: "eos", "length", "context" or "stop" (a stop string).
+        self._run, self._pieces = run, filter(None, pieces)
+
+    def __iter__(self) -> "Generation":
+        return self
+
+    def __next__(self) -> str:
+        try:
+            return next(self._pieces)
+        finally:
+            self.text, self.stop = self._run.text, self._run.stop
+
+    def read(self) -> str:
+        """Run to the end, and return the whole text."""
+        for _ in self:
+            pass
+        return self.text
 
 
 class LLM:
     """A loaded model. Get one from `load`."""
 
-    def __init__(self, loaded: engine.Engine) -> None:
-        self._engine = loaded
-        self._conversation: Memory | None = None
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     @property
     def kernels(self) -> str:
         """The name of the kernel set in use."""
-        return self._engine.kernels.name
+        return self._session.engine.kernels.name
 
     @property
     def context_length(self) -> int:
-        return self._engine.checkpoint.config.context_length
-
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._engine.checkpoint.vocabulary)
+        return self._session.context_length
 
     def tokenize(self, text: str, *, add_bos: bool = True, special: bool = True) -> list[int]:
-        return self._tokenizer.encode(text, add_bos, special)
+        return self._session.tokenizer.encode(text, add_bos, special)
 
     def logits(self, prompt: str | Sequence[int]) -> np.ndarray:
         """The logits after each token of the prompt: float32, (tokens, vocabulary)."""
-        return decode.prefill_logits(self._engine.model, Cache(self._engine.kernels), self._ids(prompt))
+        return self._session.logits(prompt)
 
     def generate(
         self,
@@ -60,53 +73,18 @@ class LLM:
         stop: str | Sequence[str] = (),
     ) -> Generation:
         """Continue text, or token ids. With ids and no usable tokenizer, the text stays empty."""
-        tokens, stream = self._ids(prompt), None
-        try:
-            stream = self._stream(stop, starts_text=tokens == [self._tokenizer.vocabulary.bos])
-        except ModelError as error:
-            if stop:
-                raise
-            _log.warning("There will be ids but no text: %s.", str(error).partition(";")[0])
-        return Generation(
-            self._engine, tokens, _limit(max_tokens), sampling, stream, Memory(Cache(self._engine.kernels))
-        )
+        return Generation(*self._session.generate(prompt, Request(max_tokens, sampling, stop)))
 
     def chat(
         self,
-        messages: Sequence[chat.Message],
+        messages: Sequence[Message],
         *,
         max_tokens: int | None = None,
         sampling: Sampling = _GREEDY,
         stop: str | Sequence[str] = (),
     ) -> Generation:
-        """Answer as the assistant. What these messages share with the last finished chat is not computed again."""
-        tokens, limit = self._ids(chat.encode(self._tokenizer, messages, self.context_length)), _limit(max_tokens)
-        # The generation owns the cache until it ends, so two that overlap never share one.
-        memory, self._conversation = self._conversation or Memory(Cache(self._engine.kernels)), None
-        return Generation(self._engine, tokens, limit, sampling, self._stream(stop, True), memory, self._keep)
-
-    def _keep(self, memory: Memory) -> None:
-        self._conversation = memory
-
-    def _stream(self, stop: str | Sequence[str], starts_text: bool) -> TextStream:
-        return TextStream(self._tokenizer, [stop] if isinstance(stop, str) else stop, starts_text)
-
-    def _ids(self, prompt: str | Sequence[int]) -> list[int]:
-        machine.claim_mlx()
-        if isinstance(prompt, str):
-            self._tokenizer.require_room(prompt, self.context_length)
-        if isinstance(prompt, bytes | bytearray):
-            raise InputError("the prompt is bytes; decode it, or give a list of ids")
-        tokens = self.tokenize(prompt) if isinstance(prompt, str) else [operator.index(token) for token in prompt]
-        decode.require_prompt(self._engine.checkpoint.config, tokens)
-        require_memory(self._engine.checkpoint, self._engine.kernels, len(tokens))
-        return tokens
-
-
-def _limit(max_tokens: int | None) -> int | None:
-    if max_tokens is not None and max_tokens < 0:
-        raise InputError(f"the token limit is {max_tokens}; give 0 or more, or leave it out for no limit")
-    return max_tokens
+        """Answer as the assistant. What these messages share with the last chat is not computed again."""
+        return Generation(*self._session.chat(messages, Request(max_tokens, sampling, stop)))
 
 
 def load(
@@ -117,8 +95,7 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> LLM:
     """Load a path, a built-in name or owner/repo:QUANT. `tokenizer` is a llama2.c checkpoint's."""
-    checkpoint = catalog.open_checkpoint(model, files.expanded(tokenizer) if tokenizer else None)
-    return LLM(engine.announced(engine.load(checkpoint, kernels, threads)))
+    return LLM(Session(model, kernels, threads, files.expanded(tokenizer) if tokenizer else None))
 
 
 def benchmark(
@@ -128,7 +105,7 @@ def benchmark(
     repetitions: int = 5,
     n_prompt: int = 0,
     depths: Sequence[int] = (0,),
-    modes: Sequence[Mode] = ("sync", "pipelined"),
+    modes: Sequence[Literal["sync", "pipelined"]] = ("sync", "pipelined"),
     kernels: str = "auto",
     threads: int | None = None,
 ) -> dict[str, Any]:

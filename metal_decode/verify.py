@@ -10,13 +10,13 @@ import mlx.core as mx
 import numpy as np
 from scipy.special import log_softmax
 
-from metal_decode import decode, engine, progress
+from metal_decode import engine, progress
 from metal_decode.catalog import cache, openchat
 from metal_decode.engine.memory import require_memory
 from metal_decode.errors import InputError, ModelError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import apple
-from metal_decode.model import Cache
+from metal_decode.runtime import steps
 from metal_decode.text.tokenizer import Tokenizer
 from metal_decode.text.trace import Trace
 
@@ -119,12 +119,12 @@ class _Tally:
 def _followed(loaded: engine.Engine, name: str, prompt: Sequence[int], tokens: Sequence[int], near_ties: bool) -> Part:
     """Feed another engine's tokens, and see whether each is our first choice, or with `near_ties` a close second."""
     config = loaded.checkpoint.config
-    decode.require_prompt(config, [*prompt, *tokens[:-1]])
-    decode.require_prompt(config, tokens[-1:])
-    kv, tally, passed = Cache(loaded.kernels), _Tally(name, len(prompt) - 1), True
-    first = np.array(decode.prefill(loaded.model, kv, prompt))
+    steps.require_prompt(config, [*prompt, *tokens[:-1]])
+    steps.require_prompt(config, tokens[-1:])
+    kv, tally, passed = loaded.model.sequence(), _Tally(name, len(prompt) - 1), True
+    first = np.array(steps.prefill(loaded.model, kv, prompt))
     with progress.task("Running single steps", len(tokens)) as advance:
-        for token, (row,) in zip(tokens, chain([first], decode.sync_steps(loaded.model, kv, tokens[:-1])), strict=True):
+        for token, (row,) in zip(tokens, chain([first], steps.sync_steps(loaded.model, kv, tokens[:-1])), strict=True):
             tally.add(token, best := int(row.argmax()), row)
             close = row[best] - row[token] <= NEAR_TIE and (row >= row[token]).sum() <= _NEAR_RANK
             passed &= token == best or (near_ties and bool(close))
@@ -170,15 +170,15 @@ def against_reference(loaded: engine.Engine, positions: int | None) -> Verificat
 
 
 def _both_paths(loaded: engine.Engine, reference: engine.Engine, tokens: Sequence[int]) -> list[Part]:
-    exact_kv, batched_kv, stepped_kv = (Cache(each.kernels) for each in (reference, loaded, loaded))
+    exact_kv, batched_kv, stepped_kv = (each.model.sequence() for each in (reference, loaded, loaded))
     batched, stepped = _Tally("prefill"), _Tally("single steps")
     with progress.task("Running reference, prefill and single steps", len(tokens)) as advance:
         for start in range(0, len(tokens), POSITIONS):
             some = tokens[start : start + POSITIONS]
-            exact = decode.prefill_logits(reference.model, exact_kv, some)
-            for rows in zip(exact, decode.prefill_logits(loaded.model, batched_kv, some), strict=True):
+            exact = steps.prefill_logits(reference.model, exact_kv, some)
+            for rows in zip(exact, steps.prefill_logits(loaded.model, batched_kv, some), strict=True):
                 batched.compare(*rows)
-            for row, (got,) in zip(exact, decode.sync_steps(loaded.model, stepped_kv, some), strict=True):
+            for row, (got,) in zip(exact, steps.sync_steps(loaded.model, stepped_kv, some), strict=True):
                 stepped.compare(row, got)
                 advance(1)
             mx.clear_cache()  # Each pass's scores have a new size, and MLX would keep them all.

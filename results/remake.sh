@@ -28,6 +28,6 @@ measure openchat-shape-bench-mlx bench openchat-shape --kernels mlx --mode sync 
 
 records=(results/{openchat-shape{,-depth,-bench,-bench-mlx},smollm2{-q4_k_s,-q4_k_s-depth,,-itself}}.json)
 metal-decode report "${records[@]}" -o results/report.md
-metal-decode report "${records[@]}" -o results/report.html
+metal-decode report "${records[@]}" -o results/report.html --force
 # The README's chart is the report's first.
 awk '/<svg/ { sub(/.*<svg/, "<svg"); on = 1 } on { print } /<\/svg>/ { exit }' results/report.html >results/chart.svg

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import mlx.core as mx
@@ -12,6 +13,12 @@ from metal_decode.kernels import cpu
 from tests import models
 from tests.msl import compiler, mac
 from tests.support import data_file, run_tool, unavailable
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # The workers inherit this. BLAS's idle threads would spin.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -60,14 +67,26 @@ def native():
         unavailable(str(error))
 
 
-@pytest.fixture(
-    params=["reference", "mlx", "cpu", *(pytest.param(name, marks=pytest.mark.metal) for name in ("mlx-gpu", "metal"))]
-)
-def kernel_set(request):
-    """The name of each set in turn, with what it needs to run here. `mlx` differs on a GPU, so it comes twice."""
+# `mlx` differs on a GPU, so it comes twice.
+_FAST_SETS = ["mlx", "cpu", *(pytest.param(name, marks=pytest.mark.metal) for name in ("mlx-gpu", "metal"))]
+
+
+def _ready(request):
     if needs := {"cpu": "native", "mlx-gpu": "gpu", "metal": "gpu"}.get(request.param):
         request.getfixturevalue(needs)
     return request.param.removesuffix("-gpu")
+
+
+@pytest.fixture(params=["reference", *_FAST_SETS])
+def kernel_set(request):
+    """The name of each set in turn, with what it needs to run here."""
+    return _ready(request)
+
+
+@pytest.fixture(params=_FAST_SETS)
+def fast_set(request):
+    """The same, for a test that holds them to `reference`."""
+    return _ready(request)
 
 
 @pytest.fixture(scope="session")
@@ -90,6 +109,11 @@ def stories():
 @pytest.fixture(scope="session")
 def story_cases():
     return json.loads(data_file("llama2c/stories260K.greedy.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    return models.write_endless(tmp_path_factory.mktemp("models") / "endless.gguf")
 
 
 @pytest.fixture(scope="session")

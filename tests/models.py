@@ -2,6 +2,7 @@
 
 import string
 import struct
+import zlib
 from dataclasses import replace
 
 import gguf
@@ -9,7 +10,9 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode.catalog import smollm2, writing
-from metal_decode.formats.checkpoint import Config, Tensor
+from metal_decode.formats.architectures import plan_of
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.config import Config
 from metal_decode.formats.synthetic import random_tensor
 
 _LETTERS = string.ascii_lowercase
@@ -34,6 +37,22 @@ BLOCKY = replace(TINY, width=256, ffn_width=512, head_size=64)  # Wide enough fo
 _BRANCH_ENDS = {"attn_output": (64, 64), "ffn_down": (64, 96)}
 
 
+def _shapes(c):
+    """As llama.cpp wants them, and not from our own plan."""
+    q, kv, ffn = c.heads * c.head_size, c.kv_heads * c.head_size, c.ffn_width
+    layer = {f"{name}_norm.weight": (c.width,) for name in ("attn", "ffn")}
+    layer |= {f"attn_{name}.weight": (rows, c.width) for name, rows in zip("qkv", (q, kv, kv), strict=True)}
+    layer |= {"attn_output.weight": (c.width, q), "ffn_gate.weight": (ffn, c.width), "ffn_up.weight": (ffn, c.width)}
+    layer |= {"ffn_down.weight": (c.width, ffn)}
+    if c.architecture == "qwen2":
+        layer |= {f"attn_{name}.bias": (rows,) for name, rows in zip("qkv", (q, kv, kv), strict=True)}
+    if c.architecture == "qwen3":
+        layer |= {f"attn_{name}_norm.weight": (c.head_size,) for name in "qk"}
+    blocks = {f"blk.{index}.{name}": shape for index in range(c.layers) for name, shape in layer.items()}
+    table = (c.vocab_size, c.width)
+    return {"token_embd.weight": table, **blocks, "output_norm.weight": (c.width,), "output.weight": table}
+
+
 def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment=None, **writer_options):
     """`kind` is a type, or a function from a matrix's name to one. `keys` and `tensors` override; None removes."""
     a = config.architecture
@@ -53,12 +72,7 @@ def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment
     }
     if config.head_size * config.heads != config.width:
         metadata |= {f"{a}.attention.{name}_length": config.head_size for name in ("key", "value")}
-    shapes = dict(config.tensor_shapes(with_output=True))
-    for layer in range(config.layers):
-        if a == "qwen2":
-            shapes |= {f"blk.{layer}.attn_{n}.bias": shapes[f"blk.{layer}.attn_{n}.weight"][:1] for n in "qkv"}
-        if a == "qwen3":
-            shapes |= {f"blk.{layer}.attn_{n}_norm.weight": (config.head_size,) for n in "qk"}
+    shapes = _shapes(config)
     type_of = kind if callable(kind) else lambda name: kind
     weights = {n: random_tensor(n, type_of(n) if len(s) == 2 else "F32", s) for n, s in shapes.items()}
 
@@ -85,6 +99,27 @@ def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment
 
 def scaled(name, shape, factor, kind="F32"):
     return Tensor.of(name, random_tensor(name, "F32", shape).dequantize() * factor, kind)
+
+
+def random_blocks(name, kind, shape):
+    """A matrix of any quantized type, with every bit in play: random blocks, less those of an odd size."""
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    random, target = np.random.default_rng(zlib.crc32(f"{name} {kind}".encode())), shape[1] ** -0.5
+    blocks = random.integers(0, 256, (20_000, size), np.uint8)
+    with np.errstate(all="ignore"):
+        tried = Tensor(name, kind, (len(blocks), values), blocks.reshape(-1)).dequantize()
+        spread = np.sqrt(np.square(tried, dtype=np.float64).mean(axis=1))
+    usable = blocks[(spread > target / 2) & (spread < target * 2)]
+    return Tensor(name, kind, shape, usable[random.integers(0, len(usable), shape[0] * shape[1] // values)].reshape(-1))
+
+
+def write_endless(path, config=TINY, kind="F32"):
+    """A long context, a chat template, and an end token that never wins."""
+    output = np.random.default_rng(0).standard_normal((config.vocab_size, config.width))
+    output[:259] = 0
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|end_of_turn|>{% endfor %}assistant:"
+    keys, tensors = {"tokenizer.chat_template": template}, {"output.weight": output}
+    return write_gguf(path, replace(config, context_length=131072), kind, keys, tensors)
 
 
 def write_llama2c(path, config, shared_classifier=True):
@@ -125,8 +160,7 @@ def write_padded_smollm2(path):
 
     writer = writing.start(path, "SmolLM2-135M-Instruct, padded", config, gguf.LlamaFileType.ALL_F32)
     smollm2.add_vocabulary(writer)
-    shapes = config.tensor_shapes(with_output=True)
-    writing.finish(writer, [(name, "F32", shape) for name, shape in shapes], padded, "Padding")
+    writing.finish(writer, plan_of(config), lambda name: "F32", padded, "Padding")
     return path
 
 

@@ -2,15 +2,19 @@
 
 from functools import partial
 
+import mlx.core as mx
 import numpy as np
 
-from metal_decode import catalog, decode
+from metal_decode import catalog
+from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.kernels.metal import MetalKernels
+from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.reference import ReferenceKernels
-from metal_decode.kernels.stock import MlxKernels
-from metal_decode.kernels.weights import load_weights
-from metal_decode.model import Cache, Model
+from metal_decode.model import Model
+from metal_decode.model.sequence import GROWTH
+from metal_decode.runtime import steps as loops
+from metal_decode.runtime.sampling import greedy
 
 FACTORIES = {
     "reference": ReferenceKernels,
@@ -18,22 +22,26 @@ FACTORIES = {
     "cpu": partial(CpuKernels, threads=2),
     "metal": MetalKernels,
 }
+# Of the largest error over the largest value. They are the tests' own, so that the product cannot loosen them.
+TOLERANCES = {"reference": 1e-4, "mlx": 2e-2, "metal": 2e-2, "cpu": 3e-2}
 
 
 def load_model(path, name, **options):
-    checkpoint = catalog.open_checkpoint(path)
-    kernels = FACTORIES[name](checkpoint.config, **options)
-    return Model(kernels, load_weights(checkpoint, kernels))
+    return Model.load(catalog.open_checkpoint(path), FACTORIES[name](**options))
 
 
 def logits_of(model, tokens, steps=0):
     """At every position: from a prefill, and the last `steps` of them from single steps."""
-    cache, split = Cache(model.kernels), len(tokens) - steps
+    sequence, split = model.sequence(), len(tokens) - steps
     return np.concatenate(
-        [decode.prefill_logits(model, cache, tokens[:split]), *decode.sync_steps(model, cache, tokens[split:])]
+        [loops.prefill_logits(model, sequence, tokens[:split]), *loops.sync_steps(model, sequence, tokens[split:])]
     )
 
 
-def greedy_ids(model, prompt, count, growth=Cache.GROWTH):
-    cache = Cache(model.kernels, growth)
-    return list(decode.pipelined_steps(model, cache, decode.prefill(model, cache, prompt), decode.greedy, count))
+def greedy_ids(model, prompt, count, growth=GROWTH):
+    sequence = model.sequence(growth)
+    return list(loops.pipelined_steps(model, sequence, loops.prefill(model, sequence, prompt), greedy, count))
+
+
+def span(start, count):
+    return Batch(mx.zeros(count, mx.uint32), mx.array(list(range(start, start + count))), (count,), (start,))

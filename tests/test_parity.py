@@ -1,7 +1,5 @@
 """The model against llama2.c, mlx-lm and llama.cpp; and proof that these tests notice a wrong model."""
 
-import inspect
-import textwrap
 from dataclasses import replace
 
 import mlx.core as mx
@@ -11,16 +9,15 @@ import pytest
 from metal_decode import catalog, verify
 from metal_decode.catalog import hub
 from metal_decode.catalog import smollm2 as smollm2_source
-from metal_decode.errors import CheckError
 from metal_decode.formats import llama2c
+from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Checkpoint, Tensor
-from metal_decode.kernels import base
 from metal_decode.kernels.reference import ReferenceKernels
-from metal_decode.kernels.weights import load_weights
 from metal_decode.model import Model
 from metal_decode.text.tokenizer import Tokenizer
 from tests import oracles
-from tests.models import TINY, scaled, write_gguf, write_llama2c
+from tests.models import TINY, write_llama2c
+from tests.recorded import seeded
 from tests.sets import greedy_ids, load_model, logits_of
 from tests.support import cli, cli_json, data_file, relative_error, run_tool
 
@@ -43,56 +40,43 @@ def test_the_text_equals_llama2c(stories):
     assert text.removesuffix("\n") == data_file("llama2c/stories260K.greedy200.txt").read_text().removesuffix("\n")
 
 
-def plant(monkeypatch, owner, name, old, new):
-    """Replace a function with a copy of its source that has one fault."""
-    function = getattr(owner, name)
-    source = textwrap.dedent(inspect.getsource(function))
-    assert old in source
-    scope = dict(function.__globals__)
-    exec(source.replace(old, new), scope)
-    monkeypatch.setattr(owner, name, scope[name])
+def test_greedy_ids_equal_llama_cpps_on_a_seeded_model(kernel_set, endless):
+    for case in seeded.greedy_cases():
+        assert len(set(case["tokens"][:24])) > 8
+        assert greedy_ids(load_model(endless, kernel_set), case["prompt"], 24) == case["tokens"][:24]
 
 
-ACROSS_HEADS = """
-    config, size = self.config, x.shape[1] * x.shape[3]
-    frequencies = config.rope_base ** (-mx.arange(0, size, 2) / size).reshape(x.shape[1], 1, -1)
-    angles = (at.start + mx.arange(at.count))[:, None] * frequencies
-    cos, sin = mx.cos(angles), mx.sin(angles)"""
+class LiteralWidth(ReferenceKernels):
+    def norm(self, x, norm):
+        return x * mx.rsqrt(mx.square(x).sum(axis=-1, keepdims=True) / 288 + norm.epsilon) * norm.weight
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        (base.Kernels, "rms_norm", "mx.square(x).mean(axis=-1, keepdims=True)", "mx.square(x).sum(-1, True) / 288"),
-        (base.Kernels, "swiglu", "* up", "* up * (mx.arange(half) < 128)"),
-        (base.Kernels, "attend", "self.config.head_size**-0.5", "48**-0.5"),
-        (base.Kernels, "rope", "\n    cos, sin = at.rotation", ACROSS_HEADS),
-    ],
-    ids=["literal width", "literal FFN size", "literal head size", "RoPE across heads"],
-)
-def test_the_golden_story_notices_a_planted_fault(monkeypatch, stories, story_cases, fault):
-    plant(monkeypatch, *fault)
-    assert greedy_ids(load_model(stories[0], "reference"), [1], 64) != story_cases[0]["tokens"][:64]
+class LostFfnColumns(ReferenceKernels):
+    def glu(self, x, ffn):
+        hidden = super().glu(x, ffn)
+        return hidden * (mx.arange(hidden.shape[1]) < 0.75 * hidden.shape[1])
 
 
-@pytest.fixture(scope="module")
-def sharp(tmp_path_factory):
-    """Attention scores in the hundreds, past what exp can hold; and llama.cpp's result for them."""
-    tensors = {"blk.0.attn_q.weight": scaled("q", (64, 64), 100)}
-    path = write_gguf(tmp_path_factory.mktemp("sharp") / "sharp.gguf", tensors=tensors)
-    return path, *oracles.llama_cpp_logits(path)
+class LiteralHeadSize(ReferenceKernels):
+    def state(self, spec):
+        return super().state(replace(spec, scale=48**-0.5))
 
 
-def test_huge_attention_scores_match_llama_cpp(kernel_set, sharp):
-    path, tokens, expected = sharp
-    model = load_model(path, kernel_set)
-    assert relative_error(logits_of(model, tokens, steps=3), expected) < (1e-4 if kernel_set == "reference" else 3e-2)
+class OtherPairing(ReferenceKernels):
+    def rope(self, x, rope, at):
+        return super().rope(x, replace(rope, halves=True), at)
 
 
-def test_that_test_notices_softmax_without_its_shift(monkeypatch, sharp):
-    plant(monkeypatch, base.Kernels, "attend", " - scores.max(axis=-1, keepdims=True)", "")
-    with pytest.raises(CheckError, match="not finite"):
-        logits_of(load_model(sharp[0], "reference"), sharp[1])
+@pytest.mark.parametrize("faulty", [LiteralWidth, LostFfnColumns, LiteralHeadSize, OtherPairing])
+def test_the_greedy_ids_notice_a_wrong_model(endless, faulty):
+    model, case = Model.load(catalog.open_checkpoint(endless), faulty()), seeded.greedy_cases()[0]
+    assert greedy_ids(model, case["prompt"], 24) != case["tokens"][:24]
+
+
+def test_attention_scores_past_what_exp_can_hold_match_llama_cpp(kernel_set, tmp_path):
+    tokens, expected = seeded.recorded(seeded.SHARP)
+    got = seeded.sampled(logits_of(load_model(seeded.write(seeded.SHARP, tmp_path), kernel_set), tokens, steps=3))
+    assert relative_error(got, expected) < (1e-4 if kernel_set == "reference" else 3e-2)
 
 
 @pytest.mark.parametrize("shared_classifier", [True, False])
@@ -130,8 +114,7 @@ def test_reference_is_within_1e_3_of_mlx_lm_on_smollm2(alice):
     theirs.set_dtype(mx.float32)
     config, weights = smollm2_source.read_source()
     tensors = {name: Tensor.of(name, np.array(array.astype(mx.float32))) for name, array in weights.items()}
-    kernels = ReferenceKernels(config)
-    ours = Model(kernels, load_weights(Checkpoint("smollm2", (), config, tensors), kernels))
+    ours = Model.load(Checkpoint("smollm2", (), config, plan_of(config, tied=True), tensors), ReferenceKernels())
     difference = np.abs(logits_of(ours, alice[:32], steps=2) - np.array(theirs(mx.array([alice[:32]]))[0])).max()
     print(f"largest difference from mlx-lm: {difference:.2e}")
     assert difference < 1e-3

@@ -1,8 +1,7 @@
 """A health report that needs no model: the machine, each kernel's check and speed, and what was found."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -12,16 +11,20 @@ from metal_decode.bench import chains, host
 from metal_decode.bench.peers import llama_bench
 from metal_decode.catalog.openchat import CONFIG
 from metal_decode.engine import selfcheck
+from metal_decode.engine.check import measure
 from metal_decode.errors import SetupError
+from metal_decode.findings import Check
+from metal_decode.formats import layers
+from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels import apple, cpu
-from metal_decode.kernels.base import AttentionWeights, Kernels, Matrices
-from metal_decode.kernels.check import measure
+from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.metal import MetalKernels, launch
+from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.reference import ReferenceKernels
-from metal_decode.kernels.stock import MlxKernels
-from metal_decode.results.record import Check, Host, is_pin
+from metal_decode.results.record import Host, is_pin
 
 _STREAM_BYTES = 400_000_000  # Copies of a matrix are read in turn, so that none stays in a cache.
 _PATTERN_ROWS = 1021  # Random rows repeat after this many: making them is slower than timing them.
@@ -87,26 +90,25 @@ def _llama_bench() -> str:
 
 def _sets() -> Iterator[SetReport]:
     if apple.has_gpu():
-        yield _examine_set(MetalKernels, launch.TYPES)
-        yield _examine_set(MlxKernels, (*launch.TYPES, "F16"))
+        yield _examine_set(MetalKernels(), launch.TYPES)
+        yield _examine_set(MlxKernels(), (*launch.TYPES, "F16"))
         return
     try:
         types = tuple(cpu.native().TYPES)
     except SetupError as error:
         yield SetReport("cpu", "cpu", "", [], [], str(error))
         return
-    yield _examine_set(partial(cpu.CpuKernels, threads=machine.cores()), types)
+    yield _examine_set(cpu.CpuKernels(machine.cores()), types)
 
 
-def _examine_set(factory: selfcheck.Factory, types: tuple[str, ...]) -> SetReport:
-    kernels = factory(CONFIG)
+def _examine_set(kernels: Kernels, types: tuple[str, ...]) -> SetReport:
     report = SetReport(kernels.name, kernels.device, kernels.detail, [], [])
     try:
         with progress.task(f"Checking and timing the {kernels.name} kernels", len(types) + len(_CASES)) as advance:
             for kind in types:
-                report.checks.extend(selfcheck.check_type(factory, kind))
+                report.checks.extend(selfcheck.check_type(kernels, kind))
                 advance(1)
-            report.checks.append(selfcheck.check_steps(factory))
+            report.checks.append(selfcheck.check_steps(kernels))
             for case in _CASES:
                 report.speeds.append(_speed(kernels, *case))
                 mx.clear_cache()
@@ -116,19 +118,19 @@ def _examine_set(factory: selfcheck.Factory, types: tuple[str, ...]) -> SetRepor
     return report
 
 
-def _operation(kernels: Kernels, name: str, x: mx.array, norm: mx.array) -> Callable[[Matrices, mx.array], mx.array]:
-    """A function of the matrices, and of an input that the same operation may have given."""
-    at = kernels.positions(0, 1, 1)
-
-    def attention(matrices: Matrices, last: mx.array) -> mx.array:
-        cache = mx.zeros((2, CONFIG.kv_heads, 1, CONFIG.head_size), kernels.cache_dtype)
-        return kernels.attention(last.astype(mx.float32), AttentionWeights(norm, matrices), cache, at)[0]
-
+def _link(kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor]) -> chains.Link:
+    """The operation on these matrices, as a function of an input that the same operation may have given."""
+    matrix, norm = kernels.load(*tensors), layers.Norm(mx.array(np.ones(x.size, np.float32)), CONFIG.norm_epsilon)
     if name == "project_add":
-        return lambda matrices, last: kernels.project_add(x, matrices, last[:, :_WIDTH])
-    if name == "attention":
-        return attention
-    return lambda matrices, last: getattr(kernels, name)(last[:, : x.size], norm, matrices)
+        return lambda last: kernels.project_add(x, matrix, last[:, :_WIDTH])
+    if name == "project":
+        return lambda last: kernels.project(last[:, : x.size], matrix, norm)
+    if name == "swiglu":
+        return lambda last: kernels.glu(last[:, : x.size], layers.Ffn(norm, matrix, matrix))
+    mixer = layers.Attention(plan_of(CONFIG).layers[0].mixer.spec, norm, matrix, None)
+    state, at = kernels.state(mixer.spec), Batch(mx.array([0], mx.uint32), mx.array([0]), (1,), (0,))
+    state.reserve(1)
+    return lambda last: kernels.mix(last.astype(mx.float32), mixer, [state], at)
 
 
 def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int], ...]) -> Speed:
@@ -138,16 +140,11 @@ def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int]
 
     tensors = [make(index, *shape) for index, shape in enumerate(shapes)]
     x = mx.array(np.random.default_rng(0).standard_normal((1, shapes[0][1]), np.float32))
-    norm, reference = mx.array(np.ones(x.size, np.float32)), ReferenceKernels(CONFIG)
+    reference, size = ReferenceKernels(), sum(tensor.data.size for tensor in tensors)
     with mx.stream(reference.stream):
-        expected = np.array(_operation(reference, name, x, norm)(reference.load(*tensors), x))
-    run, size = _operation(kernels, name, x, norm), sum(tensor.data.size for tensor in tensors)
-    copies = [
-        kernels.load(*(replace(t, data=t.data.copy()) for t in tensors)) for _ in range(-(-_STREAM_BYTES // size))
-    ]
+        expected = np.array(_link(reference, name, x, tensors)(x))
+    copies = ([replace(t, data=t.data.copy()) for t in tensors] for _ in range(-(-_STREAM_BYTES // size)))
+    links = [_link(kernels, name, x, copy) for copy in copies]
     title = f"{name} {kind} {sum(rows for rows, _ in shapes)} x {x.size}"
-    check = measure(title, np.array(run(copies[0], x).astype(mx.float32)), expected, kernels.tolerance)
-    if not check.passed:
-        return Speed(check, None)
-    seconds = chains.chain_s([partial(run, copy) for copy in copies], x)
-    return Speed(check, size * len(copies) / seconds / 1e9)
+    check = measure(title, np.array(links[0](x).astype(mx.float32)), expected, kernels.tolerance)
+    return Speed(check, size * len(links) / chains.chain_s(links, x) / 1e9 if check.passed else None)

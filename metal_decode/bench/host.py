@@ -15,7 +15,6 @@ import numpy as np
 
 from metal_decode import machine
 from metal_decode.bench import chains, macos
-from metal_decode.catalog.openchat import CONFIG
 from metal_decode.errors import SetupError, first_line
 from metal_decode.kernels import apple
 from metal_decode.kernels.cpu import CpuKernels
@@ -67,7 +66,7 @@ def read_gb_per_s(device: str, threads: int) -> float:
         mx.eval(matrix, vector)
         return matrix.nbytes / chains.chain_s([lambda x: x @ matrix.T], vector) / 1e9
     # MLX's own CPU operations are too slow to say anything about memory.
-    kernels, data = CpuKernels(CONFIG, threads), np.ones(size, np.uint8)
+    kernels, data = CpuKernels(threads), np.ones(size, np.uint8)
     return size / chains.seconds_each(lambda count: lambda: [kernels.read(data) for _ in range(count)]) / 1e9
 
 

@@ -7,13 +7,17 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from metal_decode import decode, engine, progress
+from metal_decode import engine, progress
 from metal_decode.bench import host, macos
 from metal_decode.bench.workload import PIPELINE_DEPTH, Measurement, RandomTokens, Workload
+from metal_decode.findings import Step
 from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.formats.plan import cache_bytes
 from metal_decode.kernels import apple
-from metal_decode.model import Cache
-from metal_decode.results.record import OURS, Arm, Mode, SplitStep, Step
+from metal_decode.results.record import OURS, Arm, Mode, SplitStep
+from metal_decode.runtime import steps as loops
+from metal_decode.runtime.sampling import greedy
+from metal_decode.runtime.timer import StepTimer
 
 _WARM_UP_STEPS = 2
 _BLAS_SPIN_S = 0.2  # After the check's last product, NumPy's BLAS threads keep a core busy for about half of this.
@@ -53,14 +57,14 @@ class _AtDepth:
         self._model, self._kernels = loaded.model, loaded.kernels
         self._tokens = RandomTokens(loaded.checkpoint)
         mx.reset_peak_memory()  # Forget the trial, the checks and other depths.
-        self._cache = Cache(loaded.kernels)
-        self._cache.reserve(workload.positions(depth))
+        self._sequence = loaded.model.sequence()
+        self._sequence.reserve(workload.positions(depth))
 
     def arms(self) -> Iterator[Arm]:
         workload = self._workload
         if self._depth:
             with progress.task(f"Filling the cache to depth {self._depth}", 1):
-                decode.prefill(self._model, self._cache, self._tokens.take(self._depth))
+                loops.prefill(self._model, self._sequence, self._tokens.take(self._depth))
         arms = [self._arm(mode) for mode in workload.modes]
         if workload.n_prompt:
             with progress.task(f"Timing prefill, depth {self._depth}", 1):
@@ -99,13 +103,13 @@ class _AtDepth:
             depth=self._depth,
             samples_ns=[sum(step.total_ns for step in steps) for steps in repetitions],
             label=OURS,
-            detail=kernels.detail,
+            detail=self._engine.detail,
             cache_type=cache_type(kernels.cache_dtype),
             steps=[step for steps in repetitions for step in steps],
             gpu_counter_ms=counted_ns / steps_run / 1e6 if readable else None,
             streamed_bytes_per_token=self._engine.streamed_bytes_per_token,
-            kv_bytes_per_token=kernels.config.cache_bytes(
-                self._depth + (workload.n_gen + 1) // 2, kernels.cache_dtype.size
+            kv_bytes_per_token=cache_bytes(
+                self._engine.checkpoint.plan, self._depth + (workload.n_gen + 1) // 2, kernels.cache_dtype.size
             ),
         )
 
@@ -113,28 +117,28 @@ class _AtDepth:
         return macos.gpu_time_ns() if self._kernels.device == "gpu" else None
 
     def _sync(self, count: int) -> list[Step]:
-        self._cache.length = self._depth
+        self._sequence.rewind(self._depth)
         return self._timed(self._tokens.take(count))
 
     def _timed(self, tokens: Sequence[int]) -> list[Step]:
-        timer = decode.StepTimer(self._kernels)
-        deque(decode.sync_steps(self._model, self._cache, tokens, timer), maxlen=0)
+        timer = StepTimer(self._kernels)
+        deque(loops.sync_steps(self._model, self._sequence, tokens, timer), maxlen=0)
         return timer.steps
 
     def _pipelined(self, count: int) -> list[Step]:
         """From one token's arrival to the arrival of the token `count` later, with a step always queued."""
-        self._cache.length = self._depth
-        logits = decode.prefill(self._model, self._cache, self._tokens.take(1))
-        timer = decode.StepTimer(self._kernels)
-        tokens = decode.pipelined_steps(self._model, self._cache, logits, decode.greedy, count + PIPELINE_DEPTH, timer)
+        self._sequence.rewind(self._depth)
+        logits = loops.prefill(self._model, self._sequence, self._tokens.take(1))
+        timer = StepTimer(self._kernels)
+        tokens = loops.pipelined_steps(self._model, self._sequence, logits, greedy, count + PIPELINE_DEPTH, timer)
         deque(tokens, maxlen=0)
         return timer.steps[1:-1]  # The first has no step to wait for, and the last has none to queue.
 
     def _prefill_ns(self) -> int:
-        self._cache.length = self._depth
+        self._sequence.rewind(self._depth)
         tokens = self._tokens.take(self._workload.n_prompt)
         start_ns = time.perf_counter_ns()
-        decode.prefill(self._model, self._cache, tokens)
+        loops.prefill(self._model, self._sequence, tokens)
         return time.perf_counter_ns() - start_ns
 
     def _serial_pass(self) -> list[SplitStep]:
@@ -142,7 +146,7 @@ class _AtDepth:
         steps = []
         with progress.task("Timing the serial pass", 1), apple.one_command_buffer():
             self._sync(min(_WARM_UP_STEPS, self._workload.n_gen))
-            self._cache.length = self._depth
+            self._sequence.rewind(self._depth)
             for token in self._tokens.take(self._workload.n_gen):
                 mx.synchronize()  # Until the last buffer lets go of the cache, an update would copy it.
                 steps += self._timed([token])

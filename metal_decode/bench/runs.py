@@ -16,10 +16,11 @@ from metal_decode.catalog import cache
 from metal_decode.engine.choice import choose
 from metal_decode.engine.memory import require_memory
 from metal_decode.errors import InputError, SetupError
+from metal_decode.findings import Notice
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
 from metal_decode.results.assess import assess
-from metal_decode.results.record import Arm, Host, ModelFacts, Notice, Record
+from metal_decode.results.record import Arm, Host, ModelFacts, Record
 
 
 def _facts(checkpoint: Checkpoint) -> ModelFacts:
@@ -44,7 +45,7 @@ def _require_same_files(checkpoint: Checkpoint) -> None:
 def _chosen(checkpoint: Checkpoint, workload: Workload) -> Kernels:
     """Everything that can refuse the run, and a Mac's one-time trial, before anything is measured."""
     workload.require_fit(checkpoint)
-    kernels = choose(workload.kernels, checkpoint, workload.threads, workload.most_positions).factory(checkpoint.config)
+    kernels = choose(workload.kernels, checkpoint, workload.threads, workload.most_positions).kernels
     require_memory(checkpoint, kernels, workload.most_positions)
     return kernels
 

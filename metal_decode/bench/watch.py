@@ -8,8 +8,8 @@ import psutil
 
 from metal_decode import machine
 from metal_decode.bench import macos
+from metal_decode.findings import Notice
 from metal_decode.kernels import apple
-from metal_decode.results.record import Notice
 
 _BUSY_CORES, _BUSY_SHARE = 0.5, 0.12  # A desktop with many cores is never quite idle.
 _SHORTEST_S = 0.5  # The system counts CPU time in hundredths of a second.

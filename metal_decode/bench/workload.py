@@ -6,8 +6,9 @@ from typing import get_args
 import numpy as np
 
 from metal_decode.errors import InputError
+from metal_decode.findings import Notice
 from metal_decode.formats.checkpoint import Checkpoint
-from metal_decode.results.record import Arm, Mode, ModelFacts, Notice
+from metal_decode.results.record import Arm, Mode, ModelFacts
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 PIPELINE_DEPTH = 2  # Positions that a pipelined repetition uses before its clock starts.

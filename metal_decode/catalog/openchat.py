@@ -5,7 +5,8 @@ from pathlib import Path
 import gguf
 
 from metal_decode.catalog import writing
-from metal_decode.formats.checkpoint import Config
+from metal_decode.formats.architectures import plan_of
+from metal_decode.formats.config import Config
 from metal_decode.formats.gguf import SYNTHETIC_KEY
 from metal_decode.formats.synthetic import random_tensor
 
@@ -59,9 +60,7 @@ def write_shape(path: Path) -> None:
     writer = writing.start(path, "openchat-shape (random weights)", CONFIG, gguf.LlamaFileType.MOSTLY_Q4_K_S)
     writer.add_bool(SYNTHETIC_KEY, True)
     _add_placeholder_vocabulary(writer)
-    shapes = CONFIG.tensor_shapes(with_output=True)
-    plan = [(name, matrix_type(name) if len(shape) == 2 else "F32", shape) for name, shape in shapes]
-    writing.finish(writer, plan, random_tensor, "Making openchat-shape")
+    writing.finish(writer, plan_of(CONFIG), matrix_type, random_tensor, "Making openchat-shape")
 
 
 def _add_placeholder_vocabulary(writer: gguf.GGUFWriter) -> None:

@@ -10,7 +10,9 @@ import numpy as np
 
 from metal_decode.catalog import hub, writing
 from metal_decode.errors import ModelError, first_line
-from metal_decode.formats.checkpoint import Config, Tensor
+from metal_decode.formats.architectures import plan_of
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.config import Config
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -64,12 +66,11 @@ def write(path: Path) -> None:
     config, weights = read_source()
     writer = writing.start(path, "SmolLM2-135M-Instruct", config, gguf.LlamaFileType.MOSTLY_Q8_0)
     add_vocabulary(writer)
-    plan = [(name, "Q8_0" if len(shape) == 2 else "F32", shape) for name, shape in config.tensor_shapes()]
 
     def convert(name: str, kind: str, shape: tuple[int, ...]) -> Tensor:
         return Tensor.of(name, np.array(weights.pop(name).astype(mx.float32)), kind)
 
-    writing.finish(writer, plan, convert, "Converting smollm2")
+    writing.finish(writer, plan_of(config, tied=True), lambda name: "Q8_0", convert, "Converting smollm2")
     mx.clear_cache()
 
 

@@ -1,16 +1,15 @@
 """Writing a `llama` GGUF as a stream, one tensor in memory at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from metal_decode import progress
-from metal_decode.formats.checkpoint import Config, Tensor
-
-# A tensor's name, type and shape.
-Plan = Sequence[tuple[str, str, tuple[int, ...]]]
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.config import Config
+from metal_decode.formats.plan import Plan, shapes
 
 
 def start(path: Path, name: str, config: Config, file_type: gguf.LlamaFileType) -> gguf.GGUFWriter:
@@ -30,9 +29,17 @@ def start(path: Path, name: str, config: Config, file_type: gguf.LlamaFileType) 
     return writer
 
 
-def finish(writer: gguf.GGUFWriter, plan: Plan, make: Callable[[str, str, tuple[int, ...]], Tensor], task: str) -> None:
+def finish(
+    writer: gguf.GGUFWriter,
+    plan: Plan,
+    type_of: Callable[[str], str],
+    make: Callable[[str, str, tuple[int, ...]], Tensor],
+    task: str,
+) -> None:
+    """`type_of` gives a matrix's type, and `make` a tensor from its name, type and shape."""
+    entries = [(name, type_of(name) if len(shape) == 2 else "F32", shape) for name, shape in shapes(plan).items()]
     total = 0
-    for name, kind, shape in plan:
+    for name, kind, shape in entries:
         stored = gguf.GGMLQuantizationType[kind]
         byte_shape = gguf.quant_shape_to_byte_shape(shape, stored)
         size = int(np.prod(byte_shape))
@@ -43,7 +50,7 @@ def finish(writer: gguf.GGUFWriter, plan: Plan, make: Callable[[str, str, tuple[
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         with progress.task(task, total) as advance:
-            for entry in plan:
+            for entry in entries:
                 data = make(*entry).data
                 writer.write_tensor_data(data)
                 advance(data.size)

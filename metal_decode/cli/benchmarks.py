@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from metal_decode.bench.peers import PEERS
 from metal_decode.cli import options
 from metal_decode.errors import CheckError, SetupError
+from metal_decode.results import render
 
 if TYPE_CHECKING:
     from metal_decode.results.record import Record
@@ -84,7 +86,7 @@ def bench(model: str | None, modes: Any, output: Path | None, force: bool, as_js
 @click.option(
     "--peer",
     "peers",
-    type=click.Choice(["llama-bench", "llama-cpp-python", "mlx-lm", "metal-decode"]),
+    type=click.Choice(list(PEERS)),
     multiple=True,
     default=["llama-bench"],
     help="Repeatable. metal-decode against itself shows the method's noise.",
@@ -103,7 +105,6 @@ def compare(model: str | None, modes: Any, output: Path | None, force: bool, as_
     """Run our engine and its peers in interleaved rounds. By default, only the modes that the peers need."""
     from metal_decode import catalog
     from metal_decode.bench import runs
-    from metal_decode.bench.peers import PEERS
     from metal_decode.bench.peers.contender import PeerOptions
     from metal_decode.bench.workload import MODES, Workload
 
@@ -149,7 +150,7 @@ def _keep_and_show(records: Iterator["Record"], rounds: int, output: Path | None
 
 @click.command(cls=options.Command)
 @click.argument("paths", metavar="FILE...", type=options.FILE, nargs=-1, required=True)
-@click.option("--format", "form", type=click.Choice(["md", "html", "csv"]), help="By default, -o's suffix, or md.")
+@click.option("--format", "form", type=click.Choice(list(render.FORMATS)), help="By default, -o's suffix, or md.")
 @click.option("-o", "--output", type=options.FILE, help="Write the report here.")
 @click.option("--baseline", type=options.FILE, help="An earlier record: exit 1 on a significant slowdown from it.")
 @click.option("--tolerance", type=options.Between(0, 1), default=0.03, help="The slowdown that --baseline accepts.")
@@ -160,7 +161,7 @@ def report(
     """Render saved records, and llama-bench's JSON or JSONL."""
     from metal_decode import files
     from metal_decode.cli import console
-    from metal_decode.results import render, storage
+    from metal_decode.results import storage
     from metal_decode.results.baseline import changes
 
     if not baseline:

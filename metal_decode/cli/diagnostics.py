@@ -13,6 +13,12 @@ if TYPE_CHECKING:
     from metal_decode.bench.doctor import SetReport
     from metal_decode.verify import Part
 
+# These are public, whatever becomes of `Config`.
+_CONFIG_KEYS = (
+    *("architecture", "width", "ffn_width", "layers", "heads", "kv_heads", "head_size", "vocab_size"),
+    *("context_length", "norm_epsilon", "rope_base"),
+)
+
 
 def _word(passed: bool) -> str:
     return "passed" if passed else "FAILED"
@@ -83,13 +89,14 @@ def inspect(model: str | None, tokenizer: Path | None, as_json: bool) -> None:
     from metal_decode import catalog
     from metal_decode.bench.workload import model_facts
     from metal_decode.cli import console
+    from metal_decode.formats.plan import cache_bytes
 
     checkpoint = catalog.describe(model, tokenizer)
     config, vocabulary = checkpoint.config, checkpoint.vocabulary
     facts = {key: value for key, value in asdict(model_facts(checkpoint)).items() if key not in ("file", "sha256")}
-    facts |= {key: value for key, value in asdict(config).items() if key not in ("rope_divisors", "rope_halves")}
+    facts |= {key: getattr(config, key) for key in _CONFIG_KEYS}
     facts |= {
-        "kv_bytes_per_position": config.cache_bytes(1, item_bytes=2),
+        "kv_bytes_per_position": cache_bytes(checkpoint.plan, 1, item_bytes=2),
         "tokenizer": vocabulary and vocabulary.model,
         "end_tokens": sorted(checkpoint.end_tokens),
         "path": str(checkpoint.paths[0]),

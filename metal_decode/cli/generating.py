@@ -1,9 +1,8 @@
 """generate and tokenize."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,8 @@ from metal_decode.cli import options, streams
 from metal_decode.errors import InputError
 
 if TYPE_CHECKING:
-    from metal_decode.generation import Generation
+    from metal_decode.runtime.generation import Transcript
+    from metal_decode.session import Request, Session
 
 _STOPS = {
     "eos": "at the model's end token",
@@ -48,39 +48,36 @@ def _warn_of_unread_stdin() -> None:
         console.warn("What is piped in is not read, since the text is given another way. To join it, add -f -")
 
 
-def _stream(generation: "Generation", as_json: bool) -> None:
+def _stream(run: "Transcript", pieces: Iterator[str], as_json: bool) -> None:
     from metal_decode.cli import console
 
     try:
-        for piece in generation:
+        for piece in pieces:
             if not as_json:
-                console.stdout.write(piece)
+                console.stdout.write(piece if run.has_text else "," * (len(run.tokens) > 1) + str(run.tokens[-1]))
             if not console.stdout.is_open:
                 break
     finally:
-        if as_json and generation.stop:
-            console.show_json({key: getattr(generation, key) for key in ("prompt_tokens", "tokens", "text", "stop")})
-        elif not as_json and not generation._details.has_text:
-            console.show_lines([",".join(map(str, generation.tokens))])
-        elif generation.text and not as_json:
+        if as_json and run.stop:
+            console.show_json({key: getattr(run, key) for key in ("prompt_tokens", "tokens", "text", "stop")})
+        elif not as_json and (run.text if run.has_text else run.tokens):
             console.stdout.write("\n")
         if not isinstance(sys.exception(), Exception) and console.stdout.is_open:
-            console.say(_summary(generation))
+            console.say(_summary(run))
 
 
-def _summary(generation: "Generation") -> str:
-    details = generation._details
-    fed, steps = len(generation.prompt_tokens) - details.reused, len(details.chosen) - 1
-    parts = [f"Prompt: {fed} tokens" + f" after {details.reused} cached" * bool(details.reused)]
-    if details.prefill_s:
-        parts[0] += f" at {fed / details.prefill_s:.1f} tokens/s"
-    parts.append(f"Generated: {len(generation.tokens)} tokens")
+def _summary(run: "Transcript") -> str:
+    fed, steps = len(run.prompt_tokens) - run.reused, len(run.chosen) - 1
+    parts = [f"Prompt: {fed} tokens" + f" after {run.reused} cached" * bool(run.reused)]
+    if run.prefill_s:
+        parts[0] += f" at {fed / run.prefill_s:.1f} tokens/s"
+    parts.append(f"Generated: {len(run.tokens)} tokens")
     if steps > 0:
-        parts[1] += f" at {steps / details.decode_s:.1f} tokens/s"
-    return ". ".join([*parts, f"Stopped {_STOPS[generation.stop]} ({generation.stop or 'interrupted'})."])
+        parts[1] += f" at {steps / run.decode_s:.1f} tokens/s"
+    return ". ".join([*parts, f"Stopped {_STOPS[run.stop]} ({run.stop or 'interrupted'})."])
 
 
-def _converse(answer: Callable[..., "Generation"], messages: list[dict[str, str]]) -> None:
+def _converse(session: "Session", request: "Request", messages: list[dict[str, str]]) -> None:
     from metal_decode.cli import console
 
     with suppress(ImportError):
@@ -92,13 +89,13 @@ def _converse(answer: Callable[..., "Generation"], messages: list[dict[str, str]
                 continue
             question = {"role": "user", "content": line}
             try:
-                generation = answer([*messages, question])
+                run, pieces = session.chat([*messages, question], request)
             except InputError as error:  # The conversation so far is still good.
                 console.say(f"error: {error}")
                 continue
             with suppress(KeyboardInterrupt):
-                _stream(generation, as_json=False)
-            messages += [question, {"role": "assistant", "content": generation.text}]
+                _stream(run, pieces, as_json=False)
+            messages += [question, {"role": "assistant", "content": run.text}]
     console.stdout.write("\n")
 
 
@@ -123,7 +120,8 @@ def _converse(answer: Callable[..., "Generation"], messages: list[dict[str, str]
 @options.as_json
 def generate(model: str, tokens: str | None, chat: bool, system: str | None, as_json: bool, **given: Any) -> None:
     """Stream text from a prompt."""
-    from metal_decode import api
+    from metal_decode.runtime.sampling import Sampling
+    from metal_decode.session import Request, Session
     from metal_decode.text import trace
 
     if tokens is not None and (chat or given["prompt"] is not None or given["file"]):
@@ -135,26 +133,25 @@ def generate(model: str, tokens: str | None, chat: bool, system: str | None, as_
     text = None if ids else _text(given["prompt"], given["file"])
     if chat and text is None and (as_json or given["trace"]):
         raise click.UsageError("--json and --trace need a prompt")
-    sampling = api.Sampling(**{name: given[name] for name in ("temp", "top_k", "top_p", "min_p", "seed")})
-    llm = api.load(model, **{name: given[name] for name in ("kernels", "threads", "tokenizer")})
+    sampling = Sampling(**{name: given[name] for name in ("temp", "top_k", "top_p", "min_p", "seed")})
+    request = Request(given["max_tokens"], sampling, given["stop"])
+    session = Session(model, given["kernels"], given["threads"], given["tokenizer"])
     _warn_of_unread_stdin()
-    run: Any = partial(
-        llm.chat if chat else llm.generate,
-        max_tokens=given["max_tokens"],
-        sampling=sampling,
-        stop=given["stop"],
-    )
     messages = [] if system is None else [{"role": "system", "content": system}]
-    if chat and text is None:
-        _converse(run, messages)
+    if not chat:
+        run, pieces = session.generate(ids or text or "", request)
+    elif text is not None:
+        run, pieces = session.chat([*messages, {"role": "user", "content": text}], request)
+    else:
+        _converse(session, request, messages)
         return
-    generation = run([*messages, {"role": "user", "content": text}] if chat else ids or text or "")
     try:
-        _stream(generation, as_json)
+        _stream(run, pieces, as_json)
     finally:
-        if given["trace"] and (details := generation._details).first_logits.size:
-            written = trace.format_trace(generation.prompt_tokens, details.chosen, details.first_logits.tolist())
-            files.write_text(given["trace"], written)
+        if given["trace"] and run.first_logits is not None:
+            files.write_text(
+                given["trace"], trace.format_trace(run.prompt_tokens, run.chosen, run.first_logits.tolist())
+            )
 
 
 @click.command(cls=options.Command)

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from metal_decode import files
+from metal_decode import files, kernels
 from metal_decode.errors import InputError
 
 _log = logging.getLogger(__name__)
@@ -103,6 +103,6 @@ tokenizer = click.option(
     "--tokenizer", type=FILE, help="A llama2.c checkpoint's tokenizer (default: tokenizer.bin beside it)."
 )
 engine = together(
-    click.option("--kernels", type=click.Choice(["auto", "metal", "cpu", "mlx", "reference"]), default="auto"),
+    click.option("--kernels", type=click.Choice(kernels.NAMES), default="auto"),
     click.option("-t", "--threads", type=int, help="CPU threads (default: one for each core)."),
 )

@@ -1,19 +1,19 @@
 """A checkpoint made ready to run: kernels chosen, memory checked, weights loaded."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from metal_decode.engine import selfcheck
+from metal_decode.engine.check import check_operations
 from metal_decode.engine.choice import choose
 from metal_decode.engine.memory import require_memory
 from metal_decode.errors import CheckError
+from metal_decode.findings import Check, Notice
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
-from metal_decode.kernels.check import check_operations
-from metal_decode.kernels.weights import all_groups, load_weights, step_groups
 from metal_decode.model import Model
-from metal_decode.results.record import Check, Notice
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +22,6 @@ _log = logging.getLogger(__name__)
 class Engine:
     checkpoint: Checkpoint
     model: Model
-    factory: selfcheck.Factory
     notices: tuple[Notice, ...]
 
     @property
@@ -30,23 +29,31 @@ class Engine:
         return self.model.kernels
 
     @property
+    def detail(self) -> str:
+        """How the kernels run, and which layers they could not fuse."""
+        layers = self.model.weights.layers
+        counts = Counter(name for layer in layers for name in self.kernels.unfused(layer))
+        unfused = (f"; {name} unfused in {count} of {len(layers)} layers" for name, count in counts.items())
+        return self.kernels.detail + "".join(unfused)
+
+    @property
     def description(self) -> str:
         k = self.kernels
         weights = ", synthetic weights" if self.checkpoint.synthetic else ""
-        detail = f" ({k.detail})" if k.detail else ""
+        detail = f" ({self.detail})" if self.detail else ""
         return f"{self.checkpoint.name}{weights}: {k.name} kernels{detail}, {k.device.upper()}, threads: {k.threads}"
 
     @property
     def streamed_bytes_per_token(self) -> int:
         """`weight_bytes_per_token`, with each matrix at the size that these kernels keep it in."""
-        groups = list(step_groups(self.checkpoint))
-        growth = sum(self.kernels.loaded_bytes(*group) - sum(t.data.size for t in group) for group in groups)
+        matrices = [tensor for tensor in self.checkpoint.step_tensors if len(tensor.shape) == 2]
+        growth = self.kernels.loaded_bytes(*matrices) - sum(tensor.data.size for tensor in matrices)
         return self.checkpoint.weight_bytes_per_token + growth
 
     def checked(self) -> list[Check]:
         """Hold the loaded weights and the step to `reference`, or raise."""
         checks = check_operations(self.checkpoint, self.kernels, self.model.weights)
-        checks.append(selfcheck.check_steps(self.factory))
+        checks.append(selfcheck.check_steps(self.kernels))
         try:
             selfcheck.require_passed(self.kernels.name, checks)
         except CheckError as error:
@@ -59,10 +66,10 @@ class Engine:
 def load(checkpoint: Checkpoint, kernels: str = "auto", threads: int | None = None, positions: int = 0) -> Engine:
     """`positions` is how many the caller knows that it will need."""
     choice = choose(kernels, checkpoint, threads, positions)
-    chosen = choice.factory(checkpoint.config)
+    chosen = choice.kernels
     require_memory(checkpoint, chosen, positions)
     notices = (*([choice.fallback] if choice.fallback else []), *_notices(checkpoint, chosen, threads))
-    return Engine(checkpoint, Model(chosen, load_weights(checkpoint, chosen)), choice.factory, notices)
+    return Engine(checkpoint, Model.load(checkpoint, chosen), notices)
 
 
 def announced(engine: Engine) -> Engine:
@@ -78,7 +85,7 @@ def _notices(checkpoint: Checkpoint, kernels: Kernels, threads: int | None) -> I
         yield Notice("ignored_option", f"The thread count has no effect on the {kernels.name} kernels, which use one.")
     if zeros := checkpoint.zeroed_part():
         yield Notice("zero_tensors", zeros)
-    if rounded := [tensor for group in all_groups(checkpoint) for tensor in kernels.requantizes(*group)]:
+    if rounded := [tensor for group in checkpoint.matrices() for tensor in kernels.requantizes(*group)]:
         types = ", ".join(sorted({tensor.type for tensor in rounded}))
         before, after = sum(tensor.data.size for tensor in rounded), kernels.loaded_bytes(*rounded)
         yield Notice(

@@ -2,24 +2,24 @@
 
 from metal_decode import machine
 from metal_decode.errors import SetupError
+from metal_decode.formats import plan
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
-from metal_decode.kernels.weights import all_groups, layer_groups
 
 
-def _scratch_bytes(checkpoint: Checkpoint, kernels: Kernels, positions: int) -> int:
-    """What one layer of the longest pass holds at once: its products twice over, its scores, and the set's own."""
-    tokens, groups = min(positions, kernels.prefill_tokens), layer_groups(checkpoint, 0)
+def _scratch_bytes(checkpoint: Checkpoint, layer: plan.LayerPlan, kernels: Kernels, positions: int) -> int:
+    """What a layer of the longest pass holds at once: its products twice over, its scores, and the set's own."""
+    tokens, groups = min(positions, kernels.prefill_tokens), [*map(checkpoint.tensors_of, plan.matrices(layer))]
     products = 2 * tokens * sum(tensor.shape[0] for group in groups for tensor in group)
-    scores = checkpoint.config.heads * tokens * positions * kernels.holds_scores
+    scores = layer.mixer.spec.heads * tokens * positions * kernels.holds_scores
     return 4 * (products + scores) + max(kernels.scratch_bytes(tokens, *group) for group in groups)
 
 
 def needed_bytes(checkpoint: Checkpoint, kernels: Kernels, positions: int) -> int:
-    weights = sum(kernels.loaded_bytes(*group) for group in all_groups(checkpoint)) * kernels.holds_weights
-    cache = checkpoint.config.cache_bytes(positions, kernels.cache_dtype.size)
-    return weights + cache + _scratch_bytes(checkpoint, kernels, positions)
+    weights = sum(kernels.loaded_bytes(*group) for group in checkpoint.matrices()) * kernels.holds_weights
+    scratch = max(_scratch_bytes(checkpoint, layer, kernels, positions) for layer in checkpoint.plan.layers)
+    return weights + scratch + plan.cache_bytes(checkpoint.plan, positions, kernels.cache_dtype.size)
 
 
 def available_bytes(kernels: Kernels) -> int:

@@ -1,22 +1,20 @@
 """Checks of a kernel set that need no model file: they make small random ones."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
-from metal_decode import decode
+from metal_decode.engine.check import check_operations, measure
 from metal_decode.errors import CheckError
-from metal_decode.formats.checkpoint import Config
+from metal_decode.findings import Check
+from metal_decode.formats.config import Config
 from metal_decode.formats.synthetic import random_checkpoint
 from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
-from metal_decode.kernels.check import check_operations, measure
 from metal_decode.kernels.reference import ReferenceKernels
-from metal_decode.kernels.weights import load_weights
-from metal_decode.model import Cache, Model
-from metal_decode.results.record import Check
-
-Factory = Callable[[Config], Kernels]
+from metal_decode.model import Model
+from metal_decode.model.weights import load_weights
+from metal_decode.runtime import steps
 
 SMALL = Config(
     architecture="llama",
@@ -39,21 +37,21 @@ def mixed_type(name: str) -> str:
     return "Q6_K" if name == "output.weight" else "Q5_K" if "attn_v" in name or "ffn_down" in name else "Q4_K"
 
 
-def check_type(factory: Factory, kind: str) -> list[Check]:
-    checkpoint, kernels = random_checkpoint(SMALL, lambda name: kind), factory(SMALL)
+def check_type(kernels: Kernels, kind: str) -> list[Check]:
+    checkpoint = random_checkpoint(SMALL, lambda name: kind)
     return check_operations(checkpoint, kernels, load_weights(checkpoint, kernels))
 
 
-def check_steps(factory: Factory) -> Check:
+def check_steps(kernels: Kernels) -> Check:
     """Whole steps, in the form that decoding runs them, across a growth of the cache."""
-    checkpoint, kernels, exact = random_checkpoint(SMALL, mixed_type), factory(SMALL), ReferenceKernels(SMALL)
+    checkpoint = random_checkpoint(SMALL, mixed_type)
+    model, exact = Model.load(checkpoint, kernels), Model.load(checkpoint, ReferenceKernels())
     tokens = np.random.default_rng(0).integers(0, SMALL.vocab_size, _PROMPT_TOKENS + _STEPS).tolist()
-    expected = decode.prefill_logits(Model(exact, load_weights(checkpoint, exact)), Cache(exact), tokens)
-    model, cache = Model(kernels, load_weights(checkpoint, kernels)), Cache(kernels, _CACHE_GROWTH)
+    expected, sequence = steps.prefill_logits(exact, exact.sequence(), tokens), model.sequence(_CACHE_GROWTH)
     try:
         with apple.exact_float32():
-            prompt = decode.prefill_logits(model, cache, tokens[:_PROMPT_TOKENS])
-            got = np.concatenate([prompt, *decode.sync_steps(model, cache, tokens[_PROMPT_TOKENS:])])
+            prompt = steps.prefill_logits(model, sequence, tokens[:_PROMPT_TOKENS])
+            got = np.concatenate([prompt, *steps.sync_steps(model, sequence, tokens[_PROMPT_TOKENS:])])
     except CheckError:
         got = np.full_like(expected, np.nan)
     return measure("whole steps of a small model", got, expected, kernels.tolerance)

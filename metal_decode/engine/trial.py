@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -19,14 +19,13 @@ import msgspec
 from metal_decode import files
 from metal_decode.catalog import cache as disk
 from metal_decode.engine import selfcheck
+from metal_decode.engine.check import check_operations
 from metal_decode.errors import CheckError, Error, SetupError, first_line
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import apple
-from metal_decode.kernels.check import check_operations
 from metal_decode.kernels.metal import MetalKernels, launch
-from metal_decode.kernels.stock import MlxKernels
-from metal_decode.kernels.weights import Weights, load_weights
-from metal_decode.model import Cache, Model
+from metal_decode.kernels.mlx import MlxKernels
+from metal_decode.model import Model
 
 _log = logging.getLogger(__name__)
 
@@ -122,11 +121,19 @@ def _attempt(stage: Callable[[], Outcome], note: Path | None) -> Outcome:
 
 
 def _on_own_tensors(checkpoint: Checkpoint) -> Outcome:
-    sample = _some_layers(checkpoint)
-    weights = load_weights(sample, MetalKernels(sample.config))
-    result = _race(checkpoint, sample, weights)
-    selfcheck.require_passed("metal", check_operations(sample, MetalKernels(sample.config, result.shape), weights))
-    return result
+    """Time steps of full depth, in which a few layers repeat, for `mlx` and each launch shape in turn."""
+    layers, count = checkpoint.plan.layers, min(len(checkpoint.plan.layers), _RACE_LAYERS)
+    some = [layers[index * len(layers) // count] for index in range(count)]
+    sample = replace(checkpoint, plan=replace(checkpoint.plan, layers=tuple(islice(cycle(some), len(layers)))))
+    upload = cache(launch.Blocks.of)
+    rivals = [MlxKernels(), *(MetalKernels(shape, upload) for shape in launch.SHAPES)]
+    models = [Model.load(sample, kernels) for kernels in rivals]
+    rounds = [[step_ms(model) for model in models] for _ in range(_RACE_ROUNDS)]
+    mlx_ms, *metal_ms = (min(times) for times in zip(*rounds, strict=True))
+    best = metal_ms.index(min(metal_ms))
+    winner = models[1 + best]
+    selfcheck.require_passed("metal", check_operations(sample, winner.kernels, winner.weights))
+    return Outcome(shape=launch.SHAPES[best], metal_ms=metal_ms[best], mlx_ms=mlx_ms)
 
 
 def _compiler_message(error: Exception) -> str:
@@ -137,47 +144,18 @@ def _compiler_message(error: Exception) -> str:
 
 def _checked(result: Outcome) -> Outcome:
     """On small models of our own, so that a failure is the kernels'."""
-    factory = partial(MetalKernels, shape=result.shape)
+    kernels = MetalKernels(result.shape)
     for kind in launch.TYPES:
-        selfcheck.require_passed("metal", selfcheck.check_type(factory, kind))
-    selfcheck.require_passed("metal", [selfcheck.check_steps(factory)])
+        selfcheck.require_passed("metal", selfcheck.check_type(kernels, kind))
+    selfcheck.require_passed("metal", [selfcheck.check_steps(kernels)])
     return result
-
-
-def _some_layers(checkpoint: Checkpoint) -> Checkpoint:
-    """The same model with a few of its layers, evenly spaced."""
-    layers = checkpoint.config.layers
-    count = min(layers, _RACE_LAYERS)
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith("blk.")}
-    for index in range(count):
-        prefix = f"blk.{index * layers // count}."
-        for name, tensor in checkpoint.tensors.items():
-            if name.startswith(prefix):
-                tensors[f"blk.{index}.{name.removeprefix(prefix)}"] = tensor
-    return replace(checkpoint, config=replace(checkpoint.config, layers=count), tensors=tensors)
-
-
-def _race(checkpoint: Checkpoint, sample: Checkpoint, metal_weights: Weights) -> Outcome:
-    """Time steps of full depth, in which the sampled layers repeat, for `mlx` and each launch shape in turn."""
-    config = checkpoint.config
-
-    def full_depth(weights: Weights) -> Weights:
-        return replace(weights, layers=list(islice(cycle(weights.layers), config.layers)))
-
-    stock = MlxKernels(config)
-    models = [Model(stock, full_depth(load_weights(sample, stock)))]
-    models += [Model(MetalKernels(config, shape), full_depth(metal_weights)) for shape in launch.SHAPES]
-    rounds = [[step_ms(model) for model in models] for _ in range(_RACE_ROUNDS)]
-    mlx_ms, *metal_ms = (min(times) for times in zip(*rounds, strict=True))
-    best = min(metal_ms)
-    return Outcome(shape=launch.SHAPES[metal_ms.index(best)], metal_ms=best, mlx_ms=mlx_ms)
 
 
 def step_ms(model: Model) -> float:
     """The median step, which leaves out the first one's compiling. Repeated layers give meaningless logits."""
-    cache, times_ns = Cache(model.kernels), []
+    sequence, times_ns = model.sequence(), []
     for _ in range(_RACE_STEPS):
         start_ns = time.perf_counter_ns()
-        mx.eval(model(mx.array([0], mx.uint32), cache))
+        mx.eval(model((sequence, [0])))
         times_ns.append(time.perf_counter_ns() - start_ns)
     return statistics.median(times_ns) / 1e6

@@ -1,4 +1,4 @@
-"""What every model file becomes: a config, a vocabulary and tensors that are read on first touch."""
+"""What every model file becomes: a config, a plan, a vocabulary and tensors that are read on first touch."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,60 +10,13 @@ import gguf
 import numpy as np
 
 from metal_decode.errors import ModelError
+from metal_decode.formats import plan as plans
+from metal_decode.formats.config import Config
 from metal_decode.formats.mapping import MappedFile
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # What `gguf.quants` can dequantize. It has no public list; a test holds this one to what works.
 READABLE_TYPES = frozenset({"F32", "F16", *(kind.name for kind in gguf.quants._type_traits)})
-
-
-@dataclass(frozen=True)
-class Config:
-    """Everything that the forward pass needs to know, apart from the weights."""
-
-    architecture: str
-    width: int
-    ffn_width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocab_size: int
-    context_length: int
-    norm_epsilon: float
-    rope_base: float
-    rope_halves: bool = False  # Rotate element i with i + head_size / 2, and not with its neighbour.
-    rope_divisors: tuple[float, ...] = ()  # One for each pair: Llama 3's factors times linear scaling.
-
-    @property
-    def rope_frequencies(self) -> np.ndarray:
-        """Radians for each position, for each pair of a head."""
-        exponents = np.arange(0, self.head_size, 2) / self.head_size
-        return (self.rope_base**-exponents / (self.rope_divisors or 1.0)).astype(np.float32)
-
-    def cache_bytes(self, positions: int, item_bytes: int) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size * positions * item_bytes
-
-    def tensor_shapes(self, with_output: bool = False) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """The name and shape of each tensor that every architecture has. A tied model has no output matrix."""
-        q_width, kv_width = self.heads * self.head_size, self.kv_heads * self.head_size
-        yield "token_embd.weight", (self.vocab_size, self.width)
-        for layer in range(self.layers):
-            for name, shape in (
-                ("attn_norm", (self.width,)),
-                ("ffn_norm", (self.width,)),
-                ("attn_q", (q_width, self.width)),
-                ("attn_k", (kv_width, self.width)),
-                ("attn_v", (kv_width, self.width)),
-                ("attn_output", (self.width, q_width)),
-                ("ffn_gate", (self.ffn_width, self.width)),
-                ("ffn_up", (self.ffn_width, self.width)),
-                ("ffn_down", (self.width, self.ffn_width)),
-            ):
-                yield f"blk.{layer}.{name}.weight", shape
-        yield "output_norm.weight", (self.width,)
-        if with_output:
-            yield "output.weight", (self.vocab_size, self.width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +96,7 @@ class Checkpoint:
         repr=False
     )  # Every shard, in order. Empty for a model that is made in memory.
     config: Config
+    plan: plans.Plan = field(repr=False)
     tensors: Mapping[str, Tensor] = field(repr=False)  # By GGUF name, in the file's order.
     vocabulary: Vocabulary | None = None
     end_tokens: frozenset[int] = frozenset()
@@ -154,21 +108,22 @@ class Checkpoint:
     def paths(self) -> list[Path]:
         return [file.path for file in self.files]
 
-    @property
-    def output(self) -> Tensor:
-        """The classifier: the embedding table, where the two are tied."""
-        return self.tensors.get("output.weight", self.tensors["token_embd.weight"])
+    def tensors_of(self, group: plans.Group) -> tuple[Tensor, ...]:
+        return tuple(self.tensors[slot.name] for slot in group.slots if slot.name in self.tensors)
+
+    def matrices(self) -> list[tuple[Tensor, ...]]:
+        """Every group of matrices."""
+        return [self.tensors_of(group) for group in plans.matrices(self.plan)]
 
     @property
     def step_tensors(self) -> list[Tensor]:
         """The tensors that one step reads whole."""
-        others = (t for t in self.tensors.values() if t.name not in ("token_embd.weight", "output.weight"))
-        return [*others, self.output]
+        return [tensor for group in plans.step_groups(self.plan) for tensor in self.tensors_of(group)]
 
     @property
     def weight_bytes_per_token(self) -> int:
-        embedding_row = self.tensors["token_embd.weight"].data.size // self.config.vocab_size
-        return sum(tensor.data.size for tensor in self.step_tensors) + embedding_row
+        (table,) = self.tensors_of(self.plan.embed)
+        return sum(tensor.data.size for tensor in self.step_tensors) + table.data.size // table.shape[0]
 
     @property
     def macs_per_token(self) -> int:

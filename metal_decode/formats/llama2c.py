@@ -9,8 +9,11 @@ import numpy as np
 from gguf import TokenType
 
 from metal_decode.errors import ModelError
-from metal_decode.formats.checkpoint import Checkpoint, Config, Tensor, Vocabulary
-from metal_decode.formats.gguf import MAX_HEAD_SIZE
+from metal_decode.formats import plan as plans
+from metal_decode.formats.architectures import plan_of
+from metal_decode.formats.architectures.dense import MAX_HEAD_SIZE
+from metal_decode.formats.checkpoint import Checkpoint, Tensor, Vocabulary
+from metal_decode.formats.config import Config
 from metal_decode.formats.gguf_header import MAX_ARRAY_ITEMS, MAX_DIMENSION, MAX_NAME_BYTES
 from metal_decode.formats.mapping import MappedFile, map_file, truncated
 
@@ -25,16 +28,17 @@ _TOKEN = struct.Struct("<fi")
 # Each kind is stored for all layers before the next kind starts.
 _ORDER = (
     *("token_embd", "attn_norm", "attn_q", "attn_k", "attn_v", "attn_output"),
-    *("ffn_norm", "ffn_gate", "ffn_down", "ffn_up", "output_norm"),
+    *("ffn_norm", "ffn_gate", "ffn_down", "ffn_up", "output_norm", "rope", "output"),
 )
 
 
 def read_checkpoint(path: Path, mapping: MappedFile, tokenizer: Path | None) -> Checkpoint:
     config, shared_classifier = _config(path, mapping)
-    shapes = sorted(config.tensor_shapes(), key=lambda item: _ORDER.index(item[0].split(".")[-2]))
-    shapes.append(("unused RoPE tables", (config.context_length, config.head_size)))
-    if not shared_classifier:
-        shapes.append(("output.weight", (config.vocab_size, config.width)))
+    if (least := 8 * config.layers * config.width**2) > len(mapping):  # Before a plan is made for so many layers.
+        raise truncated(path, len(mapping), f"at least {least:,}")
+    plan = plan_of(config, tied=shared_classifier)
+    stored = plans.shapes(plan) | {"rope.unused": (config.context_length, config.head_size)}
+    shapes = sorted(stored.items(), key=lambda item: _ORDER.index(item[0].split(".")[-2]))
     data = np.frombuffer(mapping, np.uint8)
     tensors, at = {}, _HEADER.size
     for name, shape in shapes:
@@ -50,6 +54,7 @@ def read_checkpoint(path: Path, mapping: MappedFile, tokenizer: Path | None) -> 
         name=path.stem,
         files=(mapping,),
         config=config,
+        plan=plan,
         tensors=tensors,
         vocabulary=_vocabulary(path, tokenizer, config.vocab_size),
         end_tokens=frozenset({_BOS}),  # Its training data starts each story with BOS, and has no EOS.

@@ -6,7 +6,10 @@ from collections.abc import Callable
 import gguf
 import numpy as np
 
-from metal_decode.formats.checkpoint import Checkpoint, Config, Tensor
+from metal_decode.formats.architectures import plan_of
+from metal_decode.formats.checkpoint import Checkpoint, Tensor
+from metal_decode.formats.config import Config
+from metal_decode.formats.plan import Plan, shapes
 
 # For the types that `gguf.quants` cannot quantize: where a block keeps its float16 scale, the spread
 # of its values at a scale of 1, and the ratio of the offset's scale that centres them on zero.
@@ -31,10 +34,13 @@ def random_tensor(name: str, kind: str, shape: tuple[int, ...], seed: int = 0) -
     return Tensor(name, kind, shape, blocks.reshape(-1))
 
 
-def random_checkpoint(config: Config, type_of: Callable[[str], str], seed: int = 0) -> Checkpoint:
+def random_checkpoint(
+    config: Config, type_of: Callable[[str], str], seed: int = 0, plan: Plan | None = None
+) -> Checkpoint:
     """A whole model in memory. `type_of` gives each matrix's type from its name."""
-    shapes = config.tensor_shapes(with_output=True)
+    plan = plan or plan_of(config)
     tensors = {
-        name: random_tensor(name, type_of(name) if len(shape) == 2 else "F32", shape, seed) for name, shape in shapes
+        name: random_tensor(name, type_of(name) if len(shape) == 2 else "F32", shape, seed)
+        for name, shape in shapes(plan).items()
     }
-    return Checkpoint("random", (), config, tensors, synthetic=True)
+    return Checkpoint("random", (), config, plan, tensors, synthetic=True)

@@ -1,80 +1,75 @@
-"""What a kernel set is: the operations of a layer, here in plain MLX and float32.
+"""What a kernel set is, and the default form of each operation.
 
-A set says how it loads and multiplies matrices, overrides what it can do faster, and inherits the rest.
+The defaults use only `Matrix` and `State`, so they run any layer on any set. A set says how it keeps matrices, and
+overrides an operation for the layers that it can fuse.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from functools import cache
+from typing import Literal, Self, TypeAlias
 
 import mlx.core as mx
+import numpy as np
 
-from metal_decode.formats.checkpoint import Config, Tensor
+from metal_decode.formats import layers
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.layers import AttentionSpec, Rope
+from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.matrix import Matrix
+from metal_decode.kernels.state import KvCache, State
 
-# Matrices that read the same input, in whatever form the set that loaded them likes.
-Matrices = Any
-# (tokens, first position, each layer's cache) -> (logits, each layer's cache)
-Forward = Callable[[mx.array, Any, list[mx.array]], tuple[mx.array, list[mx.array]]]
+Norm: TypeAlias = layers.Norm[mx.array]
+Attention: TypeAlias = layers.Attention[Matrix, mx.array]
+Ffn: TypeAlias = layers.Ffn[Matrix, mx.array]
+Layer: TypeAlias = layers.Layer[Matrix, mx.array]
+
+# What goes into the residual stream can pass float16's 65,504. Dividing the input by this and
+# multiplying the output by it moves that limit to 4 million, and in float32 changes nothing.
+_HEADROOM = 64.0
 
 
-@dataclass(frozen=True)
-class AttentionWeights:
-    norm: mx.array
-    qkv: Matrices
-    bias: mx.array | None = None  # For Q, K and V, end to end.
-    q_norm: mx.array | None = None
-    k_norm: mx.array | None = None
+@cache
+def _periods(rope: Rope) -> mx.array:
+    return mx.array(1 / np.array(rope.frequencies, np.float32))
 
 
-@dataclass(frozen=True)
-class Positions:
-    """Where the tokens of one pass sit, with what every layer would otherwise derive from that."""
-
-    start: Any  # An int; in a compiled step, an array of shape (1,).
-    count: int
-    mask: mx.array | None = None  # In a compiled step: the cache's filled positions.
-    rotation: mx.array | None = None  # Cosines, then sines: (2, count, head_size / 2).
+def turned(x: mx.array, rope: Rope, offset: int | mx.array) -> mx.array:
+    size, periods = x.shape[-1], _periods(rope)
+    return mx.fast.rope(x, size, traditional=not rope.halves, base=None, scale=1.0, offset=offset, freqs=periods)
 
 
 class Kernels(ABC):
     name: str
-    device = "cpu"  # Or "gpu".
+    detail = ""  # Whatever else a record should say about how this set runs.
+    device: Literal["cpu", "gpu"] = "cpu"
     threads = 1  # CPU threads that compute; on a GPU, the one that orchestrates.
     cache_dtype = mx.float32
+    compiles = False  # Whether a step costs the host less under `mx.compile`.
     holds_weights = True  # Whether all the matrices must fit in memory at once.
     holds_scores = True  # Whether attention may hold all the scores of a pass at once.
-    reads_file = False  # Whether they go on reading the model's file after it is loaded.
+    reads_file = False  # Whether they go on reading the model's file through its mapping.
     prefill_tokens = 512  # The most that one pass takes.
     # The error allowed against `reference`: of one operation, relative to the size of its result;
     # and of a whole model, as the mean KL divergence of its predictions.
     tolerance = 1e-4
     kl_limit = 1e-3
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.frequencies = mx.array(config.rope_frequencies)
-
-    @property
-    def detail(self) -> str:
-        """Whatever else a record should say about how this set runs."""
-        return ""
+    @classmethod
+    def create(cls, threads: int | None) -> Self:
+        """For this machine, or a SetupError."""
+        return cls()
 
     @property
     def stream(self) -> mx.Device:
         return mx.Device(mx.gpu if self.device == "gpu" and mx.metal.is_available() else mx.cpu)
 
     @abstractmethod
-    def load(self, *tensors: Tensor) -> Matrices:
-        """Prepare matrices of one width, whose outputs will lie side by side."""
+    def load(self, *tensors: Tensor) -> Matrix:
+        """One matrix from tensors of one width, with their rows end to end."""
 
-    @abstractmethod
-    def embed(self, tokens: mx.array, table: Matrices) -> mx.array:
-        """(count,) uint32 -> (count, width)"""
-
-    def multiply(self, x: mx.array, matrices: Matrices) -> mx.array:
-        """(count, width) -> (count, rows). A set that overrides every operation below needs none."""
-        raise NotImplementedError
+    def state(self, spec: AttentionSpec) -> State:
+        return KvCache(spec, self.cache_dtype)
 
     def loaded_bytes(self, *tensors: Tensor) -> int:
         """The size of what `load` makes of these tensors."""
@@ -88,75 +83,59 @@ class Kernels(ABC):
         """Those that `load` rounds to 8 bits, for want of a kernel for their type."""
         return []
 
+    def unfused(self, layer: Layer) -> list[str]:
+        """The operations of this layer that take the default, though the set fuses them elsewhere."""
+        return []
+
     def busy_ns(self) -> int | None:
         """The time spent inside kernels so far, where the set can tell."""
         return None
 
-    def compile(self, forward: Forward) -> Forward:
-        """The form of a one-token pass that costs the host least, for one capacity of the cache."""
-        return forward
+    # The four operations of the forward pass. `x` is (count, width).
 
-    def positions(self, start: Any, count: int, capacity: int) -> Positions:
-        return Positions(start, count, rotation=self.rotation(start, count))
+    def project(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
+        return matrix(self.norm(x, norm)).astype(mx.float32)
 
-    def project(self, x: mx.array, norm: mx.array, matrices: Matrices) -> mx.array:
-        return self.multiply(self.rms_norm(x, norm), matrices).astype(mx.float32)
+    def project_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
+        return residual + matrix(x / _HEADROOM).astype(mx.float32) * _HEADROOM
 
-    def project_add(self, x: mx.array, matrices: Matrices, residual: mx.array) -> mx.array:
-        return residual + self.multiply(x, matrices)
-
-    def swiglu(self, x: mx.array, norm: mx.array, gate_up: Matrices) -> mx.array:
-        both, half = self.multiply(self.rms_norm(x, norm), gate_up), self.config.ffn_width
+    def glu(self, x: mx.array, ffn: Ffn) -> mx.array:
+        both = ffn.gate_up(self.norm(x, ffn.norm))
+        half = both.shape[1] // 2
         gate, up = both[:, :half].astype(mx.float32), both[:, half:].astype(mx.float32)
         return gate * mx.sigmoid(gate) * up
 
-    def attention(
-        self, x: mx.array, weights: AttentionWeights, cache: mx.array, at: Positions
-    ) -> tuple[mx.array, mx.array]:
-        """Return the heads, (count, heads * head_size), and the cache that now holds these tokens.
+    def mix(self, x: mx.array, mixer: Attention, states: Sequence[State], at: Batch) -> mx.array:
+        """(count, heads * head_size). There is a state for each span, which now holds its tokens too."""
+        q, kv = self.qkv(x, mixer, at)
+        found = [
+            state.attend(q[:, :, rows], kv[:, :, rows], span)
+            for state, (rows, span) in zip(states, at.each_span(), strict=True)
+        ]
+        return mx.concatenate(found, axis=2).transpose(0, 2, 1, 3).reshape(at.count, -1)
 
-        A cache is (2, kv_heads, capacity, head_size): keys, then values. The one passed in is used up.
-        """
-        q, kv = self.qkv(x, weights, at)
-        heads, cache = self.attend(q, kv, cache, at)
-        return heads.transpose(0, 2, 1, 3).reshape(at.count, -1), cache
+    # Their parts.
 
-    def qkv(self, x: mx.array, weights: AttentionWeights, at: Positions) -> tuple[mx.array, mx.array]:
-        """Queries, (1, heads, count, head_size), and keys with values, (2, kv_heads, count, head_size)."""
-        heads, kv_heads = self.config.heads, self.config.kv_heads
-        qkv = self.multiply(self.rms_norm(x, weights.norm), weights.qkv)
-        if weights.bias is not None:
-            qkv = qkv + weights.bias
-        qkv = qkv.reshape(1, at.count, -1, self.config.head_size).transpose(0, 2, 1, 3)
-        qk, v = qkv[:, : heads + kv_heads], qkv[:, heads + kv_heads :]
-        if weights.q_norm is not None and weights.k_norm is not None:
-            q, k = self.rms_norm(qk[:, :heads], weights.q_norm), self.rms_norm(qk[:, heads:], weights.k_norm)
-            qk = mx.concatenate([q, k], axis=1)
-        qk = self.rope(qk, at).astype(self.cache_dtype)
-        return qk[:, :heads], mx.concatenate([qk[:, heads:], v.astype(self.cache_dtype)])
+    def qkv(self, x: mx.array, mixer: Attention, at: Batch) -> tuple[mx.array, mx.array]:
+        """Queries, and keys with values, as `State.attend` takes them."""
+        spec = mixer.spec
+        qkv = mixer.qkv(self.norm(x, mixer.norm))
+        if mixer.bias is not None:
+            qkv = qkv + mixer.bias
+        qkv = qkv.reshape(1, at.count, -1, spec.head_size).transpose(0, 2, 1, 3)
+        qk, v = qkv[:, : spec.heads + spec.kv_heads], qkv[:, spec.heads + spec.kv_heads :]
+        if mixer.head_norms:
+            q_norm, k_norm = mixer.head_norms
+            qk = mx.concatenate(
+                [self.norm(qk[:, : spec.heads], q_norm), self.norm(qk[:, spec.heads :], k_norm)], axis=1
+            )
+        turned = [self.rope(qk[:, :, rows], spec.rope, span) for rows, span in at.each_span()]
+        qk = mx.concatenate(turned, axis=2).astype(self.cache_dtype)
+        return qk[:, : spec.heads], mx.concatenate([qk[:, spec.heads :], v.astype(self.cache_dtype)])
 
-    def attend(self, q: mx.array, kv: mx.array, cache: mx.array, at: Positions) -> tuple[mx.array, mx.array]:
-        end = at.start + at.count
-        cache[:, :, at.start : end] = kv
-        keys, values = cache[0, :, None, :end], cache[1, :, None, :end]
-        # Consecutive query heads share a KV head.
-        grouped = q.reshape(self.config.kv_heads, -1, at.count, self.config.head_size)
-        scores = grouped @ keys.swapaxes(-1, -2) * self.config.head_size**-0.5
-        scores = mx.where(mx.arange(end) <= mx.arange(at.start, end)[:, None], scores, -mx.inf)
-        weights = mx.exp(scores - scores.max(axis=-1, keepdims=True))
-        return (weights / weights.sum(axis=-1, keepdims=True) @ values).reshape(q.shape), cache
+    def norm(self, x: mx.array, norm: Norm) -> mx.array:
+        return mx.fast.rms_norm(x, norm.weight, norm.epsilon)
 
-    def rms_norm(self, x: mx.array, weight: mx.array) -> mx.array:
-        return x * mx.rsqrt(mx.square(x).mean(axis=-1, keepdims=True) + self.config.norm_epsilon) * weight
-
-    def rotation(self, start: Any, count: int) -> mx.array:
-        angles = (start + mx.arange(count))[:, None].astype(mx.float32) * self.frequencies
-        return mx.stack([mx.cos(angles), mx.sin(angles)])
-
-    def rope(self, x: mx.array, at: Positions) -> mx.array:
-        """Turn each pair within each head of (1, heads, count, head_size) by its position's angle."""
-        assert at.rotation is not None
-        cos, sin = at.rotation
-        halves = self.config.rope_halves
-        a, b = mx.split(x, 2, axis=-1) if halves else (x[..., 0::2], x[..., 1::2])
-        return mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-2 if halves else -1).reshape(x.shape)
+    def rope(self, x: mx.array, rope: Rope, at: Batch) -> mx.array:
+        """Turn each pair within each head of one span, (1, heads, count, head_size), by its position's angle."""
+        return turned(x, rope, at.starts[0] if at.starts else at.positions[:1])

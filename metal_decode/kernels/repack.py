@@ -6,12 +6,14 @@ Types whose scales cover 32 values keep their integers. The others are requantiz
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import gguf
 import mlx.core as mx
 import numpy as np
 
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Tensor
+from metal_decode.kernels.matrix import Matrix, join
 
 GROUP = 32
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -21,29 +23,30 @@ _Affine = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """A dense matrix, or a quantized one if it has scales."""
-
+class Dense:
     weight: mx.array
-    scales: mx.array | None = None
-    biases: mx.array | None = None
-    bits: int = 0
 
-    @property
-    def dtype(self) -> mx.Dtype:
-        return (self.weight if self.scales is None else self.scales).dtype
+    def __call__(self, x: mx.array) -> mx.array:
+        return x.astype(self.weight.dtype) @ self.weight.T
 
-    def multiply(self, x: mx.array) -> mx.array:
-        x = x.astype(self.dtype)
-        if self.scales is None:
-            return x @ self.weight.T
+    def rows(self, ids: mx.array) -> mx.array:
+        return self.weight[ids].astype(mx.float32)
+
+
+@dataclass(frozen=True)
+class Affine:
+    weight: mx.array
+    scales: mx.array
+    biases: mx.array
+    bits: int
+
+    def __call__(self, x: mx.array) -> mx.array:
+        x = x.astype(self.scales.dtype)
         return mx.quantized_matmul(x, self.weight, self.scales, self.biases, group_size=GROUP, bits=self.bits)
 
-    def rows(self, indexes: mx.array) -> mx.array:
-        if self.scales is None or self.biases is None:
-            return self.weight[indexes].astype(mx.float32)
-        scales, biases = self.scales[indexes].astype(mx.float32), self.biases[indexes].astype(mx.float32)
-        return mx.dequantize(self.weight[indexes], scales, biases, group_size=GROUP, bits=self.bits)
+    def rows(self, ids: mx.array) -> mx.array:
+        scales, biases = self.scales[ids].astype(mx.float32), self.biases[ids].astype(mx.float32)
+        return mx.dequantize(self.weight[ids], scales, biases, group_size=GROUP, bits=self.bits)
 
 
 def _half(blocks: np.ndarray, at: int) -> np.ndarray:
@@ -134,7 +137,7 @@ def _narrowed(parts: Sequence[np.ndarray], dtype: mx.Dtype) -> list[mx.array]:
     return [mx.array(part).astype(dtype if fits else mx.float32) for part in parts]
 
 
-def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Matrix:
+def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Affine | Dense:
     """Stack tensors that have the same `bits_of` and `dtype_of` into one matrix."""
     bits, dtype = bits_of(tensors[0]), dtype_of(tensors[0], preferred)
     pieces: list[list[mx.array]] = []
@@ -151,4 +154,10 @@ def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Matrix:
     # One band that needs float32 promotes the whole matrix.
     arrays = [mx.concatenate(list(column)) for column in zip(*pieces, strict=True)]
     mx.eval(arrays)
-    return Matrix(arrays[0], arrays[1], arrays[2], bits) if bits else Matrix(arrays[0])
+    return Affine(arrays[0], arrays[1], arrays[2], bits) if bits else Dense(arrays[0])
+
+
+def load(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Matrix:
+    """Neighbours that repack alike are stacked, and so take one dispatch."""
+    runs = groupby(tensors, lambda tensor: (bits_of(tensor), str(dtype_of(tensor, preferred))))
+    return join([repack(list(run), preferred) for _, run in runs])

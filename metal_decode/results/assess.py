@@ -4,8 +4,9 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from metal_decode.findings import Notice
 from metal_decode.results import comparison, labels, stats
-from metal_decode.results.record import OURS, PIN, Arm, Comparison, Host, ModelFacts, Notice, Record
+from metal_decode.results.record import OURS, PIN, Arm, Comparison, Host, ModelFacts, Record
 
 COV_LIMIT = 0.05
 DRIFT_LIMIT = 0.05

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from metal_decode.errors import InputError
+from metal_decode.findings import Notice
 from metal_decode.results import imported, printouts
-from metal_decode.results.record import Arm, Notice, Record
+from metal_decode.results.record import Arm, Record
 
 _Value = TypeVar("_Value")
 # Possessive, so that a long run of blanks is read once.

@@ -6,39 +6,14 @@ Saved records must open in every later release: add fields with defaults, and ne
 from dataclasses import dataclass, field
 from typing import Literal
 
+from metal_decode.findings import Check, Notice, Step
+
 OURS = "metal-decode"
 PIN = "b25346221dadb9101aa9dda55431dde4d3596943"
 
 Mode = Literal["sync", "pipelined"]
 Phase = Literal["decode", "prefill"]
 Verdict = Literal["faster", "slower", "inconclusive", "invalid"]
-
-
-@dataclass(frozen=True)
-class Notice:
-    code: str
-    message: str
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    error: float | None  # None where a value was not finite.
-    tolerance: float
-    passed: bool
-
-
-@dataclass(frozen=True)
-class Step:
-    build_ns: int
-    submit_ns: int
-    wait_ns: int
-    host_cpu_ns: int
-    kernel_ns: int | None = None
-
-    @property
-    def total_ns(self) -> int:
-        return self.build_ns + self.submit_ns + self.wait_ns
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import msgspec
 
 from metal_decode import files
 from metal_decode.errors import InputError
+from metal_decode.findings import Notice
 from metal_decode.results import imported, parsing
 from metal_decode.results.assess import assess, reassess
-from metal_decode.results.record import Host, Notice, Record
+from metal_decode.results.record import Host, Record
 
 _FOLDERS = re.compile(r"(?<![\w./:~-])~?/(?:[^\s/]+/)+")
 

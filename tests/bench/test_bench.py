@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 
-from metal_decode import decode
 from metal_decode.bench import doctor, macos
-from metal_decode.kernels.stock import MlxKernels
+from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
+from metal_decode.runtime import timer
 from tests.support import cli, cli_json, refusal, validate
 
 
@@ -39,13 +39,13 @@ def test_n_tokens_are_timed_over_n_steps_at_the_asked_depth(tiny, monkeypatch, m
     """With a clock that only a forward pass moves."""
     now, positions, forward = [0], [], Model.__call__
 
-    def counted(self, tokens, cache, *rest):
+    def counted(self, feed, **options):
         now[0] += 1_000_000
-        positions.append(cache.length)
-        return forward(self, tokens, cache, *rest)
+        positions.append(feed[0].length)
+        return forward(self, feed, **options)
 
     monkeypatch.setattr(Model, "__call__", counted)
-    monkeypatch.setattr(decode, "time", SimpleNamespace(perf_counter_ns=lambda: now[0], thread_time_ns=lambda: 0))
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter_ns=lambda: now[0], thread_time_ns=lambda: 0))
     (arm,) = cli_json("bench", tiny, "-n", "7", "-r", "2", "-d", "30", "--mode", mode)["arms"]
     assert arm["samples_ns"] == [7_000_000] * 2
     assert min(positions[-7:]) >= 30
@@ -59,7 +59,7 @@ def test_the_table_names_cpu_time_as_such(native, tiny):
 
 
 def test_nothing_is_timed_on_kernels_that_fail_their_check(tiny, monkeypatch):
-    monkeypatch.setattr(MlxKernels, "rope", lambda self, x, at: x)
+    monkeypatch.setattr(MlxKernels, "rope", lambda self, x, rope, at: x)
     assert "nothing was timed" in refusal("bench", tiny, "--kernels", "mlx")
 
 

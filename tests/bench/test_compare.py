@@ -16,11 +16,11 @@ from metal_decode import catalog, machine
 from metal_decode.bench import host, runs, worker
 from metal_decode.bench.peers.contender import Contender
 from metal_decode.bench.workload import Measurement, Workload
-from metal_decode.kernels.stock import MlxKernels
+from metal_decode.kernels.mlx import MlxKernels
 from tests.fakes import calls_of, fake_llama_bench
 from tests.models import BLOCKY, write_gguf
 from tests.records import HOST, OPENCHAT, arm
-from tests.sets import load_model, logits_of
+from tests.sets import TOLERANCES, load_model, logits_of
 from tests.support import cli, cli_json, refusal, relative_error, start, tool, validate, warning_codes
 
 QUICK = ("-n", "3", "-r", "2", "--rounds", "2")
@@ -161,8 +161,8 @@ def test_mlx_lms_arm_computes_the_same_model(tmp_path, changes):
 
     path, tokens = write_gguf(tmp_path / "m.gguf", **{"config": BLOCKY, "kind": "Q4_K"} | changes), list(range(9))
     checkpoint = catalog.open_checkpoint(path)
-    theirs = build_model(checkpoint, MlxKernels(checkpoint.config))(mx.array([tokens]))[0]
-    assert relative_error(theirs, logits_of(load_model(path, "reference"), tokens)) < MlxKernels.tolerance
+    theirs = build_model(checkpoint, MlxKernels())(mx.array([tokens]))[0]
+    assert relative_error(theirs, logits_of(load_model(path, "reference"), tokens)) < TOLERANCES["mlx"]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="llama-cpp-python is not installed")
@@ -178,7 +178,7 @@ def test_mlx_lms_native_arm_is_the_same_model_quantized_again(tmp_path):
     path, tokens = write_gguf(tmp_path / "m.gguf", BLOCKY, "Q8_0"), list(range(9))
     checkpoint = catalog.open_checkpoint(path)
     assert native_bits(checkpoint) == 8
-    theirs = build_model(checkpoint, MlxKernels(checkpoint.config), 8)(mx.array([tokens]))[0]
+    theirs = build_model(checkpoint, MlxKernels(), 8)(mx.array([tokens]))[0]
     assert 0 < relative_error(theirs, logits_of(load_model(path, "reference"), tokens)) < 5e-2
 
 

@@ -1,27 +1,16 @@
 import os
 import pty
 import signal
-from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import metal_decode
-from metal_decode.model import Cache
 from metal_decode.text.tokenizer import Tokenizer
-from tests.models import TINY, TOKENS, write_gguf, write_scripted
+from tests.models import TOKENS, write_scripted
+from tests.recorded.seeded import greedy_cases
 from tests.support import cli, cli_json, refusal, start
 
-TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|end_of_turn|>{% endfor %}assistant:"
-
-
-@pytest.fixture(scope="module")
-def endless(tmp_path_factory):
-    """A long context, a chat template, and an end token that never wins."""
-    output = np.random.default_rng(0).standard_normal((TINY.vocab_size, 64))
-    output[:259] = 0
-    path, config = tmp_path_factory.mktemp("endless") / "m.gguf", replace(TINY, context_length=131072)
-    return write_gguf(path, config, keys={"tokenizer.chat_template": TEMPLATE}, tensors={"output.weight": output})
+CASE = greedy_cases()[0]
 
 
 def test_smollm2_knows_the_capital_of_france(smollm2):
@@ -31,31 +20,30 @@ def test_smollm2_knows_the_capital_of_france(smollm2):
     assert "end token" in result.stderr
 
 
-@pytest.mark.parametrize("ids", ["1,403", "1, 403", "[1,403]", " 1 403 ", "[1, 403,]"])
-def test_ids_are_read_as_people_type_them(stories, story_cases, ids):
-    result = cli_json("generate", stories[0], "-T", ids, "-n", "5", "--temp", "0")
-    assert (result["prompt_tokens"], result["tokens"], result["stop"]) == (
-        [1, 403],
-        story_cases[0]["tokens"][1:6],
-        "length",
-    )
+@pytest.mark.parametrize("ids", ["1,{}", "1, {}", "[1,{}]", " 1 {} ", "[1, {},]"])
+def test_ids_are_read_as_people_type_them(endless, ids):
+    first, *rest = CASE["tokens"][:6]
+    result = cli_json("generate", endless, "-T", ids.format(first), "-n", "5", "--temp", "0")
+    assert (result["prompt_tokens"], result["tokens"], result["stop"]) == ([1, first], rest, "length")
 
 
-def test_the_prompt_may_come_from_a_file_or_stdin(stories, tmp_path):
+def test_the_prompt_may_come_from_a_file_or_stdin(endless, tmp_path):
     (tmp_path / "prompt").write_text("Tom and")
-    expected = cli_json("generate", *stories, "-n", "5", "-p", "Tom and")
-    assert cli_json("generate", *stories, "-n", "5", "-f", tmp_path / "prompt") == expected
-    assert cli_json("generate", *stories, "-n", "5", stdin="Tom and") == expected
+    expected = cli_json("generate", endless, "-n", "5", "-p", "Tom and")
+    assert cli_json("generate", endless, "-n", "5", "-f", tmp_path / "prompt") == expected
+    assert cli_json("generate", endless, "-n", "5", stdin="Tom and") == expected
 
 
-def test_a_stop_string_ends_the_text_before_it(stories):
-    result = cli_json("generate", *stories, "-T", "1", "--stop", "never", "--stop", "irl nam")
-    assert (result["text"], result["stop"]) == ("Once upon a time, there was a little g", "stop")
+def test_a_stop_string_ends_the_text_before_it(tmp_path):
+    path = write_scripted(tmp_path / "m.gguf", ["a", "th", "e", "n", "</s>"])
+    result = cli_json("generate", path, "-T", "1", "--stop", "never", "--stop", "he")
+    assert (result["text"], result["stop"]) == ("at", "stop")
 
 
-def test_the_context_comes_from_the_header_and_not_from_n(stories, story_cases):
-    result = cli_json("generate", *stories, "-T", ",".join(["403"] * 510), "-n", "9999")
-    assert (len(result["tokens"]), result["stop"]) == (3, "context")
+def test_the_context_comes_from_the_header_and_not_from_n(tmp_path):
+    path = write_scripted(tmp_path / "m.gguf", list("abcde"))
+    result = cli_json("generate", path, "-T", ",".join(["1"] * 62), "-n", "9999")
+    assert (result["text"], result["stop"]) == ("abc", "context")
 
 
 @pytest.mark.parametrize(
@@ -75,13 +63,13 @@ def test_a_bad_prompt_or_option_is_refused(tiny, options, named):
     assert named in refusal("generate", tiny, *options)
 
 
-def test_a_seed_repeats_a_sample_and_each_filter_can_make_it_greedy(stories, story_cases):
+def test_a_seed_repeats_a_sample_and_each_filter_can_make_it_greedy(endless):
     def sample(*options):
-        return cli_json("generate", *stories, "-T", "1", "-n", "30", "--temp", "2", *options)["tokens"]
+        return cli_json("generate", endless, "-T", "1", "-n", "24", "--temp", "9", *options)["tokens"]
 
     assert sample("--seed", "1") == sample("--seed", "1", "--top-k", "9999") != sample("--seed", "2")
     for option in (("--top-k", "1"), ("--top-p", "0.001"), ("--min-p", "1")):
-        assert sample(*option) == story_cases[0]["tokens"][:30]
+        assert sample(*option) == CASE["tokens"][:24]
 
 
 def test_the_trace_has_each_step_and_llama2cs_first_logits(stories, story_cases, tmp_path):
@@ -100,17 +88,18 @@ def test_a_trace_replaces_a_trace_but_no_other_file(tiny, tmp_path):
 
 def test_the_cache_starts_small_and_grows_with_use(endless):
     llm = metal_decode.load(endless)
-    llm.chat([{"role": "user", "content": "a"}], max_tokens=Cache.GROWTH + 9).read()
-    assert llm._conversation.cache.capacity == 2 * Cache.GROWTH
+    llm.chat([{"role": "user", "content": "a"}], max_tokens=265).read()
+    assert llm._session._conversation._latest.capacity == 512
 
 
 def test_a_chat_that_reuses_its_cache_answers_as_a_fresh_one(endless):
     llm, messages = metal_decode.load(endless, kernels="reference"), [{"role": "user", "content": "the dog"}]
     messages += [{"role": "assistant", "content": llm.chat(messages, max_tokens=6).read()}, messages[0]]
-    reused, fresh = llm.chat(messages, max_tokens=12), llm.chat(messages, max_tokens=12)
+    reused, fresh = (
+        each.chat(messages, max_tokens=12) for each in (llm, metal_decode.load(endless, kernels="reference"))
+    )
     assert reused.read() == fresh.read()
-    assert reused._details.reused > 20
-    assert fresh._details.reused == 0
+    assert (reused._run.reused > 20, fresh._run.reused) == (True, 0)
 
 
 def test_a_conversation_on_a_terminal_keeps_its_cache(endless):

@@ -1,14 +1,14 @@
 """What users and their programs rely on: the documented example, the public names, and a quick start."""
 
+import pkgutil
 import re
 import subprocess
 import sys
 
 import metal_decode
-from metal_decode.bench.peers import PEERS
 from metal_decode.cli import main
-from metal_decode.engine.choice import NAMES
-from metal_decode.results.render import FORMATS
+from metal_decode.kernels import SETS
+from metal_decode.kernels.base import Kernels
 from tests.support import ROOT, cli, validate
 
 
@@ -34,15 +34,8 @@ def test_every_option_is_documented():
             assert any(re.search(rf"`{spelling}\b", manual) for spelling in spellings), spellings
 
 
-def test_the_choices_that_help_lists_are_the_real_ones():
-    """They are spelled out in cli/, so that help imports nothing."""
-
-    def choices(command, name):
-        return list(next(p for p in main.commands[command].params if p.name == name).type.choices)
-
-    assert choices("bench", "kernels") == list(NAMES)
-    assert choices("compare", "peers") == list(PEERS)
-    assert choices("report", "form") == list(FORMATS)
+def test_no_kernel_set_inherits_from_another():
+    assert {pkgutil.resolve_name(path).__bases__ for path in SETS.values()} == {(Kernels,)}
 
 
 def test_help_imports_nothing_heavy():

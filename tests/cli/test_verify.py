@@ -8,10 +8,13 @@ from scipy import special, stats
 import metal_decode
 from metal_decode import catalog, verify
 from metal_decode.catalog import openchat
-from metal_decode.kernels.stock import MlxKernels
+from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.text.tokenizer import Tokenizer
 from tests.models import TINY, write_gguf
+from tests.recorded.seeded import greedy_cases
 from tests.support import cli_json, refusal
+
+CASES = greedy_cases()
 
 
 def test_mean_kl_equals_scipys():
@@ -23,19 +26,19 @@ def test_mean_kl_equals_scipys():
 def test_working_kernels_pass_on_real_weights(smollm2):
     result = cli_json("verify", "smollm2")
     assert (result["passed"], result["positions"]) == (True, 128)
-    assert 0 < result["mean_kl"] <= result["kl_limit"]
+    assert 0 < result["mean_kl"] <= 7e-3
     assert result["top1_agreement"] > 0.9
 
 
 @pytest.mark.parametrize("broken_in", ["prefill", "single steps"])
-def test_a_kernel_broken_on_either_path_fails(stories, monkeypatch, broken_in):
+def test_a_kernel_broken_on_either_path_fails(endless, monkeypatch, broken_in):
     rope = MlxKernels.rope
 
-    def broken(self, x, at):
-        return x if (at.count > 1) == (broken_in == "prefill") else rope(self, x, at)
+    def broken(self, x, spec, at):
+        return x if (at.count > 1) == (broken_in == "prefill") else rope(self, x, spec, at)
 
     monkeypatch.setattr(MlxKernels, "rope", broken)
-    result = cli_json("verify", *stories, "--kernels", "mlx", status=1)
+    result = cli_json("verify", endless, "--kernels", "mlx", status=1)
     assert [part["name"] for part in result["parts"] if not part["passed"]] == [broken_in]
     assert result["first_divergence"]["margin"] > 0
     assert not result["passed"]
@@ -47,22 +50,22 @@ def write_trace(path, tokens, first=0):
     return path
 
 
-def test_another_engines_trace_passes_until_an_id_differs(stories, story_cases, tmp_path):
-    tokens = story_cases[0]["tokens"][:64]
-    result = cli_json("verify", *stories, "--trace", write_trace(tmp_path / "t", tokens))
+def test_another_engines_trace_passes_until_an_id_differs(endless, tmp_path):
+    tokens = CASES[0]["tokens"][:64]
+    result = cli_json("verify", endless, "--trace", write_trace(tmp_path / "t", tokens))
     assert (result["passed"], result["positions"], result["top1_agreement"]) == (True, 64, 1)
-    result = cli_json("verify", *stories, "--trace", write_trace(tmp_path / "t", [*tokens[:40], 7]), status=1)
+    result = cli_json("verify", endless, "--trace", write_trace(tmp_path / "t", [*tokens[:40], 7]), status=1)
     assert [result["first_divergence"][key] for key in ("position", "expected", "got")] == [40, 7, tokens[40]]
 
 
-def test_a_trace_may_list_its_prompt_hold_it_or_leave_it_to_an_option(stories, story_cases, tmp_path):
-    prompt, tokens, path = story_cases[2]["prompt_tokens"], story_cases[2]["tokens"][:20], tmp_path / "t"
+def test_a_trace_may_list_its_prompt_hold_it_or_leave_it_to_an_option(endless, tmp_path):
+    prompt, tokens, path = CASES[1]["prompt"], CASES[1]["tokens"][:20], tmp_path / "t"
     ids = ",".join(map(str, prompt))
-    assert cli_json("verify", *stories, "-T", ids, "--trace", write_trace(path, prompt[1:] + tokens))["positions"] == 20
-    assert cli_json("verify", *stories, "-T", ids, "--trace", write_trace(path, tokens, len(prompt) - 1))["passed"]
-    assert "give it with -T" in refusal("verify", *stories, "--trace", path)
-    cli_json("generate", *stories, "-T", ids, "-n", "20", "--trace", path, "--force")
-    assert cli_json("verify", *stories, "--trace", path)["positions"] == 20
+    assert cli_json("verify", endless, "-T", ids, "--trace", write_trace(path, prompt[1:] + tokens))["positions"] == 20
+    assert cli_json("verify", endless, "-T", ids, "--trace", write_trace(path, tokens, len(prompt) - 1))["passed"]
+    assert "give it with -T" in refusal("verify", endless, "--trace", path)
+    cli_json("generate", endless, "-T", ids, "-n", "20", "--trace", path, "--force")
+    assert cli_json("verify", endless, "--trace", path)["positions"] == 20
 
 
 @pytest.mark.parametrize(("text", "named"), [("hello", "no `step="), ("step=0 token=5\nstep=2 token=5", "step 1")])
@@ -72,17 +75,17 @@ def test_a_damaged_trace_is_refused(tiny, tmp_path, text, named):
 
 
 @pytest.mark.parametrize(("choice", "status"), [("first", 0), ("near tie", 0), ("distant", 1)])
-def test_known_answers_allow_near_ties_only(stories, story_cases, monkeypatch, choice, status):
-    """The real file cannot be had here, so stories260K stands in for it."""
-    tokens = story_cases[0]["tokens"][:200]
-    logits = metal_decode.load(stories[0], kernels="reference").logits([1, *tokens])
+def test_known_answers_allow_near_ties_only(endless, monkeypatch, choice, status):
+    """The real file cannot be had here, so a seeded one stands in for it."""
+    tokens = CASES[0]["tokens"]
+    logits = metal_decode.load(endless, kernels="reference").logits([1, *tokens])
     ranked = np.sort(logits, axis=1)
     at = int(np.argmin(ranked[:, -1] - ranked[:, -2]))
     last = np.argsort(logits[at])[{"first": -1, "near tie": -2, "distant": 0}[choice]]
-    monkeypatch.setattr(openchat, "FILE_BYTES", stories[0].stat().st_size)
-    monkeypatch.setattr(openchat, "FILE_NAME", stories[0].name)
+    monkeypatch.setattr(openchat, "FILE_BYTES", endless.stat().st_size)
+    monkeypatch.setattr(openchat, "FILE_NAME", endless.name)
     monkeypatch.setattr(openchat, "KNOWN_ANSWERS", [([1], [*tokens[:at], int(last)])])
-    known = cli_json("verify", *stories, "-n", "8", "--kernels", "reference", status=status)["parts"][-1]
+    known = cli_json("verify", endless, "-n", "8", "--kernels", "reference", status=status)["parts"][-1]
     assert (known["name"], known["top1_agreement"] == 1) == ("known answer 1", choice == "first")
 
 

@@ -10,6 +10,7 @@ from metal_decode import catalog, engine
 from metal_decode.bench import macos
 from metal_decode.engine import trial
 from metal_decode.engine.selfcheck import SMALL, mixed_type
+from metal_decode.formats.plan import cache_bytes
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels import apple
 from metal_decode.kernels.metal import launch
@@ -46,9 +47,13 @@ def load(path, kernels="auto"):
     return engine.load(catalog.open_checkpoint(path), kernels)
 
 
-def break_source(monkeypatch, old, new):
+def another_kernel(monkeypatch, body):
+    """In place of the `project` kernel."""
     real = launch.source
-    monkeypatch.setattr(launch, "source", lambda name: real(name).replace(old, new))
+    monkeypatch.setattr(launch, "source", lambda name: body if name == "project" else real(name))
+
+
+ZEROS = "for (int i = 0; i < HEIGHT; i++) out[thread_position_in_grid.y * HEIGHT + i] = 0;"
 
 
 @pytest.mark.metal
@@ -87,12 +92,12 @@ def test_a_lost_race_means_mlx_unless_metal_is_forced(small, race):
 
 @pytest.mark.metal
 @pytest.mark.parametrize(
-    ("old", "new", "reason"),
-    [("simd_sum(squares)", "simd_total(squares)", "simd_total"), ("0.0625f", "0.125f", "failed their check")],
+    ("body", "reason"),
+    [("simd_total(1.0f);", "simd_total"), (ZEROS, "failed their check")],
     ids=["compile error", "wrong value"],
 )
-def test_a_broken_kernel_means_mlx_with_the_reason(small, gpu, monkeypatch, old, new, reason):
-    break_source(monkeypatch, old, new)
+def test_a_broken_kernel_means_mlx_with_the_reason(small, gpu, monkeypatch, body, reason):
+    another_kernel(monkeypatch, body)
     result = cli("generate", small, "-T", "1", "-n", "2")
     assert "mlx kernels" in result.stderr
     assert reason in result.stderr
@@ -124,7 +129,7 @@ def test_the_outcome_is_kept_by_chip_version_source_and_shape(small, mixed, emul
     for change in (
         lambda: monkeypatch.setattr(apple, "chip", lambda: "Apple M9"),
         lambda: monkeypatch.setattr(mx, "__version__", "9"),
-        lambda: break_source(monkeypatch, "80.0f", "81.0f"),
+        lambda: another_kernel(monkeypatch, ZEROS),
     ):
         change()
         paths.append(trial.note_path(checkpoint))
@@ -181,8 +186,15 @@ def test_the_trial_runs_where_it_cannot_be_remembered(small, race, monkeypatch):
 
 def test_the_memory_check_counts_a_prefills_scratch_and_precedes_the_trial(small, emulated_gpu, monkeypatch):
     checkpoint = catalog.open_checkpoint(small)
-    resident = checkpoint.file_bytes + checkpoint.config.cache_bytes(60, 2)
+    resident = checkpoint.file_bytes + cache_bytes(checkpoint.plan, 60, 2)
     monkeypatch.setattr(apple, "working_set_bytes", lambda: resident + 100_000)
     monkeypatch.setattr(trial, "outcome", lambda *given, **options: pytest.fail("the trial ran"))
     for kernels in ("auto", "metal"):
         assert "GPU may use" in refusal("bench", small, "-n", "1", "-p", "60", "--kernels", kernels)
+
+
+def test_a_run_says_which_layers_were_not_fused(tmp_path, emulated_gpu, monkeypatch):
+    monkeypatch.setattr(trial, "outcome", lambda *given, **options: trial.Outcome())
+    config = replace(SMALL, architecture="qwen3", vocab_size=len(TOKENS))
+    path = write_gguf(tmp_path / "m.gguf", config, lambda name: "F16" if name == "blk.0.ffn_up.weight" else "Q4_K")
+    assert "; attention unfused in 2 of 2 layers; SwiGLU unfused in 1 of 2 layers)" in load(path).description

@@ -1,5 +1,6 @@
 """Any damage to a header gives a model or our own error: no other exception, and no large allocation."""
 
+import struct
 import tracemalloc
 from dataclasses import replace
 
@@ -10,8 +11,7 @@ from hypothesis import strategies as st
 from metal_decode import formats
 from metal_decode.errors import ModelError
 from tests.formats.reading import read_or_refuse
-from tests.models import TINY, write_gguf, write_llama2c
-from tests.support import data_file
+from tests.models import TINY, TOKENS, write_gguf, write_llama2c
 
 
 @pytest.fixture(scope="module", params=["gguf", "llama2.c", "tokenizer.bin"])
@@ -19,7 +19,7 @@ def sample(request, tmp_path_factory):
     """A scratch path, a valid file's bytes, and the length of its header."""
     path = tmp_path_factory.mktemp("damaged") / "model"
     if request.param == "tokenizer.bin":
-        content = data_file("llama2c/tok512.bin").read_bytes()
+        content = bytes(4) + b"".join(struct.pack("<fi", 0, len(text.encode())) + text.encode() for text in TOKENS)
         return path, content, len(content)
     write = write_gguf if request.param == "gguf" else write_llama2c
     content = write(path, replace(TINY, layers=1)).read_bytes()

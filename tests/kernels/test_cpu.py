@@ -2,14 +2,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal_decode import decode
 from metal_decode.errors import CheckError
+from metal_decode.formats.architectures import plan_of
+from metal_decode.formats.layers import Attention, Norm
 from metal_decode.formats.synthetic import random_tensor
-from metal_decode.kernels.base import AttentionWeights
 from metal_decode.kernels.cpu import CpuKernels
-from metal_decode.model import Cache
+from metal_decode.runtime import steps
 from tests.models import TINY
-from tests.sets import load_model, logits_of
+from tests.sets import load_model, logits_of, span
 from tests.support import relative_error
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -23,7 +23,7 @@ def test_results_do_not_depend_on_the_thread_count(mixed):
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16"])
 def test_activations_are_not_rounded_for_float_weights(kind):
-    tensor, kernels = random_tensor("w", kind, (37, 172)), CpuKernels(TINY, 2)
+    tensor, kernels = random_tensor("w", kind, (37, 172)), CpuKernels(2)
     x = np.random.default_rng(0).standard_normal((5, 172), np.float32)
     got = kernels.project_add(mx.array(x), kernels.load(tensor), mx.zeros((5, 37)))
     assert relative_error(got, x @ tensor.dequantize().T) < 1e-5
@@ -41,13 +41,13 @@ def test_products_are_exact_when_activations_need_no_rounding(native, instructio
         blocks = tensor.data.reshape(19 * 3, -1)
         blocks[:, slice(0, 192) if kind == "Q6_K" else slice(16, None)] = 0xFF
     x = (integers * 2.0 ** random.integers(-3, 3, (5, 24, 1))).reshape(5, 768).astype(np.float32)
-    kernels = CpuKernels(TINY, 2, native.INSTRUCTION_SETS[instruction_set])
+    kernels = CpuKernels(2, native.INSTRUCTION_SETS[instruction_set])
     got = kernels.project_add(mx.array(x), kernels.load(tensor), mx.zeros((5, 19)))
     assert relative_error(got, x.astype(np.float64) @ tensor.dequantize().T) < 1e-5
 
 
 def test_a_strided_input_is_read_correctly():
-    tensor, kernels = random_tensor("w", "F32", (8, 16)), CpuKernels(TINY, 1)
+    tensor, kernels = random_tensor("w", "F32", (8, 16)), CpuKernels(1)
     x = mx.arange(48.0).reshape(16, 3).T
     mx.eval(x)
     got = kernels.project_add(x, kernels.load(tensor), mx.zeros((3, 8)))
@@ -55,7 +55,7 @@ def test_a_strided_input_is_read_correctly():
 
 
 def test_a_nan_survives_the_rounding_of_activations():
-    kernels, x = CpuKernels(TINY, 1), mx.ones((1, 64))
+    kernels, x = CpuKernels(1), mx.ones((1, 64))
     x[0, 5] = mx.nan
     got = kernels.project_add(x, kernels.load(random_tensor("w", "Q8_0", (8, 64))), mx.zeros((1, 8)))
     assert np.isnan(got).all()
@@ -64,17 +64,19 @@ def test_a_nan_survives_the_rounding_of_activations():
 def test_an_id_outside_the_table_is_never_read(tiny):
     model = load_model(tiny, "cpu")
     with pytest.raises(CheckError, match="not finite"):
-        decode.prefill(model, Cache(model.kernels), [2**31])
+        steps.prefill(model, model.sequence(), [2**31])
 
 
 def test_native_code_refuses_sizes_that_do_not_fit():
-    kernels, tensor = CpuKernels(TINY, 1), random_tensor("w", "Q8_0", (128, 64))
+    kernels, tensor = CpuKernels(1), random_tensor("w", "Q8_0", (128, 64))
     with pytest.raises(ValueError, match="bytes do not fit"):
         kernels.load(type(tensor)("w", "Q8_0", (129, 64), tensor.data))
     matrix, x = kernels.load(tensor), mx.ones((2, 64))
     with pytest.raises(ValueError, match="wrong shape"):
-        kernels.project(x[:, :32], mx.ones(64), matrix)
-    cache, weights = mx.zeros((2, 2, 8, 16), mx.float16), AttentionWeights(mx.ones(64), matrix)
-    for start in (-1, 7):
+        kernels.project(x[:, :32], matrix, Norm(mx.ones(64), 0.0))
+    mixer = Attention(plan_of(TINY).layers[0].mixer.spec, Norm(mx.ones(64), 0.0), matrix)
+    state = kernels.state(mixer.spec)
+    state.reserve(32)
+    for start in (-1, 31):
         with pytest.raises(ValueError, match="do not fit the cache"):
-            kernels.attention(x, weights, cache, kernels.positions(start, 2, 8))
+            kernels.mix(x, mixer, [state], span(start, 2))

@@ -1,21 +1,20 @@
 """The Metal kernels, in float32, against `gguf.quants` at openchat's widths; then whole models."""
 
 from dataclasses import replace
-from functools import partial
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal_decode import model
 from metal_decode.catalog import openchat
+from metal_decode.formats.architectures.dense import attention_spec
+from metal_decode.formats.layers import Attention, Ffn, Norm
 from metal_decode.formats.synthetic import random_checkpoint, random_tensor
-from metal_decode.kernels.base import AttentionWeights
 from metal_decode.kernels.metal import MetalKernels, launch
-from metal_decode.kernels.weights import load_weights
+from metal_decode.model import Model
 from tests.models import BLOCKY
-from tests.msl.graph import Graph
-from tests.sets import greedy_ids, load_model, logits_of
+from tests.msl.graph import pass_graph
+from tests.sets import greedy_ids, load_model, logits_of, span
 from tests.support import relative_error
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("gpu")]
@@ -37,7 +36,7 @@ def exact(x, tensor, norm=None):
 @each_type
 @pytest.mark.parametrize("width", [4096, 14336])
 def test_the_matvec_adds_its_residual(kind, width):
-    kernels, tensor = MetalKernels(openchat.CONFIG), random_tensor("w", kind, (37, width))
+    kernels, tensor = MetalKernels(), random_tensor("w", kind, (37, width))
     x, residual = normal(2, width), normal(2, 37)
     got = kernels.project_add(mx.array(x), kernels.load(tensor), mx.array(residual))
     assert relative_error(got, exact(x, tensor) + residual) < TOLERANCE
@@ -48,9 +47,9 @@ def test_the_matvec_adds_its_residual(kind, width):
     [*((kind, 11, 4096) for kind in launch.TYPES), ("Q6_K", 32002, 256), ("Q8_0", 1, 32), ("Q4_0", 3, 576)],
 )
 def test_the_matvec_fuses_its_norm(kind, rows, width):
-    kernels, tensor = MetalKernels(openchat.CONFIG), random_tensor("w", kind, (rows, width))
+    kernels, tensor = MetalKernels(), random_tensor("w", kind, (rows, width))
     x, norm = normal(1, width) * 300, normal(width)
-    got = kernels.project(mx.array(x), mx.array(norm), kernels.load(tensor))
+    got = kernels.project(mx.array(x), kernels.load(tensor), Norm(mx.array(norm), 1e-5))
     assert relative_error(got, exact(x, tensor, norm)) < TOLERANCE
 
 
@@ -59,10 +58,10 @@ def test_the_matvec_fuses_its_norm(kind, rows, width):
     [*((kind, launch.SHAPES[0]) for kind in launch.TYPES), *(("Q4_K", shape) for shape in launch.SHAPES[1:])],
 )
 def test_gate_and_up_fuse_with_swiglu(kind, shape):
-    kernels = MetalKernels(openchat.CONFIG, shape)
+    kernels = MetalKernels(shape)
     gate, up = (random_tensor(name, kind, (21, 4096)) for name in ("gate", "up"))
     x, norm = normal(2, 4096), normal(4096)
-    got = kernels.swiglu(mx.array(x), mx.array(norm), kernels.load(gate, up))
+    got = kernels.glu(mx.array(x), Ffn(Norm(mx.array(norm), 1e-5), kernels.load(gate, up), None))
     gated = exact(x, gate, norm)
     assert relative_error(got, gated / (1 + np.exp(-gated)) * exact(x, up, norm)) < TOLERANCE
 
@@ -76,14 +75,16 @@ def test_gate_and_up_fuse_with_swiglu(kind, shape):
     ],
 )
 def test_q_k_and_v_fuse_with_rope(kinds, head_size, halves, shape):
-    config = replace(openchat.CONFIG, heads=3, kv_heads=1, head_size=head_size, rope_halves=halves)
-    kernels = MetalKernels(config, shape)
+    config = replace(openchat.CONFIG, heads=3, kv_heads=1, head_size=head_size)
+    kernels = MetalKernels(shape)
     kernels.cache_dtype = mx.float32
     heads = zip("qkv", kinds, (3, 1, 1), strict=True)
     tensors = [random_tensor(name, kind, (count * head_size, 4096)) for name, kind, count in heads]
     x, norm, bias, start = normal(2, 4096), normal(4096), normal(5 * head_size), 77
-    weights = AttentionWeights(mx.array(norm), kernels.load(*tensors), mx.array(bias))
-    q, kv = kernels.qkv(mx.array(x), weights, kernels.positions(start, 2, 256))
+    weights = Attention(
+        attention_spec(config, halves), Norm(mx.array(norm), 1e-5), kernels.load(*tensors), mx.array(bias)
+    )
+    q, kv = kernels.qkv(mx.array(x), weights, span(start, 2))
 
     plain = np.concatenate([exact(x, tensor, norm) for tensor in tensors], axis=1) + bias
     plain = mx.array(plain.reshape(1, 2, 5, head_size).transpose(0, 2, 1, 3))
@@ -96,8 +97,8 @@ def test_q_k_and_v_fuse_with_rope(kinds, head_size, halves, shape):
 
 @each_type
 def test_embedding_rows_come_from_raw_blocks(kind):
-    kernels, table, tokens = MetalKernels(openchat.CONFIG), random_tensor("w", kind, (13, 4096)), [12, 0, 5]
-    got = kernels.embed(mx.array(tokens, mx.uint32), kernels.load(table))
+    kernels, table, tokens = MetalKernels(), random_tensor("w", kind, (13, 4096)), [12, 0, 5]
+    got = kernels.load(table).rows(mx.array(tokens, mx.uint32))
     assert relative_error(got, table.dequantize()[tokens]) < TOLERANCE
 
 
@@ -123,12 +124,8 @@ REAL_COMPILE = mx.compile
 
 
 @pytest.mark.usefixtures("emulated_gpu")
-def test_a_step_of_openchats_layers_and_types_takes_at_most_330_dispatches():
+def test_a_step_of_openchats_layers_and_types_takes_at_most_236_dispatches():
     config = replace(BLOCKY, layers=32)
-    kernels = MetalKernels(config)
-    weights, cache = load_weights(random_checkpoint(config, openchat.matrix_type), kernels), model.Cache(kernels)
-    cache.reserve(1)
-    step = Graph(partial(model.forward, kernels, weights), mx.array([1], mx.uint32), mx.array([0]), cache.layers)
-    dispatches = step.dispatches()
+    dispatches = pass_graph(Model.load(random_checkpoint(config, openchat.matrix_type), MetalKernels())).dispatches()
     assert dispatches["qkv"] == dispatches["scaled_dot_product_attention"] == 32
-    assert dispatches.total() <= 330
+    assert dispatches.total() <= 236

@@ -1,7 +1,6 @@
 """Every operation of every set, held to `reference`."""
 
 from dataclasses import replace
-from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -9,45 +8,72 @@ import pytest
 
 from metal_decode import catalog
 from metal_decode.engine import selfcheck
+from metal_decode.engine.check import check_operations
+from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.layers import Norm
 from metal_decode.formats.synthetic import random_checkpoint, random_tensor
 from metal_decode.kernels import repack
-from metal_decode.kernels.check import check_operations
-from metal_decode.kernels.stock import MlxKernels
-from metal_decode.kernels.weights import load_weights
+from metal_decode.kernels.mlx import MlxKernels
+from metal_decode.model import Model
+from metal_decode.model.weights import load_weights
 from tests.models import BLOCKY, TINY, write_gguf
-from tests.sets import FACTORIES
+from tests.sets import FACTORIES, TOLERANCES, logits_of
 from tests.support import relative_error
 
 TYPES = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
 
 
-def failures(checkpoint, factory, **options):
-    kernels = factory(checkpoint.config)
+def failures(checkpoint, kernels, **options):
     checks = check_operations(checkpoint, kernels, load_weights(checkpoint, kernels), **options)
     assert len(checks) >= 6
-    return [check for check in checks if not check.passed]
+    return [check for check in checks if check.error is None or check.error > TOLERANCES[kernels.name]]
 
 
 @pytest.mark.parametrize("kind", TYPES)
-def test_each_operation_matches_reference_on_each_type(kernel_set, kind):
-    assert failures(random_checkpoint(selfcheck.SMALL, lambda name: kind), FACTORIES[kernel_set]) == []
+def test_each_operation_matches_reference_on_each_type(fast_set, kind):
+    assert failures(random_checkpoint(selfcheck.SMALL, lambda name: kind), FACTORIES[fast_set]()) == []
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
-def test_biases_head_norms_and_half_rotation_match_reference(kernel_set, architecture, tmp_path):
+def test_biases_head_norms_and_half_rotation_match_reference(fast_set, architecture, tmp_path):
     path = write_gguf(tmp_path / "model.gguf", replace(BLOCKY, architecture=architecture), "Q4_K")
-    assert failures(catalog.open_checkpoint(path), FACTORIES[kernel_set]) == []
+    assert failures(catalog.open_checkpoint(path), FACTORIES[fast_set]()) == []
 
 
-def test_matrices_that_share_an_input_may_all_differ_in_type(kernel_set):
+def test_matrices_that_share_an_input_may_all_differ_in_type(fast_set):
     types = {"attn_q": "Q4_K", "attn_k": "Q8_0", "attn_v": "Q6_K", "ffn_gate": "Q5_K", "ffn_up": "F16"}
     checkpoint = random_checkpoint(selfcheck.SMALL, lambda name: types.get(name.split(".")[-2], "Q4_K"))
-    assert failures(checkpoint, FACTORIES[kernel_set]) == []
+    assert failures(checkpoint, FACTORIES[fast_set]()) == []
 
 
-def test_whole_steps_match_reference_across_a_growth_of_the_cache(kernel_set):
-    assert selfcheck.check_steps(FACTORIES[kernel_set]).passed
+def test_whole_steps_match_reference_across_a_growth_of_the_cache(fast_set):
+    assert selfcheck.check_steps(FACTORIES[fast_set]()).error < TOLERANCES[fast_set]
+
+
+def test_the_products_limits_are_those_that_the_docs_state(kernel_set):
+    kernels = FACTORIES[kernel_set]()
+    assert (kernels.tolerance, kernels.kl_limit) == (TOLERANCES[kernel_set], 7e-3 if kernel_set == "cpu" else 1e-3)
+
+
+def test_a_projection_uses_every_matrix_of_its_group(kernel_set):
+    kernels, random = FACTORIES[kernel_set](), np.random.default_rng(0)
+    tensors = [random_tensor(kind, kind, (rows, 256)) for kind, rows in (("Q4_K", 8), ("Q8_0", 5))]
+    x, residual = random.standard_normal((1, 256), np.float32), random.standard_normal((1, 13), np.float32)
+    product, matrix = x @ np.concatenate([tensor.dequantize() for tensor in tensors]).T, kernels.load(*tensors)
+    added = kernels.project_add(mx.array(x), matrix, mx.array(residual))
+    normed = kernels.project(mx.array(x), matrix, Norm(mx.ones(256), 0.0))
+    assert relative_error(added, product + residual) < TOLERANCES[kernel_set]
+    assert relative_error(normed, product / np.sqrt(np.square(x).mean())) < TOLERANCES[kernel_set]
+
+
+def test_each_layer_has_its_own_geometry(fast_set):
+    other = replace(selfcheck.SMALL, architecture="qwen3", heads=8, kv_heads=1, head_size=32, ffn_width=512)
+    plan, other = plan_of(selfcheck.SMALL), plan_of(replace(other, rope_base=50.0, norm_epsilon=0.5))
+    plan = replace(plan, layers=(plan.layers[0], other.layers[1]))
+    checkpoint, tokens = random_checkpoint(selfcheck.SMALL, lambda name: "Q8_0", plan=plan), list(range(6))
+    got, expected = (logits_of(Model.load(checkpoint, FACTORIES[n]()), tokens, 2) for n in (fast_set, "reference"))
+    assert relative_error(got, expected) < TOLERANCES[fast_set]
 
 
 RAGGED = [
@@ -61,20 +87,20 @@ RAGGED += [(replace(BLOCKY, ffn_width=768, heads=32, kv_heads=32, head_size=8, v
 @pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
 @pytest.mark.parametrize(("config", "kind"), RAGGED, ids=[kind for _, kind in RAGGED])
 def test_cpu_kernels_take_ragged_shapes(native, instruction_set, config, kind):
-    factory = partial(FACTORIES["cpu"], threads=3, instruction_set=native.INSTRUCTION_SETS[instruction_set])
+    kernels = FACTORIES["cpu"](threads=3, instruction_set=native.INSTRUCTION_SETS[instruction_set])
     checkpoint = random_checkpoint(replace(config, layers=1), lambda name: kind)
-    assert failures(checkpoint, factory, passes=(257, 1, 7, 1)) == []
+    assert failures(checkpoint, kernels, passes=(257, 1, 7, 1)) == []
 
 
 def test_one_wrong_row_fails_the_check():
     class Broken(MlxKernels):
-        def swiglu(self, x, norm, gate_up):
-            hidden = super().swiglu(x, norm, gate_up)
+        def glu(self, x, ffn):
+            hidden = super().glu(x, ffn)
             hidden[:, -1] = 0
             return hidden
 
-    (failed,) = failures(random_checkpoint(selfcheck.SMALL, lambda name: "Q4_K"), Broken)
-    assert failed.name == "swiglu Q4_K+Q4_K"
+    (failed,) = failures(random_checkpoint(selfcheck.SMALL, lambda name: "Q4_K"), Broken())
+    assert (failed.name, failed.passed) == ("swiglu Q4_K+Q4_K", False)
 
 
 @pytest.mark.parametrize("kind", TYPES[3:10])

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
+from metal_decode.model import pure_pass
 from tests.msl.dispatch import dispatch
 
 _METAL_KERNEL = mx.fast.metal_kernel
@@ -162,3 +163,14 @@ def compile_by_export(function):
         return graphs[0](*args)
 
     return call
+
+
+def pass_arguments(model, width=1):
+    sequence = model.sequence()
+    sequence.reserve(width)
+    return mx.array([1] * width, mx.uint32), mx.array(list(range(width))), [state.storage for state in sequence.states]
+
+
+def pass_graph(model, width=1):
+    """A compiled pass of one sequence."""
+    return Graph(pure_pass(model.kernels, model.weights, (width,)), *pass_arguments(model, width))

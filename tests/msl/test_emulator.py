@@ -7,9 +7,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal_decode.formats.synthetic import random_tensor
-from metal_decode.kernels.metal import MetalKernels, launch
-from tests.models import TINY
 from tests.msl.compiler import Fault
 from tests.support import relative_error
 
@@ -48,77 +45,57 @@ def test_mlx_own_metal_matvec_reproduces_quantized_matmul(bits):
     assert relative_error(got, expected) < 1e-5
 
 
-REDUCTION = """
-threadgroup float partial[2];
-const float sum = simd_sum(x[thread_position_in_grid.x]);
-if (thread_index_in_simdgroup == 0) partial[simdgroup_index_in_threadgroup] = sum;
-threadgroup_barrier(mem_flags::mem_threadgroup);
-if (thread_position_in_grid.x == 63) out[0] = partial[0] + partial[1];
-"""
-
-
-def reduce(source):
+def reduce(
+    before="",
+    kind="float",
+    total="simd_sum(x[i])",
+    writer="thread_index_in_simdgroup == 0",
+    value="sum",
+    barrier="threadgroup_barrier(mem_flags::mem_threadgroup);",
+    reader=63,
+    slots=2,
+):
+    """A sum over two simdgroups. It is right at these defaults."""
+    source = f"""
+    threadgroup float partial[{slots}];
+    const uint i = thread_position_in_grid.x;
+    {before}
+    const {kind} sum = {total};
+    if ({writer}) partial[simdgroup_index_in_threadgroup] = {value};
+    {barrier}
+    if (i == {reader}) out[0] = partial[0] + partial[1];
+    """
     return run(source, {"x": mx.arange(64.0)}, 1, 64)
 
 
 def test_a_reduction_across_simdgroups_runs():
-    assert reduce(REDUCTION) == [sum(range(64))]
+    assert reduce() == [sum(range(64))]
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "fault"),
+    ("parts", "fault"),
     [
-        ("threadgroup_barrier(mem_flags::mem_threadgroup);", "", "depends on the order"),
-        ("threadgroup_barrier(", "if (thread_position_in_grid.x < 32) threadgroup_barrier(", "divergent barrier"),
-        (
-            "simd_sum(x[thread_position_in_grid.x])",
-            "thread_position_in_grid.x % 2 ? simd_sum(1.0f) : 0.0f",
-            "divergent",
-        ),
-        ("thread_index_in_simdgroup == 0", "thread_position_in_grid.x == 0", "uninitialised"),
-        ("== 63", "== 64", "never written"),
-        ("partial[2]", "partial[8193]", "threadgroup memory"),
-        ("const float sum", "x[0] = 1.0f; const float sum", "read-only"),
-        ("const float sum", "float a = 0.0f; float* p = &a; const float sum", "no address space"),
-        ("const float sum", "const double sum", "double"),
-        ("const float sum", "long long n = 0; const float sum", "long long"),
-        ("= sum;", "= float4(sum).s0;", "swizzle"),
-        ("= sum;", "= ((float4)(sum, sum, sum, sum)).x;", "vector literal"),
-        ("= sum;", "= [](float v) { return v; }(sum);", "lambda"),
-        ("const float sum", "struct A {}; struct B : A {}; const float sum", "derived class"),
-        ("const float sum", "union U { float f; }; const float sum", "keyword"),
-        ("= sum;", "= std::abs(sum);", "std"),
+        ({"barrier": ""}, "depends on the order"),
+        ({"barrier": "if (i < 32) threadgroup_barrier(mem_flags::mem_threadgroup);"}, "divergent barrier"),
+        ({"total": "i % 2 ? simd_sum(1.0f) : 0.0f"}, "divergent"),
+        ({"writer": "i == 0"}, "uninitialised"),
+        ({"reader": 64}, "never written"),
+        ({"slots": 8193}, "threadgroup memory"),
+        ({"before": "x[0] = 1.0f;"}, "read-only"),
+        ({"before": "float a = 0.0f; float* p = &a;"}, "no address space"),
+        ({"before": "const constant float* p = x;"}, "cannot initialize.*__constant.*__global"),
+        ({"total": "simd_sum(x[i + 1])"}, "heap-buffer-overflow"),
+        ({"value": "(*(const device float4*)(x + 1)).x"}, "misaligned"),
+        ({"kind": "double"}, "double"),
+        ({"before": "long long n = 0;"}, "long long"),
+        ({"value": "float4(sum).s0"}, "swizzle"),
+        ({"value": "((float4)(sum, sum, sum, sum)).x"}, "vector literal"),
+        ({"value": "[](float v) { return v; }(sum)"}, "lambda"),
+        ({"before": "struct A {}; struct B : A {};"}, "derived class"),
+        ({"before": "union U { float f; };"}, "keyword"),
+        ({"value": "std::abs(sum)"}, "std"),
     ],
 )
-def test_what_would_go_wrong_on_a_mac_is_caught(old, new, fault):
-    assert old in REDUCTION
+def test_what_would_go_wrong_on_a_mac_is_caught(parts, fault):
     with pytest.raises(Fault, match=fault):
-        reduce(REDUCTION.replace(old, new))
-
-
-def error_with(monkeypatch, old, new):
-    """Of our own Q4_K matvec, with a fault planted in its source."""
-    real = launch.source
-    assert any(old in real(name) for name in ("blocks", "matvec", "project"))
-    monkeypatch.setattr(launch, "source", lambda name: real(name).replace(old, new))
-    tensor, kernels = random_tensor("w", "Q4_K", (7, 512)), MetalKernels(TINY)
-    x = np.random.default_rng(0).standard_normal((1, 512), np.float32)
-    return relative_error(kernels.multiply(mx.array(x), kernels.load(tensor)), x @ tensor.dequantize().T)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "fault"),
-    [
-        ("const device ushort* fields", "const constant ushort* fields", "cannot initialize.*__constant.*__global"),
-        ("uint(HEIGHT - 1)", "uint(HEIGHT)", "heap-buffer-overflow"),
-        ("(BYTES - 128) +", "(BYTES - 130) +", "misaligned"),
-    ],
-)
-def test_a_fault_planted_in_our_kernel_is_caught(monkeypatch, old, new, fault):
-    with pytest.raises(Fault, match=fault):
-        error_with(monkeypatch, old, new)
-
-
-@pytest.mark.parametrize(("shift", "correct"), [(4, True), (3, False)])
-def test_a_wrong_shift_shows_in_the_values(monkeypatch, shift, correct):
-    assert (error_with(monkeypatch, "fields[4] >> 4", f"fields[4] >> {shift}") < 1e-4) == correct
+        reduce(**parts)

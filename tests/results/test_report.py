@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metal_decode.errors import InputError
+from metal_decode.findings import Notice
 from metal_decode.results import parsing, storage
-from metal_decode.results.record import Notice
 from metal_decode.results.render import render
 from tests.records import OPENCHAT, arm, record, saved
 from tests.support import ROOT, cli, refusal, validate

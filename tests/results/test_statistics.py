@@ -7,7 +7,8 @@ from scipy import stats as scipy_stats
 from metal_decode.bench import runs
 from metal_decode.bench.peers.contender import Contender
 from metal_decode.bench.workload import Measurement
-from metal_decode.results.record import Check, SplitStep
+from metal_decode.findings import Check
+from metal_decode.results.record import SplitStep
 from metal_decode.results.render import render
 from tests.records import HOST, OPENCHAT, arm, record
 

@@ -8,6 +8,7 @@ import gc
 import importlib
 import time
 from collections import deque
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,20 +19,21 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import KVCache
 
-from metal_decode import decode
 from metal_decode.bench.ours import cache_type
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
 from metal_decode.engine.memory import require_memory
-from metal_decode.formats.checkpoint import FLOAT_TYPES, Checkpoint, Config, Tensor
+from metal_decode.formats.checkpoint import FLOAT_TYPES, Checkpoint, Tensor
 from metal_decode.kernels import repack
-from metal_decode.kernels.stock import MlxKernels
-from metal_decode.kernels.weights import vector
+from metal_decode.kernels.base import turned
+from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.results.record import Arm
+from metal_decode.runtime.steps import finite
 
 _NATIVE_BITS, _NATIVE_GROUP = (2, 3, 4, 5, 6, 8), 64
 
 
-def _arguments(config: Config, tied: bool) -> dict[str, object]:
+def _arguments(checkpoint: Checkpoint) -> dict[str, object]:
+    config, plan = checkpoint.config, checkpoint.plan
     return {
         "model_type": config.architecture,
         "hidden_size": config.width,
@@ -44,8 +46,8 @@ def _arguments(config: Config, tied: bool) -> dict[str, object]:
         "max_position_embeddings": config.context_length,
         "rms_norm_eps": config.norm_epsilon,
         "rope_theta": config.rope_base,
-        "rope_traditional": not config.rope_halves,
-        "tie_word_embeddings": tied,
+        "rope_traditional": not plan.layers[0].mixer.spec.rope.halves,
+        "tie_word_embeddings": plan.output == plan.embed,
     }
 
 
@@ -73,12 +75,12 @@ def _fill_natively(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int) -> A
 def _fill(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int | None) -> Any:
     """The module, or its quantized twin, with the tensor as its weight. Its random weights are never computed."""
     if len(tensor.shape) == 1:
-        module.weight = vector(tensor).astype(dtype)
+        module.weight = mx.array(tensor.dequantize()).astype(dtype)
         return module
     if bits and tensor.shape[1] % repack.GROUP == 0:
         return _fill_natively(module, tensor, dtype, bits)
     matrix = repack.repack([tensor], dtype)
-    if matrix.scales is None:
+    if isinstance(matrix, repack.Dense):
         module.weight = matrix.weight.astype(dtype)
         return module
     quantized = module.to_quantized(group_size=repack.GROUP, bits=matrix.bits)
@@ -90,7 +92,7 @@ def build_model(checkpoint: Checkpoint, kernels: MlxKernels, bits: int | None = 
     """With `bits`, in the native format."""
     config, tensors = checkpoint.config, checkpoint.tensors
     family = importlib.import_module(f"mlx_lm.models.{config.architecture}")
-    model = family.Model(family.ModelArgs.from_dict(_arguments(config, "output.weight" not in tensors)))
+    model = family.Model(family.ModelArgs.from_dict(_arguments(checkpoint)))
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == config.architecture)
     names = gguf.get_tensor_name_map(architecture, config.layers)
     filled = []
@@ -100,13 +102,13 @@ def build_model(checkpoint: Checkpoint, kernels: MlxKernels, bits: int | None = 
             module = _fill(module, tensors[f"{name}.weight"], kernels.dtype, bits)
             module.pop("bias", None)
             if bias := tensors.get(f"{name}.bias"):
-                module.bias = vector(bias).astype(kernels.dtype)
+                module.bias = mx.array(bias.dequantize()).astype(kernels.dtype)
             filled.append((path, module))
     model.update_modules(tree_unflatten(filled))
-    for layer in model.layers:
-        layer.self_attn.scale = config.head_size**-0.5
+    for layer, planned in zip(model.layers, checkpoint.plan.layers, strict=True):
+        layer.self_attn.scale = planned.mixer.spec.scale
         if config.rope_divisors:  # The file has the factors, and not the settings that mlx-lm derives them from.
-            layer.self_attn.rope = lambda x, offset=0: kernels.rope(x, kernels.positions(offset, x.shape[2], 0))
+            layer.self_attn.rope = partial(turned, rope=planned.mixer.spec.rope, offset=0)
     mx.eval(model.parameters())
     return model
 
@@ -146,7 +148,7 @@ class _AtDepth:
         elapsed_ns = time.perf_counter_ns() - start_ns
         deque(steps, maxlen=0)
         mx.eval([layer.state for layer in self.cache])  # The step that is still queued.
-        decode.finite(log_probabilities.max().astype(mx.float32))
+        finite(log_probabilities.max().astype(mx.float32))
         return elapsed_ns
 
 
@@ -154,11 +156,11 @@ def _streamed_bytes(model: Any, checkpoint: Checkpoint) -> int:
     """Of the embedding table a step reads one row, and all of it again if it is the output matrix too."""
     parts: Any = (tree_flatten(part.parameters()) for part in (model, model.model.embed_tokens))
     whole, table = (sum(array.nbytes for _, array in part) for part in parts)
-    return whole - table * ("output.weight" in checkpoint.tensors) + table // checkpoint.config.vocab_size
+    return whole - table * (checkpoint.plan.output != checkpoint.plan.embed) + table // checkpoint.config.vocab_size
 
 
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
-    kernels = MlxKernels(checkpoint.config)  # It also raises the wired limit, as mlx-lm does when it generates.
+    kernels = MlxKernels()  # It also raises the wired limit, as mlx-lm does when it generates.
     require_memory(checkpoint, kernels, workload.most_positions)
     arms = _arms(checkpoint, workload, kernels, None)
     if bits := native_bits(checkpoint):

@@ -1,62 +1,81 @@
 """The `cpu` set: our threaded C++ kernels (in native/), which read the mapped file's blocks in place."""
 
-import importlib
-import sys
-from types import ModuleType
-from typing import Any
+import copy
+from collections.abc import Sequence
+from typing import Self
 
 import mlx.core as mx
 import numpy as np
 
+from metal_decode import machine
 from metal_decode.errors import SetupError, first_line
-from metal_decode.formats.checkpoint import Config, Tensor
-from metal_decode.kernels.base import AttentionWeights, Kernels, Matrices, Positions
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.layers import AttentionSpec
+from metal_decode.kernels.base import Attention, Ffn, Kernels, Norm
+from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.cpu.binding import Handle, Native, native
+from metal_decode.kernels.matrix import Matrix
+from metal_decode.kernels.state import KvCache, State
 
 _Q8_0_BYTES_PER_VALUE = 34 / 32
 
 
-def native() -> ModuleType:
-    """The compiled kernels, or an error that says why there are none."""
-    if sys.platform != "linux":
-        raise SetupError("the cpu kernels are built on Linux only; use --kernels auto")
-    try:
-        return importlib.import_module("metal_decode.kernels.cpu._native")
-    except ModuleNotFoundError:
-        cause = "were not built, because the install found no working C++20 compiler"
-    except ImportError as error:
-        cause = f"do not load ({first_line(error)})"
-    raise SetupError(f"the cpu kernels {cause}; install g++ and Python's headers, then reinstall metal-decode")
+class NativeMatrix:
+    def __init__(self, kernels: Native, loaded: Handle) -> None:
+        self._kernels = kernels
+        self.loaded = loaded
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self._kernels.project(x, self.loaded, None, 0.0, None)
+
+    def rows(self, ids: mx.array) -> mx.array:
+        return self._kernels.embed(ids, self.loaded)
+
+
+class NativeCache(KvCache):
+    """The kernels write to it in place, behind MLX's back."""
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__(spec, mx.float16)
+        sizes = spec.heads, spec.kv_heads, spec.head_size
+        self.geometry: Handle = native().Geometry(*sizes, spec.scale, spec.rope.halves, spec.rope.frequencies)
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.storage = mx.array(np.array(self.storage))
+        return twin
 
 
 class CpuKernels(Kernels):
     name = "cpu"
+    cache_dtype = mx.float16
     holds_scores = False
     reads_file = True
-    cache_dtype = mx.float16
     prefill_tokens = 128  # Enough to hide the unpacking of a tile. More only costs memory.
     tolerance = 3e-2  # Rounding activations to 8 bits costs about 6e-3 of each product.
     kl_limit = 7e-3
 
-    def __init__(self, config: Config, threads: int, instruction_set: str | None = None) -> None:
-        super().__init__(config)
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         module = native()
         self.threads = threads
+        self.detail = instruction_set or module.INSTRUCTION_SETS[0]
         self._types = frozenset(module.TYPES)
-        self._instruction_set: str = instruction_set or module.INSTRUCTION_SETS[0]
-        heads = config.heads, config.kv_heads, config.head_size
-        rope = config.rope_halves, config.rope_frequencies.tolist()
         try:
-            self._native = module.Kernels(self._instruction_set, threads, *heads, config.norm_epsilon, *rope)
+            self._native: Native = module.Kernels(self.detail, threads)
         except RuntimeError as error:
             raise SetupError(f"cannot start {threads} threads ({first_line(error)}); lower -t") from None
 
-    @property
-    def detail(self) -> str:
-        return self._instruction_set
+    @classmethod
+    def create(cls, threads: int | None) -> Self:
+        return cls(threads or machine.cores())
 
-    def load(self, *tensors: Tensor) -> Matrices:
+    def load(self, *tensors: Tensor) -> NativeMatrix:
         readable = [tensor if tensor.type in self._types else _as_q8_0(tensor) for tensor in tensors]
-        return self._native.load(tensors[0].shape[1], [(t.type, t.shape[0], t.data) for t in readable])
+        loaded = self._native.load(tensors[0].shape[1], [(t.type, t.shape[0], t.data) for t in readable])
+        return NativeMatrix(self._native, loaded)
+
+    def state(self, spec: AttentionSpec) -> NativeCache:
+        return NativeCache(spec)
 
     def loaded_bytes(self, *tensors: Tensor) -> int:
         return sum(t.data.size if t.type in self._types else int(t.size * _Q8_0_BYTES_PER_VALUE) for t in tensors)
@@ -71,28 +90,32 @@ class CpuKernels(Kernels):
         """Sum bytes as 32-bit words on all threads, as fast as memory gives them."""
         return self._native.read(data)
 
-    def positions(self, start: Any, count: int, capacity: int) -> Positions:
-        return Positions(start, count)
+    def project(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
+        assert isinstance(matrix, NativeMatrix)
+        return self._native.project(x, matrix.loaded, norm.weight, norm.epsilon, None)
 
-    def embed(self, tokens: mx.array, table: Matrices) -> mx.array:
-        return self._native.embed(tokens, table)
+    def project_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
+        assert isinstance(matrix, NativeMatrix)
+        return self._native.project(x, matrix.loaded, None, 0.0, residual)
 
-    def project(self, x: mx.array, norm: mx.array, matrices: Matrices) -> mx.array:
-        return self._native.project(x, norm, matrices)
+    def glu(self, x: mx.array, ffn: Ffn) -> mx.array:
+        assert isinstance(ffn.gate_up, NativeMatrix)
+        return self._native.swiglu(x, ffn.gate_up.loaded, ffn.norm.weight, ffn.norm.epsilon)
 
-    def project_add(self, x: mx.array, matrices: Matrices, residual: mx.array) -> mx.array:
-        return self._native.project_add(x, matrices, residual)
-
-    def swiglu(self, x: mx.array, norm: mx.array, gate_up: Matrices) -> mx.array:
-        return self._native.swiglu(x, norm, gate_up)
-
-    def attention(
-        self, x: mx.array, weights: AttentionWeights, cache: mx.array, at: Positions
-    ) -> tuple[mx.array, mx.array]:
-        if at.count > 1:
+    def mix(self, x: mx.array, mixer: Attention, states: Sequence[State], at: Batch) -> mx.array:
+        first, norms = states[0], [(mixer.norm.weight, mixer.norm.epsilon)]
+        assert isinstance(mixer.qkv, NativeMatrix) and isinstance(first, NativeCache) and at.starts
+        if at.spans[0] > 1:
             mx.eval(x)  # Otherwise MLX allocates the outputs of a dozen layers ahead.
-        w = weights
-        return self._native.attention(x, w.norm, w.qkv, w.bias, w.q_norm, w.k_norm, cache, at.start)
+        if mixer.head_norms:
+            norms += [(norm.weight, norm.epsilon) for norm in mixer.head_norms]
+        caches = [state.storage for state in states]
+        outputs = self._native.attention(
+            x, mixer.qkv.loaded, first.geometry, norms, mixer.bias, caches, at.starts, at.spans
+        )
+        for index, state in enumerate(states, 1):
+            state.storage = outputs[index]
+        return outputs[0]
 
 
 def _as_q8_0(tensor: Tensor) -> Tensor:

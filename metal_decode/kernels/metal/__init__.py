@@ -1,87 +1,111 @@
 """The `metal` set: our fused kernels on the file's own blocks. Other types, and attention, stay MLX's."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import mlx.core as mx
 
-from metal_decode.formats.checkpoint import Config, Tensor
-from metal_decode.kernels import repack
-from metal_decode.kernels.base import AttentionWeights, Matrices, Positions
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.kernels import apple, repack
+from metal_decode.kernels.base import Attention, Ffn, Kernels, Layer, Norm
+from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.matrix import Joined, Matrix, join
 from metal_decode.kernels.metal.launch import SHAPES, TYPES, Blocks, Launcher, Shape
-from metal_decode.kernels.stock import MlxKernels
 
 # A matvec reads the blocks once for each token. Writing a matrix out in float16 and reading it back
 # moves as many bytes as eight such reads of Q4_K.
 MATVEC_TOKENS = 8
 
 
-def _fusable(x: mx.array, matrices: Matrices) -> bool:
-    return x.shape[0] <= MATVEC_TOKENS and all(isinstance(matrix, Blocks) for matrix in matrices)
+@dataclass(frozen=True)
+class BlockMatrix:
+    blocks: Blocks
+    launch: Launcher
+
+    def __call__(self, x: mx.array) -> mx.array:
+        if x.shape[0] <= MATVEC_TOKENS:
+            return self.launch.project(x, self.blocks)
+        # Waiting for x stops MLX from dequantizing later layers' matrices ahead of their turn.
+        (every_row,) = mx.depends([mx.arange(self.blocks.height, dtype=mx.uint32)], x)
+        return repack.Dense(self.launch.dequantize(every_row, self.blocks, mx.float16))(x)
+
+    def rows(self, ids: mx.array) -> mx.array:
+        return self.launch.dequantize(ids, self.blocks, mx.float32)
 
 
-class MetalKernels(MlxKernels):
+def _blocks(matrix: Matrix, parts: int) -> list[Blocks] | None:
+    """If the matrix is so many tensors, each in the file's blocks."""
+    each = matrix.parts if isinstance(matrix, Joined) else (matrix,)
+    found = [part.blocks for part in each if isinstance(part, BlockMatrix)]
+    return found if len(found) == len(each) == parts else None
+
+
+def _gate_and_up(ffn: Ffn) -> list[Blocks] | None:
+    both = _blocks(ffn.gate_up, 2)
+    return both if both and both[0].type_id == both[1].type_id else None
+
+
+def _q_k_and_v(mixer: Attention) -> list[Blocks] | None:
+    """A head's norm needs the whole head, which no one simdgroup has."""
+    return None if mixer.head_norms else _blocks(mixer.qkv, 3)
+
+
+class MetalKernels(Kernels):
     name = "metal"
+    device = "gpu"
+    cache_dtype = mx.float16
+    compiles = True
+    tolerance = 2e-2  # That of `mlx`, whose kernels it uses for other types.
 
-    def __init__(self, config: Config, shape: Shape = SHAPES[0]) -> None:
-        super().__init__(config)
+    def __init__(self, shape: Shape = SHAPES[0], upload: Callable[[Tensor], Blocks] = Blocks.of) -> None:
+        """Sets that differ only in shape can share their weights through `upload`."""
         self.shape = shape
-        self._launch = Launcher(config, shape)
+        self.detail = f"{shape.rows} rows x {shape.simdgroups} simdgroups, compiled step"
+        self._upload = upload
+        self._launch = Launcher(shape)
+        apple.wire_memory()
 
-    @property
-    def detail(self) -> str:
-        return f"{self.shape.rows} rows x {self.shape.simdgroups} simdgroups, compiled step"
-
-    def load(self, *tensors: Tensor) -> Matrices:
+    def load(self, *tensors: Tensor) -> Matrix:
         if not any(tensor.type in TYPES for tensor in tensors):
-            return super().load(*tensors)
-        return [Blocks.of(t) if t.type in TYPES else repack.repack([t], self.dtype) for t in tensors]
+            return repack.load(tensors, mx.float16)
+        return join([self._load_one(tensor) for tensor in tensors])
+
+    def _load_one(self, tensor: Tensor) -> Matrix:
+        if tensor.type in TYPES:
+            return BlockMatrix(self._upload(tensor), self._launch)
+        return repack.repack([tensor], mx.float16)
 
     def loaded_bytes(self, *tensors: Tensor) -> int:
-        repacked = super().loaded_bytes(*(tensor for tensor in tensors if tensor.type not in TYPES))
-        return repacked + sum(tensor.data.size for tensor in tensors if tensor.type in TYPES)
+        return sum(t.data.size if t.type in TYPES else repack.repacked_bytes(t, mx.float16) for t in tensors)
 
     def scratch_bytes(self, count: int, *tensors: Tensor) -> int:
-        return sum(t.size * self.dtype.size for t in tensors if t.type in TYPES) * (count > MATVEC_TOKENS)
+        return sum(t.size * mx.float16.size for t in tensors if t.type in TYPES) * (count > MATVEC_TOKENS)
 
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
-        return super().requantizes(*(tensor for tensor in tensors if tensor.type not in TYPES))
+        return [tensor for tensor in tensors if tensor.type not in TYPES and repack.is_requantized(tensor)]
 
-    def positions(self, start: Any, count: int, capacity: int) -> Positions:
-        return replace(super().positions(start, count, capacity), rotation=self.rotation(start, count))
+    def unfused(self, layer: Layer) -> list[str]:
+        fused = {"attention": _q_k_and_v(layer.mixer), "SwiGLU": _gate_and_up(layer.ffn)}
+        fused["the residual"] = _blocks(layer.mixer_out, 1) and _blocks(layer.ffn.down, 1)
+        return [name for name, blocks in fused.items() if not blocks]
 
-    def embed(self, tokens: mx.array, table: Matrices) -> mx.array:
-        if isinstance(table[0], Blocks):
-            return self._launch.dequantize(tokens, table[0], mx.float32)
-        return super().embed(tokens, table)
+    def project(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
+        if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
+            return self._launch.project(x, matrix.blocks, norm=norm)
+        return super().project(x, matrix, norm)
 
-    def product(self, x: mx.array, matrix: Any) -> mx.array:
-        if not isinstance(matrix, Blocks):
-            return super().product(x, matrix)
-        if x.shape[0] <= MATVEC_TOKENS:
-            return self._launch.project(x, matrix)
-        # Waiting for x stops MLX from dequantizing later layers' matrices ahead of their turn.
-        every_row: Any = mx.depends(mx.arange(matrix.height, dtype=mx.uint32), x)
-        return super().product(x, repack.Matrix(self._launch.dequantize(every_row, matrix, self.dtype)))
+    def project_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
+        if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
+            return self._launch.project(x, matrix.blocks, residual=residual)
+        return super().project_add(x, matrix, residual)
 
-    def project(self, x: mx.array, norm: mx.array, matrices: Matrices) -> mx.array:
-        if _fusable(x, matrices):
-            return self._launch.project(x, matrices[0], norm=norm)
-        return super().project(x, norm, matrices)
+    def glu(self, x: mx.array, ffn: Ffn) -> mx.array:
+        if x.shape[0] <= MATVEC_TOKENS and (blocks := _gate_and_up(ffn)):
+            return self._launch.swiglu(x, ffn.norm, *blocks)
+        return super().glu(x, ffn)
 
-    def project_add(self, x: mx.array, matrices: Matrices, residual: mx.array) -> mx.array:
-        if _fusable(x, matrices):
-            return self._launch.project(x, matrices[0], residual=residual)
-        return super().project_add(x, matrices, residual)
-
-    def swiglu(self, x: mx.array, norm: mx.array, gate_up: Matrices) -> mx.array:
-        if _fusable(x, gate_up) and gate_up[0].type_id == gate_up[1].type_id:
-            return self._launch.swiglu(x, norm, *gate_up)
-        return super().swiglu(x, norm, gate_up)
-
-    def qkv(self, x: mx.array, weights: AttentionWeights, at: Positions) -> tuple[mx.array, mx.array]:
-        # A head's norm needs the whole head, which no one simdgroup has.
-        if _fusable(x, weights.qkv) and weights.q_norm is None and at.rotation is not None:
-            q, kv = self._launch.qkv(x, weights.norm, weights.qkv, weights.bias, at.rotation, self.cache_dtype)
+    def qkv(self, x: mx.array, mixer: Attention, at: Batch) -> tuple[mx.array, mx.array]:
+        if x.shape[0] <= MATVEC_TOKENS and (blocks := _q_k_and_v(mixer)):
+            q, kv = self._launch.qkv(x, mixer, blocks, at.rotation(mixer.spec.rope), self.cache_dtype)
             return q, kv
-        return super().qkv(x, weights, at)
+        return super().qkv(x, mixer, at)

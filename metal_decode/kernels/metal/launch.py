@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import gguf
 import mlx.core as mx
 import numpy as np
 
-from metal_decode.formats.checkpoint import Config, Tensor
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.kernels.base import Attention, Norm
 
 TYPES = ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4_0")
+
+Template = dict[str, int | mx.Dtype]
 
 _LANES = 32
 _HEADERS = ("blocks", "matvec")
@@ -55,7 +58,7 @@ class Blocks:
         return cls(data, gguf.GGMLQuantizationType[tensor.type].value, *tensor.shape)
 
     @property
-    def template(self) -> dict[str, Any]:
+    def template(self) -> Template:
         return {"TYPE": self.type_id, "WIDTH": self.width, "HEIGHT": self.height}
 
 
@@ -70,19 +73,26 @@ def source_digest() -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+@cache
+def _scalar(value: float) -> mx.array:
+    return mx.array(value, mx.float32)
+
+
 def _divide_up(count: int, size: int) -> int:
     return -(-count // size)
 
 
+class _Kernel(Protocol):
+    def __call__(self, **arguments: object) -> list[mx.array]: ...
+
+
 class Launcher:
-    def __init__(self, config: Config, shape: Shape) -> None:
-        self._config = config
+    def __init__(self, shape: Shape) -> None:
         self._shape = shape
-        self._epsilon = mx.array(config.norm_epsilon, mx.float32)
         # Stands in for an input that a template flag turns off. MLX passes shorter arrays as `constant`.
         self._absent = mx.array([0.0] * 8)
-        self._kernels: dict[str, Any] = {
-            name: mx.fast.metal_kernel(
+        self._kernels: dict[str, _Kernel] = {
+            name: mx.fast.metal_kernel(  # type: ignore[misc]
                 name=f"md_{name}",
                 input_names=list(inputs),
                 output_names=list(outputs),
@@ -94,32 +104,31 @@ class Launcher:
         }
 
     def project(
-        self, x: mx.array, matrix: Blocks, norm: mx.array | None = None, residual: mx.array | None = None
+        self, x: mx.array, matrix: Blocks, norm: Norm | None = None, residual: mx.array | None = None
     ) -> mx.array:
-        inputs = [x, self._given(norm), self._epsilon, matrix.data, self._given(residual)]
+        inputs = [x, *self._norm(norm), matrix.data, self._given(residual)]
         template = matrix.template | {"NORMED": norm is not None, "ADDED": residual is not None}
         simdgroups = _divide_up(matrix.height, self._shape.rows)
         return self._matvec("project", inputs, template, simdgroups, [(x.shape[0], matrix.height)])[0]
 
-    def swiglu(self, x: mx.array, norm: mx.array, gate: Blocks, up: Blocks) -> mx.array:
-        inputs = [x, norm, self._epsilon, gate.data, up.data]
+    def swiglu(self, x: mx.array, norm: Norm, gate: Blocks, up: Blocks) -> mx.array:
+        inputs = [x, *self._norm(norm), gate.data, up.data]
         simdgroups = _divide_up(gate.height, self._shape.rows // 2)
         return self._matvec("swiglu", inputs, gate.template, simdgroups, [(x.shape[0], gate.height)])[0]
 
     def qkv(
         self,
         x: mx.array,
-        norm: mx.array,
+        mixer: Attention,
         matrices: Sequence[Blocks],
-        bias: mx.array | None,
         rotation: mx.array,
         dtype: mx.Dtype,
     ) -> list[mx.array]:
-        c, count = self._config, x.shape[0]
-        inputs = [x, norm, self._epsilon, *(matrix.data for matrix in matrices), self._given(bias), rotation]
-        template: dict[str, Any] = {f"{name}_TYPE": m.type_id for name, m in zip("QKV", matrices, strict=True)}
-        template |= {"WIDTH": c.width, "HEADS": c.heads, "KV_HEADS": c.kv_heads, "HEAD_SIZE": c.head_size}
-        template |= {"HALVES": c.rope_halves, "BIASED": bias is not None, "OUT": dtype}
+        c, bias, count = mixer.spec, mixer.bias, x.shape[0]
+        inputs = [x, *self._norm(mixer.norm), *(matrix.data for matrix in matrices), self._given(bias), rotation]
+        template: Template = {f"{name}_TYPE": m.type_id for name, m in zip("QKV", matrices, strict=True)}
+        template |= {"WIDTH": x.shape[1], "HEADS": c.heads, "KV_HEADS": c.kv_heads, "HEAD_SIZE": c.head_size}
+        template |= {"HALVES": c.rope.halves, "BIASED": bias is not None, "OUT": dtype}
         simdgroups = sum(_divide_up(matrix.height, self._shape.rows) for matrix in matrices)
         shapes = [(1, c.heads, count, c.head_size), (2, c.kv_heads, count, c.head_size)]
         return self._matvec("qkv", inputs, template, simdgroups, shapes, dtype)
@@ -136,6 +145,9 @@ class Launcher:
             output_dtypes=[dtype],
         )[0]
 
+    def _norm(self, norm: Norm | None) -> tuple[mx.array, mx.array]:
+        return (norm.weight, _scalar(norm.epsilon)) if norm else (self._absent, _scalar(0.0))
+
     def _given(self, array: mx.array | None) -> mx.array:
         return self._absent if array is None else array
 
@@ -143,7 +155,7 @@ class Launcher:
         self,
         name: str,
         inputs: list[mx.array],
-        template: dict[str, Any],
+        template: Template,
         simdgroups: int,
         shapes: Sequence[tuple[int, ...]],
         dtype: mx.Dtype = mx.float32,

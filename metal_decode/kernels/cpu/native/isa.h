@@ -35,7 +35,7 @@ struct Format {
 // The queries that share one KV head, against a span of that head's cache.
 struct Span {
   int queries, head_size, length;
-  const float* q;  // (queries, head_size), already divided by sqrt(head_size).
+  const float* q;  // (queries, head_size), already scaled.
   const uint16_t *keys, *values;
   float* scores;  // Scratch: 4 * (length + 8).
   float* out;     // (queries, head_size): the values weighted by exp(score - peak), and summed.

@@ -10,6 +10,7 @@
 #include <array>
 #include <list>
 #include <mutex>
+#include <numeric>
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -81,7 +82,7 @@ class BusyClock {
 };
 
 struct Device {
-  Device(const Isa& isa, int threads, Architecture architecture) : ops(isa, threads, std::move(architecture)) {}
+  Device(const Isa& isa, int threads) : ops(isa, threads) {}
   ~Device() { drain(); }
   Ops ops;
   BusyClock clock;
@@ -89,9 +90,9 @@ struct Device {
 };
 
 struct Buffers {
-  std::array<void*, 6> inputs;
+  std::vector<void*> inputs;
   float* out;
-  const float* floats(int index) const { return static_cast<const float*>(inputs[index]); }
+  const float* floats(int index) const { return index < 0 ? nullptr : static_cast<const float*>(inputs[index]); }
 };
 
 class Operation : public mx::Primitive {
@@ -106,12 +107,12 @@ class Operation : public mx::Primitive {
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     outputs[0].set_data(mx::allocator::malloc(outputs[0].nbytes()));
-    // A second output is the cache, updated in place: the caller gives up the array that it passed.
-    if (outputs.size() == 2) outputs[1].copy_shared_buffer(inputs[2]);
-    Buffers buffers{{}, outputs[0].data<float>()};
+    // Further outputs are caches, updated in place: the caller gives up the arrays that it passed after x.
+    for (size_t i = 1; i < outputs.size(); i++) outputs[i].copy_shared_buffer(inputs[i]);
+    Buffers buffers{std::vector<void*>(inputs.size()), outputs[0].data<float>()};
     for (size_t i = 0; i < inputs.size(); i++) buffers.inputs[i] = const_cast<void*>(inputs[i].data<void>());
     queued++;
-    auto task = [device = device_.get(), weights = weights_.get(), body = body_, buffers,
+    auto task = [device = device_.get(), weights = weights_.get(), body = body_, buffers = std::move(buffers),
                  size = outputs[0].size(), keep = outputs[0].data_shared_ptr()] {
       const auto finish = [](Device* finished) {
         finished->clock.toggle();
@@ -142,6 +143,21 @@ mx::array checked(const mx::array& x, const mx::Shape& shape, mx::Dtype dtype = 
   return plain ? x : mx::contiguous(x, false, mx::Device::cpu);
 }
 
+// Adds an input that may be absent, and returns its index, or -1.
+int add_input(std::vector<mx::array>& inputs, const Optional& x, const mx::Shape& shape) {
+  if (x) inputs.push_back(checked(*x, shape));
+  return x ? int(inputs.size()) - 1 : -1;
+}
+
+struct SharedGeometry {
+  SharedGeometry(int heads, int kv_heads, int head_size, float scale, bool halves, std::vector<float> frequencies)
+      : value(std::make_shared<Geometry>(Geometry{heads, kv_heads, head_size, scale, halves, frequencies})) {
+    require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "the KV heads do not divide the heads");
+    require(head_size > 0 && size_t(head_size) == 2 * frequencies.size(), "RoPE does not fit the head size");
+  }
+  std::shared_ptr<const Geometry> value;
+};
+
 struct Loaded {
   std::shared_ptr<Weights> weights;
   const Projection* operator->() const { return &weights->projection; }
@@ -149,16 +165,12 @@ struct Loaded {
 
 class Kernels {
  public:
-  Kernels(const std::string& isa, int threads, int heads, int kv_heads, int head_size, float norm_epsilon,
-          bool rope_halves, std::vector<float> rope_frequencies) {
+  Kernels(const std::string& isa, int threads) {
     const auto isas = supported_isas();
     const auto found = std::ranges::find(isas, isa, [](auto* each) { return std::string(each->name); });
     require(found != isas.end(), "this CPU lacks that instruction set");
     require(threads > 0 && threads <= 1024, "the thread count is not from 1 to 1024");
-    require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "the KV heads do not divide the heads");
-    require(head_size > 0 && size_t(head_size) == 2 * rope_frequencies.size(), "RoPE does not fit the head size");
-    device_ = std::make_shared<Device>(
-        **found, threads, Architecture{heads, kv_heads, head_size, norm_epsilon, rope_halves, rope_frequencies});
+    device_ = std::make_shared<Device>(**found, threads);
   }
 
   // The matrices are (type, rows, bytes), and are read where they lie.
@@ -189,52 +201,59 @@ class Kernels {
                  });
   }
 
-  mx::array project(const mx::array& x, const mx::array& norm, const Loaded& w) const {
+  mx::array project(const mx::array& x, const Loaded& w, const Optional& norm, float epsilon,
+                    const Optional& residual) const {
     const int count = x.shape(0);
-    return apply(w, {count, w->rows}, normed(x, norm, w), [count](auto& ops, auto& p, auto& b) {
-      ops.project(b.floats(0), count, b.floats(1), p, nullptr, b.out);
+    std::vector inputs{checked(x, {count, w->width})};
+    const int16_t normed = add_input(inputs, norm, {w->width}), added = add_input(inputs, residual, {count, w->rows});
+    return apply(w, {count, w->rows}, std::move(inputs), [=](auto& ops, auto& p, auto& b) {
+      ops.project(b.floats(0), count, {b.floats(normed), epsilon}, p, b.floats(added), b.out);
     });
   }
 
-  mx::array project_add(const mx::array& x, const Loaded& w, const mx::array& residual) const {
-    const int count = x.shape(0);
-    std::vector inputs{checked(x, {count, w->width}), checked(residual, {count, w->rows})};
-    return apply(w, {count, w->rows}, std::move(inputs), [count](auto& ops, auto& p, auto& b) {
-      ops.project(b.floats(0), count, nullptr, p, b.floats(1), b.out);
-    });
-  }
-
-  mx::array swiglu(const mx::array& x, const mx::array& norm, const Loaded& w) const {
+  mx::array swiglu(const mx::array& x, const Loaded& w, const mx::array& norm, float epsilon) const {
     require(w->matrices.size() == 2 && 2 * w->matrices[0].rows == w->rows, "gate and up differ in shape");
     const int count = x.shape(0);
-    return apply(w, {count, w->rows / 2}, normed(x, norm, w), [count](auto& ops, auto& p, auto& b) {
-      ops.swiglu(b.floats(0), count, b.floats(1), p, b.out);
+    std::vector inputs{checked(x, {count, w->width}), checked(norm, {w->width})};
+    return apply(w, {count, w->rows / 2}, std::move(inputs), [=](auto& ops, auto& p, auto& b) {
+      ops.swiglu(b.floats(0), count, {b.floats(1), epsilon}, p, b.out);
     });
   }
 
-  std::pair<mx::array, mx::array> attention(
-      const mx::array& x, const mx::array& norm, const Loaded& w, const Optional& bias, const Optional& q_norm,
-      const Optional& k_norm, const mx::array& cache, int start) const {
-    const Architecture& a = device_->ops.architecture;
-    const int count = x.shape(0), capacity = cache.shape(2);
-    require(w->rows == (a.heads + 2 * int64_t(a.kv_heads)) * a.head_size, "Q, K and V do not fit the heads");
-    require(start >= 0 && count <= capacity - start, "the positions do not fit the cache");
-    auto inputs = normed(x, norm, w);
-    inputs.push_back(checked(cache, {2, a.kv_heads, capacity, a.head_size}, mx::float16));
-    const auto slot = [&inputs](const Optional& vector, int size) {
-      if (vector) inputs.push_back(checked(*vector, {size}));
-      return vector ? int(inputs.size()) - 1 : 0;
+  std::vector<mx::array> attention(const mx::array& x, const Loaded& w, const SharedGeometry& shared,
+                                   const std::vector<std::pair<mx::array, float>>& norms, const Optional& bias,
+                                   const std::vector<mx::array>& caches, const std::vector<int>& starts,
+                                   const std::vector<int>& spans) const {
+    const Geometry& g = *shared.value;
+    const int count = x.shape(0);
+    require(w->rows == (g.heads + 2 * int64_t(g.kv_heads)) * g.head_size, "Q, K and V do not fit the heads");
+    require(norms.size() == 1 || norms.size() == 3, "there is one norm, or three");
+    require(caches.size() == spans.size() && starts.size() == spans.size(), "each span needs a cache and a start");
+    require(std::accumulate(spans.begin(), spans.end(), int64_t(0)) == count, "the spans do not add up");
+    std::vector inputs{checked(x, {count, w->width})};
+    std::vector<mx::Shape> shapes{{count, g.heads * g.head_size}};
+    std::vector<Window> windows;
+    for (size_t i = 0; i < spans.size(); i++) {
+      const int capacity = caches[i].shape(2);
+      require(starts[i] >= 0 && spans[i] > 0 && spans[i] <= capacity - starts[i], "the positions do not fit the cache");
+      inputs.push_back(checked(caches[i], {2, g.kv_heads, capacity, g.head_size}, mx::float16));
+      shapes.push_back(caches[i].shape());
+      windows.push_back({starts[i], spans[i], capacity, nullptr});
+    }
+    std::array<std::pair<int, float>, 3> slots{{{-1, 0}, {-1, 0}, {-1, 0}}};
+    for (size_t i = 0; i < norms.size(); i++) {
+      slots[i] = {add_input(inputs, norms[i].first, {i ? g.head_size : w->width}), norms[i].second};
+    }
+    const int biased = add_input(inputs, bias, {w->rows});
+    auto body = [=, geometry = shared.value](Ops& ops, const Projection& p, const Buffers& b) mutable {
+      const auto norm = [&](int i) { return Norm{b.floats(slots[i].first), slots[i].second}; };
+      for (size_t i = 0; i < windows.size(); i++) windows[i].cache = static_cast<uint16_t*>(b.inputs[i + 1]);
+      ops.attention(b.floats(0), count, norm(0), p, {*geometry, b.floats(biased), norm(1), norm(2)}, windows, b.out);
     };
-    const std::array slots{slot(bias, w->rows), slot(q_norm, a.head_size), slot(k_norm, a.head_size)};
-    auto body = [=](Ops& ops, const Projection& p, const Buffers& b) {
-      const auto vector = [&](int i) { return slots[i] ? b.floats(slots[i]) : nullptr; };
-      const Window window{start, count, capacity, static_cast<uint16_t*>(b.inputs[2])};
-      ops.attention(b.floats(0), b.floats(1), p, {vector(0), vector(1), vector(2)}, window, b.out);
-    };
-    const auto outputs = mx::array::make_arrays(
-        {{count, a.heads * a.head_size}, cache.shape()}, {mx::float32, mx::float16},
-        std::make_shared<Operation>(device_, w.weights, body), inputs);
-    return {outputs[0], outputs[1]};
+    std::vector dtypes(shapes.size(), mx::float16);
+    dtypes[0] = mx::float32;
+    auto operation = std::make_shared<Operation>(device_, w.weights, std::move(body));
+    return mx::array::make_arrays(std::move(shapes), dtypes, operation, inputs);
   }
 
   uint64_t read(const Bytes& bytes) const {
@@ -245,10 +264,6 @@ class Kernels {
   int64_t busy_ns() const { return device_->clock.read_ns(); }
 
  private:
-  static std::vector<mx::array> normed(const mx::array& x, const mx::array& norm, const Loaded& w) {
-    return {checked(x, {x.shape(0), w->width}), checked(norm, {w->width})};
-  }
-
   mx::array apply(const Loaded& w, mx::Shape shape, std::vector<mx::array> inputs, Operation::Body body) const {
     auto operation = std::make_shared<Operation>(device_, w.weights, std::move(body));
     return mx::array(std::move(shape), mx::float32, std::move(operation), std::move(inputs));
@@ -270,15 +285,15 @@ NB_MODULE(_native, m) {
   m.attr("TYPES") = types;
 
   nb::class_<Loaded>(m, "Loaded");
+  nb::class_<SharedGeometry>(m, "Geometry").def(nb::init<int, int, int, float, bool, std::vector<float>>());
   nb::class_<Kernels>(m, "Kernels")
-      .def(nb::init<const std::string&, int, int, int, int, float, bool, std::vector<float>>())
+      .def(nb::init<const std::string&, int>())
       .def("load", &Kernels::load)
       .def("embed", &Kernels::embed)
-      .def("project", &Kernels::project)
-      .def("project_add", &Kernels::project_add)
+      .def("project", &Kernels::project, "x"_a, "matrix"_a, "norm"_a.none(), "epsilon"_a, "residual"_a.none())
       .def("swiglu", &Kernels::swiglu)
-      .def("attention", &Kernels::attention, "x"_a, "norm"_a, "qkv"_a, "bias"_a.none(), "q_norm"_a.none(),
-           "k_norm"_a.none(), "cache"_a, "start"_a)
+      .def("attention", &Kernels::attention, "x"_a, "qkv"_a, "geometry"_a, "norms"_a, "bias"_a.none(), "caches"_a,
+           "starts"_a, "spans"_a)
       .def("read", &Kernels::read)
       .def("busy_ns", &Kernels::busy_ns);
 }

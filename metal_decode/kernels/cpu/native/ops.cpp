@@ -26,16 +26,16 @@ void Ops::embed(const Projection& table, const uint32_t* tokens, int count, floa
   }
 }
 
-Activations Ops::prepare(const float* x, int count, const float* norm, const Projection& p) {
+Activations Ops::prepare(const float* x, int count, Norm norm, const Projection& p) {
   const size_t size = size_t(count) * p.width, groups = size / kGroup;
   const bool quantized = std::ranges::any_of(p.matrices, [](auto& m) { return m.format->block_values > 1; });
-  float* normed = normed_.get<float>(norm ? size : 0);
+  float* normed = normed_.get<float>(norm.weight ? size : 0);
   float* scales = scales_.get<float>(4 * groups);
   const Activations prepared{
-      count, p.width, norm ? normed : x, quants_.get<int8_t>(size), scales, scales + groups, scales + 2 * groups};
+      count, p.width, norm.weight ? normed : x, quants_.get<int8_t>(size), scales, scales + groups, scales + 2 * groups};
   pool_.for_each(count, [&](int t, int) {
     const size_t at = size_t(t) * p.width;
-    if (norm) isa.rms_norm(x + at, norm, p.width, architecture.norm_epsilon, normed + at);
+    if (norm.weight) isa.rms_norm(x + at, norm.weight, p.width, norm.epsilon, normed + at);
     if (quantized) isa.quantize(prepared, t);
   });
   return prepared;
@@ -47,7 +47,7 @@ void Ops::multiply(const Projection& p, const Matrix& m, int top, int rows, cons
   m.format->multiply(m.data + top * p.row_bytes(m), rows, x, out, stride, tile);
 }
 
-void Ops::project(const float* x, int count, const float* norm, const Projection& p, const float* residual,
+void Ops::project(const float* x, int count, Norm norm, const Projection& p, const float* residual,
                   float* out) {
   const Activations prepared = prepare(x, count, norm, p);
   const int height = rows_per_item(p, count, pool_.threads());
@@ -66,7 +66,7 @@ void Ops::project(const float* x, int count, const float* norm, const Projection
   });
 }
 
-void Ops::swiglu(const float* x, int count, const float* norm, const Projection& gate_up, float* out) {
+void Ops::swiglu(const float* x, int count, Norm norm, const Projection& gate_up, float* out) {
   const Activations prepared = prepare(x, count, norm, gate_up);
   const int height = rows_per_item(gate_up, count, pool_.threads()), width = gate_up.matrices[0].rows;
   pool_.for_each(divide_up(width, height), [&](int item, int thread) {
@@ -80,8 +80,8 @@ void Ops::swiglu(const float* x, int count, const float* norm, const Projection&
 }
 
 // Finishes one token's Q, K and V in place (bias, head norms, RoPE), and writes K and V to the cache.
-void Ops::place(float* qkv, int position, HeadWeights weights, const Window& window, int thread) {
-  const auto& [heads, kv_heads, size, epsilon, halves, frequencies] = architecture;
+void Ops::place(float* qkv, int position, const Heads& weights, const Window& window, int thread) {
+  const auto& [heads, kv_heads, size, q_scale, halves, frequencies] = weights.geometry;
   if (weights.bias) {
     for (int i = 0; i < (heads + 2 * kv_heads) * size; i++) qkv[i] += weights.bias[i];
   }
@@ -91,8 +91,9 @@ void Ops::place(float* qkv, int position, HeadWeights weights, const Window& win
   for (int i = 0; i < pairs; i++) sincosf(position * frequencies[i], sin + i, cos + i);
   for (int h = 0; h < heads + kv_heads; h++) {
     float* head = qkv + h * size;
-    if (const float* norm = h < heads ? weights.q_norm : weights.k_norm) isa.rms_norm(head, norm, size, epsilon, head);
-    const float scale = h < heads ? 1 / std::sqrt(float(size)) : 1;
+    const Norm norm = h < heads ? weights.q_norm : weights.k_norm;
+    if (norm.weight) isa.rms_norm(head, norm.weight, size, norm.epsilon, head);
+    const float scale = h < heads ? q_scale : 1;
     for (int i = 0; i < pairs; i++) {
       const float a = head[i * step] * scale, b = head[i * step + partner] * scale;
       head[i * step] = a * cos[i] - b * sin[i];
@@ -105,9 +106,9 @@ void Ops::place(float* qkv, int position, HeadWeights weights, const Window& win
 }
 
 // An item is one KV head and one span of positions. Spans are joined as in flash attention.
-void Ops::attend_one(const float* q, const Window& window, float* out) {
-  const size_t size = architecture.head_size, kv_heads = architecture.kv_heads;
-  const int queries = architecture.heads / kv_heads, spans = divide_up(window.start + 1, kSpanPositions);
+void Ops::attend_one(const float* q, const Geometry& geometry, const Window& window, float* out) {
+  const size_t size = geometry.head_size, kv_heads = geometry.kv_heads;
+  const int queries = geometry.heads / kv_heads, spans = divide_up(window.start + 1, kSpanPositions);
   const size_t part = queries * (size + 2);  // An item's output, then its peaks, then its totals.
   float* parts = partial_.get<float>(kv_heads * spans * part);
 
@@ -121,7 +122,7 @@ void Ops::attend_one(const float* q, const Window& window, float* out) {
                 mine + queries * (size + 1)});
   });
 
-  for (int h = 0; h < architecture.heads; h++, out += size) {
+  for (int h = 0; h < geometry.heads; h++, out += size) {
     const float* first = parts + size_t(h / queries) * spans * part;
     const float *peaks = first + queries * size + h % queries, *totals = peaks + queries;
     float peak = -INFINITY, total = 0;
@@ -137,9 +138,9 @@ void Ops::attend_one(const float* q, const Window& window, float* out) {
 }
 
 // An item is one KV head and a tile of its queries, which are listed token by token.
-void Ops::attend_many(const float* qkv, size_t stride, const Window& window, float* out) {
-  const size_t size = architecture.head_size, kv_heads = architecture.kv_heads;
-  const int sharing = architecture.heads / kv_heads, queries = sharing * window.count;
+void Ops::attend_many(const float* qkv, size_t stride, const Geometry& geometry, const Window& window, float* out) {
+  const size_t size = geometry.head_size, kv_heads = geometry.kv_heads;
+  const int sharing = geometry.heads / kv_heads, queries = sharing * window.count;
   const int tiles = divide_up(queries, kTileQueries);
   pool_.for_each(kv_heads * tiles, [&](int item, int thread) {
     const size_t head = item / tiles;
@@ -150,22 +151,26 @@ void Ops::attend_many(const float* qkv, size_t stride, const Window& window, flo
       const size_t query = std::min(item % tiles * kTileQueries + lane, queries - 1);
       const size_t token = query / sharing, column = (head * sharing + query % sharing) * size;
       tile.q[lane] = qkv + token * stride + column;
-      tile.out[lane] = out + token * architecture.heads * size + column;
+      tile.out[lane] = out + token * geometry.heads * size + column;
       tile.lengths[lane] = window.start + token + 1;
     }
     isa.attend_tile(tile);
   });
 }
 
-void Ops::attention(const float* x, const float* norm, const Projection& p, HeadWeights weights, Window window,
-                    float* out) {
-  float* qkv = qkv_.get<float>(size_t(window.count) * p.rows);
-  project(x, window.count, norm, p, nullptr, qkv);
-  pool_.for_each(window.count, [&](int t, int thread) {
-    place(qkv + size_t(t) * p.rows, window.start + t, weights, window, thread);
-  });
-  if (window.count == 1) attend_one(qkv, window, out);
-  else attend_many(qkv, p.rows, window, out);
+void Ops::attention(const float* x, int count, Norm norm, const Projection& p, const Heads& heads,
+                    std::span<const Window> windows, float* out) {
+  float* qkv = qkv_.get<float>(size_t(count) * p.rows);
+  project(x, count, norm, p, nullptr, qkv);
+  for (const Window& window : windows) {
+    pool_.for_each(window.count, [&](int t, int thread) {
+      place(qkv + size_t(t) * p.rows, window.start + t, heads, window, thread);
+    });
+    if (window.count == 1) attend_one(qkv, heads.geometry, window, out);
+    else attend_many(qkv, p.rows, heads.geometry, window, out);
+    qkv += size_t(window.count) * p.rows;
+    out += size_t(window.count) * heads.geometry.heads * heads.geometry.head_size;
+  }
 }
 
 uint64_t Ops::read(const uint8_t* bytes, size_t count) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "isa.h"
@@ -24,22 +25,29 @@ struct Projection {
   size_t row_bytes(const Matrix& m) const { return size_t(width) / m.format->block_values * m.format->block_bytes; }
 };
 
-struct Architecture {
+struct Geometry {
   int heads, kv_heads, head_size;
-  float norm_epsilon;
+  float scale;
   bool rope_halves;
   std::vector<float> rope_frequencies;
 };
 
-// `count` tokens from position `start` on, and a float16 cache of shape (2, kv_heads, capacity, head_size).
+// There is none where the weight is null.
+struct Norm {
+  const float* weight = nullptr;
+  float epsilon = 0;
+};
+
+// `count` tokens of one sequence from position `start` on, and its float16 cache: (2, kv_heads, capacity, head_size).
 struct Window {
   int start, count, capacity;
   uint16_t* cache;
 };
 
-// Any of these may be null.
-struct HeadWeights {
-  const float *bias, *q_norm, *k_norm;
+struct Heads {
+  const Geometry& geometry;
+  const float* bias;  // Or null.
+  Norm q_norm, k_norm;
 };
 
 // Uninitialised memory that only grows.
@@ -62,29 +70,28 @@ class Scratch {
 
 class Ops {
  public:
-  Ops(const Isa& isa, int threads, Architecture architecture)
-      : isa(isa), architecture(std::move(architecture)), pool_(threads), own_(threads) {}
+  Ops(const Isa& isa, int threads) : isa(isa), pool_(threads), own_(threads) {}
 
   void embed(const Projection& table, const uint32_t* tokens, int count, float* out);
-  // `norm` and `residual` may be null.
-  void project(const float* x, int count, const float* norm, const Projection& p, const float* residual, float* out);
-  void swiglu(const float* x, int count, const float* norm, const Projection& gate_up, float* out);
-  void attention(const float* x, const float* norm, const Projection& qkv, HeadWeights weights, Window window,
-                 float* out);
+  // `residual` may be null.
+  void project(const float* x, int count, Norm norm, const Projection& p, const float* residual, float* out);
+  void swiglu(const float* x, int count, Norm norm, const Projection& gate_up, float* out);
+  // The windows' tokens lie end to end in `x`.
+  void attention(const float* x, int count, Norm norm, const Projection& qkv, const Heads& heads,
+                 std::span<const Window> windows, float* out);
   uint64_t read(const uint8_t* bytes, size_t count);
 
   const Isa& isa;
-  const Architecture architecture;
 
  private:
   struct PerThread { Scratch tile, floats; };
 
-  Activations prepare(const float* x, int count, const float* norm, const Projection& p);
+  Activations prepare(const float* x, int count, Norm norm, const Projection& p);
   void multiply(const Projection& p, const Matrix& m, int top, int rows, const Activations& x, float* out,
                 size_t stride, int thread);
-  void place(float* qkv, int position, HeadWeights weights, const Window& window, int thread);
-  void attend_one(const float* q, const Window& window, float* out);
-  void attend_many(const float* qkv, size_t stride, const Window& window, float* out);
+  void place(float* qkv, int position, const Heads& heads, const Window& window, int thread);
+  void attend_one(const float* q, const Geometry& geometry, const Window& window, float* out);
+  void attend_many(const float* qkv, size_t stride, const Geometry& geometry, const Window& window, float* out);
 
   Pool pool_;
   std::vector<PerThread> own_;

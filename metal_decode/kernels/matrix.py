@@ -1,0 +1,32 @@
+"""A matrix, in whatever form a kernel set keeps it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import mlx.core as mx
+
+
+class Matrix(Protocol):
+    def __call__(self, x: mx.array) -> mx.array:
+        """(count, width) -> (count, height), in float32 or float16."""
+
+    def rows(self, ids: mx.array) -> mx.array:
+        """(count,) uint32 -> (count, width), in float32."""
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Matrices that read the same input, and could not be stacked. Their outputs lie side by side."""
+
+    parts: tuple[Matrix, ...]
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return mx.concatenate([part(x) for part in self.parts], axis=1)
+
+    def rows(self, ids: mx.array) -> mx.array:
+        raise ValueError("an embedding table is one matrix")
+
+
+def join(parts: Sequence[Matrix]) -> Matrix:
+    return parts[0] if len(parts) == 1 else Joined(tuple(parts))

@@ -1,0 +1,83 @@
+"""A model: weights on a kernel set, and the passes that feed tokens to sequences."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import mlx.core as mx
+
+from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.formats.mapping import MappedFile
+from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.batch import Batch
+from metal_decode.model.forward import forward
+from metal_decode.model.sequence import GROWTH, Tokens, TokenSequence
+from metal_decode.model.weights import Weights, load_weights
+
+_KEPT_PASSES = 8
+
+# (tokens, positions, each sequence's storage for each layer) -> (logits, the next storage)
+Pure = Callable[[mx.array, mx.array, list[mx.array]], tuple[mx.array, list[mx.array]]]
+
+
+def pure_pass(kernels: Kernels, weights: Weights, spans: tuple[int, ...]) -> Pure:
+    """The forward pass as a function of arrays alone, which is what MLX can trace. It holds on to no state."""
+
+    def run(tokens: mx.array, positions: mx.array, storage: list[mx.array]) -> tuple[mx.array, list[mx.array]]:
+        states = [kernels.state(layer.mixer.spec) for _ in spans for layer in weights.layers]
+        for state, array in zip(states, storage, strict=True):
+            state.storage = array
+        by_layer = [states[index :: len(weights.layers)] for index in range(len(weights.layers))]
+        logits = forward(kernels, weights, Batch(tokens, positions, spans, None), by_layer)
+        return logits, [state.storage for state in states]
+
+    return run
+
+
+def _compiled(kernels: Kernels, weights: Weights, spans: tuple[int, ...], capacities: tuple[int, ...]) -> Pure:
+    """One for each set of capacities, because MLX keeps every trace for as long as the function that it traced."""
+    return mx.compile(pure_pass(kernels, weights, spans))
+
+
+class Model:
+    def __init__(self, kernels: Kernels, weights: Weights, files: Sequence[MappedFile] = ()) -> None:
+        self.kernels = kernels
+        self.weights = weights
+        self.files = files  # Those that the kernels read in place.
+        self._stream = kernels.stream
+        self._compiled = lru_cache(_KEPT_PASSES)(partial(_compiled, kernels, weights))
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, kernels: Kernels) -> "Model":
+        return cls(kernels, load_weights(checkpoint, kernels), checkpoint.files if kernels.reads_file else ())
+
+    def sequence(self, growth: int = GROWTH) -> TokenSequence:
+        with mx.stream(self._stream):
+            states = [self.kernels.state(layer.mixer.spec) for layer in self.weights.layers]
+        return TokenSequence(states, self._stream, growth)
+
+    def __call__(self, *feeds: tuple[TokenSequence, Tokens], every_position: bool = False) -> mx.array:
+        """Add tokens to sequences in one pass. Return lazy logits: a row for each sequence, or for every token."""
+        sequences = [sequence for sequence, _ in feeds]
+        if len(set(sequences)) < len(sequences):
+            raise ValueError("a sequence can have only one span in a pass")
+        parts = [new if isinstance(new, mx.array) else mx.array(list(new), mx.uint32) for _, new in feeds]
+        starts, spans = tuple([sequence.length for sequence in sequences]), tuple([part.size for part in parts])
+        places: list[int] = []
+        for sequence, start, size in zip(sequences, starts, spans, strict=True):
+            sequence.reserve(start + size)
+            places += range(start, start + size)
+        with mx.stream(self._stream):
+            tokens, positions = parts[0] if len(parts) == 1 else mx.concatenate(parts), mx.array(places, mx.int32)
+            if self.kernels.compiles and len(places) == len(spans):
+                states = [state for sequence in sequences for state in sequence.states]
+                run = self._compiled(spans, tuple([sequence.capacity for sequence in sequences]))
+                logits, storage = run(tokens, positions, [state.storage for state in states])
+                for state, array in zip(states, storage, strict=True):
+                    state.storage = array
+            else:
+                at = Batch(tokens, positions, spans, starts)
+                by_layer = list(zip(*(sequence.states for sequence in sequences), strict=True))
+                logits = forward(self.kernels, self.weights, at, by_layer, every_position or len(places) == len(spans))
+        for sequence, new in feeds:
+            sequence.extend(new)
+        return logits

@@ -1,0 +1,72 @@
+"""One run of text generation."""
+
+import time
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from metal_decode import machine
+from metal_decode.model import Model
+from metal_decode.runtime import steps
+from metal_decode.runtime.prefixes import Prefixes
+from metal_decode.runtime.sampling import Sampling, make_sampler
+from metal_decode.text.stream import TextStream
+
+Stop = Literal["eos", "length", "context", "stop"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    sampling: Sampling
+    count: int  # The most tokens to generate,
+    at_count: Stop  # and what it means to reach that.
+    end_tokens: Set[int]
+    stream: TextStream | None  # None where there is no tokenizer.
+
+
+@dataclass
+class Transcript:
+    """The run so far."""
+
+    prompt_tokens: list[int]
+    has_text: bool
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    stop: Stop | None = None
+    chosen: list[int] = field(default_factory=list)  # With the end token.
+    first_logits: np.ndarray | None = None
+    reused: int = 0  # Prompt tokens that were not computed again.
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+
+    def say(self, piece: str) -> str:
+        self.text += piece
+        return piece
+
+
+def generate(model: Model, prefixes: Prefixes, rules: Rules, run: Transcript) -> Iterator[str]:
+    """Yield the text that each token completes, which may be none, and keep `run` up to date."""
+    machine.claim_mlx()
+    sampler, stream = make_sampler(rules.sampling), rules.stream
+    stop = rules.at_count
+    with prefixes.lend(run.prompt_tokens) as sequence:
+        run.reused, start = sequence.length, time.perf_counter()
+        logits = steps.prefill(model, sequence, run.prompt_tokens[run.reused :])
+        run.first_logits, run.prefill_s = np.array(logits)[0], time.perf_counter() - start
+        for token in steps.pipelined_steps(model, sequence, logits, sampler, rules.count):
+            run.decode_s = time.perf_counter() - start - run.prefill_s
+            run.chosen.append(token)
+            if token in rules.end_tokens:
+                stop = "eos"
+                break
+            run.tokens.append(token)
+            yield run.say(stream.push(token) if stream else "")
+            machine.claim_mlx()
+            if stream and stream.stopped:
+                stop = "stop"
+                break
+    run.stop = stop
+    if stream:
+        yield run.say(stream.finish())

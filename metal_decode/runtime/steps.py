@@ -1,0 +1,109 @@
+"""Prefill, and the two step loops."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import mlx.core as mx
+import numpy as np
+
+from metal_decode.errors import CheckError, InputError
+from metal_decode.formats.config import Config
+from metal_decode.model import Model
+from metal_decode.model.sequence import TokenSequence
+from metal_decode.runtime.sampling import Sampler
+from metal_decode.runtime.timer import StepTimer
+
+
+def require_prompt(config: Config, tokens: Sequence[int]) -> None:
+    if len(tokens) == 0:
+        raise InputError("the prompt is empty, and this model starts with no BOS token; give some text")
+    if len(tokens) > config.context_length:
+        raise InputError(
+            f"the prompt has {len(tokens)} tokens and the model's context holds {config.context_length}; shorten it"
+        )
+    for token in tokens:
+        if not 0 <= token < config.vocab_size:
+            raise InputError(
+                f"token id {token} is outside the vocabulary of {config.vocab_size}; "
+                f"use ids from 0 to {config.vocab_size - 1}"
+            )
+
+
+def finite(logits: mx.array) -> np.ndarray:
+    """The logits, once they are ready, without a copy."""
+    mx.eval(logits)
+    values = np.asarray(logits)
+    if not np.isfinite(values).all():
+        raise CheckError(
+            "the logits are not finite, so the file is damaged or a value overflowed; "
+            "if --kernels reference fails too, download the model again"
+        )
+    return values
+
+
+def _checked(model: Model, logits: mx.array) -> np.ndarray:
+    mx.eval(logits)
+    for file in model.files:
+        file.require_intact()
+    return finite(logits)
+
+
+def _passes(model: Model, sequence: TokenSequence, tokens: Sequence[int], every_position: bool) -> Iterator[mx.array]:
+    sequence.reserve(sequence.length + len(tokens))
+    size = model.kernels.prefill_tokens
+    for start in range(0, len(tokens), size):
+        logits = model((sequence, tokens[start : start + size]), every_position=every_position)
+        _checked(model, logits)
+        yield logits
+
+
+def prefill(model: Model, sequence: TokenSequence, tokens: Sequence[int]) -> mx.array:
+    """Add tokens to the sequence in batches, and return the logits after the last."""
+    return deque(_passes(model, sequence, tokens, every_position=False), maxlen=1)[0]
+
+
+def prefill_logits(model: Model, sequence: TokenSequence, tokens: Sequence[int]) -> np.ndarray:
+    """The same, for the logits at every position."""
+    return np.concatenate([np.asarray(logits) for logits in _passes(model, sequence, tokens, every_position=True)])
+
+
+def sync_steps(
+    model: Model, sequence: TokenSequence, tokens: Sequence[int], timer: StepTimer | None = None
+) -> Iterator[np.ndarray]:
+    """Feed given tokens one at a time. Each step's logits are ready before the next step starts."""
+    timer = timer or StepTimer(model.kernels)
+    for token in tokens:
+        logits = model((sequence, [token]))
+        timer.built()
+        mx.async_eval(logits)
+        timer.submitted()
+        mx.eval(logits)
+        timer.finished()
+        yield _checked(model, logits)
+
+
+def pipelined_steps(
+    model: Model,
+    sequence: TokenSequence,
+    logits: mx.array,
+    sampler: Sampler,
+    count: int,
+    timer: StepTimer | None = None,
+) -> Iterator[int]:
+    """Generate `count` tokens. The step that takes a token is queued before that token is read."""
+    timer = timer or StepTimer(model.kernels)
+    token = sampler(logits)
+    mx.async_eval(token)
+    for remaining in reversed(range(count)):
+        current, its_logits = token, logits
+        if remaining:
+            logits = model((sequence, current))
+            token = sampler(logits)
+        timer.built()
+        mx.async_eval(token)
+        timer.submitted()
+        value = cast(int, current.item())
+        timer.finished()
+        _checked(model, its_logits)
+        yield value

@@ -1,0 +1,35 @@
+"""The clocks of a step."""
+
+import time
+
+from metal_decode.findings import Step
+from metal_decode.kernels.base import Kernels
+
+
+class StepTimer:
+    """Cuts time into steps with no gaps between them: whatever the host does counts towards the next build."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self.steps: list[Step] = []
+        self._busy_ns = self._kernels.busy_ns()
+        self._cpu_ns = time.thread_time_ns()
+        self._start_ns = self._built_ns = self._submitted_ns = time.perf_counter_ns()
+
+    def built(self) -> None:
+        self._built_ns = time.perf_counter_ns()
+
+    def submitted(self) -> None:
+        self._submitted_ns = time.perf_counter_ns()
+
+    def finished(self) -> None:
+        now_ns, busy_ns, cpu_ns = time.perf_counter_ns(), self._kernels.busy_ns(), time.thread_time_ns()
+        step = Step(
+            build_ns=self._built_ns - self._start_ns,
+            submit_ns=self._submitted_ns - self._built_ns,
+            wait_ns=now_ns - self._submitted_ns,
+            host_cpu_ns=cpu_ns - self._cpu_ns,
+            kernel_ns=None if busy_ns is None or self._busy_ns is None else busy_ns - self._busy_ns,
+        )
+        self.steps.append(step)
+        self._start_ns, self._busy_ns, self._cpu_ns = now_ns, busy_ns, cpu_ns
