@@ -7,6 +7,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+add_compile_options(-ffp-contract=off)  # Rounding must not depend on how a loop was unrolled.
+
 find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
@@ -26,7 +28,7 @@ target_link_libraries(_native PRIVATE "${MLX_PACKAGE}/lib/libmlx.so" Threads::Th
 function(add_instruction_set name)
   add_library(${name} OBJECT ${SOURCES}/isa.cpp)
   target_compile_definitions(${name} PRIVATE ISA=${name})
-  target_compile_options(${name} PRIVATE -O3 -ffp-contract=fast -Wall -Wno-psabi ${ARGN})
+  target_compile_options(${name} PRIVATE -O3 -Wall -Wno-psabi ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 

@@ -41,7 +41,7 @@ class Session:
     def __init__(self, model: catalog.Spec, kernels: str, threads: int | None, tokenizer: Path | None) -> None:
         self.engine = engine.announced(engine.load(catalog.open_checkpoint(model, tokenizer), kernels, threads))
         self.context_length = self.engine.checkpoint.config.context_length
-        self._conversation = Prefixes(self.engine.model)
+        self._conversation, self._completion = Prefixes(self.engine.model), Prefixes(self.engine.model)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -59,7 +59,9 @@ class Session:
             if request.stop:
                 raise
             _log.warning("There will be ids but no text: %s.", str(error).partition(";")[0])
-        return self._start(tokens, request, stream, Prefixes(self.engine.model))
+        # Elsewhere, a prompt's answer could depend on the prompt before it.
+        prefixes = self._completion if self.engine.kernels.same_bits else Prefixes(self.engine.model)
+        return self._start(tokens, request, stream, prefixes)
 
     def chat(self, messages: Sequence[chat.Message], request: Request) -> Started:
         tokens = self._ids(chat.encode(self.tokenizer, messages, self.context_length))

@@ -152,5 +152,5 @@ def _quick_probes(request, monkeypatch):
     if not request.node.get_closest_marker("real_probes"):
         monkeypatch.setattr("metal_decode.bench.host._READ_BYTES", 1 << 20)
         monkeypatch.setattr("metal_decode.bench.doctor._STREAM_BYTES", 1)
-        monkeypatch.setattr("metal_decode.bench.chains.SHORTEST_S", 0.0)
+        monkeypatch.setattr("metal_decode.engine.chains.SHORTEST_S", 0.0)
         monkeypatch.setattr("metal_decode.bench.watch.Watch._busy_cores", lambda self: 0.0)

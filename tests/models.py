@@ -9,12 +9,14 @@ import gguf
 import mlx.core as mx
 import numpy as np
 
-from metal_decode.catalog import smollm2, writing
-from metal_decode.formats.architectures import plan_of
+from metal_decode.catalog import REPOSITORIES, convert, writing
+from metal_decode.catalog.convert_vocabulary import add_vocabulary
+from metal_decode.catalog.source import Source
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
 from metal_decode.formats.synthetic import random_tensor
 
+SMOLLM2 = Source(REPOSITORIES["smollm2"])
 _LETTERS = string.ascii_lowercase
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *_LETTERS]
 TOKENS += [f"▁{letter}" for letter in _LETTERS] + ["th", "▁th", "▁the", "<|end_of_turn|>"]
@@ -149,7 +151,7 @@ def write_padded_smollm2(path):
 
     The norms and their epsilon are rescaled, which leaves the logits as they were.
     """
-    source, weights = smollm2.read_source()
+    source, weights = convert.read(SMOLLM2)
     shrink = source.width / 768
     config = replace(source, width=768, heads=12, kv_heads=4, norm_epsilon=source.norm_epsilon * shrink)
     weights["output.weight"] = weights["token_embd.weight"]
@@ -159,8 +161,8 @@ def write_padded_smollm2(path):
         return Tensor.of(name, np.pad(values, [(0, new - old) for new, old in zip(shape, values.shape, strict=True)]))
 
     writer = writing.start(path, "SmolLM2-135M-Instruct, padded", config, gguf.LlamaFileType.ALL_F32)
-    smollm2.add_vocabulary(writer)
-    writing.finish(writer, plan_of(config), lambda name: "F32", padded, "Padding")
+    add_vocabulary(writer, SMOLLM2, config.vocab_size)
+    writing.finish(writer, _shapes(config), lambda name: "F32", padded, "Padding")
     return path
 
 

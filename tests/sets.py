@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import mlx.core as mx
 import numpy as np
 
 from metal_decode import catalog
@@ -43,5 +42,4 @@ def greedy_ids(model, prompt, count, growth=GROWTH):
     return list(loops.pipelined_steps(model, sequence, loops.prefill(model, sequence, prompt), greedy, count))
 
 
-def span(start, count):
-    return Batch(mx.zeros(count, mx.uint32), mx.array(list(range(start, start + count))), (count,), (start,))
+span = Batch.of_positions

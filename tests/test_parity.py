@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from metal_decode import catalog, verify
-from metal_decode.catalog import hub
-from metal_decode.catalog import smollm2 as smollm2_source
+from metal_decode.catalog import convert
 from metal_decode.formats import llama2c
 from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Checkpoint, Tensor
@@ -16,7 +15,7 @@ from metal_decode.kernels.reference import ReferenceKernels
 from metal_decode.model import Model
 from metal_decode.text.tokenizer import Tokenizer
 from tests import oracles
-from tests.models import TINY, write_llama2c
+from tests.models import SMOLLM2, TINY, write_llama2c
 from tests.recorded import seeded
 from tests.sets import greedy_ids, load_model, logits_of
 from tests.support import cli, cli_json, data_file, relative_error, run_tool
@@ -110,9 +109,9 @@ def alice(smollm2):
 def test_reference_is_within_1e_3_of_mlx_lm_on_smollm2(alice):
     from mlx_lm.utils import load_model as load_mlx_lm
 
-    theirs, _ = load_mlx_lm(hub.download(smollm2_source.REPOSITORY, "model.safetensors").parent)
+    theirs, _ = load_mlx_lm(SMOLLM2.file("model.safetensors").parent)
     theirs.set_dtype(mx.float32)
-    config, weights = smollm2_source.read_source()
+    config, weights = convert.read(SMOLLM2)
     tensors = {name: Tensor.of(name, np.array(array.astype(mx.float32))) for name, array in weights.items()}
     ours = Model.load(Checkpoint("smollm2", (), config, plan_of(config, tied=True), tensors), ReferenceKernels())
     difference = np.abs(logits_of(ours, alice[:32], steps=2) - np.array(theirs(mx.array([alice[:32]]))[0])).max()

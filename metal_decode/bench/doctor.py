@@ -1,26 +1,24 @@
 """A health report that needs no model: the machine, each kernel's check and speed, and what was found."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import numpy as np
 
 from metal_decode import catalog, machine, progress
-from metal_decode.bench import chains, host
+from metal_decode.bench import host
 from metal_decode.bench.peers import llama_bench
 from metal_decode.catalog.openchat import CONFIG
-from metal_decode.engine import selfcheck
+from metal_decode.engine import chains, selfcheck
 from metal_decode.engine.check import measure
 from metal_decode.errors import SetupError
 from metal_decode.findings import Check
-from metal_decode.formats import layers
 from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels import apple, cpu
 from metal_decode.kernels.base import Kernels
-from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.reference import ReferenceKernels
@@ -118,21 +116,6 @@ def _examine_set(kernels: Kernels, types: tuple[str, ...]) -> SetReport:
     return report
 
 
-def _link(kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor]) -> chains.Link:
-    """The operation on these matrices, as a function of an input that the same operation may have given."""
-    matrix, norm = kernels.load(*tensors), layers.Norm(mx.array(np.ones(x.size, np.float32)), CONFIG.norm_epsilon)
-    if name == "project_add":
-        return lambda last: kernels.project_add(x, matrix, last[:, :_WIDTH])
-    if name == "project":
-        return lambda last: kernels.project(last[:, : x.size], matrix, norm)
-    if name == "swiglu":
-        return lambda last: kernels.glu(last[:, : x.size], layers.Ffn(norm, matrix, matrix))
-    mixer = layers.Attention(plan_of(CONFIG).layers[0].mixer.spec, norm, matrix, None)
-    state, at = kernels.state(mixer.spec), Batch(mx.array([0], mx.uint32), mx.array([0]), (1,), (0,))
-    state.reserve(1)
-    return lambda last: kernels.mix(last.astype(mx.float32), mixer, [state], at)
-
-
 def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int], ...]) -> Speed:
     def make(index: int, rows: int, width: int) -> Tensor:
         pattern = random_tensor(str(index), kind, (min(rows, _PATTERN_ROWS), width))
@@ -140,11 +123,12 @@ def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int]
 
     tensors = [make(index, *shape) for index, shape in enumerate(shapes)]
     x = mx.array(np.random.default_rng(0).standard_normal((1, shapes[0][1]), np.float32))
+    spec = plan_of(CONFIG).layers[0].mixer.spec
     reference, size = ReferenceKernels(), sum(tensor.data.size for tensor in tensors)
     with mx.stream(reference.stream):
-        expected = np.array(_link(reference, name, x, tensors)(x))
-    copies = ([replace(t, data=t.data.copy()) for t in tensors] for _ in range(-(-_STREAM_BYTES // size)))
-    links = [_link(kernels, name, x, copy) for copy in copies]
+        expected = np.array(chains.link(reference, name, x, tensors, spec)(x))
+    copies = [tensors] * -(-_STREAM_BYTES // size)  # Each load makes its own.
+    links = [chains.link(kernels, name, x, copy, spec) for copy in copies]
     title = f"{name} {kind} {sum(rows for rows, _ in shapes)} x {x.size}"
     check = measure(title, np.array(links[0](x).astype(mx.float32)), expected, kernels.tolerance)
     return Speed(check, size * len(links) / chains.chain_s(links, x) / 1e9 if check.passed else None)

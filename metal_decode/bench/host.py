@@ -14,7 +14,8 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode import machine
-from metal_decode.bench import chains, macos
+from metal_decode.bench import macos
+from metal_decode.engine import chains
 from metal_decode.errors import SetupError, first_line
 from metal_decode.kernels import apple
 from metal_decode.kernels.cpu import CpuKernels

@@ -42,7 +42,7 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     host.reset_peak_memory()
     loaded = engine.load(checkpoint, workload.kernels, workload.threads, workload.most_positions)
     with progress.task("Checking the kernels against reference", 1):
-        checks = loaded.checked()
+        checks = loaded.checked(workload.widths)
     mx.clear_cache()
     time.sleep(_BLAS_SPIN_S)
     arms = [arm for depth in workload.depths for arm in _AtDepth(loaded, workload, depth).arms()]
@@ -65,67 +65,75 @@ class _AtDepth:
         if self._depth:
             with progress.task(f"Filling the cache to depth {self._depth}", 1):
                 loops.prefill(self._model, self._sequence, self._tokens.take(self._depth))
-        arms = [self._arm(mode) for mode in workload.modes]
+        arms = [arm for mode in workload.modes for arm in self._arms(mode)]
         if workload.n_prompt:
             with progress.task(f"Timing prefill, depth {self._depth}", 1):
                 samples = [self._prefill_ns() for _ in range(1 + workload.repetitions)][1:]  # After a warm-up.
             arms[0] = replace(arms[0], n_prompt=workload.n_prompt, prefill_samples_ns=samples)
         on_gpu = self._kernels.device == "gpu"
-        serial = self._serial_pass() if on_gpu else []
+        serial = {width: self._serial_pass(width) for width in {arm.width for arm in arms} if on_gpu}
         peak_memory_bytes = host.peak_memory_bytes(self._kernels.device)
         for arm in arms:
-            split, source = (serial, SERIAL_PASS) if on_gpu else _split_on_cpu(arm.steps)
+            split, source = (serial[arm.width], SERIAL_PASS) if on_gpu else _split_on_cpu(arm.steps)
             yield replace(arm, split_steps=split, device_time_source=source, peak_memory_bytes=peak_memory_bytes)
 
-    def _arm(self, mode: Mode) -> Arm:
-        workload, kernels = self._workload, self._kernels
-        run = self._sync if mode == "sync" else self._pipelined
-        repetitions = []
+    def _arms(self, mode: Mode) -> list[Arm]:
+        """The widths take turns, so that drift affects them alike."""
+        workload = self._workload
+        run, widths = (self._sync, workload.widths) if mode == "sync" else (self._pipelined, (1,))
+        repetitions: dict[int, list[list[Step]]] = {width: [] for width in widths}
         with progress.task(f"Timing {mode}, depth {self._depth}", workload.repetitions) as advance:
             counter_before_ns = self._gpu_counter_ns()
-            run(min(_WARM_UP_STEPS, workload.n_gen))
-            for _ in range(workload.repetitions):
-                repetitions.append(run(workload.n_gen))
+            warm_up = [step for width in widths for step in run(self._warm_up_tokens(width), width)]
+            for number in range(workload.repetitions):
+                for width in widths[:: -1 if number % 2 else 1]:
+                    repetitions[width].append(run(workload.tokens(width), width))
                 advance(1)
-        counter_after_ns = self._gpu_counter_ns()
+        counted_ns = (self._gpu_counter_ns() or 0) - (counter_before_ns or 0)
         # The counter is read outside the warm-up, so that the GPU does not idle just before the timed steps.
-        untimed = PIPELINE_DEPTH * (mode == "pipelined")
-        steps_run = min(_WARM_UP_STEPS, workload.n_gen) + untimed + workload.repetitions * (workload.n_gen + untimed)
-        counted_ns = (counter_after_ns or 0) - (counter_before_ns or 0)
-        readable = counter_before_ns is not None and counted_ns > 0
+        untimed = len(warm_up) + (1 + workload.repetitions) * PIPELINE_DEPTH * (mode == "pipelined")
+        steps_run = untimed + sum(map(len, repetitions[widths[0]]))
+        readable = counter_before_ns is not None and counted_ns > 0 and len(widths) == 1
+        counter_ms = counted_ns / steps_run / 1e6 if readable else None
+        return [replace(self._arm(mode, width, repetitions[width]), gpu_counter_ms=counter_ms) for width in widths]
+
+    def _arm(self, mode: Mode, width: int, repetitions: Sequence[Sequence[Step]]) -> Arm:
+        kernels, tokens = self._kernels, self._workload.tokens(width)
+        middle = self._depth + (tokens + 1) // 2
         return Arm(
             engine=OURS,
             mode=mode,
             device=kernels.device,
             kernels=kernels.name,
             threads=kernels.threads,
-            n_gen=workload.n_gen,
+            n_gen=tokens,
             depth=self._depth,
             samples_ns=[sum(step.total_ns for step in steps) for steps in repetitions],
+            width=width,
             label=OURS,
             detail=self._engine.detail,
             cache_type=cache_type(kernels.cache_dtype),
             steps=[step for steps in repetitions for step in steps],
-            gpu_counter_ms=counted_ns / steps_run / 1e6 if readable else None,
             streamed_bytes_per_token=self._engine.streamed_bytes_per_token,
-            kv_bytes_per_token=cache_bytes(
-                self._engine.checkpoint.plan, self._depth + (workload.n_gen + 1) // 2, kernels.cache_dtype.size
-            ),
+            kv_bytes_per_token=cache_bytes(self._engine.checkpoint.plan, middle, kernels.cache_dtype.size),
         )
+
+    def _warm_up_tokens(self, width: int) -> int:
+        return min(_WARM_UP_STEPS * width, self._workload.tokens(width))
 
     def _gpu_counter_ns(self) -> int | None:
         return macos.gpu_time_ns() if self._kernels.device == "gpu" else None
 
-    def _sync(self, count: int) -> list[Step]:
+    def _sync(self, count: int, width: int) -> list[Step]:
         self._sequence.rewind(self._depth)
-        return self._timed(self._tokens.take(count))
+        return self._timed(self._tokens.take(count), width)
 
-    def _timed(self, tokens: Sequence[int]) -> list[Step]:
+    def _timed(self, tokens: Sequence[int], width: int) -> list[Step]:
         timer = StepTimer(self._kernels)
-        deque(loops.sync_steps(self._model, self._sequence, tokens, timer), maxlen=0)
+        deque(loops.sync_steps(self._model, self._sequence, tokens, timer, width), maxlen=0)
         return timer.steps
 
-    def _pipelined(self, count: int) -> list[Step]:
+    def _pipelined(self, count: int, width: int) -> list[Step]:
         """From one token's arrival to the arrival of the token `count` later, with a step always queued."""
         self._sequence.rewind(self._depth)
         logits = loops.prefill(self._model, self._sequence, self._tokens.take(1))
@@ -141,15 +149,16 @@ class _AtDepth:
         loops.prefill(self._model, self._sequence, tokens)
         return time.perf_counter_ns() - start_ns
 
-    def _serial_pass(self) -> list[SplitStep]:
+    def _serial_pass(self, width: int) -> list[SplitStep]:
         """At MLX's usual caps, submitting blocks on the GPU. With one command buffer it is pure host work."""
         steps = []
         with progress.task("Timing the serial pass", 1), apple.one_command_buffer():
-            self._sync(min(_WARM_UP_STEPS, self._workload.n_gen))
+            self._sync(self._warm_up_tokens(width), width)
             self._sequence.rewind(self._depth)
-            for token in self._tokens.take(self._workload.n_gen):
+            tokens = self._tokens.take(self._workload.tokens(width))
+            for start in range(0, len(tokens), width):
                 mx.synchronize()  # Until the last buffer lets go of the cache, an update would copy it.
-                steps += self._timed([token])
+                steps += self._timed(tokens[start : start + width], width)
         return [SplitStep(step.build_ns + step.submit_ns, step.wait_ns) for step in steps]
 
 

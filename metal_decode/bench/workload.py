@@ -20,6 +20,7 @@ class Workload:
     repetitions: int = 5
     n_prompt: int = 0
     depths: tuple[int, ...] = (0,)
+    widths: tuple[int, ...] = (1,)
     modes: tuple[Mode, ...] = MODES
     threads: int | None = None
     kernels: str = "auto"
@@ -27,14 +28,22 @@ class Workload:
 
     def __post_init__(self) -> None:
         limits = [("-n", self.n_gen, 1), ("-r", self.repetitions, 1), ("-p", self.n_prompt, 0)]
-        for option, value, least in [*limits, *(("-d", depth, 0) for depth in self.depths)]:
+        limits += [*(("-d", depth, 0) for depth in self.depths), *(("--width", width, 1) for width in self.widths)]
+        for option, value, least in limits:
             if value < least:
                 raise InputError(f"{option} is {value}; it must be at least {least}")
         if not self.depths or not self.modes or not set(self.modes) <= set(MODES):
             raise InputError(f"give at least one depth, and at least one of the modes {' and '.join(MODES)}")
+        if not self.widths or (max(self.widths) > 1 and "sync" not in self.modes):
+            raise InputError("only the sync mode has passes of several tokens; give --width a list, and add that mode")
+
+    def tokens(self, width: int) -> int:
+        """In a repetition: whole passes."""
+        return self.n_gen + -self.n_gen % width
 
     def positions(self, depth: int) -> int:
-        return depth + max(self.n_prompt, self.n_gen + PIPELINE_DEPTH * ("pipelined" in self.modes))
+        pipelined = (self.n_gen + PIPELINE_DEPTH) * ("pipelined" in self.modes)
+        return depth + max(self.n_prompt, pipelined, *map(self.tokens, self.widths))
 
     @property
     def most_positions(self) -> int:
@@ -60,6 +69,7 @@ class Workload:
             "-d",
             ",".join(map(str, self.depths)),
         ]
+        words += ["--width", ",".join(map(str, self.widths))] * (self.widths != (1,))
         words += ["-t", self.threads] * (self.threads is not None) + ["--kernels", self.kernels]
         return [*map(str, words), *(word for mode in self.modes for word in ("--mode", mode))]
 

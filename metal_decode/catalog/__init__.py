@@ -1,22 +1,30 @@
-"""What a MODEL argument means: a path, a built-in name, or owner/repo:QUANT on Hugging Face.
+"""What a MODEL argument means: a path, a built-in name, or owner/repo, with or without :QUANT, on Hugging Face.
 
 The modules that download and convert are slow to import, so each is imported where it is needed.
 """
 
+import hashlib
 import logging
 import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from metal_decode import files, formats
 from metal_decode.catalog import cache, openchat
+from metal_decode.catalog.source import Source, is_source
 from metal_decode.errors import ModelError
 from metal_decode.formats.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
-_HUB_NAME = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
-_NAMES = "smollm2 (145 MB), openchat (a 4.1 GB download) or openchat-shape (4.1 GB of random weights, made here)"
+_HUB_NAME = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_FILE_SUFFIXES = (".gguf", ".bin", ".safetensors")  # With one of these, owner/repo is a mistyped path.
+_SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors")
+REPOSITORIES = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+_NAMES = "smollm2 (145 MB), smollm2-1.7b, openchat (a 4.1 GB download) or openchat-shape (random weights, made here)"
 
 Spec = str | os.PathLike[str] | None
 
@@ -40,16 +48,32 @@ def _openchat_shape() -> Path:
     return cache.made("openchat-shape.gguf", openchat.FILE_BYTES, openchat.write_shape)
 
 
-def _smollm2() -> Path:
+def _converted(place: Path | str, name: str | None = None) -> Path:
+    """A safetensors model in Q8_0. That of a folder is made again when any of its files changes."""
+    source = Source(place)
+
     def write(path: Path) -> None:
-        from metal_decode.catalog import smollm2
+        from metal_decode.catalog import convert
 
-        smollm2.write(path)
+        _log.info("Converting %s to Q8_0, once", place)
+        convert.write(source, path)
 
-    return cache.made("smollm2-Q8_0.gguf", 145_000_000, write)
+    if name:
+        return cache.made(f"{name}-Q8_0.gguf", 0, write)
+    folder = isinstance(place, Path) and place.resolve()
+    parts = sorted(path for path in folder.iterdir() if path.suffix in _SOURCE_SUFFIXES) if folder else []
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in parts if path.exists()]
+    where, version = (hashlib.sha256(ascii(part).encode()).hexdigest()[:6] for part in (str(folder or place), stamps))
+    stem = f"{re.sub(r'[^A-Za-z0-9._-]', '_', source.title)[:80]}-{where}"
+    made = cache.made(f"{stem}{version}-Q8_0.gguf", 0, write)
+    for outdated in set(made.parent.glob(f"{stem}??????-Q8_0.gguf")) - {made}:
+        with suppress(OSError):
+            outdated.unlink()
+    return made
 
 
-BUILT_IN = {"openchat": _openchat, "openchat-shape": _openchat_shape, "smollm2": _smollm2}
+BUILT_IN: dict[str, Callable[[], Path]] = {"openchat": _openchat, "openchat-shape": _openchat_shape}
+BUILT_IN |= {name: partial(_converted, repository, name) for name, repository in REPOSITORIES.items()}
 
 
 def _spelled(spec: Spec) -> str | None:
@@ -67,12 +91,15 @@ def resolve(spec: Spec) -> Path:
         return BUILT_IN[name]()
     path = files.expanded(name)
     if name and _exists(path):
-        return path
-    if match := _HUB_NAME.fullmatch(name):
+        return _converted(path) if path.is_dir() and is_source(path) else path
+    match = _HUB_NAME.fullmatch(name)
+    if match and not match[2] and not path.parent.exists() and path.suffix not in _FILE_SUFFIXES:
+        return _converted(match[1])
+    if match and match[2]:
         from metal_decode.catalog import hub
 
         return hub.fetch(match[1], match[2])
-    raise ModelError(f"there is no file {name!r}; give a path, owner/repo:QUANT, or {_NAMES}")
+    raise ModelError(f"there is no file {name!r}; give a path, owner/repo:QUANT, a safetensors owner/repo, or {_NAMES}")
 
 
 def _exists(path: Path) -> bool:
@@ -90,7 +117,12 @@ def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
     checkpoint, name = formats.read_checkpoint(resolve(spec), tokenizer), _spelled(spec) or "openchat"
     if name in BUILT_IN and not isinstance(spec, os.PathLike):
         return replace(checkpoint, name=name if spec else checkpoint.name, known_as=name)
-    return replace(checkpoint, known_as=name) if _HUB_NAME.fullmatch(name) and not _exists(Path(name)) else checkpoint
+    path = files.expanded(name)
+    if path.is_dir():
+        return replace(checkpoint, name=f"{Source(path).title}-Q8_0", known_as=Source(path).title)
+    if _exists(path):
+        return checkpoint
+    return replace(checkpoint, name=checkpoint.name if ":" in name else f"{path.name}-Q8_0", known_as=name)
 
 
 def open_checkpoint(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:

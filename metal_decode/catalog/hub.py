@@ -91,6 +91,17 @@ def download(repository: str, name: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(repository, name))
 
 
+def download_if_there(repository: str, name: str) -> Path | None:
+    known = huggingface_hub.try_to_load_from_cache(repository, name)
+    if known is not None:  # The cache also remembers which files there are not.
+        return Path(known) if isinstance(known, str) else None
+    with _explained(repository, f"{name} of {repository}"):
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, name))
+        except errors.RemoteEntryNotFoundError:
+            return None
+
+
 def _cached(repository: str, name: str) -> Path | None:
     path = huggingface_hub.try_to_load_from_cache(repository, name)
     return Path(path) if isinstance(path, str) else None

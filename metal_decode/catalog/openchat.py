@@ -8,6 +8,7 @@ from metal_decode.catalog import writing
 from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.config import Config
 from metal_decode.formats.gguf import SYNTHETIC_KEY
+from metal_decode.formats.plan import shapes
 from metal_decode.formats.synthetic import random_tensor
 
 REPOSITORY, QUANT = "TheBloke/openchat-3.5-1210-GGUF", "Q4_K_S"
@@ -60,7 +61,7 @@ def write_shape(path: Path) -> None:
     writer = writing.start(path, "openchat-shape (random weights)", CONFIG, gguf.LlamaFileType.MOSTLY_Q4_K_S)
     writer.add_bool(SYNTHETIC_KEY, True)
     _add_placeholder_vocabulary(writer)
-    writing.finish(writer, plan_of(CONFIG), matrix_type, random_tensor, "Making openchat-shape")
+    writing.finish(writer, shapes(plan_of(CONFIG)), matrix_type, random_tensor, "Making openchat-shape")
 
 
 def _add_placeholder_vocabulary(writer: gguf.GGUFWriter) -> None:

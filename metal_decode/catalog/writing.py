@@ -1,6 +1,6 @@
-"""Writing a `llama` GGUF as a stream, one tensor in memory at a time."""
+"""Writing a GGUF as a stream, one tensor in memory at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import gguf
@@ -9,7 +9,6 @@ import numpy as np
 from metal_decode import progress
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
-from metal_decode.formats.plan import Plan, shapes
 
 
 def start(path: Path, name: str, config: Config, file_type: gguf.LlamaFileType) -> gguf.GGUFWriter:
@@ -20,6 +19,9 @@ def start(path: Path, name: str, config: Config, file_type: gguf.LlamaFileType) 
     writer.add_block_count(config.layers)
     writer.add_feed_forward_length(config.ffn_width)
     writer.add_rope_dimension_count(config.head_size)
+    if config.head_size * config.heads != config.width:
+        writer.add_key_length(config.head_size)
+        writer.add_value_length(config.head_size)
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(config.kv_heads)
     writer.add_layer_norm_rms_eps(config.norm_epsilon)
@@ -31,13 +33,13 @@ def start(path: Path, name: str, config: Config, file_type: gguf.LlamaFileType) 
 
 def finish(
     writer: gguf.GGUFWriter,
-    plan: Plan,
+    shapes: Mapping[str, tuple[int, ...]],
     type_of: Callable[[str], str],
     make: Callable[[str, str, tuple[int, ...]], Tensor],
     task: str,
 ) -> None:
     """`type_of` gives a matrix's type, and `make` a tensor from its name, type and shape."""
-    entries = [(name, type_of(name) if len(shape) == 2 else "F32", shape) for name, shape in shapes(plan).items()]
+    entries = [(name, type_of(name) if len(shape) == 2 else "F32", shape) for name, shape in shapes.items()]
     total = 0
     for name, kind, shape in entries:
         stored = gguf.GGMLQuantizationType[kind]

@@ -48,7 +48,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Decode GGUF models on Apple MLX, and compare the speed with llama.cpp.
 
-    MODEL is a file, owner/repo:QUANT on Hugging Face, or one of smollm2, openchat and openchat-shape.
+    MODEL is a file, owner/repo:QUANT on Hugging Face, a safetensors folder or owner/repo, or one of smollm2,
+    smollm2-1.7b, openchat and openchat-shape.
     """
     # Being told to end cleans up as Ctrl-C does. A signal that nohup ignores stays ignored.
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from metal_decode.results.record import Record
 
 
-def _depths(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
+def _numbers(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
     try:
         return tuple(dict.fromkeys(int(word) for word in re.split(r"[,\s]+", ",".join(values).strip(", "))))
     except ValueError:
@@ -36,8 +36,16 @@ _workload = options.together(
         "depths",
         default=["0"],
         multiple=True,
-        callback=_depths,
+        callback=_numbers,
         help="Tokens already in the cache, as in 0,512. Repeatable.",
+    ),
+    click.option(
+        "--width",
+        "widths",
+        default=["1"],
+        multiple=True,
+        callback=_numbers,
+        help="Tokens in each pass of the sync mode, as in 1,2,4,8. Repeatable.",
     ),
     click.option("--mode", "modes", type=click.Choice(["sync", "pipelined"]), multiple=True, help="Repeatable."),
     options.engine,
@@ -114,7 +122,7 @@ def compare(model: str | None, modes: Any, output: Path | None, force: bool, as_
         options.warn_if_given(list(chosen), "without --peer llama-bench")
     peer_options = PeerOptions(timeout_s=asked.pop("timeout"), **chosen)
     tokenizer = asked.pop("tokenizer")
-    needed = {*modes, *(PEERS[peer].mode for peer in peers)}
+    needed = {*modes, *(PEERS[peer].mode for peer in peers), *["sync"] * (asked["widths"] != (1,))}
     workload = Workload(modes=tuple(mode for mode in MODES if mode in needed), **asked)
     options.require_free(output, force)
     checkpoint = catalog.open_checkpoint(model, tokenizer)

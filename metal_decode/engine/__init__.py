@@ -2,11 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from metal_decode.engine import selfcheck
-from metal_decode.engine.check import check_operations
+from metal_decode.engine.check import PASSES, check_operations
 from metal_decode.engine.choice import choose
 from metal_decode.engine.memory import require_memory
 from metal_decode.errors import CheckError
@@ -50,9 +50,11 @@ class Engine:
         growth = self.kernels.loaded_bytes(*matrices) - sum(tensor.data.size for tensor in matrices)
         return self.checkpoint.weight_bytes_per_token + growth
 
-    def checked(self) -> list[Check]:
+    def checked(self, widths: Sequence[int] = ()) -> list[Check]:
         """Hold the loaded weights and the step to `reference`, or raise."""
-        checks = check_operations(self.checkpoint, self.kernels, self.model.weights)
+        checks = check_operations(
+            self.checkpoint, self.kernels, self.model.weights, tuple(dict.fromkeys([*PASSES, *widths]))
+        )
         checks.append(selfcheck.check_steps(self.kernels))
         try:
             selfcheck.require_passed(self.kernels.name, checks)
@@ -68,7 +70,7 @@ def load(checkpoint: Checkpoint, kernels: str = "auto", threads: int | None = No
     choice = choose(kernels, checkpoint, threads, positions)
     chosen = choice.kernels
     require_memory(checkpoint, chosen, positions)
-    notices = (*([choice.fallback] if choice.fallback else []), *_notices(checkpoint, chosen, threads))
+    notices = (*choice.notices, *_notices(checkpoint, chosen, threads))
     return Engine(checkpoint, Model.load(checkpoint, chosen), notices)
 
 

@@ -38,11 +38,6 @@ def check_operations(
         return list(_Checker(checkpoint, kernels, passes).run(weights))
 
 
-def _span(rows: slice) -> Batch:
-    positions = mx.array(np.arange(rows.start, rows.stop, dtype=np.int32))
-    return Batch(positions.astype(mx.uint32), positions, (positions.size,), (rows.start,))
-
-
 class _Checker:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, passes: tuple[int, ...]) -> None:
         self._checkpoint = checkpoint
@@ -109,7 +104,7 @@ class _Checker:
             with mx.stream(ops.stream):
                 state = ops.state(own.spec)
                 state.reserve(self._count)
-            return lambda rows: ops.mix(x[rows], own, [state], _span(rows))
+            return lambda rows: ops.mix(x[rows], own, [state], Batch.of_positions(rows.start, rows.stop - rows.start))
 
         expected = self._exactly(
             lambda ops: mixing(ops, replace(gentle, qkv=ops.load(*tensors)))(slice(0, self._count))

@@ -19,7 +19,7 @@ MAX_THREADS = 1024
 @dataclass(frozen=True)
 class Choice:
     kernels: Kernels
-    fallback: Notice | None = None  # Why `auto` did not take our own kernels.
+    notices: tuple[Notice, ...] = ()  # Why our own kernels, or some of them, do not run.
 
 
 def choose(name: str, checkpoint: Checkpoint, threads: int | None, positions: int = 0) -> Choice:
@@ -37,7 +37,7 @@ def choose(name: str, checkpoint: Checkpoint, threads: int | None, positions: in
     try:
         cpu.native()
     except SetupError as error:
-        return Choice(MlxKernels(), Notice("slow_path", f"This run is on the slow path, mlx on the CPU: {error}."))
+        return Choice(MlxKernels(), (Notice("slow_path", f"This run is on the slow path, mlx on the CPU: {error}."),))
     return Choice(cpu.CpuKernels.create(threads))
 
 
@@ -48,7 +48,7 @@ def _forced_metal(checkpoint: Checkpoint, positions: int) -> Choice:
     outcome = trial.outcome(checkpoint, retry_failure=True)
     if outcome.failure:
         raise CheckError(f"cannot use --kernels metal: {outcome.failure}; use --kernels mlx")
-    return Choice(MetalKernels(outcome.shape))
+    return _metal(outcome)
 
 
 def _best_on_gpu(checkpoint: Checkpoint, positions: int) -> Choice:
@@ -61,10 +61,19 @@ def _best_on_gpu(checkpoint: Checkpoint, positions: int) -> Choice:
     outcome = trial.outcome(checkpoint, retry_failure=False)
     if outcome.failure:
         return _fallback(f"{outcome.failure}. --kernels metal tries again; please report this with `doctor --json`")
-    if mlx_fits and outcome.mlx_ms < outcome.metal_ms:
-        return _fallback(f"they lost the race, at {outcome.metal_ms:.2f} ms a step against {outcome.mlx_ms:.2f}")
-    return Choice(MetalKernels(outcome.shape))
+    metal_ms, mlx_ms = (outcome.costs[name].pass_ms[1] for name in ("metal", "mlx"))
+    if mlx_fits and mlx_ms < metal_ms:
+        return _fallback(f"they lost the race, at {metal_ms:.2f} ms a step against {mlx_ms:.2f}")
+    return _metal(outcome)
+
+
+def _metal(outcome: trial.Outcome) -> Choice:
+    lost = (
+        Notice("kernel_fallback", f"The {name} kernel is off, so passes of several tokens are slower: {how}.")
+        for name, how in outcome.lost.items()
+    )
+    return Choice(MetalKernels(outcome.tuning), tuple(lost))
 
 
 def _fallback(reason: str) -> Choice:
-    return Choice(MlxKernels(), Notice("kernel_fallback", f"Using the mlx kernels and not metal: {reason}."))
+    return Choice(MlxKernels(), (Notice("kernel_fallback", f"Using the mlx kernels and not metal: {reason}."),))

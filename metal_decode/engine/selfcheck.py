@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from metal_decode.engine.check import check_operations, measure
+from metal_decode.engine.check import PASSES, check_operations, measure
 from metal_decode.errors import CheckError
 from metal_decode.findings import Check
 from metal_decode.formats.config import Config
@@ -29,7 +29,7 @@ SMALL = Config(
     norm_epsilon=1e-5,
     rope_base=10000.0,
 )
-_PROMPT_TOKENS, _STEPS, _CACHE_GROWTH = 10, 4, 12  # The cache grows in the middle of the steps.
+_PROMPT_TOKENS, _WIDE_TOKENS, _STEPS, _CACHE_GROWTH = 10, 3, 4, 15  # The cache grows in the middle of the steps.
 
 
 def mixed_type(name: str) -> str:
@@ -37,21 +37,22 @@ def mixed_type(name: str) -> str:
     return "Q6_K" if name == "output.weight" else "Q5_K" if "attn_v" in name or "ffn_down" in name else "Q4_K"
 
 
-def check_type(kernels: Kernels, kind: str) -> list[Check]:
+def check_type(kernels: Kernels, kind: str, passes: tuple[int, ...] = PASSES) -> list[Check]:
     checkpoint = random_checkpoint(SMALL, lambda name: kind)
-    return check_operations(checkpoint, kernels, load_weights(checkpoint, kernels))
+    return check_operations(checkpoint, kernels, load_weights(checkpoint, kernels), passes)
 
 
 def check_steps(kernels: Kernels) -> Check:
     """Whole steps, in the form that decoding runs them, across a growth of the cache."""
     checkpoint = random_checkpoint(SMALL, mixed_type)
     model, exact = Model.load(checkpoint, kernels), Model.load(checkpoint, ReferenceKernels())
-    tokens = np.random.default_rng(0).integers(0, SMALL.vocab_size, _PROMPT_TOKENS + _STEPS).tolist()
+    tokens = np.random.default_rng(0).integers(0, SMALL.vocab_size, _PROMPT_TOKENS + _WIDE_TOKENS + _STEPS).tolist()
     expected, sequence = steps.prefill_logits(exact, exact.sequence(), tokens), model.sequence(_CACHE_GROWTH)
     try:
         with apple.exact_float32():
             prompt = steps.prefill_logits(model, sequence, tokens[:_PROMPT_TOKENS])
-            got = np.concatenate([prompt, *steps.sync_steps(model, sequence, tokens[_PROMPT_TOKENS:])])
+            wide = steps.prefill_logits(model, sequence, tokens[_PROMPT_TOKENS:-_STEPS])
+            got = np.concatenate([prompt, wide, *steps.sync_steps(model, sequence, tokens[-_STEPS:])])
     except CheckError:
         got = np.full_like(expected, np.nan)
     return measure("whole steps of a small model", got, expected, kernels.tolerance)

@@ -1,79 +1,87 @@
-"""First contact with a GPU: check the `metal` kernels on it, race them against `mlx`, remember the result."""
+"""First contact with a GPU: check the `metal` kernels on it, race them, and remember the result."""
 
 import hashlib
 import logging
 import platform
 import re
-import statistics
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from itertools import cycle, islice
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
 import msgspec
 
-from metal_decode import files
+from metal_decode import files, progress
 from metal_decode.catalog import cache as disk
-from metal_decode.engine import selfcheck
+from metal_decode.engine import race, selfcheck
 from metal_decode.engine.check import check_operations
 from metal_decode.errors import CheckError, Error, SetupError, first_line
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import apple
 from metal_decode.kernels.metal import MetalKernels, launch
+from metal_decode.kernels.metal.tuning import OPTIONAL, Tuning
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
 
 _log = logging.getLogger(__name__)
 
-# Enough layers to overflow any Apple chip's last-level cache at 7B, and few enough to load twice.
-_RACE_LAYERS = 4
-_RACE_ROUNDS, _RACE_STEPS = 3, 6
+_ROUNDS = 3
+# Token counts that take each form of an optional kernel, full and ragged.
+_WIDE_PASSES, _TILE_PASSES = (2, 5, 7), (13, 37)
 # MLX's and Metal's words for a GPU that is full or busy.
 _PASSING = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory|InnocentVictim|Interactivity")
 
 
 @dataclass(frozen=True)
+class Costs:
+    """Of one set's compiled passes."""
+
+    pass_ms: dict[int, float] = field(default_factory=dict)  # By width.
+    same_bits: list[int] = field(default_factory=list)  # The widths that gave the logits of single steps.
+
+
+@dataclass(frozen=True)
 class Outcome:
     failure: str | None = None
-    shape: launch.Shape = launch.SHAPES[0]
-    metal_ms: float = 0.0
-    mlx_ms: float = 0.0
+    tuning: Tuning = field(default_factory=lambda: Tuning(off=frozenset(OPTIONAL)))
+    lost: dict[str, str] = field(default_factory=dict)  # The optional kernels that failed, and how.
+    costs: dict[str, Costs] = field(default_factory=dict)  # Of `metal` and `mlx`.
 
 
-def note_path(checkpoint: Checkpoint, of_file: bool = False) -> Path:
+def note_path(checkpoint: Checkpoint, part: str = "") -> Path:
     """Where an outcome is kept: it holds for one chip, system, MLX version, kernel source and model shape.
 
-    A failure on the model's own tensors may be the file's fault, so it is kept for that copy of that file alone.
+    A failure that is less than the whole set's is kept apart: that of an optional kernel, by its name, and one on
+    the model's own tensors, which may be the fault of that copy of the "file".
     """
     layout = [(tensor.name, tensor.type, tensor.shape) for tensor in checkpoint.tensors.values()]
     versions = platform.mac_ver()[0], mx.__version__  # type: ignore[attr-defined]
-    stamps = [file.stamp for file in checkpoint.files] if of_file else None
-    key = repr((apple.chip(), versions, launch.source_digest(), checkpoint.config, layout, stamps))
+    which = [file.stamp for file in checkpoint.files] if part == "file" else part
+    key = repr((apple.chip(), versions, launch.source_digest(), checkpoint.config, layout, which))
     return disk.directory() / f"trial-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
 def outcome(checkpoint: Checkpoint, retry_failure: bool) -> Outcome:
     try:
-        of_shape, of_file = note_path(checkpoint), note_path(checkpoint, of_file=True)
-        if known := _remembered([of_shape, of_file], retry_failure):
+        notes = {part: note_path(checkpoint, part) for part in ("", "file", *OPTIONAL)}
+        if known := _remembered([notes[""], notes["file"]], retry_failure):
             return known
-        held = disk.lock(of_shape)
+        held = disk.lock(notes[""])
     except SetupError as error:
         _log.warning("The metal kernels' trial cannot be remembered, so every run repeats it: %s.", error)
-        return _trial(checkpoint, None, None)
+        return _trial(checkpoint, {}, retry_failure)
     with held:
-        return _remembered([of_shape, of_file], retry_failure) or _trial(checkpoint, of_shape, of_file)
+        return _remembered([notes[""], notes["file"]], retry_failure) or _trial(checkpoint, notes, retry_failure)
 
 
 def _remembered(paths: list[Path], retry_failure: bool) -> Outcome | None:
     for note in map(disk.read_note, paths):
         with suppress(msgspec.ValidationError):
-            known = msgspec.convert(note, Outcome)
-            if "failure" in note and known.shape in launch.SHAPES and not (known.failure and retry_failure):
+            known = msgspec.convert(note, Outcome, str_keys=True)
+            raced = all(1 in known.costs.get(name, Costs()).pass_ms for name in ("metal", "mlx"))
+            if (not retry_failure) if known.failure else raced and known.tuning.is_usable():
                 return known
     return None
 
@@ -88,15 +96,20 @@ def _remember(path: Path | None, result: Outcome | None) -> None:
         _log.warning("The metal kernels' trial cannot be remembered: %s.", error)
 
 
-def _trial(checkpoint: Checkpoint, of_shape: Path | None, of_file: Path | None) -> Outcome:
-    _log.info("Checking the metal kernels on this GPU and racing them against mlx (once for each model shape)")
-    result = _attempt(partial(_checked, Outcome()), of_shape)
+def _trial(checkpoint: Checkpoint, notes: dict[str, Path], retry_failure: bool) -> Outcome:
+    _log.info("Checking and tuning the metal kernels on this GPU. It takes about a minute, once for each model shape.")
+    result, sample = _attempt(_check_types, notes.get("")), race.sample(checkpoint)
     if not result.failure:
-        result = _attempt(partial(_on_own_tensors, checkpoint), of_file)
-    if not result.failure and result.shape != launch.SHAPES[0]:
-        result = _attempt(partial(_checked, result), of_shape)
+        result = _attempt(partial(_tune_steps, checkpoint, sample), notes.get("file"))
+    if result.failure:
+        return result
+    for name in OPTIONAL:
+        known = _remembered([notes[name]], retry_failure) if notes else None
+        tried = known or _attempt(partial(_add, name, checkpoint, sample, result), notes.get(name))
+        result = replace(result, lost=result.lost | {name: tried.failure}) if tried.failure else tried
+    result = _attempt(partial(_race_sets, sample, result), notes.get("file"))
     if not result.failure:
-        _remember(of_shape, result)
+        _remember(notes.get(""), result)
     return result
 
 
@@ -120,42 +133,52 @@ def _attempt(stage: Callable[[], Outcome], note: Path | None) -> Outcome:
         mx.clear_cache()
 
 
-def _on_own_tensors(checkpoint: Checkpoint) -> Outcome:
-    """Time steps of full depth, in which a few layers repeat, for `mlx` and each launch shape in turn."""
-    layers, count = checkpoint.plan.layers, min(len(checkpoint.plan.layers), _RACE_LAYERS)
-    some = [layers[index * len(layers) // count] for index in range(count)]
-    sample = replace(checkpoint, plan=replace(checkpoint.plan, layers=tuple(islice(cycle(some), len(layers)))))
-    upload = cache(launch.Blocks.of)
-    rivals = [MlxKernels(), *(MetalKernels(shape, upload) for shape in launch.SHAPES)]
-    models = [Model.load(sample, kernels) for kernels in rivals]
-    rounds = [[step_ms(model) for model in models] for _ in range(_RACE_ROUNDS)]
-    mlx_ms, *metal_ms = (min(times) for times in zip(*rounds, strict=True))
-    best = metal_ms.index(min(metal_ms))
-    winner = models[1 + best]
-    selfcheck.require_passed("metal", check_operations(sample, winner.kernels, winner.weights))
-    return Outcome(shape=launch.SHAPES[best], metal_ms=metal_ms[best], mlx_ms=mlx_ms)
-
-
 def _compiler_message(error: Exception) -> str:
     """MLX's first line only says that a library did not build; the cause is further down."""
     causes = [line for line in str(error).splitlines() if "error:" in line]
     return first_line(causes[0] if causes else error)
 
 
-def _checked(result: Outcome) -> Outcome:
+def _check_types() -> Outcome:
     """On small models of our own, so that a failure is the kernels'."""
-    kernels = MetalKernels(result.shape)
-    for kind in launch.TYPES:
-        selfcheck.require_passed("metal", selfcheck.check_type(kernels, kind))
+    kernels = MetalKernels(Outcome().tuning)
+    with progress.task("Checking each tensor type", len(launch.TYPES)) as advance:
+        for kind in launch.TYPES:
+            selfcheck.require_passed("metal", selfcheck.check_type(kernels, kind))
+            advance(1)
     selfcheck.require_passed("metal", [selfcheck.check_steps(kernels)])
-    return result
+    return Outcome()
 
 
-def step_ms(model: Model) -> float:
-    """The median step, which leaves out the first one's compiling. Repeated layers give meaningless logits."""
-    sequence, times_ns = model.sequence(), []
-    for _ in range(_RACE_STEPS):
-        start_ns = time.perf_counter_ns()
-        mx.eval(model((sequence, [0])))
-        times_ns.append(time.perf_counter_ns() - start_ns)
-    return statistics.median(times_ns) / 1e6
+def _check_tuning(sample: Checkpoint, tuning: Tuning, passes: tuple[int, ...]) -> None:
+    model = Model.load(sample, MetalKernels(tuning))
+    selfcheck.require_passed("metal", check_operations(sample, model.kernels, model.weights, passes))
+
+
+def _tune_steps(checkpoint: Checkpoint, sample: Checkpoint) -> Outcome:
+    tuning = race.tune_steps(checkpoint, Outcome().tuning)
+    _check_tuning(sample, tuning, (13, 2, 1))
+    return Outcome(tuning=tuning)
+
+
+def _add(name: str, checkpoint: Checkpoint, sample: Checkpoint, so_far: Outcome) -> Outcome:
+    """Turn one optional kernel on."""
+    tuning = race.tune_optional(checkpoint, replace(so_far.tuning, off=so_far.tuning.off - {name}), name)
+    _check_tuning(sample, tuning, _TILE_PASSES if name == "tile" else _WIDE_PASSES)
+    selfcheck.require_passed("metal", [selfcheck.check_steps(MetalKernels(tuning))])
+    return replace(so_far, tuning=tuning)
+
+
+def _race_sets(sample: Checkpoint, so_far: Outcome) -> Outcome:
+    models = {kernels.name: Model.load(sample, kernels) for kernels in (MetalKernels(so_far.tuning), MlxKernels())}
+    times: dict[str, dict[int, float]] = {name: {} for name in models}
+    widths = [*race.WIDTHS, *[1] * (_ROUNDS - 1)]  # The single step chooses the set, so it gets more rounds.
+    with progress.task("Timing passes of each width", len(widths)) as advance:
+        for width in widths:
+            for name, model in models.items():
+                times[name][width] = min(race.pass_ms(model, width), times[name].get(width, float("inf")))
+            advance(1)
+    costs = {
+        name: Costs(times[name], race.same_bits(model, sample.config.vocab_size)) for name, model in models.items()
+    }
+    return replace(so_far, costs=costs)

@@ -26,7 +26,7 @@ class Tensor:
     name: str
     type: str  # llama.cpp's name for it, such as "Q4_K".
     shape: tuple[int, ...]
-    data: np.ndarray = field(repr=False)  # Flat bytes. Of a file, only kernels read them here: see `read`.
+    data: np.ndarray = field(repr=False)  # Flat bytes. Those of a file are for their size: `read` gives them safely.
     mapped_at: tuple[MappedFile, int] | None = field(default=None, repr=False)
 
     @classmethod

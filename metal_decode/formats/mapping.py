@@ -96,7 +96,7 @@ def impostor(head: bytes) -> str | None:
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
         return "an HTML page, not a model; download the file itself (a /resolve/ link, not /blob/)"
     if head[4:9] == b"\0\0\0\0{":
-        return f"a safetensors file; {_CONVERT}"
+        return "a safetensors file; give its folder, which also holds config.json"
     if head[:4] in (b"lmgg", b"fmgg", b"tjgg"):
         return "in the old GGML format; download a GGUF of this model"
     if head[:4] == b"PK\x03\x04":

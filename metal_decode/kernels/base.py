@@ -48,7 +48,7 @@ class Kernels(ABC):
     compiles = False  # Whether a step costs the host less under `mx.compile`.
     holds_weights = True  # Whether all the matrices must fit in memory at once.
     holds_scores = True  # Whether attention may hold all the scores of a pass at once.
-    reads_file = False  # Whether they go on reading the model's file through its mapping.
+    same_bits = False  # Whether a token's logits are the same whatever else is in its pass, however long that is.
     prefill_tokens = 512  # The most that one pass takes.
     # The error allowed against `reference`: of one operation, relative to the size of its result;
     # and of a whole model, as the mean KL divergence of its predictions.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 
 import mlx.core as mx
@@ -27,7 +27,12 @@ class Batch:
     _rotations: dict[Rope, mx.array] = field(default_factory=dict)
     _masks: dict[int, mx.array] = field(default_factory=dict)
 
-    @property
+    @classmethod
+    def of_positions(cls, start: int, count: int) -> "Batch":
+        """One span, for an operation that reads no tokens."""
+        return cls(mx.zeros(count, mx.uint32), mx.array(list(range(start, start + count))), (count,), (start,))
+
+    @cached_property
     def count(self) -> int:
         return sum(self.spans)
 

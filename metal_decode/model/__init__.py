@@ -1,19 +1,19 @@
 """A model: weights on a kernel set, and the passes that feed tokens to sequences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 import mlx.core as mx
 
 from metal_decode.formats.checkpoint import Checkpoint
-from metal_decode.formats.mapping import MappedFile
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
 from metal_decode.model.forward import forward
 from metal_decode.model.sequence import GROWTH, Tokens, TokenSequence
 from metal_decode.model.weights import Weights, load_weights
 
-_KEPT_PASSES = 8
+COMPILED_TOKENS = 8  # Passes up to this width repeat, so tracing them pays.
+_KEPT_PASSES = 16
 
 # (tokens, positions, each sequence's storage for each layer) -> (logits, the next storage)
 Pure = Callable[[mx.array, mx.array, list[mx.array]], tuple[mx.array, list[mx.array]]]
@@ -39,16 +39,15 @@ def _compiled(kernels: Kernels, weights: Weights, spans: tuple[int, ...], capaci
 
 
 class Model:
-    def __init__(self, kernels: Kernels, weights: Weights, files: Sequence[MappedFile] = ()) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights) -> None:
         self.kernels = kernels
         self.weights = weights
-        self.files = files  # Those that the kernels read in place.
         self._stream = kernels.stream
         self._compiled = lru_cache(_KEPT_PASSES)(partial(_compiled, kernels, weights))
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, kernels: Kernels) -> "Model":
-        return cls(kernels, load_weights(checkpoint, kernels), checkpoint.files if kernels.reads_file else ())
+        return cls(kernels, load_weights(checkpoint, kernels))
 
     def sequence(self, growth: int = GROWTH) -> TokenSequence:
         with mx.stream(self._stream):
@@ -68,7 +67,8 @@ class Model:
             places += range(start, start + size)
         with mx.stream(self._stream):
             tokens, positions = parts[0] if len(parts) == 1 else mx.concatenate(parts), mx.array(places, mx.int32)
-            if self.kernels.compiles and len(places) == len(spans):
+            every_position |= len(places) == len(spans)
+            if self.kernels.compiles and every_position and len(places) <= COMPILED_TOKENS:
                 states = [state for sequence in sequences for state in sequence.states]
                 run = self._compiled(spans, tuple([sequence.capacity for sequence in sequences]))
                 logits, storage = run(tokens, positions, [state.storage for state in states])
@@ -77,7 +77,7 @@ class Model:
             else:
                 at = Batch(tokens, positions, spans, starts)
                 by_layer = list(zip(*(sequence.states for sequence in sequences), strict=True))
-                logits = forward(self.kernels, self.weights, at, by_layer, every_position or len(places) == len(spans))
+                logits = forward(self.kernels, self.weights, at, by_layer, every_position)
         for sequence, new in feeds:
             sequence.extend(new)
         return logits

@@ -28,7 +28,15 @@ def _timings(records: Sequence[Record]) -> Iterator[tuple[Hashable, Phase, Recor
     for record, phase in product(records, PHASES):
         for arm in record.arms:
             if arm.is_ours and arm.samples(phase):
-                work = phase, arm.mode, arm.depth, arm.tokens(phase), arm.device, arm.threads
+                work = (
+                    phase,
+                    arm.mode,
+                    arm.width if phase == "decode" else 1,
+                    arm.depth,
+                    arm.tokens(phase),
+                    arm.device,
+                    arm.threads,
+                )
                 yield (record.model.name, record.model.tensor_bytes, work), phase, record, arm
 
 

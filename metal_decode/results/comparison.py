@@ -58,7 +58,11 @@ def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, rea
 
 def _exposed_ms(arm: Arm) -> float:
     """The orchestration that device time does not hide. Another engine's step cannot be split, and counts none."""
-    return 0.0 if arm.ms_per_token is None or arm.device_ms is None else max(0.0, arm.ms_per_token - arm.device_ms)
+    return (
+        0.0
+        if arm.ms_per_token is None or arm.device_ms is None
+        else max(0.0, arm.ms_per_token - arm.device_ms / arm.width)
+    )
 
 
 def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
@@ -68,7 +72,7 @@ def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
         ("cache type", arm.cache_type, peer.cache_type),
     ]
     if phase == "decode":
-        workloads.append(("mode", arm.mode, peer.mode))
+        workloads += [("mode", arm.mode, peer.mode), ("width", arm.width, peer.width)]
     if arm.device == peer.device == "cpu":
         workloads.append(("CPU thread count", arm.threads, peer.threads))
     return (f"the {what} differs ({ours} against {theirs})" for what, ours, theirs in workloads if ours != theirs)

@@ -97,7 +97,9 @@ def _require_samples(arms: Sequence[Arm], source: str) -> None:
     for arm in arms:
         phases = ((arm.n_gen, arm.samples_ns), (arm.n_prompt, arm.prefill_samples_ns))
         timed = [(tokens, samples) for tokens, samples in phases if tokens or samples]
-        if not (timed or arm.printed) or not all(tokens and samples and min(samples) for tokens, samples in timed):
+        if not ((timed or arm.printed) and arm.width) or not all(
+            tokens and samples and min(samples) for tokens, samples in timed
+        ):
             raise _damaged(source, f"{arm.title} lacks positive times")
         if arm.rounds and any(len(samples) != len(arm.rounds) for _, samples in timed):
             raise _damaged(source, f"{arm.title} does not give one round for each time")

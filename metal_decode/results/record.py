@@ -72,6 +72,7 @@ class Arm:
     n_gen: int
     depth: int
     samples_ns: list[int]
+    width: int = 1  # Tokens in each pass. A step is a pass, and `n_gen` counts tokens.
     label: str = ""
     detail: str = ""
     cache_type: str = "f16"
@@ -126,7 +127,12 @@ class Arm:
 
     @property
     def title(self) -> str:
-        return f"{self.label or self.engine}, {self.mode}" + (f", depth {self.depth}" if self.depth else "")
+        return self.series + (f", depth {self.depth}" if self.depth else "")
+
+    @property
+    def series(self) -> str:
+        """The title, less the depth."""
+        return f"{self.label or self.engine}, {self.mode}" + (f", width {self.width}" if self.width != 1 else "")
 
     def samples(self, phase: Phase) -> list[int]:
         return self.samples_ns if phase == "decode" else self.prefill_samples_ns

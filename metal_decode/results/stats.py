@@ -31,7 +31,7 @@ def _ratio(numerator: float | None, denominator: float | None, scale: float = 1.
 def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
     """Fill in an arm's derived fields. Rates come from the mean time, never from a mean of rates."""
     ms_per_token = _ratio(_mean_ms(arm.samples_ns), arm.n_gen)
-    gb_per_s = _ratio(model.weight_bytes_per_token, ms_per_token, 1e-6)
+    gb_per_s = _ratio(model.weight_bytes_per_token, ms_per_token, 1e-6 / arm.width)  # A pass reads the weights once.
     first_token_ms = _mean_ms(arm.prefill_samples_ns)
     steps = [step.total_ns for step in arm.steps]
     orchestration = [step.orchestration_ns for step in arm.split_steps]

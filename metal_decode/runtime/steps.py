@@ -42,19 +42,12 @@ def finite(logits: mx.array) -> np.ndarray:
     return values
 
 
-def _checked(model: Model, logits: mx.array) -> np.ndarray:
-    mx.eval(logits)
-    for file in model.files:
-        file.require_intact()
-    return finite(logits)
-
-
 def _passes(model: Model, sequence: TokenSequence, tokens: Sequence[int], every_position: bool) -> Iterator[mx.array]:
     sequence.reserve(sequence.length + len(tokens))
     size = model.kernels.prefill_tokens
     for start in range(0, len(tokens), size):
         logits = model((sequence, tokens[start : start + size]), every_position=every_position)
-        _checked(model, logits)
+        finite(logits)
         yield logits
 
 
@@ -69,18 +62,18 @@ def prefill_logits(model: Model, sequence: TokenSequence, tokens: Sequence[int])
 
 
 def sync_steps(
-    model: Model, sequence: TokenSequence, tokens: Sequence[int], timer: StepTimer | None = None
+    model: Model, sequence: TokenSequence, tokens: Sequence[int], timer: StepTimer | None = None, width: int = 1
 ) -> Iterator[np.ndarray]:
-    """Feed given tokens one at a time. Each step's logits are ready before the next step starts."""
+    """Feed given tokens `width` at a time. All of a pass's logits are ready before the next starts."""
     timer = timer or StepTimer(model.kernels)
-    for token in tokens:
-        logits = model((sequence, [token]))
+    for start in range(0, len(tokens), width):
+        logits = model((sequence, tokens[start : start + width]), every_position=True)
         timer.built()
         mx.async_eval(logits)
         timer.submitted()
         mx.eval(logits)
         timer.finished()
-        yield _checked(model, logits)
+        yield finite(logits)
 
 
 def pipelined_steps(
@@ -105,5 +98,5 @@ def pipelined_steps(
         timer.submitted()
         value = cast(int, current.item())
         timer.finished()
-        _checked(model, its_logits)
+        finite(its_logits)
         yield value

@@ -29,14 +29,29 @@ class _PreTokenizer:
 _PRE_TOKENIZERS = {
     "default": _PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", _GPT2_WORDS, r"\p{N}+", "[0-9][0-9][0-9]")),
     **dict.fromkeys(("gpt-2", "phi-2"), _PreTokenizer((_GPT2_WORDS,))),
-    **dict.fromkeys(("starcoder", "smollm", "refact"), _PreTokenizer((r"\p{N}", _GPT2_WORDS))),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer((r"\p{N}", _GPT2_WORDS))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _PreTokenizer((_NEWER_WORDS.replace("DIGITS", r"\p{N}"),))),
     **dict.fromkeys(
-        ("llama3", "llama-v3", "llama-bpe", "falcon3"),
+        ("llama-bpe", "llama3", "llama-v3", "falcon3"),
         _PreTokenizer((_NEWER_WORDS.replace("DIGITS", r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
     ),
 }
 _BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+_HARD_TEXT = "Hello, world! HE'LL pay $1234567 (it's 3.5%)... x+=2;\r\n\n    café\t你好 😀 #tag end"
+
+
+def _splitter(pre: _PreTokenizer) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def name_of(theirs: pre_tokenizers.PreTokenizer | None, whole_words: bool) -> str | None:
+    """llama.cpp's name for a Hugging Face pre-tokenizer, told by how it splits."""
+    pieces = theirs and theirs.pre_tokenize_str(_HARD_TEXT)
+    for name, pre in _PRE_TOKENIZERS.items():
+        if pre.whole_words == whole_words and _splitter(pre).pre_tokenize_str(_HARD_TEXT) == pieces:
+            return name
+    return None
 
 
 class ByteLevel:
@@ -62,9 +77,7 @@ class ByteLevel:
         if not merges:
             raise ModelError("the model's BPE vocabulary has no merges; convert it again, or give ids with -T")
         self._tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.whole_words))
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        self._tokenizer.pre_tokenizer = _splitter(pre)
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text).ids

@@ -8,10 +8,15 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 
-from metal_decode.bench import doctor, macos
+from metal_decode import engine
+from metal_decode.bench import doctor, macos, runs
+from metal_decode.engine.choice import Choice
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
+from metal_decode.results import parsing
+from metal_decode.results.render import render
 from metal_decode.runtime import timer
+from tests.sets import FACTORIES
 from tests.support import cli, cli_json, refusal, validate
 
 
@@ -68,6 +73,8 @@ def test_nothing_is_timed_on_kernels_that_fail_their_check(tiny, monkeypatch):
     [
         (["-n", "0"], "-n is 0; it must be at least 1"),
         (["-r", "0"], "-r is 0; it must be at least 1"),
+        (["--width", "0"], "--width is 0; it must be at least 1"),
+        (["--width", "2", "--mode", "pipelined"], "only the sync mode"),
         (["-t", "0"], "thread count is 0"),
         (["-d", "60"], "needs 94 positions at depth 60, and the model's context holds 64"),
         (["-p", "65"], "needs 65 positions"),
@@ -146,3 +153,31 @@ def test_doctor_on_a_mac_reports_what_the_compiler_said_and_goes_on(gpu, monkeyp
     metal, stock = cli_json("doctor", status=1)["kernels"]
     assert "error:" in metal["error"]
     assert (stock["name"], stock["error"], stock["speeds"][0]["check"]["passed"]) == ("mlx", None, True)
+
+
+def test_passes_of_each_width_are_timed_on_every_set(tiny, kernel_set, monkeypatch):
+    """With a clock on which a pass costs 1 ms, and 1 more for each token."""
+    now, passes, forward = [0], [], Model.__call__
+
+    def counted(self, feed, **options):
+        logits = forward(self, feed, **options)
+        now[0] += 1_000_000 * (1 + len(feed[1]))
+        passes.append((feed[0].length, len(feed[1]), logits.shape[0]))
+        return logits
+
+    monkeypatch.setattr(Model, "__call__", counted)
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter_ns=lambda: now[0], thread_time_ns=lambda: 0))
+    for module in (engine, runs):
+        monkeypatch.setattr(module, "choose", lambda *given: Choice(FACTORIES[kernel_set]()))
+    record = cli_json(
+        "bench", tiny, "-n", "4", "-r", "2", "-d", "9", "--width", "1,3", "--width", "8", "--mode", "sync"
+    )
+    assert [(a["width"], a["n_gen"], a["ms_per_token"]) for a in record["arms"]] == [
+        (1, 4, 2),
+        (3, 6, 4 / 3),
+        (8, 8, 9 / 8),
+    ]
+    assert record["arms"][2]["gb_per_s"] == pytest.approx(record["model"]["weight_bytes_per_token"] / 9e6)
+    assert {(15, 3, 3), (17, 8, 8)} <= set(passes)
+    table = render(parsing.parse(json.dumps(record), "it").records, "md")
+    assert "| metal-decode, sync, width 8, depth 9 | 9.000 | 4.50 (4.50 to 4.50) |" in table

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from metal_decode import engine, machine
-from metal_decode.bench import chains, doctor, host, watch
+from metal_decode.bench import doctor, host, watch
+from metal_decode.engine import chains
 from tests.support import cli, cli_json, warning_codes
 
 V1 = "4:memory:/a/b\n1:cpu,cpuacct:/a/b\n0::/\n"
@@ -137,7 +138,7 @@ def test_the_probe_comes_before_the_weights_and_its_failure_costs_only_its_figur
 
 def test_a_gpus_peak_leaves_out_the_checks(tiny, gpu, monkeypatch):
     checked = engine.Engine.checked
-    monkeypatch.setattr(engine.Engine, "checked", lambda self: mx.eval(mx.ones(50_000_000) + 1) or checked(self))
+    monkeypatch.setattr(engine.Engine, "checked", lambda *given: mx.eval(mx.ones(50_000_000) + 1) or checked(*given))
     mx.clear_cache()
     before = mx.get_active_memory()
     (arm,) = cli_json("bench", tiny, "-n", "2", "-r", "1", "--mode", "sync")["arms"]

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from metal_decode.catalog import hub as catalog_hub
+from tests.catalog.test_convert import write_source
 from tests.models import write_gguf
 from tests.support import start
 
@@ -28,6 +29,8 @@ class Hub(BaseHTTPRequestHandler):
         elif (name := route.removeprefix("/owner/repo/resolve/main/")) in files:
             headers = {"ETag": f'"{hashlib.sha256(files[name]).hexdigest()}"', "X-Repo-Commit": "a" * 40}
             self.answer(200, files[name], headers, cut=self.server.cut)
+        elif name != route:
+            self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": "a" * 40})
         else:
             self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
 
@@ -128,3 +131,14 @@ def test_a_drafter_is_not_taken_for_the_model(tmp_path, monkeypatch, repository,
     (folder / "tiny-instruct-MTP-Q8_0.gguf").touch()
     assert catalog_hub.find(f"acme/{repository}", "Q8_0").name == "tiny-instruct-MTP-Q8_0.gguf"
     assert catalog_hub.find(f"acme/{repository}", f"{beside}-Q8_0") == folder / f"{beside}-Q8_0.gguf"
+
+
+def test_a_safetensors_repository_is_converted_once(hub, tmp_path, empty_cache):
+    hub.environment["METAL_DECODE_CACHE"] = str(empty_cache)
+    assert "owner/repo:QUANT" in inspect(hub, "owner/repo", status=1, HF_HOME=str(tmp_path / "other"))
+    write_source(tmp_path / "source", shards=2)
+    hub.files |= {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}
+    assert inspect(hub, "owner/repo")["tensor_types"] == {"Q8_0": 16, "F32": 5}
+    hub.requests.clear()
+    assert (inspect(hub, "owner/repo")["name"], hub.requests) == ("repo-Q8_0", [])
+    assert "there is no file" in inspect(hub, "models/typo.gguf", status=1)

@@ -8,6 +8,7 @@ import pytest
 
 from metal_decode import catalog, engine
 from metal_decode.bench import macos
+from metal_decode.engine import race as racing
 from metal_decode.engine import trial
 from metal_decode.engine.selfcheck import SMALL, mixed_type
 from metal_decode.formats.plan import cache_bytes
@@ -29,17 +30,13 @@ def small(tmp_path_factory):
 
 @pytest.fixture
 def race(emulated_gpu, monkeypatch):
-    """Milliseconds a step for `mlx` and for each launch shape, and who was timed."""
-    times, timed, real = {"mlx": 20.0, **dict.fromkeys(launch.SHAPES, 17.0)}, [], trial.step_ms
-
-    def step_ms(model):
-        timed.append(getattr(model.kernels, "shape", "mlx"))
-        assert real(model) > 0
-        return times[timed[-1]]
-
-    monkeypatch.setattr(trial, "_RACE_ROUNDS", 1)
-    monkeypatch.setattr(trial, "_RACE_STEPS", 1)
-    monkeypatch.setattr(trial, "step_ms", step_ms)
+    """Milliseconds a step for each set, and who was timed. Tests of the rest of the trial are in test_trial.py."""
+    times, timed = {"mlx": 20.0, "metal": 17.0}, []
+    monkeypatch.setattr(racing, "pass_ms", lambda model, width: timed.append(width) or times[model.kernels.name])
+    monkeypatch.setattr(racing, "launch_s", lambda case, kernels, count: 1.0)
+    monkeypatch.setattr(racing, "same_bits", lambda model, size: [1])
+    monkeypatch.setattr(trial, "_check_types", trial.Outcome)
+    monkeypatch.setattr(trial, "OPTIONAL", ())
     return times, timed
 
 
@@ -53,16 +50,14 @@ def another_kernel(monkeypatch, body):
     monkeypatch.setattr(launch, "source", lambda name: body if name == "project" else real(name))
 
 
-ZEROS = "for (int i = 0; i < HEIGHT; i++) out[thread_position_in_grid.y * HEIGHT + i] = 0;"
+ZEROS = "for (int i = 0; i < HEIGHT; i++) out[threadgroup_position_in_grid.x * HEIGHT + i] = 0;"
 
 
 @pytest.mark.metal
-def test_the_fastest_shape_wins_is_remembered_and_gets_a_serial_pass(small, race, monkeypatch):
-    times, timed = race
-    times[launch.SHAPES[1]] = 15.0
-    loaded = load(small)
-    assert (loaded.kernels.name, loaded.kernels.shape, loaded.notices) == ("metal", launch.SHAPES[1], ())
-    assert timed == ["mlx", *launch.SHAPES]
+def test_the_winner_is_remembered_and_gets_a_serial_pass(small, race, monkeypatch):
+    loaded, timed = load(small), race[1]
+    assert (loaded.kernels.name, loaded.notices) == ("metal", ())
+    timed.clear()
 
     caps, submit, counter = [], mx.async_eval, iter(range(0, 10**9, 12_000_000))
     monkeypatch.setattr(
@@ -71,7 +66,7 @@ def test_the_fastest_shape_wins_is_remembered_and_gets_a_serial_pass(small, race
     monkeypatch.setattr(macos, "gpu_time_ns", lambda: next(counter))
     record = cli_json("bench", small, "-n", "2", "-r", "2", "--mode", "sync")
     (arm,) = record["arms"]
-    assert len(timed) == 1 + len(launch.SHAPES)
+    assert timed == []
     assert (arm["device"], arm["kernels"], arm["threads"], record["host"]["peak_gb_per_s"]) == ("gpu", "metal", 1, 400)
     assert (len(arm["steps"]), len(arm["split_steps"])) == (4, 2)
     assert "one command buffer" in arm["device_time_source"]
@@ -108,11 +103,11 @@ def test_a_broken_kernel_means_mlx_with_the_reason(small, gpu, monkeypatch, body
 def test_a_trial_that_ends_the_process_is_not_repeated(small, gpu, monkeypatch):
     note, left = trial.note_path(catalog.open_checkpoint(small)), []
 
-    def interrupted(result):
+    def interrupted():
         left.append(note.read_bytes())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(trial, "_checked", interrupted)
+    monkeypatch.setattr(trial, "_check_types", interrupted)
     with pytest.raises(KeyboardInterrupt):
         load(small)
     assert not note.exists(), "Ctrl-C says nothing about the kernels"
@@ -159,7 +154,6 @@ def test_without_the_compiled_kernels_a_run_says_that_it_is_slow_and_why(native,
 
 @pytest.mark.metal
 def test_a_damaged_file_or_a_full_gpu_does_not_turn_metal_off_for_others(small, race, tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "_checked", lambda result: result)
     tensor = random_tensor("w", "Q4_K", (256, 256))
     tensor.data[:2] = 0, 0x7E  # A scale that is NaN.
     config = catalog.describe(small).config
@@ -167,18 +161,17 @@ def test_a_damaged_file_or_a_full_gpu_does_not_turn_metal_off_for_others(small, 
     assert trial.note_path(catalog.describe(damaged)) == trial.note_path(catalog.describe(small))
     assert "not finite" in load(damaged).notices[0].message
 
-    def full(model):
+    def full(model, width):
         raise RuntimeError("[metal::malloc] Resource limit exceeded.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(trial, "step_ms", full)
+        patch.setattr(racing, "pass_ms", full)
         assert "malloc" in load(small).notices[0].message
     assert load(small).kernels.name == "metal"
 
 
 @pytest.mark.metal
 def test_the_trial_runs_where_it_cannot_be_remembered(small, race, monkeypatch):
-    monkeypatch.setattr(trial, "_checked", lambda result: result)
     monkeypatch.setenv("METAL_DECODE_CACHE", str(small / "not a folder"))
     errors = cli("generate", small, "-T", "1", "-n", "1").stderr
     assert ("cannot be remembered" in errors, "small: metal kernels" in errors) == (True, True)
@@ -194,7 +187,11 @@ def test_the_memory_check_counts_a_prefills_scratch_and_precedes_the_trial(small
 
 
 def test_a_run_says_which_layers_were_not_fused(tmp_path, emulated_gpu, monkeypatch):
-    monkeypatch.setattr(trial, "outcome", lambda *given, **options: trial.Outcome())
+    monkeypatch.setattr(
+        trial,
+        "outcome",
+        lambda *given, **options: trial.Outcome(costs=dict.fromkeys(("metal", "mlx"), trial.Costs({1: 1.0}))),
+    )
     config = replace(SMALL, architecture="qwen3", vocab_size=len(TOKENS))
     path = write_gguf(tmp_path / "m.gguf", config, lambda name: "F16" if name == "blk.0.ffn_up.weight" else "Q4_K")
     assert "; attention unfused in 2 of 2 layers; SwiGLU unfused in 1 of 2 layers)" in load(path).description

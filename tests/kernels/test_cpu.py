@@ -70,7 +70,7 @@ def test_an_id_outside_the_table_is_never_read(tiny):
 def test_native_code_refuses_sizes_that_do_not_fit():
     kernels, tensor = CpuKernels(1), random_tensor("w", "Q8_0", (128, 64))
     with pytest.raises(ValueError, match="bytes do not fit"):
-        kernels.load(type(tensor)("w", "Q8_0", (129, 64), tensor.data))
+        kernels.load(tensor).weights.fill(0, 16, tensor.data)
     matrix, x = kernels.load(tensor), mx.ones((2, 64))
     with pytest.raises(ValueError, match="wrong shape"):
         kernels.project(x[:, :32], matrix, Norm(mx.ones(64), 0.0))

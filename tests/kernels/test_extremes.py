@@ -10,7 +10,7 @@ from metal_decode.formats.layers import Attention, AttentionSpec, Ffn, Norm, Rop
 from tests.sets import FACTORIES, span
 
 WIDTH = 256
-each_path = pytest.mark.parametrize("count", [1, 3, 9])
+each_path = pytest.mark.parametrize("count", [1, 3, 9, 65])
 
 
 def diagonal(gain=1.0, rows=WIDTH):

@@ -53,12 +53,9 @@ def test_the_matvec_fuses_its_norm(kind, rows, width):
     assert relative_error(got, exact(x, tensor, norm)) < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    ("kind", "shape"),
-    [*((kind, launch.SHAPES[0]) for kind in launch.TYPES), *(("Q4_K", shape) for shape in launch.SHAPES[1:])],
-)
-def test_gate_and_up_fuse_with_swiglu(kind, shape):
-    kernels = MetalKernels(shape)
+@pytest.mark.parametrize("kind", launch.TYPES)
+def test_gate_and_up_fuse_with_swiglu(kind):
+    kernels = MetalKernels()
     gate, up = (random_tensor(name, kind, (21, 4096)) for name in ("gate", "up"))
     x, norm = normal(2, 4096), normal(4096)
     got = kernels.glu(mx.array(x), Ffn(Norm(mx.array(norm), 1e-5), kernels.load(gate, up), None))
@@ -67,16 +64,16 @@ def test_gate_and_up_fuse_with_swiglu(kind, shape):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "head_size", "halves", "shape"),
+    ("kinds", "head_size", "halves"),
     [
-        (("Q4_K", "Q4_K", "Q5_K"), 128, False, launch.SHAPES[0]),
-        (("Q8_0", "Q4_0", "Q6_K"), 128, True, launch.SHAPES[0]),
-        *((("Q4_K",) * 3, 6, index % 2 == 1, shape) for index, shape in enumerate(launch.SHAPES)),
+        (("Q4_K", "Q4_K", "Q5_K"), 128, False),
+        (("Q8_0", "Q4_0", "Q6_K"), 128, True),
+        *((("Q4_K",) * 3, 6, halves) for halves in (False, True)),
     ],
 )
-def test_q_k_and_v_fuse_with_rope(kinds, head_size, halves, shape):
+def test_q_k_and_v_fuse_with_rope(kinds, head_size, halves):
     config = replace(openchat.CONFIG, heads=3, kv_heads=1, head_size=head_size)
-    kernels = MetalKernels(shape)
+    kernels = MetalKernels()
     kernels.cache_dtype = mx.float32
     heads = zip("qkv", kinds, (3, 1, 1), strict=True)
     tensors = [random_tensor(name, kind, (count * head_size, 4096)) for name, kind, count in heads]
@@ -102,7 +99,7 @@ def test_embedding_rows_come_from_raw_blocks(kind):
     assert relative_error(got, table.dequantize()[tokens]) < TOLERANCE
 
 
-@pytest.mark.parametrize("prompt", [[1, 270, 290], list(range(261, 281))], ids=["matvec", "dequantized"])
+@pytest.mark.parametrize("prompt", [[1, 270, 290], list(range(261, 281))], ids=["matvec", "tiled"])
 def test_a_mixed_model_decodes_references_ids(mixed, prompt):
     """On Linux the step is exported once for each capacity, and that graph is replayed at each position."""
     expected = greedy_ids(load_model(mixed, "reference"), prompt, 17)

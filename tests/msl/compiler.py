@@ -61,7 +61,9 @@ def _workshop():
     folder = HERE.parent.parent / ".pytest_cache" / "msl" / hashlib.sha256(own + CLANG.encode()).hexdigest()[:12]
     if not (folder / "runner.o").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        _run(CLANG, "-std=c++20", "-O2", "-Wall", "-Werror", "-c", HERE / "runner.cpp", "-o", folder / "runner.o")
+        own = folder / f"runner.{os.getpid()}.o"
+        _run(CLANG, "-std=c++20", "-O2", "-Wall", "-Werror", "-U_FORTIFY_SOURCE", "-c", HERE / "runner.cpp", "-o", own)
+        own.replace(folder / "runner.o")  # Tests run in parallel.
     return folder
 
 
@@ -108,20 +110,24 @@ def _lint(source, path):
 
 
 @cache
-def build(name, source):
-    program = _workshop() / hashlib.sha256(source.encode()).hexdigest()[:16]
+def build(name, source, counting=False):
+    """A program that is `counting` is not optimised, so it counts the loads that the text makes."""
+    program = _workshop() / (hashlib.sha256(source.encode()).hexdigest()[:16] + "-counting" * counting)
     if program.exists():
         return program
     with tempfile.TemporaryDirectory(dir=_workshop()) as scratch:
         path, compiled, linked = (Path(scratch, file) for file in ("kernel.cl", "kernel.o", "kernel"))
         path.write_text(_as_opencl(name, source))
         one_bss = "-fno-sanitize-address-globals-dead-stripping"
-        _opencl("-O1", "-gline-tables-only", *_SANITIZE, one_bss, "-c", path, "-o", compiled)
+        options = (
+            ("-O0", "-fsanitize-coverage=func,inline-8bit-counters,trace-loads") if counting else ("-O1", *_SANITIZE)
+        )
+        _opencl(*options, "-gline-tables-only", one_bss, "-c", path, "-o", compiled)
         _lint(source, path)
         _run("objcopy", "--rename-section", ".bss=tgmem", compiled)  # The runner poisons it for each threadgroup.
         runtime = ("-shared-libsan", "-rtlib=compiler-rt", "-unwindlib=libgcc")
         rpath = f"-Wl,-rpath,{_runtime_folder()}"
-        _run(CLANG, *_SANITIZE, *runtime, rpath, compiled, _workshop() / "runner.o", "-o", linked)
+        _run(CLANG, *_SANITIZE, *runtime, rpath, compiled, _workshop() / "runner.o", "-lm", "-o", linked)
         linked.replace(program)
     return program
 

@@ -1,8 +1,11 @@
 """One kernel dispatch, in both scheduling orders."""
 
 import os
+import re
 import struct
 import subprocess
+from collections import Counter
+from contextlib import contextmanager
 
 import mlx.core as mx
 import numpy as np
@@ -10,11 +13,22 @@ import numpy as np
 from tests.msl.compiler import Fault, build
 
 _OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:symbolize=0"}
+_counts = []
+
+
+@contextmanager
+def counting_loads():
+    """Yields the bytes that all threads have loaded, by the name of the input."""
+    _counts.append(Counter())
+    try:
+        yield _counts[-1]
+    finally:
+        _counts.pop()
 
 
 def dispatch(name, source, grid, threadgroup, inputs, outputs):
     """`inputs` are arrays, and `outputs` are (shape, dtype) pairs."""
-    program = build(name, source)
+    program = build(name, source, counting=bool(_counts))
     data = [np.array(array).tobytes() for array in inputs]
     blanks = [np.empty(shape, str(dtype).rpartition(".")[2]) for shape, dtype in outputs]
     results = []
@@ -35,4 +49,7 @@ def dispatch(name, source, grid, threadgroup, inputs, outputs):
             raise Fault("an output element was never written, or came from uninitialised threadgroup memory")
         arrays.append(mx.array(values.reshape(blank.shape)))
         at += blank.nbytes
+    for counts in _counts:
+        names = re.findall(r"(\w+) \[\[buffer", source)
+        counts.update(dict(zip(names, np.frombuffer(results[0], np.uint64, offset=at).tolist(), strict=False)))
     return arrays

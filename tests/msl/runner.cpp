@@ -1,8 +1,10 @@
 // Runs one dispatch: a fiber for each GPU thread, and one threadgroup at a time.
 //
 // stdin:  uint64 grid[3], threadgroup[3], reversed, input count, output count, each buffer's size; the inputs.
-// stdout: the outputs. Each buffer is a heap block of its exact size, so AddressSanitizer knows where it ends.
+// stdout: the outputs; the bytes loaded from each input, as uint64.
+// Each buffer is a heap block of its exact size, so AddressSanitizer knows where it ends.
 #include <dlfcn.h>
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -12,6 +14,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <span>
+#include <utility>
 #include <vector>
 
 using Triple = std::array<uint32_t, 3>;
@@ -29,24 +32,38 @@ namespace {
 
 constexpr size_t kLanes = 32, kMaxThreads = 1024, kStackBytes = 1 << 16;
 
-enum class State { kRunnable, kAtSimdSum, kAtBarrier, kDone };
+enum class State { kRunnable, kAtSimdSum, kAtMatrix, kAtBarrier, kDone };
 
 struct Fiber {
   ucontext_t context;
   State state;
   Ids ids;
   uint32_t line;
-  float value;
+  float* values;
+  jmp_buf parked;
+  bool started;
   alignas(64) char stack[kStackBytes];
 };
 
 Fiber fibers[kMaxThreads];
 Fiber* current;
-ucontext_t scheduler;
+jmp_buf scheduler;
 std::vector<void*> buffers;
 bool reversed;
-// libc's own: AddressSanitizer's wrapper clears a whole stack's shadow on every switch.
-const auto swap_context = reinterpret_cast<decltype(&swapcontext)>(dlsym(dlopen("libc.so.6", RTLD_NOW), "swapcontext"));
+std::vector<size_t> sizes;
+std::vector<uint64_t> loaded_bytes;
+// libc's own: AddressSanitizer's wrappers clear a whole stack's shadow on every switch.
+void* const libc = dlopen("libc.so.6", RTLD_NOW);
+const auto set_jump = reinterpret_cast<int (*)(jmp_buf)>(dlsym(libc, "_setjmp"));
+const auto long_jump = reinterpret_cast<void (*)(jmp_buf, int)>(dlsym(libc, "_longjmp"));
+
+// Unlike swapcontext, this makes no system call. Nothing here is used after the second return.
+[[gnu::noinline]] void switch_to(jmp_buf from, jmp_buf to, const ucontext_t* unstarted = nullptr) {
+  if (set_jump(from)) return;
+  if (unstarted) setcontext(unstarted);
+  long_jump(to, 1);
+  __builtin_trap();  // A tail call would give up the frame that we return to.
+}
 
 [[noreturn]] void fail(const char* fault) {
   fprintf(stderr, "%s\n", fault);
@@ -56,7 +73,7 @@ const auto swap_context = reinterpret_cast<decltype(&swapcontext)>(dlsym(dlopen(
 void park(State state, uint32_t line) {
   current->state = state;
   current->line = line;
-  swap_context(&current->context, &scheduler);
+  switch_to(current->parked, scheduler);
 }
 
 void start() {
@@ -68,18 +85,40 @@ bool all_at(std::span<Fiber> group, State state) {
   return std::ranges::all_of(group, [&](Fiber& f) { return f.state == state && f.line == group[0].line; });
 }
 
+// Each lane gives its two elements of A, B and C, and gets those of A B + C in place of C's.
+void multiply_accumulate(std::span<Fiber> lanes) {
+  float matrices[3][8][8];
+  const auto row = [](size_t lane) { return (lane >> 1 & 3) | (lane >> 2 & 4); };
+  const auto column = [](size_t lane) { return (lane << 1 & 2) | (lane >> 1 & 4); };
+  for (size_t lane = 0; lane < kLanes; lane++) {
+    for (int i = 0; i < 6; i++) matrices[i / 2][row(lane)][column(lane) + i % 2] = lanes[lane].values[i];
+  }
+  for (size_t lane = 0; lane < kLanes; lane++) {
+    for (int e = 0; e < 2; e++) {
+      for (int k = 0; k < 8; k++) lanes[lane].values[4 + e] += matrices[0][row(lane)][k] * matrices[1][k][column(lane) + e];
+    }
+  }
+}
+
 // Runs a simdgroup until each lane is done or at a barrier.
 void run_simdgroup(std::span<Fiber> lanes) {
   for (;;) {
     for (size_t i = 0; i < lanes.size(); i++) {
       current = &lanes[reversed ? lanes.size() - 1 - i : i];
-      if (current->state == State::kRunnable) swap_context(&scheduler, &current->context);
+      if (current->state != State::kRunnable) continue;
+      switch_to(scheduler, current->parked, std::exchange(current->started, true) ? nullptr : &current->context);
     }
-    if (std::ranges::none_of(lanes, [](Fiber& f) { return f.state == State::kAtSimdSum; })) return;
-    if (!all_at(lanes, State::kAtSimdSum)) fail("divergent simd_sum");
-    float sum = 0;
-    for (Fiber& lane : lanes) sum += lane.value;
-    for (Fiber& lane : lanes) lane.value = sum, lane.state = State::kRunnable;
+    if (std::ranges::all_of(lanes, [](Fiber& f) { return f.state == State::kAtBarrier || f.state == State::kDone; })) return;
+    if (all_at(lanes, State::kAtSimdSum)) {
+      float sum = 0;
+      for (Fiber& lane : lanes) sum += *lane.values;
+      for (Fiber& lane : lanes) *lane.values = sum;
+    } else if (lanes.size() == kLanes && all_at(lanes, State::kAtMatrix)) {
+      multiply_accumulate(lanes);
+    } else {
+      fail("divergent simd_sum or simdgroup matrix");
+    }
+    for (Fiber& lane : lanes) lane.state = State::kRunnable;
   }
 }
 
@@ -116,7 +155,7 @@ void dispatch(Triple grid, Triple full) {
       f.ids = {group, unflatten(i, size), {}, groups, uint32_t(i / kLanes), uint32_t(i % kLanes)};
       for (int d = 0; d < 3; d++)
         f.ids.thread_position_in_grid[d] = group[d] * full[d] + f.ids.thread_position_in_threadgroup[d];
-      f.state = State::kRunnable;
+      f.state = State::kRunnable, f.started = false;
       if (!f.context.uc_stack.ss_sp) getcontext(&f.context);
       f.context.uc_stack = {f.stack, 0, kStackBytes};
       makecontext(&f.context, start, 0);
@@ -136,10 +175,24 @@ uint64_t read_number() {
 extern "C" void emulator_barrier(uint32_t line) { park(State::kAtBarrier, line); }
 
 extern "C" float emulator_simd_sum(float value, uint32_t line) {
-  current->value = value;
+  current->values = &value;
   park(State::kAtSimdSum, line);
-  return current->value;
+  return value;
 }
+
+extern "C" void emulator_multiply_accumulate(float* values, uint32_t line) {
+  current->values = values;
+  park(State::kAtMatrix, line);
+}
+
+// A kernel that is built to count calls one of these before each load.
+#define COUNT_LOADS(bytes)                                                                          \
+  extern "C" void __sanitizer_cov_load##bytes(const char* at) {                                     \
+    for (size_t i = 0; i < buffers.size(); i++) {                                                   \
+      if (uintptr_t(at) - uintptr_t(buffers[i]) < sizes[i]) loaded_bytes[i] += bytes;               \
+    }                                                                                               \
+  }
+COUNT_LOADS(1) COUNT_LOADS(2) COUNT_LOADS(4) COUNT_LOADS(8) COUNT_LOADS(16)
 
 int main() {
   Triple grid, threadgroup;
@@ -147,7 +200,8 @@ int main() {
   for (int d = 0; d < 3; d++) threadgroup[d] = std::min<uint32_t>(read_number(), grid[d]);
   reversed = read_number();
   const size_t inputs = read_number();
-  std::vector<size_t> sizes(inputs + read_number());
+  sizes.resize(inputs + read_number());
+  loaded_bytes.resize(sizes.size());
   for (auto& size : sizes) size = read_number();
   buffers.resize(sizes.size());
   for (size_t i = 0; i < sizes.size(); i++) {
@@ -157,4 +211,5 @@ int main() {
   }
   dispatch(grid, threadgroup);
   for (size_t i = inputs; i < sizes.size(); i++) fwrite(buffers[i], 1, sizes[i], stdout);
+  fwrite(loaded_bytes.data(), sizeof(uint64_t), inputs, stdout);
 }

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.msl.compiler import Fault
+from tests.msl.dispatch import counting_loads
 from tests.support import relative_error
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("emulated_gpu")]
@@ -43,6 +44,41 @@ def test_mlx_own_metal_matvec_reproduces_quantized_matmul(bits):
     got = run(source, inputs, rows, (32, rows // 4, 1), (32, 2, 1), header, [("BITS", bits)])
     expected = mx.quantized_matmul(x[None], weights, scales, biases, group_size=32, bits=bits)[0]
     assert relative_error(got, expected) < 1e-5
+
+
+def test_mlx_own_simdgroup_matrix_code_reproduces_matmul():
+    """The fragment that all of its tiled kernels load, multiply and store through."""
+    path = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels/steel/gemm/mma.h"
+    fragments = re.findall(
+        r"^template <[^\n]*>\nstruct BaseMMAFrag.*?^};\n", path.read_text(), re.MULTILINE | re.DOTALL
+    )
+    header = """
+    #define STEEL_CONST static constant constexpr const
+    #define STEEL_PRAGMA_UNROLL
+    template <int> struct Int {};
+    template <typename> using pointer_element_t = float;
+    """ + "".join(fragments)
+    source = """
+    using Fragment = BaseMMAFrag<float, 8, 8>;
+    const short2 at = Fragment::get_coord(thread_index_in_simdgroup);
+    Fragment::frag_type left, right, sum = {};
+    for (int k = 0; k < 24; k += 8) {
+      Fragment::load(left, a + at.y * 24 + k + at.x, 24, 1);
+      Fragment::load(right, b + (k + at.y) * 8 + at.x, 8, 1);
+      Fragment::mma(sum, left, right, sum);
+    }
+    Fragment::store(sum, out + at.y * 8 + at.x, 8, 1);
+    """
+    a, b = (np.random.default_rng(size).standard_normal(size, np.float32) for size in ((8, 24), (24, 8)))
+    got = run(source, {"a": mx.array(a), "b": mx.array(b)}, 64, 32, header=header)
+    assert relative_error(got.reshape(8, 8), a @ b) < 1e-5
+
+
+def test_loads_are_counted_by_input():
+    source = "const uint i = thread_position_in_grid.x; out[i] = (*(const device float4*)x).y + y[i] + y[0];"
+    with counting_loads() as loaded:
+        run(source, {"x": mx.ones(8), "y": mx.ones(32, mx.float16)}, 32, 32)
+    assert (loaded["x"], loaded["y"]) == (32 * 16, 32 * 4)
 
 
 def reduce(
@@ -85,7 +121,7 @@ def test_a_reduction_across_simdgroups_runs():
         ({"before": "float a = 0.0f; float* p = &a;"}, "no address space"),
         ({"before": "const constant float* p = x;"}, "cannot initialize.*__constant.*__global"),
         ({"total": "simd_sum(x[i + 1])"}, "heap-buffer-overflow"),
-        ({"value": "(*(const device float4*)(x + 1)).x"}, "misaligned"),
+        ({"before": "const float4 four = *(const device float4*)(x + 1);", "value": "four.x + four.w"}, "misaligned"),
         ({"kind": "double"}, "double"),
         ({"before": "long long n = 0;"}, "long long"),
         ({"value": "float4(sum).s0"}, "swizzle"),

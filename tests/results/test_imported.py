@@ -42,8 +42,12 @@ def test_llama_cpps_published_tables_are_read():
     assert [(test.test, test.tokens_per_s) for test in first.printed] == [("pp2048", 2713.40), ("tg32", 129.97)]
 
 
-@pytest.mark.parametrize("form", ["json", "jsonl", "csv", "md"])
-def test_each_output_of_a_real_llama_bench_is_read_with_its_settings(tiny, tmp_path, form):
+def test_each_output_of_a_real_llama_bench_is_read_with_its_settings(tiny, tmp_path):
+    for form in ("json", "jsonl", "csv", "md"):
+        assert_read_with_its_settings(tiny, tmp_path, form)
+
+
+def assert_read_with_its_settings(tiny, tmp_path, form):
     options = ("-p", "4", "-n", "2", "-r", "2", "-t", "1", "-ub", "2,512", "-o", form)
     (tmp_path / "out").write_text(run_tool("llama-bench", "-m", tiny, *options))
     (result,) = storage.load([tmp_path / "out"])

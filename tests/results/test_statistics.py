@@ -94,6 +94,7 @@ def test_a_real_advantage_is_found():
         ({}, {"n_gen": 16}, "token count differs"),
         ({}, {"depth": 512}, "depth differs"),
         ({}, {"cache_type": "q8_0"}, "cache type differs"),
+        ({"width": 4}, {}, "width differs"),
         ({"mode": "pipelined"}, {}, "mode differs"),
         ({"device": "cpu", "threads": 2}, {"device": "cpu", "threads": 1}, "thread count differs"),
         ({"checks": [Check("swiglu", 0.5, 0.01, False)]}, {}, "correctness check"),

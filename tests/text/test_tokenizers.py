@@ -163,22 +163,34 @@ def test_a_missing_pre_tokenizer_gets_a_warning(tmp_path, pre, warned):
     assert ("no pre-tokenizer" in cli("tokenize", write_gguf(tmp_path / "m", keys=keys), "th").stderr) == warned
 
 
-@pytest.mark.parametrize(
-    "texts",
-    [
-        "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|end_of_text|> <EOT> _<EOT> [EOT] [EOS]",
-        "<end_of_utterance> <eos> <turn|> <|fim_pad|> <|repo_name|> <|file_sep|> <|fim_prefix|> <|other|>",
-        "<\uff5cend▁of▁sentence\uff5c> <PAD> <reponame>",
-        "<|return|> <|call|> <|end|>",
-        "<|flush|> <|calls|> <|end|>",
-        "<|tool_response> <eos>",
-    ],
-)
-def test_end_tokens_are_those_that_llama_cpp_finds(tmp_path, texts):
+# A vocabulary's extra tokens, and those that end nothing.
+END_CASES = {
+    "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <end_of_turn> <|endoftext|> <|end_of_text|> <EOT> _<EOT> [EOT] [EOS]": "",
+    "<end_of_utterance> <eos> <turn|> <|fim_pad|> <|repo_name|> <|file_sep|> <PRE> <|other|>": "<PRE> <|other|>",
+    "<\uff5cend▁of▁sentence\uff5c> <PAD> <reponame>": "",
+    "<|return|> <|call|> <|end|>": "<|end|>",
+    "<|flush|> <|calls|> <|end|>": "<|end|>",
+    "<|tool_response> <eos>": "</s>",
+}
+
+
+def with_tokens(path, texts):
     tokens = TOKENS + texts.split()
     keys = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": len(TOKENS) - 1}
-    path = write_gguf(tmp_path / "m.gguf", replace(TINY, vocab_size=len(tokens)), keys=keys)
-    log = subprocess.run([tool("llama-tokenize"), "-m", path, "-p", "a"], capture_output=True, text=True).stderr
-    assert catalog.describe(path).end_tokens == set(map(int, re.findall(r"EOG token += (\d+)", log)))
-    text = "a" + "b".join(texts.split())
-    assert tokenizer_of(path).encode(text) == llama_cpp_ids(path, text, tmp_path)
+    return write_gguf(path, replace(TINY, vocab_size=len(tokens)), keys=keys), tokens
+
+
+@pytest.mark.parametrize("texts", END_CASES)
+def test_end_tokens_are_known_by_their_text(tmp_path, texts):
+    path, tokens = with_tokens(tmp_path / "m.gguf", texts)
+    expected = {"</s>", TOKENS[-1], *texts.split()} - set(END_CASES[texts].split())
+    assert {tokens[token] for token in catalog.describe(path).end_tokens} == expected
+
+
+def test_llama_cpp_finds_the_same_end_and_control_tokens(tmp_path):
+    for index, texts in enumerate(END_CASES):
+        path, _ = with_tokens(tmp_path / f"{index}.gguf", texts)
+        log = subprocess.run([tool("llama-tokenize"), "-m", path, "-p", "a"], capture_output=True, text=True).stderr
+        assert catalog.describe(path).end_tokens == set(map(int, re.findall(r"EOG token += (\d+)", log)))
+        text = "a" + "b".join(texts.split())
+        assert tokenizer_of(path).encode(text) == llama_cpp_ids(path, text, tmp_path)

@@ -1,7 +1,10 @@
-"""The `cpu` set: our threaded C++ kernels (in native/), which read the mapped file's blocks in place."""
+"""The `cpu` set: our threaded C++ kernels (in native/), on the file's own bits."""
 
 import copy
+import weakref
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 import mlx.core as mx
@@ -13,32 +16,50 @@ from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import AttentionSpec
 from metal_decode.kernels.base import Attention, Ffn, Kernels, Norm
 from metal_decode.kernels.batch import Batch
-from metal_decode.kernels.cpu.binding import Handle, Native, native
+from metal_decode.kernels.cpu.binding import Mixer, Native, Weights, native
 from metal_decode.kernels.matrix import Matrix
 from metal_decode.kernels.state import KvCache, State
 
 _Q8_0_BYTES_PER_VALUE = 34 / 32
+_QUEUED_TOKENS = 16
+_LOADING_THREADS = 8
+_BAND_BYTES = 1 << 19  # Read and packed at once, so it stays in a core's cache.
 
 
-class NativeMatrix:
-    def __init__(self, kernels: Native, loaded: Handle) -> None:
+class Strips:
+    """The file's bytes, sixteen rows at a time, with a lane for each row."""
+
+    def __init__(self, kernels: Native, weights: Weights, height: int) -> None:
+        self.weights = weights
         self._kernels = kernels
-        self.loaded = loaded
+        self._height = height
+        self._bound: tuple[weakref.ref[Attention], Mixer] | None = None
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self._kernels.project(x, self.loaded, None, 0.0, None)
+        return self._kernels.project_add(x, self.weights, mx.zeros((x.shape[0], self._height)))
 
     def rows(self, ids: mx.array) -> mx.array:
-        return self._kernels.embed(ids, self.loaded)
+        return self._kernels.embed(ids, self.weights)
+
+    def as_qkv_of(self, mixer: Attention) -> Mixer:
+        """Made once, since handing over the parts at each step would cost more than the rest of the call."""
+        if self._bound is None or self._bound[0]() is not mixer:
+            spec, bias = mixer.spec, [] if mixer.bias is None else mixer.bias.tolist()
+            geometry = spec.heads, spec.kv_heads, spec.head_size, spec.scale, spec.rope.halves, spec.rope.frequencies
+            norms = (mixer.norm, *(mixer.head_norms or (None, None)))
+            values = [(norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0) for norm in norms]
+            self._bound = weakref.ref(mixer), native().Mixer(self.weights, *geometry, bias, *values)
+        return self._bound[1]
 
 
-class NativeCache(KvCache):
-    """The kernels write to it in place, behind MLX's back."""
+class LaneCache(KvCache):
+    """Keys lie in blocks, with a lane for each position. The kernels write to it in place, behind MLX's back."""
 
-    def __init__(self, spec: AttentionSpec) -> None:
-        super().__init__(spec, mx.float16)
-        sizes = spec.heads, spec.kv_heads, spec.head_size
-        self.geometry: Handle = native().Geometry(*sizes, spec.scale, spec.rope.halves, spec.rope.frequencies)
+    def reserve(self, positions: int) -> None:
+        super().reserve(positions + -positions % native().KEY_BLOCK)
+
+    def attend(self, q: mx.array, kv: mx.array, at: Batch) -> mx.array:
+        raise NotImplementedError("only CpuKernels.mix reads this layout")
 
     def fork(self) -> Self:
         twin = copy.copy(self)
@@ -50,8 +71,8 @@ class CpuKernels(Kernels):
     name = "cpu"
     cache_dtype = mx.float16
     holds_scores = False
-    reads_file = True
-    prefill_tokens = 128  # Enough to hide the unpacking of a tile. More only costs memory.
+    same_bits = True
+    prefill_tokens = 128  # Enough to hide the unpacking of a block. More only costs memory.
     tolerance = 3e-2  # Rounding activations to 8 bits costs about 6e-3 of each product.
     kl_limit = 7e-3
 
@@ -69,13 +90,31 @@ class CpuKernels(Kernels):
     def create(cls, threads: int | None) -> Self:
         return cls(threads or machine.cores())
 
-    def load(self, *tensors: Tensor) -> NativeMatrix:
-        readable = [tensor if tensor.type in self._types else _as_q8_0(tensor) for tensor in tensors]
-        loaded = self._native.load(tensors[0].shape[1], [(t.type, t.shape[0], t.data) for t in readable])
-        return NativeMatrix(self._native, loaded)
+    def load(self, *tensors: Tensor) -> Strips:
+        kinds = [tensor.type if tensor.type in self._types else "Q8_0" for tensor in tensors]
+        heights, strip = [tensor.shape[0] for tensor in tensors], native().STRIP_ROWS
+        weights = self._native.allocate(tensors[0].shape[1], list(zip(kinds, heights, strict=True)))
+        bands = [
+            (index, slice(top, top + rows))
+            for index, tensor in enumerate(tensors)
+            for rows in [max(1, _BAND_BYTES // (strip * tensor.rows.shape[1])) * strip]
+            for top in range(0, heights[index], rows)
+        ]
 
-    def state(self, spec: AttentionSpec) -> NativeCache:
-        return NativeCache(spec)
+        def fill(some: Sequence[tuple[int, slice]]) -> None:
+            for index, rows in some:
+                band = tensors[index].take(rows)
+                if band.type != kinds[index]:
+                    band = Tensor.of(band.name, band.dequantize(), kinds[index])
+                weights.fill(index, rows.start, band.data)
+
+        share = -(-len(bands) // min(self.threads, _LOADING_THREADS))
+        with ThreadPoolExecutor(_LOADING_THREADS) as pool:
+            deque(pool.map(fill, (bands[at : at + share] for at in range(0, len(bands), share))), maxlen=0)
+        return Strips(self._native, weights, sum(heights))
+
+    def state(self, spec: AttentionSpec) -> LaneCache:
+        return LaneCache(spec, self.cache_dtype)
 
     def loaded_bytes(self, *tensors: Tensor) -> int:
         return sum(t.data.size if t.type in self._types else int(t.size * _Q8_0_BYTES_PER_VALUE) for t in tensors)
@@ -91,33 +130,19 @@ class CpuKernels(Kernels):
         return self._native.read(data)
 
     def project(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
-        assert isinstance(matrix, NativeMatrix)
-        return self._native.project(x, matrix.loaded, norm.weight, norm.epsilon, None)
+        assert isinstance(matrix, Strips)
+        return self._native.project(x, matrix.weights, norm.weight, norm.epsilon)
 
     def project_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
-        assert isinstance(matrix, NativeMatrix)
-        return self._native.project(x, matrix.loaded, None, 0.0, residual)
+        assert isinstance(matrix, Strips)
+        return self._native.project_add(x, matrix.weights, residual)
 
     def glu(self, x: mx.array, ffn: Ffn) -> mx.array:
-        assert isinstance(ffn.gate_up, NativeMatrix)
-        return self._native.swiglu(x, ffn.gate_up.loaded, ffn.norm.weight, ffn.norm.epsilon)
+        assert isinstance(ffn.gate_up, Strips)
+        return self._native.swiglu(x, ffn.gate_up.weights, ffn.norm.weight, ffn.norm.epsilon)
 
     def mix(self, x: mx.array, mixer: Attention, states: Sequence[State], at: Batch) -> mx.array:
-        first, norms = states[0], [(mixer.norm.weight, mixer.norm.epsilon)]
-        assert isinstance(mixer.qkv, NativeMatrix) and isinstance(first, NativeCache) and at.starts
-        if at.spans[0] > 1:
+        assert isinstance(mixer.qkv, Strips) and at.starts
+        if at.count > _QUEUED_TOKENS:
             mx.eval(x)  # Otherwise MLX allocates the outputs of a dozen layers ahead.
-        if mixer.head_norms:
-            norms += [(norm.weight, norm.epsilon) for norm in mixer.head_norms]
-        caches = [state.storage for state in states]
-        outputs = self._native.attention(
-            x, mixer.qkv.loaded, first.geometry, norms, mixer.bias, caches, at.starts, at.spans
-        )
-        for index, state in enumerate(states, 1):
-            state.storage = outputs[index]
-        return outputs[0]
-
-
-def _as_q8_0(tensor: Tensor) -> Tensor:
-    bands = [Tensor.of(tensor.name, band.dequantize(), "Q8_0").data for band in tensor.bands()]
-    return Tensor(tensor.name, "Q8_0", tensor.shape, np.concatenate(bands))
+        return self._native.attention(x, mixer.qkv.as_qkv_of(mixer), states, at.starts, at.spans)

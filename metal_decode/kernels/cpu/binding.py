@@ -10,34 +10,29 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode.errors import SetupError, first_line
+from metal_decode.kernels.state import State
 
-Handle = NewType("Handle", object)  # Something that only the module can look into.
+Mixer = NewType("Mixer", object)  # A layer's attention, as the module keeps it.
+
+
+class Weights(Protocol):
+    def fill(self, matrix: int, top: int, rows: np.ndarray, /) -> None: ...
 
 
 class Native(Protocol):
-    def load(self, width: int, matrices: Sequence[tuple[str, int, np.ndarray]], /) -> Handle: ...
+    def allocate(self, width: int, types_and_rows: Sequence[tuple[str, int]], /) -> Weights: ...
 
-    def embed(self, tokens: mx.array, table: Handle, /) -> mx.array: ...
+    def embed(self, tokens: mx.array, table: Weights, /) -> mx.array: ...
 
-    def project(
-        self, x: mx.array, matrix: Handle, norm: mx.array | None, epsilon: float, residual: mx.array | None, /
-    ) -> mx.array: ...
+    def project(self, x: mx.array, matrix: Weights, norm: mx.array, epsilon: float, /) -> mx.array: ...
 
-    def swiglu(self, x: mx.array, gate_up: Handle, norm: mx.array, epsilon: float, /) -> mx.array: ...
+    def project_add(self, x: mx.array, matrix: Weights, residual: mx.array, /) -> mx.array: ...
+
+    def swiglu(self, x: mx.array, gate_up: Weights, norm: mx.array, epsilon: float, /) -> mx.array: ...
 
     def attention(
-        self,
-        x: mx.array,
-        qkv: Handle,
-        geometry: Handle,
-        norms: Sequence[tuple[mx.array, float]],
-        bias: mx.array | None,
-        caches: Sequence[mx.array],
-        starts: Sequence[int],
-        spans: Sequence[int],
-        /,
-    ) -> list[mx.array]:
-        """The heads, then each cache. `norms` are of x, and then of each query and key if they have any."""
+        self, x: mx.array, mixer: Mixer, states: Sequence[State], starts: tuple[int, ...], spans: tuple[int, ...], /
+    ) -> mx.array: ...
 
     def read(self, data: np.ndarray, /) -> int: ...
 

@@ -10,11 +10,14 @@ from metal_decode.kernels import apple, repack
 from metal_decode.kernels.base import Attention, Ffn, Kernels, Layer, Norm
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.matrix import Joined, Matrix, join
-from metal_decode.kernels.metal.launch import SHAPES, TYPES, Blocks, Launcher, Shape
+from metal_decode.kernels.metal.launch import TYPES, Blocks, Launcher
+from metal_decode.kernels.metal.tuning import Tuning, kind_of
 
-# A matvec reads the blocks once for each token. Writing a matrix out in float16 and reading it back
-# moves as many bytes as eight such reads of Q4_K.
-MATVEC_TOKENS = 8
+MATVEC_TOKENS, TILE_TOKENS = 8, 64  # The most that each takes. Past that, MLX's matmul repays a matrix written out.
+
+
+def _is_tiled(tuning: Tuning, count: int, kind: str) -> bool:
+    return count <= TILE_TOKENS and tuning.of("project", kind).tiled
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class BlockMatrix:
     def __call__(self, x: mx.array) -> mx.array:
         if x.shape[0] <= MATVEC_TOKENS:
             return self.launch.project(x, self.blocks)
+        if _is_tiled(self.launch.tuning, x.shape[0], self.blocks.kind):
+            return self.launch.tile(x, self.blocks)
         # Waiting for x stops MLX from dequantizing later layers' matrices ahead of their turn.
         (every_row,) = mx.depends([mx.arange(self.blocks.height, dtype=mx.uint32)], x)
         return repack.Dense(self.launch.dequantize(every_row, self.blocks, mx.float16))(x)
@@ -57,12 +62,12 @@ class MetalKernels(Kernels):
     compiles = True
     tolerance = 2e-2  # That of `mlx`, whose kernels it uses for other types.
 
-    def __init__(self, shape: Shape = SHAPES[0], upload: Callable[[Tensor], Blocks] = Blocks.of) -> None:
-        """Sets that differ only in shape can share their weights through `upload`."""
-        self.shape = shape
-        self.detail = f"{shape.rows} rows x {shape.simdgroups} simdgroups, compiled step"
+    def __init__(self, tuning: Tuning | None = None, upload: Callable[[Tensor], Blocks] = Blocks.of) -> None:
+        """Sets that differ only in tuning can share their weights through `upload`."""
+        self.tuning = tuning or Tuning()
+        self.detail = f"compiled step; {self.tuning.summary}"
         self._upload = upload
-        self._launch = Launcher(shape)
+        self._launch = Launcher(self.tuning)
         apple.wire_memory()
 
     def load(self, *tensors: Tensor) -> Matrix:
@@ -79,7 +84,8 @@ class MetalKernels(Kernels):
         return sum(t.data.size if t.type in TYPES else repack.repacked_bytes(t, mx.float16) for t in tensors)
 
     def scratch_bytes(self, count: int, *tensors: Tensor) -> int:
-        return sum(t.size * mx.float16.size for t in tensors if t.type in TYPES) * (count > MATVEC_TOKENS)
+        written = (t for t in tensors if t.type in TYPES and not _is_tiled(self.tuning, count, kind_of(t)))
+        return sum(tensor.size * mx.float16.size for tensor in written) * (count > MATVEC_TOKENS)
 
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
         return [tensor for tensor in tensors if tensor.type not in TYPES and repack.is_requantized(tensor)]

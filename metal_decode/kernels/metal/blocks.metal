@@ -4,7 +4,10 @@
 // neighbouring weights. `start` says where in the block a run begins, and `run` unpacks it.
 // Types are told apart by ggml's ids, because MLX passes only numbers and dtypes as template values.
 
-// weight = scale * byte - offset. Each word holds an even weight in its low byte and the next in its high byte.
+#define MD_UNROLL _Pragma("clang loop unroll(full)")
+
+// weight = d * scale * byte - dmin * offset, where d and dmin are the block's.
+// Each word holds an even weight in its low byte and the next in its high byte.
 struct MdRun {
   ushort4 bytes;
   float scale;
@@ -52,14 +55,22 @@ struct MdBlock {
     return 32 * group(part, r) + part % 4 * 8;
   }
 
+  static float d(const device uchar* block) {
+    return md_half(block);
+  }
+
+  static float dmin(const device uchar* block) {
+    return md_half(block + 2);
+  }
+
   static MdRun run(const device uchar* block, uint part, uint r) {
     // Groups 0-3 keep six bits in a byte each. Groups 4-7 keep a nibble in the last four bytes, and
     // two bits on top of the others' bytes. A word holds two groups.
     const device ushort* fields = (const device ushort*)(block + 4) + part / 4;
     const uint scales = r < 2 ? fields[0] & 0x3f3f : (fields[4] & 0x0f0f) | ((fields[0] & 0xc0c0) >> 2);
     const uint minimums = r < 2 ? fields[2] & 0x3f3f : ((fields[4] >> 4) & 0x0f0f) | ((fields[2] & 0xc0c0) >> 2);
-    const float scale = md_half(block) * float((scales >> (r % 2 * 8)) & 0xff);
-    const float offset = md_half(block + 2) * float((minimums >> (r % 2 * 8)) & 0xff);
+    const float scale = float((scales >> (r % 2 * 8)) & 0xff);
+    const float offset = float((minimums >> (r % 2 * 8)) & 0xff);
 
     const uint column = part % 4 * 8;
     const ushort4 nibbles = md_words(block + (BYTES - 128) + part / 4 * 32 + r / 2 * 64 + column);
@@ -80,9 +91,16 @@ struct MdBlock<2> {
     return 16 * r + 8 * part;
   }
 
+  static float d(const device uchar* block) {
+    return md_half(block);
+  }
+
+  static float dmin(const device uchar* block) {
+    return 8.0f * md_half(block);
+  }
+
   static MdRun run(const device uchar* block, uint part, uint r) {
-    const float d = md_half(block);
-    return md_nibbles(md_loose_words(block + 2 + 8 * part), r == 1, d, 8.0f * d);
+    return md_nibbles(md_loose_words(block + 2 + 8 * part), r == 1, 1.0f, 1.0f);
   }
 };
 
@@ -95,9 +113,16 @@ struct MdBlock<8> {
     return 8 * (part + r);
   }
 
+  static float d(const device uchar* block) {
+    return md_half(block);
+  }
+
+  static float dmin(const device uchar* block) {
+    return 128.0f * md_half(block);
+  }
+
   static MdRun run(const device uchar* block, uint part, uint r) {
-    const float d = md_half(block);
-    return MdRun{md_loose_words(block + 2 + start(part, r)) ^ ushort4(0x8080), d, 128.0f * d};
+    return MdRun{md_loose_words(block + 2 + start(part, r)) ^ ushort4(0x8080), 1.0f, 1.0f};
   }
 };
 
@@ -111,12 +136,41 @@ struct MdBlock<14> {
     return part / 4 * 128 + 32 * r + part % 4 * 8;
   }
 
+  static float d(const device uchar* block) {
+    return md_half(block + 208);
+  }
+
+  static float dmin(const device uchar* block) {
+    return 32.0f * md_half(block + 208);
+  }
+
   static MdRun run(const device uchar* block, uint part, uint r) {
     const uint column = part % 4 * 8;
     const ushort4 low = md_field(md_loose_words(block + part / 4 * 64 + r % 2 * 32 + column), r / 2 * 4, 0x0f0f);
     const ushort4 high = md_field(md_loose_words(block + 128 + part / 4 * 32 + column), 2 * r, 0x0303);
     const device int8_t* scales = (const device int8_t*)(block + 192);
-    const float scale = md_half(block + 208) * float(scales[start(part, r) / 16]);
-    return MdRun{low | (high << ushort4(4)), scale, 32.0f * scale};
+    const float scale = float(scales[start(part, r) / 16]);
+    return MdRun{low | (high << ushort4(4)), scale, scale};
   }
 };
+
+// A run's eight weights as numbers: the first four, and the last four.
+struct MdWeights {
+  float4 first;
+  float4 second;
+};
+
+template <int TYPE>
+inline MdWeights md_weights(const device uchar* block, uint part, uint r) {
+  const MdRun run = MdBlock<TYPE>::run(block, part, r);
+  const float scale = MdBlock<TYPE>::d(block) * run.scale;
+  const float offset = MdBlock<TYPE>::dmin(block) * run.offset;
+  const float4 even = scale * float4(md_field(run.bytes, 0, 0x00ff)) - offset;
+  const float4 odd = scale * float4(md_field(run.bytes, 8, 0x00ff)) - offset;
+  return MdWeights{float4(even.x, odd.x, even.y, odd.y), float4(even.z, odd.z, even.w, odd.w)};
+}
+
+template <int TYPE, int WIDTH>
+inline const device uchar* md_row(const device ushort* weights, uint row) {
+  return (const device uchar*)weights + size_t(row) * (WIDTH / MdBlock<TYPE>::VALUES * MdBlock<TYPE>::BYTES);
+}

@@ -11,11 +11,9 @@ const device uchar* block = md_row<TYPE, WIDTH>(weights, row) + b * Block::BYTES
 device OUT* to = out + size_t(thread_position_in_grid.y) * WIDTH + b * Block::VALUES;
 
 MD_UNROLL for (int r = 0; r < Block::RUNS; r++) {
-  const MdRun run = Block::run(block, part, r);
-  const float4 even = run.scale * float4(md_field(run.bytes, 0, 0x00ff)) - run.offset;
-  const float4 odd = run.scale * float4(md_field(run.bytes, 8, 0x00ff)) - run.offset;
+  const MdWeights values = md_weights<TYPE>(block, part, r);
   MD_UNROLL for (int i = 0; i < 4; i++) {
-    to[Block::start(part, r) + 2 * i] = OUT(even[i]);
-    to[Block::start(part, r) + 2 * i + 1] = OUT(odd[i]);
+    to[Block::start(part, r) + i] = OUT(values.first[i]);
+    to[Block::start(part, r) + 4 + i] = OUT(values.second[i]);
   }
 }

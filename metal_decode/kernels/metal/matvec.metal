@@ -1,18 +1,13 @@
-// One simdgroup multiplies ROWS rows of blocks by one token. Its lanes stride over the row's blocks.
-// A lane loads its activations once and keeps them in registers for all the rows, and there is one
-// simd_sum for each row. No threadgroup memory and no barrier is used.
-
-#define MD_UNROLL _Pragma("clang loop unroll(full)")
+// One simdgroup multiplies ROWS rows of blocks by TOKENS tokens. Its lanes stride over the row's blocks.
+// A lane loads each activation once for all the rows, and unpacks each weight once for all the tokens. There is one
+// simd_sum for each result, and no threadgroup memory or barrier.
+//
+// A result's order of summation depends on neither ROWS nor TOKENS, so a token gets the same bits in any pass.
 
 template <int ROWS>
 struct MdRows {
   const device uchar* at[ROWS];
 };
-
-template <int TYPE, int WIDTH>
-inline const device uchar* md_row(const device ushort* weights, uint row) {
-  return (const device uchar*)weights + size_t(row) * (WIDTH / MdBlock<TYPE>::VALUES * MdBlock<TYPE>::BYTES);
-}
 
 inline float4 md_four(const device float* p) {
   return *(const device float4*)p;
@@ -22,54 +17,89 @@ inline float4 md_four(const device half* p) {
   return float4(*(const device half4*)p);
 }
 
-// Every lane gets all ROWS results. With NORMED, x is RMS-normalised and multiplied by `norm` on the way:
-// the lanes see each activation exactly once, so the sum of squares comes with the same loads.
-template <int TYPE, int WIDTH, int ROWS, bool NORMED, typename X>
+inline float md_add_dot(float sum, float4 a, float4 b) {
+  return metal::fma(a.w, b.w, metal::fma(a.z, b.z, metal::fma(a.y, b.y, metal::fma(a.x, b.x, sum))));
+}
+
+inline float md_dot(float4 a, float4 b) {
+  return metal::fma(a.w, b.w, metal::fma(a.z, b.z, metal::fma(a.y, b.y, a.x * b.x)));
+}
+
+// Every lane gets all the results, as sums[t * ROWS + row], for the tokens from `token` on. Those past `last` repeat it.
+// With NORMED, x is RMS-normalised and multiplied by `norm` on the way: the lanes see each activation exactly once,
+// so the sum of squares comes with the same loads.
+template <int TYPE, int WIDTH, int ROWS, int TOKENS, bool NORMED, typename X>
 inline void md_matvec(
     const thread MdRows<ROWS>& rows,
     const device X* x,
+    uint token,
+    uint last,
     const device float* norm,
     float epsilon,
     uint lane,
     thread float* sums) {
   typedef MdBlock<TYPE> Block;
   const uint part = lane % Block::LANES;
-  float squares = 0.0f;
-  MD_UNROLL for (int row = 0; row < ROWS; row++) {
-    sums[row] = 0.0f;
+  float squares[TOKENS];
+  MD_UNROLL for (int t = 0; t < TOKENS; t++) {
+    squares[t] = 0.0f;
+  }
+  MD_UNROLL for (int i = 0; i < TOKENS * ROWS; i++) {
+    sums[i] = 0.0f;
   }
 
   for (uint b = lane / Block::LANES; b < uint(WIDTH / Block::VALUES); b += 32 / Block::LANES) {
-    // Odd weights stay in the high byte of their word, so odd activations are divided by 256 instead.
-    float4 even[Block::RUNS];
-    float4 odd[Block::RUNS];
-    float total[Block::RUNS];
+    // In units of the block's d and dmin, which are applied once, at the end.
+    float scaled[TOKENS * ROWS];
+    float offsets[TOKENS * ROWS];
     MD_UNROLL for (int r = 0; r < Block::RUNS; r++) {
       const uint at = b * Block::VALUES + Block::start(part, r);
-      float4 first = md_four(x + at);
-      float4 second = md_four(x + at + 4);
-      if (NORMED) {
-        squares += dot(first, first) + dot(second, second);
-        first *= md_four(norm + at);
-        second *= md_four(norm + at + 4);
+      float4 even[TOKENS];
+      float4 odd[TOKENS];
+      float total[TOKENS];
+      MD_UNROLL for (int t = 0; t < TOKENS; t++) {
+        const device X* own = x + min(token + uint(t), last) * uint(WIDTH) + at;
+        float4 first = md_four(own);
+        float4 second = md_four(own + 4);
+        if (NORMED) {
+          squares[t] = md_add_dot(md_add_dot(squares[t], first, first), second, second);
+          first *= md_four(norm + at);
+          second *= md_four(norm + at + 4);
+        }
+        even[t] = float4(first.x, first.z, second.x, second.z);
+        odd[t] = float4(first.y, first.w, second.y, second.w);
+        const float4 pairs = first + second;
+        total[t] = (pairs.x + pairs.y) + (pairs.z + pairs.w);
       }
-      even[r] = float4(first.x, first.z, second.x, second.z);
-      odd[r] = float4(first.y, first.w, second.y, second.w) * (1.0f / 256.0f);
-      total[r] = dot(first + second, float4(1.0f));
+
+      MD_UNROLL for (int row = 0; row < ROWS; row++) {
+        const MdRun run = Block::run(rows.at[row] + b * Block::BYTES, part, r);
+        // Odd weights stay in the high byte of their word, so their products are divided by 256 instead.
+        const float4 low = float4(run.bytes & ushort4(0x00ff));
+        const float4 high = float4(run.bytes & ushort4(0xff00));
+        MD_UNROLL for (int t = 0; t < TOKENS; t++) {
+          const int i = t * ROWS + row;
+          const float products = metal::fma(md_dot(high, odd[t]), 1.0f / 256.0f, md_dot(low, even[t]));
+          scaled[i] = r == 0 ? run.scale * products : metal::fma(run.scale, products, scaled[i]);
+          offsets[i] = r == 0 ? run.offset * total[t] : metal::fma(run.offset, total[t], offsets[i]);
+        }
+      }
     }
 
     MD_UNROLL for (int row = 0; row < ROWS; row++) {
-      MD_UNROLL for (int r = 0; r < Block::RUNS; r++) {
-        const MdRun run = Block::run(rows.at[row] + b * Block::BYTES, part, r);
-        const float products =
-            dot(float4(run.bytes & ushort4(0x00ff)), even[r]) + dot(float4(run.bytes & ushort4(0xff00)), odd[r]);
-        sums[row] += run.scale * products - run.offset * total[r];
+      const float d = Block::d(rows.at[row] + b * Block::BYTES);
+      const float dmin = Block::dmin(rows.at[row] + b * Block::BYTES);
+      MD_UNROLL for (int t = 0; t < TOKENS; t++) {
+        const int i = t * ROWS + row;
+        sums[i] = metal::fma(d, scaled[i], metal::fma(-dmin, offsets[i], sums[i]));
       }
     }
   }
 
-  const float scale = NORMED ? metal::precise::rsqrt(simd_sum(squares) / float(WIDTH) + epsilon) : 1.0f;
-  MD_UNROLL for (int row = 0; row < ROWS; row++) {
-    sums[row] = simd_sum(sums[row]) * scale;
+  MD_UNROLL for (int t = 0; t < TOKENS; t++) {
+    const float scale = NORMED ? metal::precise::rsqrt(simd_sum(squares[t]) / float(WIDTH) + epsilon) : 1.0f;
+    MD_UNROLL for (int row = 0; row < ROWS; row++) {
+      sums[t * ROWS + row] = simd_sum(sums[t * ROWS + row]) * scale;
+    }
   }
 }

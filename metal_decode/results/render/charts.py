@@ -78,7 +78,7 @@ def _depths(record: Record, arms: Sequence[Arm]) -> Figure:
     figure, axes = _axes("Speed against depth", 3.6)
     lines = defaultdict(list)
     for arm in sorted(arms, key=lambda arm: arm.depth):
-        lines[_name(record, arm, f"{arm.label or arm.engine}, {arm.mode}")].append(arm)
+        lines[_name(record, arm, arm.series)].append(arm)
     for name, line in lines.items():
         speeds, below, above = zip(*map(_speed, line), strict=True)
         axes.errorbar([arm.depth for arm in line], speeds, (below, above), label=name, marker="o", capsize=3)

@@ -73,6 +73,25 @@ def _decode(arms: Sequence[Arm]) -> Table:
     return _table("Decode", [arm for arm in arms if arm.samples_ns], columns)
 
 
+def _passes(arms: Sequence[Arm]) -> Table:
+    from metal_decode.results import stats  # It imports NumPy, which the commands that only print do without.
+
+    def cost(arm: Arm) -> str:
+        steps = [a for a in arms if (a.label, a.mode, a.depth, a.width) == (arm.label, arm.mode, arm.depth, 1)]
+        if not (steps and steps[0].samples_ns and steps[0].rounds == arm.rounds):
+            return _ABSENT
+        each = stats.paired_speedup(steps[0], arm, "decode")  # The widths take turns, so repetitions pair up too.
+        interval = " ({:.2f} to {:.2f})".format(*(arm.width * end for end in each.interval)) if each.interval else ""
+        return f"{arm.width * each.value:.2f}{interval}"
+
+    columns: dict[str, Callable[[Arm], object]] = {
+        "arm": lambda a: a.title,
+        "ms/pass": lambda a: _show(a.ms_per_token, ".3f", a.width),
+        "in single steps (95% interval)": cost,
+    }
+    return _table("Passes", [arm for arm in arms if arm.width > 1 and arm.samples_ns], columns)
+
+
 def _prefill(arms: Sequence[Arm]) -> Table:
     columns: dict[str, Callable[[Arm], object]] = {
         "arm": lambda a: a.title,
@@ -178,6 +197,7 @@ def _how_it_ran(arm: Arm) -> str:
 def content(record: Record) -> Content:
     tables = [
         _decode(record.arms),
+        _passes(record.arms),
         _prefill(record.arms),
         _printed(record.arms),
         _comparisons(record),

@@ -40,7 +40,7 @@ def render(records: Sequence[Record]) -> str:
 # Each kind of line in a report of this release or an earlier one.
 _LINE = re.compile(
     r"|## .*|> \*\*Thread-count asymmetry: .*|\|.*\||- .*|```|\$ .*|Device time: .*|The gains add up to the gap .*"
-    r"|### (Decode|Prefill|As llama-bench printed it|metal-decode against each peer|Each step|Warnings|What ran)"
+    r"|### (Decode|Passes|Prefill|As llama-bench printed it|metal-decode against each peer|Each step|Warnings|What ran)"
 )
 
 

@@ -29,7 +29,7 @@ _HEADER = (
     *_PAIR_FIELDS,
     *(f"prefill_{name}" for name in _PAIR_FIELDS),
     *("thread_asymmetry", "warnings"),
-    *("printed_tokens_per_s", "printed_prefill_tokens_per_s", "streamed_bytes_per_token"),
+    *("printed_tokens_per_s", "printed_prefill_tokens_per_s", "streamed_bytes_per_token", "width"),
 )
 
 
@@ -54,7 +54,7 @@ def _rows(record: Record) -> Iterator[list[object]]:
                 row += [pair.speedup, *(pair.interval or (None, None)), verdict_text(pair)]
         row += [record.thread_asymmetry, " ".join(warning.message for warning in record.warnings)]
         printed = {each.test[:2]: each.tokens_per_s for each in arm.printed}
-        yield [*row, printed.get("tg"), printed.get("pp"), arm.streamed_bytes_per_token]
+        yield [*row, printed.get("tg"), printed.get("pp"), arm.streamed_bytes_per_token, arm.width]
 
 
 def render(records: Sequence[Record]) -> str:

@@ -1,4 +1,5 @@
-// Attention for one token. Up to four queries share each pass over the keys and the values.
+// Attention over one span of the cache. A score is one lane's chain over the head, and an output one lane's chain
+// over the positions, so a query gets the same bits alone as with others.
 #pragma once
 
 #include "isa.h"
@@ -7,95 +8,83 @@
 namespace md {
 namespace {
 
-// Two positions at a time, so that their eight dot products are summed across lanes together.
-// The values, which come next, are fetched meanwhile.
-template <int Queries> MD_INLINE void score(const Span& span, const float* q, float* scores, size_t stride) {
-  const size_t size = span.head_size;
-  for (int p = 0; p < span.length; p += 2) {
-    const uint16_t* keys[2] = {span.keys + p * size, span.keys + lesser(p + 1, span.length - 1) * size};
-    for (size_t at = 0; at < 2 * size; at += 32) {
-      __builtin_prefetch(keys[0] + 1024 + at);
-      __builtin_prefetch(span.values + p * size + at, 0, 2);
+using Scores = float[kSpanPositions];
+
+// `Blocks` blocks of keys, from position `from` on. The values, which come next, are fetched meanwhile.
+template <int Queries, int Blocks> MD_INLINE void score(const Span& span, int from, Scores* scores) {
+  const size_t size = span.head_size, block_size = size * kKeyBlock;
+  const uint16_t *keys = span.keys + from * size, *values = span.values + from * size;
+  F32x8 sums[Queries][2 * Blocks] = {};
+  for (size_t d = 0; d < size; d++) {
+    if (d * Blocks % 2 == 0) {
+      __builtin_prefetch(keys + Blocks * (block_size + d * kKeyBlock));
+      __builtin_prefetch(values + Blocks * d * kKeyBlock, 0, 2);
     }
-    F32x8 sums[8] = {};
-    size_t d = 0;
-    for (; d + 8 <= size; d += 8) {
-      const F32x8 first = load_halves(keys[0] + d), second = load_halves(keys[1] + d);
-      MD_UNROLL for (int h = 0; h < Queries; h++) {
-        const F32x8 query = load<F32x8>(q + h * size + d);
-        sums[2 * h] += query * first;
-        sums[2 * h + 1] += query * second;
-      }
+    MD_UNROLL for (int v = 0; v < 2 * Blocks; v++) {
+      const F32x8 key = load_halves(keys + v / 2 * block_size + d * kKeyBlock + v % 2 * 8);
+      MD_UNROLL for (int i = 0; i < Queries; i++) sums[i][v] = multiply_add(key, splat(span.q[i][d]), sums[i][v]);
     }
-    F32x8 dots = totals(sums);
-    for (; d < size; d++) {
-      MD_UNROLL for (int i = 0; i < 2 * Queries; i++) dots[i] += q[i / 2 * size + d] * half_to_float(keys[i % 2][d]);
-    }
-    MD_UNROLL for (int i = 0; i < 2 * Queries; i++) scores[i / 2 * stride + p + i % 2] = dots[i];
+  }
+  MD_UNROLL for (int i = 0; i < Queries; i++) {
+    MD_UNROLL for (int v = 0; v < 2 * Blocks; v++) store(scores[i] + from + 8 * v, sums[i][v]);
   }
 }
 
-// Turns scores into exp(score - peak), in place.
-MD_INLINE void weigh(float* scores, int length, float& peak, float& sum) {
-  store(scores + length, splat(-__builtin_inff()));
-  F32x8 peaks = load<F32x8>(scores), sums{};
-  for (int p = 8; p < length; p += 8) peaks = greater(peaks, load<F32x8>(scores + p));
-  peak = highest(peaks);
-  for (int p = 0; p < length; p += 8) {
-    const F32x8 weights = exponential(load<F32x8>(scores + p) - peak);
+// Turns the first `length` scores into exp(score - peak), and the rest of `longest` into zeros.
+MD_INLINE void weigh(float* scores, int length, int longest, float* peak_and_total) {
+  const auto seen = [length](int p) { return I32x8{0, 1, 2, 3, 4, 5, 6, 7} + p < length; };
+  F32x8 peaks = splat(-__builtin_inff()), sums{};
+  for (int p = 0; p < length; p += 8) peaks = seen(p) ? greater(peaks, load<F32x8>(scores + p)) : peaks;
+  const float peak = highest(peaks);
+  for (int p = 0; p < longest; p += 8) {
+    const F32x8 weights = seen(p) ? exponential(load<F32x8>(scores + p) - peak) : F32x8{};
     store(scores + p, weights);
     sums += weights;
   }
-  sum = total(sums);
+  peak_and_total[0] = peak;
+  peak_and_total[1] = total(sums);
 }
 
-// Adds positions [from, to) into `8 * Vectors` columns of the output, from column d on.
-template <int Queries, int Vectors>
-MD_INLINE void mix(const Span& span, const float* weights, size_t stride, int from, int to, size_t d, float* out) {
-  const size_t size = span.head_size;
+// `8 * Vectors` columns of the output, from column d on.
+template <int Queries, int Vectors> MD_INLINE void mix(const Span& span, const Scores* weights, int length, size_t d) {
+  const uint16_t* values = span.values + d;
   F32x8 sums[Queries][Vectors] = {};
-  for (int p = from; p < to; p++) {
+  for (int p = 0; p < length; p++, values += span.head_size) {
     MD_UNROLL for (int v = 0; v < Vectors; v++) {
-      const F32x8 values = load_halves(span.values + p * size + d + 8 * v);
-      MD_UNROLL for (int h = 0; h < Queries; h++) sums[h][v] += values * weights[h * stride + p];
+      const F32x8 value = load_halves(values + 8 * v);
+      MD_UNROLL for (int i = 0; i < Queries; i++) sums[i][v] = multiply_add(value, splat(weights[i][p]), sums[i][v]);
     }
   }
-  MD_UNROLL for (int h = 0; h < Queries; h++) {
-    MD_UNROLL for (int v = 0; v < Vectors; v++) {
-      float* column = out + h * size + d + 8 * v;
-      store(column, load<F32x8>(column) + sums[h][v]);
-    }
+  MD_UNROLL for (int i = 0; i < Queries; i++) {
+    MD_UNROLL for (int v = 0; v < Vectors; v++) store(span.out[i] + d + 8 * v, sums[i][v]);
   }
 }
 
-template <int Queries> void attend_some(const Span& span, int first) {
-  constexpr int kPositionsInL1 = 64;
-  const size_t size = span.head_size, stride = span.length + 8;
-  float* out = span.out + first * size;
-  score<Queries>(span, span.q + first * size, span.scores, stride);
-  for (int h = 0; h < Queries; h++) {
-    weigh(span.scores + h * stride, span.length, span.peaks[first + h], span.totals[first + h]);
+template <int Queries> void attend_some(const Span& span) {
+  constexpr int kBlocks = Queries <= 2 ? 2 : 1, kVectors = Queries == 1 ? 8 : Queries == 2 ? 4 : 2;  // Eight chains.
+  const int size = span.head_size, longest = span.lengths[Queries - 1];
+  alignas(64) Scores scores[Queries];
+  int from = 0, d = 0;
+  for (; from + (kBlocks - 1) * kKeyBlock < longest; from += kBlocks * kKeyBlock) {
+    score<Queries, kBlocks>(span, from, scores);
   }
-  memset(out, 0, Queries * size * sizeof(float));
-  for (int from = 0; from < span.length; from += kPositionsInL1) {
-    const int to = lesser(from + kPositionsInL1, span.length);
-    size_t d = 0;
-    for (; d + 16 <= size; d += 16) mix<Queries, 2>(span, span.scores, stride, from, to, d, out);
-    for (; d + 8 <= size; d += 8) mix<Queries, 1>(span, span.scores, stride, from, to, d, out);
-    for (; d < size; d++) {
-      for (int h = 0; h < Queries; h++) {
-        for (int p = from; p < to; p++) {
-          out[h * size + d] += span.scores[h * stride + p] * half_to_float(span.values[p * size + d]);
-        }
-      }
+  if (from < longest) score<Queries, 1>(span, from, scores);
+  for (int i = 0; i < Queries; i++) weigh(scores[i], span.lengths[i], longest, span.out[i] + size);
+  for (; d + 8 * kVectors <= size; d += 8 * kVectors) mix<Queries, kVectors>(span, scores, longest, d);
+  for (; d + 8 <= size; d += 8) mix<Queries, 1>(span, scores, longest, d);
+  for (; d < size; d++) {
+    for (int i = 0; i < Queries; i++) {
+      float sum = 0;
+      for (int p = 0; p < longest; p++) sum += scores[i][p] * half_to_float(span.values[p * size + d]);
+      span.out[i][d] = sum;
     }
   }
 }
 
 void attend(const Span& span) {
-  static constexpr void (*kByCount[])(const Span&, int) = {
+  static constexpr void (*kByCount[kTileQueries])(const Span&) = {
       attend_some<1>, attend_some<2>, attend_some<3>, attend_some<4>};
-  for (int first = 0; first < span.queries; first += 4) kByCount[lesser(4, span.queries - first) - 1](span, first);
+  kByCount[span.queries - 1](span);
 }
 
 }  // namespace

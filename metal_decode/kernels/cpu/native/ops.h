@@ -7,22 +7,25 @@
 #include <vector>
 
 #include "isa.h"
+#include "memory.h"
 #include "pool.h"
 
 namespace md {
 
 struct Matrix {
   const Format* format;
-  const uint8_t* data;
+  std::shared_ptr<uint8_t> data;
   int rows;
+  size_t row_bytes;
+
+  int strips() const { return (rows + kStripRows - 1) / kStripRows; }
+  uint8_t* strip(size_t index) const { return data.get() + index * kStripRows * row_bytes; }
 };
 
 // Matrices that read the same input. Their outputs lie side by side.
 struct Projection {
   std::vector<Matrix> matrices;
   int width = 0, rows = 0;
-
-  size_t row_bytes(const Matrix& m) const { return size_t(width) / m.format->block_values * m.format->block_bytes; }
 };
 
 struct Geometry {
@@ -38,7 +41,8 @@ struct Norm {
   float epsilon = 0;
 };
 
-// `count` tokens of one sequence from position `start` on, and its float16 cache: (2, kv_heads, capacity, head_size).
+// `count` tokens of one sequence from position `start` on, and its float16 cache: for each KV head, `capacity` keys;
+// then the values likewise.
 struct Window {
   int start, count, capacity;
   uint16_t* cache;
@@ -48,24 +52,6 @@ struct Heads {
   const Geometry& geometry;
   const float* bias;  // Or null.
   Norm q_norm, k_norm;
-};
-
-// Uninitialised memory that only grows.
-class Scratch {
- public:
-  template <class T> T* get(size_t count) {
-    const size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line);
-    if (lines > lines_) {
-      data_.reset(new Line[lines]);
-      lines_ = lines;
-    }
-    return reinterpret_cast<T*>(data_.get());
-  }
-
- private:
-  struct alignas(64) Line { char bytes[64]; };
-  std::unique_ptr<Line[]> data_;
-  size_t lines_ = 0;
 };
 
 class Ops {
@@ -84,18 +70,13 @@ class Ops {
   const Isa& isa;
 
  private:
-  struct PerThread { Scratch tile, floats; };
-
   Activations prepare(const float* x, int count, Norm norm, const Projection& p);
-  void multiply(const Projection& p, const Matrix& m, int top, int rows, const Activations& x, float* out,
-                size_t stride, int thread);
-  void place(float* qkv, int position, const Heads& heads, const Window& window, int thread);
-  void attend_one(const float* q, const Geometry& geometry, const Window& window, float* out);
-  void attend_many(const float* qkv, size_t stride, const Geometry& geometry, const Window& window, float* out);
+  void place(float* qkv, size_t stride, const Heads& heads, const Window& window);
+  void attend(const float* qkv, size_t stride, const Geometry& geometry, const Window& window, float* out);
 
   Pool pool_;
-  std::vector<PerThread> own_;
-  Scratch normed_, quants_, scales_, qkv_, partial_;
+  std::vector<Scratch> own_;  // One for each thread.
+  Scratch normed_, panels_, qkv_, shared_;
 };
 
 }  // namespace md

@@ -12,7 +12,14 @@
 #endif
 
 #define MD_INLINE static inline __attribute__((always_inline))
+#define MD_METHOD inline __attribute__((always_inline))
 #define MD_UNROLL _Pragma("GCC unroll 16")
+#define MD_KEEP_LOOP _Pragma("GCC unroll 1")
+#ifdef __AVX2__
+#define MD_UNROLL_LARGE MD_UNROLL
+#else  // Where a vector is several registers, that much code takes minutes to compile.
+#define MD_UNROLL_LARGE MD_KEEP_LOOP
+#endif
 
 namespace md {
 namespace {
@@ -48,33 +55,20 @@ MD_INLINE U8x32 bits(U8x32 x, int from, int to, uint8_t mask) {
 MD_INLINE float half_to_float(uint16_t h) { return _cvtsh_ss(h); }
 MD_INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 MD_INLINE F32x8 load_halves(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
-MD_INLINE F32x8 splat_half(const void* p) { return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(p))); }
 MD_INLINE I32x8 widen_words(const void* p) { return I32x8(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
-MD_INLINE I32x8 widen_signed_bytes(const void* p) {
-  return I32x8(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));
-}
-// Sixteen bytes, in both halves of the vector.
-MD_INLINE U8x32 load_twice(const void* p) { return U8x32(_mm256_broadcastsi128_si256(load<__m128i>(p))); }
-// Each byte picks one from its own half of `x`.
-MD_INLINE U8x32 pick(U8x32 x, U8x32 index) { return U8x32(_mm256_shuffle_epi8(__m256i(x), __m256i(index))); }
+MD_INLINE F32x8 multiply_add(F32x8 a, F32x8 b, F32x8 c) { return _mm256_fmadd_ps(a, b, c); }
 MD_INLINE F32x8 pick(F32x8 x, I32x8 index) { return _mm256_permutevar8x32_ps(x, __m256i(index)); }
+// Byte `i` of each 32-bit lane, copied to each of that lane's bytes where `to` has a 1. The others are zero.
+MD_INLINE U32x8 spread(U8x32 x, int i, uint32_t to) {
+  const U32x8 index = (U32x8{0, 4, 8, 12, 0, 4, 8, 12} + uint32_t(i)) * to | (0x01010101 - to) * 0x80;
+  return U32x8(_mm256_shuffle_epi8(__m256i(x), __m256i(index)));
+}
 // Sums of neighbouring products: unsigned bytes by signed ones, signed by signed, and words by words.
 MD_INLINE I16x16 pair_products(U8x32 a, I8x32 b) { return I16x16(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 MD_INLINE I16x16 pair_products(I8x32 a, I8x32 b) {
   return pair_products(U8x32(_mm256_abs_epi8(__m256i(a))), I8x32(_mm256_sign_epi8(__m256i(b), __m256i(a))));
 }
 MD_INLINE I32x8 pair_products(I16x16 a, I16x16 b) { return I32x8(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
-// Within each half, the lower (or upper) lanes of a and b in turn: singly, or in twos.
-MD_INLINE I32x8 zip_low(I32x8 a, I32x8 b) { return I32x8(_mm256_unpacklo_epi32(__m256i(a), __m256i(b))); }
-MD_INLINE I32x8 zip_high(I32x8 a, I32x8 b) { return I32x8(_mm256_unpackhi_epi32(__m256i(a), __m256i(b))); }
-MD_INLINE I32x8 zip2_low(I32x8 a, I32x8 b) { return I32x8(_mm256_unpacklo_epi64(__m256i(a), __m256i(b))); }
-MD_INLINE I32x8 zip2_high(I32x8 a, I32x8 b) { return I32x8(_mm256_unpackhi_epi64(__m256i(a), __m256i(b))); }
-MD_INLINE I32x8 low_halves(I32x8 a, I32x8 b) {
-  return I32x8(_mm256_inserti128_si256(__m256i(a), _mm256_castsi256_si128(__m256i(b)), 1));
-}
-MD_INLINE I32x8 high_halves(I32x8 a, I32x8 b) {
-  return I32x8(_mm256_permute2x128_si256(__m256i(a), __m256i(b), 0x31));
-}
 MD_INLINE I8x32 narrow(const I32x8 x[4]) {
   const __m256i packed = _mm256_packs_epi16(
       _mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])), _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3])));
@@ -82,6 +76,8 @@ MD_INLINE I8x32 narrow(const I32x8 x[4]) {
 }
 // Stops the compiler from regrouping a chain of sums, which would spill every product to memory.
 template <class T> MD_INLINE void pin(T& x) { asm("" : "+x"(x)); }
+// The same for one sum, without the move between registers that GCC then adds.
+MD_INLINE void add_in_place(I16x16& sum, I16x16 x) { asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(x)); }
 
 #else
 
@@ -106,10 +102,8 @@ MD_INLINE I32x8 widen_words(const void* p) { MD_LANES(I32x8, 8, load<uint16_t>((
 MD_INLINE F32x8 load_halves(const void* p) {
   MD_LANES(F32x8, 8, half_to_float(load<uint16_t>((const char*)p + 2 * i)));
 }
-MD_INLINE F32x8 splat_half(const void* p) { return splat(half_to_float(load<uint16_t>(p))); }
-MD_INLINE I32x8 widen_signed_bytes(const void* p) { MD_LANES(I32x8, 8, ((const int8_t*)p)[i]); }
-MD_INLINE U8x32 load_twice(const void* p) { MD_LANES(U8x32, 32, ((const uint8_t*)p)[i % 16]); }
-MD_INLINE U8x32 pick(U8x32 x, U8x32 index) { MD_LANES(U8x32, 32, x[i / 16 * 16 + index[i]]); }
+MD_INLINE F32x8 multiply_add(F32x8 a, F32x8 b, F32x8 c) { return a * b + c; }
+MD_INLINE U32x8 spread(U8x32 x, int i, uint32_t to) { return (U32x8(x) >> 8 * i & 0xff) * to; }
 MD_INLINE F32x8 pick(F32x8 x, I32x8 index) { MD_LANES(F32x8, 8, x[index[i]]); }
 MD_INLINE I16x16 even_bytes(I8x32 x) { return I16x16(U16x16(x) << 8) >> 8; }
 MD_INLINE I16x16 pair_products(U8x32 a, I8x32 b) {
@@ -121,62 +115,25 @@ MD_INLINE I16x16 pair_products(I8x32 a, I8x32 b) {
 MD_INLINE I32x8 pair_products(I16x16 a, I16x16 b) {
   return (I32x8(U32x8(a) << 16) >> 16) * (I32x8(U32x8(b) << 16) >> 16) + (I32x8(a) >> 16) * (I32x8(b) >> 16);
 }
-MD_INLINE I32x8 zip_low(I32x8 a, I32x8 b) { return I32x8{a[0], b[0], a[1], b[1], a[4], b[4], a[5], b[5]}; }
-MD_INLINE I32x8 zip_high(I32x8 a, I32x8 b) { return I32x8{a[2], b[2], a[3], b[3], a[6], b[6], a[7], b[7]}; }
-MD_INLINE I32x8 zip2_low(I32x8 a, I32x8 b) { return I32x8{a[0], a[1], b[0], b[1], a[4], a[5], b[4], b[5]}; }
-MD_INLINE I32x8 zip2_high(I32x8 a, I32x8 b) { return I32x8{a[2], a[3], b[2], b[3], a[6], a[7], b[6], b[7]}; }
-MD_INLINE I32x8 low_halves(I32x8 a, I32x8 b) { return I32x8{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]}; }
-MD_INLINE I32x8 high_halves(I32x8 a, I32x8 b) { return I32x8{a[4], a[5], a[6], a[7], b[4], b[5], b[6], b[7]}; }
 MD_INLINE I8x32 narrow(const I32x8 x[4]) { MD_LANES(I8x32, 32, int8_t(x[i / 8][i % 8])); }
 template <class T> MD_INLINE void pin(T&) {}
+MD_INLINE void add_in_place(I16x16& sum, I16x16 x) { sum += x; }
 
 #endif
 
-MD_INLINE I32x8 pair_sums(I16x16 x) { return pair_products(x, I16x16{} + 1); }
-MD_INLINE I32x8 add_words(I32x8 a, I32x8 b) { return I32x8(I16x16(a) + I16x16(b)); }
+// Stops the compiler from keeping what it has loaded for later, in registers that it does not have.
+MD_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 
 MD_INLINE float total(F32x8 x) {
   x += pick(x, I32x8{4, 5, 6, 7, 0, 1, 2, 3});
-  x += F32x8(zip2_high(I32x8(x), I32x8(x)));
+  x += pick(x, I32x8{2, 3, 0, 1, 6, 7, 4, 5});
   return x[0] + x[1];
 }
 
 MD_INLINE float highest(F32x8 x) {
   x = greater(x, pick(x, I32x8{4, 5, 6, 7, 0, 1, 2, 3}));
-  x = greater(x, F32x8(zip2_high(I32x8(x), I32x8(x))));
+  x = greater(x, pick(x, I32x8{2, 3, 0, 1, 6, 7, 4, 5}));
   return greater(x[0], x[1]);
-}
-
-// Lane i of the result is the total of x[i].
-MD_INLINE F32x8 totals(const F32x8 x[8]) {
-  I32x8 twos[4], fours[2];
-  MD_UNROLL for (int i = 0; i < 4; i++) {
-    const I32x8 a = I32x8(x[2 * i]), b = I32x8(x[2 * i + 1]);
-    twos[i] = I32x8(F32x8(zip_low(a, b)) + F32x8(zip_high(a, b)));
-  }
-  MD_UNROLL for (int i = 0; i < 2; i++) {
-    const I32x8 a = twos[2 * i], b = twos[2 * i + 1];
-    fours[i] = I32x8(F32x8(zip2_low(a, b)) + F32x8(zip2_high(a, b)));
-  }
-  return F32x8(low_halves(fours[0], fours[1])) + F32x8(high_halves(fours[0], fours[1]));
-}
-
-// Swaps lane j of x[i] with lane i of x[j].
-MD_INLINE void transpose(I32x8 x[8]) {
-  I32x8 a[8], b[8];
-  MD_UNROLL for (int i = 0; i < 8; i += 2) {
-    a[i] = zip_low(x[i], x[i + 1]);
-    a[i + 1] = zip_high(x[i], x[i + 1]);
-  }
-  MD_UNROLL for (int i = 0; i < 4; i++) {
-    const int from = i / 2 * 4 + i % 2;
-    b[2 * i] = zip2_low(a[from], a[from + 2]);
-    b[2 * i + 1] = zip2_high(a[from], a[from + 2]);
-  }
-  MD_UNROLL for (int i = 0; i < 4; i++) {
-    x[i] = low_halves(b[i], b[i + 4]);
-    x[i + 4] = high_halves(b[i], b[i + 4]);
-  }
 }
 
 // The nearest integer, for |x| < 2^22: adding 1.5 * 2^23 pushes the fraction out of the mantissa.
@@ -186,9 +143,11 @@ MD_INLINE I32x8 nearest(F32x8 x) { return I32x8(x + 0x1.8p23f) - 0x4b400000; }
 MD_INLINE F32x8 exponential(F32x8 x) {
   x = lesser(splat(88.0f), greater(splat(-87.0f), x));
   const I32x8 n = nearest(x * 1.44269504f);
-  const F32x8 r = x - to_float(n) * 0.693359375f + to_float(n) * 2.12194440e-4f;  // x - n ln 2, in two parts.
-  const F32x8 series =
-      1.0f + r * (1.0f + r * (0.5f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f))))));
+  const F32x8 coarse = multiply_add(to_float(n), splat(-0.693359375f), x);
+  const F32x8 r = multiply_add(to_float(n), splat(2.12194440e-4f), coarse);  // x - n ln 2, in two parts.
+  constexpr float kTerms[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1.0f, 1.0f};
+  F32x8 series = splat(1 / 720.0f);
+  MD_UNROLL for (const float term : kTerms) series = multiply_add(series, r, splat(term));
   return series * F32x8((U32x8(n) + 127) << 23);
 }
 

@@ -1,0 +1,171 @@
+"""Racing the `metal` kernels on a model's own matrices: each kernel on its own, and then whole passes against `mlx`."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import cycle, islice
+
+import mlx.core as mx
+import numpy as np
+
+from metal_decode import progress
+from metal_decode.engine import chains
+from metal_decode.formats import plan
+from metal_decode.formats.checkpoint import Checkpoint, Tensor
+from metal_decode.formats.layers import AttentionSpec
+from metal_decode.kernels.metal import MATVEC_TOKENS, MetalKernels, launch
+from metal_decode.kernels.metal.tuning import ROWS, WIDE_ROWS, Launch, Tuning, key, kind_of
+from metal_decode.model import Model
+
+WIDTHS = tuple(range(1, MATVEC_TOKENS + 1))
+
+_LAYERS = 4  # Enough to overflow any Apple chip's last-level cache at 7B, and few enough to load twice.
+_STREAM_BYTES = 128 << 20  # Likewise for one kind of matrix.
+_HASTE = 5  # Chains of 10 ms, since the GPU stays warm between them.
+_MARGIN = 0.98  # What another launch must take of the best time so far, so that noise does not choose.
+_PASSES = 5
+_WIDE_TOKENS, _TILE_TOKENS = 4, 32
+
+
+@dataclass(frozen=True)
+class Case:
+    """One kernel, and the model's matrices of one kind."""
+
+    kernel: str
+    operation: str
+    spec: AttentionSpec
+    groups: list[tuple[Tensor, ...]]
+
+    @property
+    def kinds(self) -> list[str]:
+        return [kind_of(tensor) for tensor in self.groups[0]]
+
+
+def _calls(checkpoint: Checkpoint, fused: bool) -> Iterator[tuple[str, str, AttentionSpec, tuple[Tensor, ...]]]:
+    for layer in checkpoint.plan.layers:
+        spec, qkv, gate_up = layer.mixer.spec, *map(checkpoint.tensors_of, (layer.mixer.qkv, layer.ffn.gate_up))
+        alone = [*checkpoint.tensors_of(layer.mixer_out), *checkpoint.tensors_of(layer.ffn.down)]
+        for kernel, group, fits in (
+            ("qkv", qkv, not layer.mixer.head_norms),
+            ("swiglu", gate_up, gate_up[0].type == gate_up[1].type),
+        ):
+            if fused and fits and all(tensor.type in launch.TYPES for tensor in group):
+                yield kernel, kernel, spec, group
+            else:
+                alone += group
+        yield from (("project", "project_add", spec, (tensor,)) for tensor in alone)
+    if fused:  # A prompt needs only its last token's logits.
+        yield "project", "project", spec, checkpoint.tensors_of(checkpoint.plan.output)
+
+
+def cases(checkpoint: Checkpoint, fused: bool = True) -> list[Case]:
+    """What a step dispatches, or without `fused` a prompt. Those with the most bytes come first."""
+    found: dict[str, Case] = {}
+    for kernel, operation, spec, group in _calls(checkpoint, fused):
+        if group[0].type in launch.TYPES:
+            found.setdefault(key(kernel, *map(kind_of, group)), Case(kernel, operation, spec, [])).groups.append(group)
+    return sorted(found.values(), key=lambda case: -sum(t.data.size for group in case.groups for t in group))
+
+
+def launch_s(case: Case, kernels: MetalKernels, count: int) -> float:
+    some = case.groups[: -(-_STREAM_BYTES // sum(tensor.data.size for tensor in case.groups[0]))]
+    x = mx.array(np.random.default_rng(0).standard_normal((count, some[0][0].shape[1]), np.float32))
+    return chains.chain_s([chains.link(kernels, case.operation, x, group, case.spec) for group in some], x, _HASTE)
+
+
+def _rows(case: Case, best: Launch) -> list[Launch]:
+    return [replace(best, rows=rows) for rows in ROWS[case.kernel]]
+
+
+def _norms(case: Case, best: Launch) -> list[Launch]:
+    return [] if case.operation == "project_add" else [replace(best, fused_norm=False)]
+
+
+def _wide_rows(case: Case, best: Launch) -> list[Launch]:
+    return [replace(best, wide_rows=rows) for rows in (*WIDE_ROWS[case.kernel], 0)]
+
+
+def _tiles(case: Case, best: Launch) -> list[Launch]:
+    return [replace(best, tiled=False)]
+
+
+def _tuned(
+    tuning: Tuning,
+    title: str,
+    entrants: Sequence[Case],
+    count: int,
+    heats: Sequence[Callable[[Case, Launch], list[Launch]]],
+    seconds: float,
+) -> Tuning:
+    """In each heat, the best launch so far meets its variants. Cases that there is no time for keep the default."""
+    deadline = time.monotonic() + seconds
+    with progress.task(f"Racing {title}", len(entrants)) as advance:
+        for case in entrants:
+            if time.monotonic() < deadline:
+                tuning = _tuned_case(tuning, case, count, heats)
+            advance(1)
+    return tuning
+
+
+def _tuned_case(
+    tuning: Tuning, case: Case, count: int, heats: Sequence[Callable[[Case, Launch], list[Launch]]]
+) -> Tuning:
+    name, upload = key(case.kernel, *case.kinds), cache(launch.Blocks.of)
+    timed = cache(lambda way: launch_s(case, MetalKernels(tuning.with_launch(name, way), upload), count))
+    best = replace(tuning, off=frozenset()).of(case.kernel, *case.kinds)
+    for heat in heats:
+        for way in heat(case, best):
+            if timed(best) * _MARGIN > timed(way):
+                best = way
+    return tuning.with_launch(name, best)
+
+
+def tune_steps(checkpoint: Checkpoint, tuning: Tuning) -> Tuning:
+    return _tuned(tuning, "each kernel's launches", cases(checkpoint), 1, [_rows, _norms], seconds=15)
+
+
+def tune_optional(checkpoint: Checkpoint, tuning: Tuning, name: str) -> Tuning:
+    if name == "tile":
+        return _tuned(tuning, "tiles against MLX's matmul", cases(checkpoint, False), _TILE_TOKENS, [_tiles], seconds=5)
+    own = [case for case in cases(checkpoint) if name == f"wide {case.kernel}"]
+    return _tuned(tuning, f"the {name} kernel", own, _WIDE_TOKENS, [_wide_rows], seconds=4)
+
+
+def sample(checkpoint: Checkpoint) -> Checkpoint:
+    """The model at its full depth, in which a few of its layers repeat. Its logits mean nothing."""
+    layers, count = checkpoint.plan.layers, min(len(checkpoint.plan.layers), _LAYERS)
+    # Each kind of matrix has its own launch, so each must be here to be checked.
+    kinds = {
+        (place, *map(kind_of, checkpoint.tensors_of(group))): layer
+        for layer in layers
+        for place, group in enumerate(plan.matrices(layer))
+    }
+    spaced = (layers[index * len(layers) // count] for index in range(count))
+    some = list(dict.fromkeys([*kinds.values(), *spaced]))[: max(count, len(set(kinds.values())))]
+    return replace(checkpoint, plan=replace(checkpoint.plan, layers=tuple(islice(cycle(some), len(layers)))))
+
+
+def pass_ms(model: Model, width: int) -> float:
+    """The median, which leaves out the first pass's compiling."""
+    sequence, times_ns = model.sequence(), []
+    for _ in range(_PASSES):
+        start_ns = time.perf_counter_ns()
+        mx.eval(model((sequence, [0] * width), every_position=True))
+        times_ns.append(time.perf_counter_ns() - start_ns)
+    return statistics.median(times_ns) / 1e6
+
+
+def same_bits(model: Model, vocab_size: int) -> list[int]:
+    """The widths at which a pass gave the logits of single steps, bit for bit."""
+    before, tokens = np.random.default_rng(0).integers(0, vocab_size, (2, max(WIDTHS))).tolist()
+    sequence = model.sequence()
+    mx.eval(model((sequence, before)))
+    steps = np.concatenate([np.array(model((sequence, [token]))) for token in tokens])
+    found = []
+    for width in WIDTHS:
+        sequence.rewind(len(before))
+        if np.array_equal(np.array(model((sequence, tokens[:width]), every_position=True)), steps[:width]):
+            found.append(width)
+    return found

@@ -1,0 +1,72 @@
+// F32, F16 and BF16 matrices. A strip of them is the file's own rows.
+#pragma once
+
+#include "isa.h"
+#include "simd.h"
+
+namespace md {
+namespace {
+
+struct F32 {
+  static constexpr int kBytes = 4;
+  MD_INLINE F32x8 eight(const uint8_t* p) { return load<F32x8>(p); }
+  MD_INLINE float one(const uint8_t* p) { return load<float>(p); }
+};
+
+struct F16 {
+  static constexpr int kBytes = 2;
+  MD_INLINE F32x8 eight(const uint8_t* p) { return load_halves(p); }
+  MD_INLINE float one(const uint8_t* p) { return half_to_float(load<uint16_t>(p)); }
+};
+
+struct BF16 {
+  static constexpr int kBytes = 2;
+  MD_INLINE F32x8 eight(const uint8_t* p) { return F32x8(U32x8(widen_words(p)) << 16); }
+  MD_INLINE float one(const uint8_t* p) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(p)) << 16); }
+};
+
+// A row, of any width, times `Tokens` tokens.
+template <class Type, int Tokens> MD_INLINE void dots(const uint8_t* row, int width, const float* x, float* out) {
+  F32x8 sums[Tokens][2] = {};
+  int at = 0;
+  for (; at + 16 <= width; at += 16) {
+    __builtin_prefetch(row + at * Type::kBytes + 2048);  // Hardware prefetchers stop at the edge of each 4 KB page.
+    MD_UNROLL for (int i = 0; i < 2; i++) {
+      const F32x8 weights = Type::eight(row + (at + 8 * i) * Type::kBytes);
+      MD_UNROLL for (int t = 0; t < Tokens; t++) {
+        sums[t][i] = multiply_add(weights, load<F32x8>(x + t * width + at + 8 * i), sums[t][i]);
+      }
+    }
+  }
+  MD_UNROLL for (int t = 0; t < Tokens; t++) {
+    float sum = total(sums[t][0] + sums[t][1]);
+    for (int i = at; i < width; i++) sum += Type::one(row + i * Type::kBytes) * x[t * width + i];
+    out[t * kStripRows] = sum;
+  }
+}
+
+template <class Type> struct FloatFormat {
+  static constexpr int kValues = 1, kBytes = Type::kBytes;
+
+  static void pack(const uint8_t* rows, int count, int width, uint8_t* strip) {
+    memcpy(strip, rows, size_t(count) * width * kBytes);
+  }
+
+  template <int Tokens> static void some(const uint8_t* strip, int width, const float* x, float* out) {
+    for (size_t r = 0; r < kStripRows; r++) dots<Type, Tokens>(strip + r * width * kBytes, width, x, out + r);
+  }
+
+  static void multiply(const uint8_t* strip, const Activations& x, float* out) {
+    static constexpr decltype(&some<1>) kByCount[] = {some<1>, some<2>, some<3>, some<4>};
+    for (int t = 0; t < x.tokens; t += 4) {
+      kByCount[lesser(4, x.tokens - t) - 1](strip, x.width, x.values + size_t(t) * x.width, out + t * kStripRows);
+    }
+  }
+
+  static void dequantize(const uint8_t* strip, int row, int width, float* out) {
+    for (int at = 0; at < width; at++) out[at] = Type::one(strip + (size_t(row) * width + at) * kBytes);
+  }
+};
+
+}  // namespace
+}  // namespace md

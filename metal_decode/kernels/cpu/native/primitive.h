@@ -1,0 +1,102 @@
+// Our operations as MLX primitives: queued on its CPU stream, and timed.
+#pragma once
+
+#include <chrono>
+#include <mutex>
+
+#include "mlx/ops.h"
+#include "mlx/primitives.h"
+#include "mlx/scheduler.h"
+#include "ops.h"
+
+namespace md {
+
+namespace mx = mlx::core;
+
+inline void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(std::string("cpu kernels: ") + what);
+}
+
+// Wall time spent inside operations, the running one included.
+class BusyClock {
+ public:
+  void toggle() {
+    const std::lock_guard lock(mutex_);
+    total_ns_ += (running_ = !running_) ? -now_ns() : now_ns();
+  }
+
+  int64_t read_ns() {
+    const std::lock_guard lock(mutex_);
+    return total_ns_ + (running_ ? now_ns() : 0);
+  }
+
+ private:
+  static int64_t now_ns() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
+  std::mutex mutex_;
+  int64_t total_ns_ = 0;
+  bool running_ = false;
+};
+
+struct Device {
+  Device(const Isa& isa, int threads) : ops(isa, threads) {}
+  Ops ops;
+  BusyClock clock;
+  std::mutex in_use;  // Each Python thread has a stream, and the scratch memory serves one at a time.
+};
+
+class Operation : public mx::Primitive, public std::enable_shared_from_this<Operation> {
+ public:
+  using Inputs = mx::SmallVector<void*, 4>;
+
+  explicit Operation(std::shared_ptr<Device> device)
+      : Primitive(mx::default_stream(mx::Device::cpu)), device_(std::move(device)) {}
+
+  const char* name() const override { return "MetalDecodeCpu"; }
+  void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override { require(false, "no GPU form"); }
+
+  void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
+    outputs[0].set_data(mx::allocator::malloc(outputs[0].nbytes()));
+    // Further outputs are caches, updated in place: the caller gives up the arrays that it passed after x.
+    for (size_t i = 1; i < outputs.size(); i++) outputs[i].copy_shared_buffer(inputs[i]);
+    for (const mx::array& input : inputs) inputs_.push_back(const_cast<void*>(input.data<void>()));
+    // The task owns all that it uses, and nothing of Python's, so MLX's thread never needs Python's lock.
+    auto task = [self = shared_from_this(), out = outputs[0].data<float>(), keep = outputs[0].data_shared_ptr()] {
+      Device& device = *self->device_;
+      const std::lock_guard lock(device.in_use);
+      device.clock.toggle();
+      const auto stop = [](BusyClock* clock) { clock->toggle(); };
+      const std::unique_ptr<BusyClock, decltype(stop)> running(&device.clock, stop);
+      self->run(device.ops, self->inputs_, out);
+    };
+    mx::scheduler::enqueue(stream(), std::move(task));
+  }
+
+ private:
+  virtual void run(Ops& ops, const Inputs& inputs, float* out) = 0;
+
+  std::shared_ptr<Device> device_;
+  Inputs inputs_;
+};
+
+// `body(ops, inputs, out)` as a primitive.
+template <class Body> std::shared_ptr<Operation> operation(std::shared_ptr<Device> device, Body body) {
+  struct Bound : Operation {
+    Bound(std::shared_ptr<Device> device, Body body) : Operation(std::move(device)), body(std::move(body)) {}
+    void run(Ops& ops, const Inputs& inputs, float* out) override { body(ops, inputs, out); }
+    Body body;
+  };
+  return std::make_shared<Bound>(std::move(device), std::move(body));
+}
+
+// An input of exactly this shape and type, laid out in plain rows.
+inline mx::array checked(const mx::array& x, const mx::Shape& shape, mx::Dtype dtype = mx::float32) {
+  require(x.shape() == shape && x.dtype() == dtype && x.size() > 0, "an input has the wrong shape or type");
+  const bool plain = x.status() == mx::array::Status::unscheduled
+                         ? x.has_primitive() && dynamic_cast<Operation*>(&x.primitive())
+                         : x.flags().row_contiguous;
+  return plain ? x : mx::contiguous(x, false, mx::Device::cpu);
+}
+
+}  // namespace md

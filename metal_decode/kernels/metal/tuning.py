@@ -1,0 +1,61 @@
+"""How each kernel is launched. The best way depends on the chip, so a Mac's trial races them."""
+
+from dataclasses import dataclass, field, replace
+
+from metal_decode.formats.checkpoint import Tensor
+
+# For each simdgroup: rows of each matrix, or in `qkv` pairs of rows. More share the loads of x, and take registers.
+ROWS = {"project": (4, 2, 1, 8), "swiglu": (2, 1, 4), "qkv": (2, 1, 4)}
+WIDE_ROWS = {"project": (2, 1, 4), "swiglu": (1, 2), "qkv": (1, 2)}
+# The kernels that only wider passes use. Each has another way to the same result.
+OPTIONAL = (*(f"wide {kernel}" for kernel in ROWS), "tile")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Of one kernel, on matrices of one kind."""
+
+    rows: int
+    wide_rows: int  # In a pass of 2 to 8 tokens. With 0, each token takes the single step's kernel.
+    fused_norm: bool = True  # Or MLX's, as a dispatch of its own. It changes the rounding, so all widths share it.
+    tiled: bool = True  # From 9 to 64 tokens. Or the matrix is written out, for MLX's matmul.
+
+
+def key(kernel: str, *kinds: str) -> str:
+    return " ".join([kernel, *kinds])
+
+
+def kind_of(tensor: Tensor) -> str:
+    return f"{tensor.type}:{tensor.shape[0]}x{tensor.shape[1]}"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    launches: dict[str, Launch] = field(default_factory=dict)  # By `key`.
+    off: frozenset[str] = frozenset()  # Of OPTIONAL.
+
+    def of(self, kernel: str, *kinds: str) -> Launch:
+        found = self.launches.get(key(kernel, *kinds)) or Launch(ROWS[kernel][0], WIDE_ROWS[kernel][0])
+        wide_rows = 0 if f"wide {kernel}" in self.off else found.wide_rows
+        return replace(found, wide_rows=wide_rows, tiled=found.tiled and "tile" not in self.off)
+
+    def with_launch(self, name: str, launch: Launch) -> "Tuning":
+        return replace(self, launches=self.launches | {name: launch})
+
+    def is_usable(self) -> bool:
+        """A note on disk may have been edited."""
+        return all(
+            launch.rows in ROWS.get(kernel, ()) and launch.wide_rows in (0, *WIDE_ROWS[kernel])
+            for name, launch in self.launches.items()
+            for kernel in name.split()[:1] or [""]
+        )
+
+    @property
+    def summary(self) -> str:
+        ways: dict[str, dict[str, None]] = {}
+        for name, launch in self.launches.items():
+            ways.setdefault(name.split()[0], {})[f"{launch.rows}{'' if launch.fused_norm else ' (separate norm)'}"] = (
+                None
+            )
+        rows = ", ".join(f"{kernel} {'/'.join(each)}" for kernel, each in ways.items())
+        return (f"rows: {rows}" if rows else "untuned") + "".join(f"; no {name} kernel" for name in sorted(self.off))

@@ -1,0 +1,106 @@
+"""A Mac's first contact, on the emulated GPU. Each entrant really runs, and then gets a made-up time."""
+
+import json
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+
+from metal_decode import catalog, engine
+from metal_decode.catalog import openchat
+from metal_decode.engine import chains, race, trial
+from metal_decode.engine.selfcheck import SMALL, mixed_type
+from metal_decode.formats.synthetic import random_checkpoint
+from metal_decode.kernels.metal import launch
+from metal_decode.kernels.metal.tuning import Launch, Tuning, kind_of
+from tests.models import TOKENS, write_gguf
+
+pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache", "emulated_gpu")]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    config = replace(SMALL, layers=1, vocab_size=len(TOKENS))
+    return catalog.open_checkpoint(write_gguf(tmp_path_factory.mktemp("small") / "small.gguf", config, mixed_type))
+
+
+def made_up_s(case, kernels, count):
+    """Q5_K likes one row, swiglu a separate norm, wide `qkv` is slow, and so are tiles of Q5_K."""
+    way, five = kernels.tuning.of(case.kernel, *case.kinds), case.kinds[0].startswith("Q5_K")
+    if count == 1:
+        return 1 - 0.1 * (five and way.rows == 1) - 0.1 * (case.kernel == "swiglu" and not way.fused_norm)
+    return 1 - 0.1 * (five and not way.tiled) - 0.1 * (case.kernel == "qkv" and not way.wide_rows)
+
+
+def test_each_kernel_is_raced_on_its_own_and_each_width_is_recorded(small, monkeypatch):
+    launch_s = race.launch_s
+    monkeypatch.setattr(chains, "chain_s", lambda links, x, haste: mx.eval(links[0](links[0](x))))
+    monkeypatch.setattr(race, "launch_s", lambda *given: launch_s(*given) or made_up_s(*given))
+    monkeypatch.setattr(race.time, "monotonic", lambda: 0)
+    monkeypatch.setattr(race, "_PASSES", 1)
+    monkeypatch.setattr(trial, "_ROUNDS", 1)
+    outcome = trial.outcome(small, retry_failure=False)
+    assert (outcome.failure, outcome.lost, outcome.tuning.off) == (None, {}, set())
+    assert outcome.tuning.of("project", "Q5_K:256x256") == Launch(1, 2, tiled=False)
+    assert outcome.tuning.of("project", "Q4_K:256x256") == Launch(4, 2)
+    assert outcome.tuning.of("swiglu", *["Q4_K:256x256"] * 2) == Launch(2, 1, fused_norm=False)
+    assert outcome.tuning.of("qkv", "Q4_K:256x256", "Q4_K:128x256", "Q5_K:128x256") == Launch(2, 0)
+    assert [list(costs.pass_ms) for costs in outcome.costs.values()] == [list(range(1, 9))] * 2
+    assert outcome.costs["metal"].same_bits == list(range(1, 9))
+
+    monkeypatch.setattr(trial, "_trial", lambda *given: "again")
+    assert trial.outcome(small, retry_failure=False) == outcome
+    note = json.loads(trial.note_path(small).read_text())
+    next(iter(note["tuning"]["launches"].values()))["rows"] = 0
+    trial.note_path(small).write_text(json.dumps(note))
+    assert trial.outcome(small, retry_failure=False) == "again"
+
+
+@pytest.mark.parametrize("how", ["refused", "wrong", "crash"])
+def test_a_failure_of_a_wide_kernel_costs_only_that_kernel(small, monkeypatch, how):
+    run, left = launch.Launcher._run, {}
+
+    def faulty(self, name, inputs, template, share, *rest):
+        if name != "swiglu" or share.tokens == 1:
+            return run(self, name, inputs, template, share, *rest)
+        if how == "crash":
+            left.update({path: path.read_bytes() for path in trial.note_path(small).parent.glob("trial-*")})
+            raise KeyboardInterrupt
+        if how == "refused":
+            raise RuntimeError("Unable to build metal library\nprogram_source:9:9: error: out of registers")
+        return [2 * output for output in run(self, name, inputs, template, share, *rest)]
+
+    monkeypatch.setattr(launch.Launcher, "_run", faulty)
+    monkeypatch.setattr(race, "launch_s", lambda *given: 1.0)
+    monkeypatch.setattr(race, "pass_ms", lambda *given: 1.0)
+    monkeypatch.setattr(race, "same_bits", lambda *given: [1])
+    monkeypatch.setattr(trial, "_check_types", trial.Outcome)
+    monkeypatch.setattr(trial.selfcheck, "check_steps", lambda kernels: trial.selfcheck.Check("none", 0, 1, True))
+    if how == "crash":
+        with pytest.raises(KeyboardInterrupt):
+            engine.load(small)
+        for path, content in left.items():  # As the end of the process would have left them.
+            path.write_bytes(content)
+    loaded = engine.load(small)
+    assert (loaded.kernels.name, loaded.kernels.tuning.off) == ("metal", {"wide swiglu"})
+    (notice,) = loaded.notices
+    assert {"refused": "out of registers", "wrong": "failed their check", "crash": "process ended"}[
+        how
+    ] in notice.message
+
+
+def test_the_race_stops_in_time_and_has_begun_with_the_most_bytes(small, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(race.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(race, "launch_s", lambda *given: now.insert(0, 99) or 1.0)
+    assert list(race.tune_steps(small, Tuning()).launches) == ["qkv Q4_K:256x256 Q4_K:128x256 Q5_K:128x256"]
+
+
+def test_the_layers_that_are_checked_hold_every_kind_of_matrix():
+    def type_of(name):
+        return "Q8_0" if name == "blk.21.attn_k.weight" else openchat.matrix_type(name)
+
+    whole = random_checkpoint(replace(SMALL, layers=32), type_of)
+    kinds = [{tuple(map(kind_of, group)) for group in each.matrices()} for each in (whole, race.sample(whole))]
+    assert kinds[0] == kinds[1]
+    assert (len(race.sample(whole).plan.layers), len(set(race.sample(whole).plan.layers))) == (32, 4)
