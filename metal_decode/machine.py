@@ -49,7 +49,8 @@ def cores() -> int:
 
 def memory_bytes() -> int:
     limits = _limits("memory", "memory.max", "memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *(limit[0] for limit in limits)])
+    # Not psutil.virtual_memory(), whose system call fails on some versions of macOS.
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit[0] for limit in limits)])
 
 
 def claim_mlx() -> None:

@@ -24,23 +24,22 @@ class Finished:
         return f"{how} ({last[0][:300]})" if last else how
 
 
-def run(command: Sequence[str], timeout_s: float, name: str | None = None, stdin: str = "") -> Finished:
-    with _group() as group:
-        return _run_in(group, command, timeout_s, name or Path(command[0]).name, stdin)
-
-
 @contextmanager
-def _group() -> Iterator[int]:
-    """A process group that ends when we do, even by SIGKILL: its leader waits for our end of a pipe to close."""
-    quiet = subprocess.DEVNULL
-    script = ["/bin/sh", "-c", "read line; kill -s KILL 0"]
-    with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0) as leader:
-        yield leader.pid
+def _ended_with_us(group: int) -> Iterator[None]:
+    """Even if we get SIGKILL: a shell waits for our end of a pipe to close, and then ends the group."""
+    script, quiet = ["/bin/sh", "-c", f"read line; kill -s KILL -- -{group}"], subprocess.DEVNULL
+    with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
+        try:
+            yield
+        finally:
+            shell.kill()
 
 
-def _run_in(group: int, command: Sequence[str], timeout_s: float, name: str, stdin: str) -> Finished:
+def run(command: Sequence[str], timeout_s: float, name: str | None = None, stdin: str = "") -> Finished:
+    name = name or Path(command[0]).name
     pipe = subprocess.PIPE
     try:
+        # Its own session, so that it has no terminal, and whatever it starts can be ended with it.
         child = subprocess.Popen(
             command,
             stdin=pipe,
@@ -48,17 +47,18 @@ def _run_in(group: int, command: Sequence[str], timeout_s: float, name: str, std
             stderr=pipe,
             encoding="utf-8",
             errors="replace",
-            process_group=group,
+            start_new_session=True,
         )
     except OSError as error:
         raise SetupError(f"cannot run {command[0]}: {error.strerror}; build it again") from None
     with child:
         try:
-            stdout, stderr = child.communicate(stdin, timeout_s)
+            with _ended_with_us(child.pid):
+                stdout, stderr = child.communicate(stdin, timeout_s)
         except subprocess.TimeoutExpired:
             raise SetupError(f"{name} did not finish in {timeout_s:g} s; if it is only slow, raise --timeout") from None
         finally:
             with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
-                os.killpg(group, signal.SIGKILL)
+                os.killpg(child.pid, signal.SIGKILL)
             child.wait()
     return Finished(child.returncode, stdout, stderr)

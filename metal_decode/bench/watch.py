@@ -16,8 +16,11 @@ _SHORTEST_S = 0.5  # The system counts CPU time in hundredths of a second.
 _SWAP_BYTES = 64 << 20
 
 
-def _swapped_bytes() -> int:
-    swap = psutil.swap_memory()
+def _swapped_bytes() -> int | None:
+    try:
+        swap = psutil.swap_memory()
+    except (RuntimeError, OSError):  # As on some versions of macOS.
+        return None
     return swap.sin + swap.sout if psutil.LINUX else swap.used  # On macOS, sin counts plain file reads too.
 
 
@@ -57,7 +60,8 @@ class Watch:
     def _conditions(self) -> Iterator[Notice]:
         if (busy := self._busy_cores()) > self._allowed_cores:
             yield Notice("loaded_host", f"Other programs kept {busy:.1f} cores busy. Close them, and run again.")
-        if (swapped := _swapped_bytes() - self._swapped_bytes) > _SWAP_BYTES:
+        before, now = self._swapped_bytes, _swapped_bytes()
+        if before is not None and now is not None and (swapped := now - before) > _SWAP_BYTES:
             yield Notice("swapping", f"The system swapped {swapped / 1e6:.0f} MB. Free some memory, and run again.")
         if apple.has_gpu():
             yield from macos.power_notices()

@@ -63,6 +63,8 @@ def _shaped(last: mx.array, shape: tuple[int, ...]) -> mx.array:
 def link(kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor], spec: layers.AttentionSpec) -> Link:
     """An operation on these matrices and inputs like `x`, which depends on what the same operation gave before."""
     matrix, norm = kernels.load(*tensors), layers.Norm(mx.array(np.ones(x.shape[1], np.float32)), 1e-5)
+    if name == "multiply":  # Unfused, a residual would chain only the sums, and not the products.
+        return lambda last: matrix(x + 0 * last[:1, :1])
     if name == "project_add":
         return lambda last: kernels.project_add(x, matrix, _shaped(last, (x.shape[0], tensors[0].shape[0])))
     if name == "project":

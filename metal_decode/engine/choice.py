@@ -1,5 +1,6 @@
 """Which kernel set a `--kernels` value means on this machine."""
 
+import math
 import pkgutil
 from dataclasses import dataclass
 
@@ -61,7 +62,7 @@ def _best_on_gpu(checkpoint: Checkpoint, positions: int) -> Choice:
     outcome = trial.outcome(checkpoint, retry_failure=False)
     if outcome.failure:
         return _fallback(f"{outcome.failure}. --kernels metal tries again; please report this with `doctor --json`")
-    metal_ms, mlx_ms = (outcome.costs[name].pass_ms[1] for name in ("metal", "mlx"))
+    metal_ms, mlx_ms = (outcome.costs.get(name, trial.Costs()).pass_ms.get(1, math.inf) for name in ("metal", "mlx"))
     if mlx_fits and mlx_ms < metal_ms:
         return _fallback(f"they lost the race, at {metal_ms:.2f} ms a step against {mlx_ms:.2f}")
     return _metal(outcome)
@@ -69,7 +70,7 @@ def _best_on_gpu(checkpoint: Checkpoint, positions: int) -> Choice:
 
 def _metal(outcome: trial.Outcome) -> Choice:
     lost = (
-        Notice("kernel_fallback", f"The {name} kernel is off, so passes of several tokens are slower: {how}.")
+        Notice("kernel_fallback", f"Running without the {name} kernel, which may be slower: {how}.")
         for name, how in outcome.lost.items()
     )
     return Choice(MetalKernels(outcome.tuning), tuple(lost))

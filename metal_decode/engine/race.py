@@ -55,7 +55,7 @@ def _calls(checkpoint: Checkpoint, fused: bool) -> Iterator[tuple[str, str, Atte
                 yield kernel, kernel, spec, group
             else:
                 alone += group
-        yield from (("project", "project_add", spec, (tensor,)) for tensor in alone)
+        yield from (("project", "project_add" if fused else "multiply", spec, (tensor,)) for tensor in alone)
     if fused:  # A prompt needs only its last token's logits.
         yield "project", "project", spec, checkpoint.tensors_of(checkpoint.plan.output)
 

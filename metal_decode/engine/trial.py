@@ -4,8 +4,8 @@ import hashlib
 import logging
 import platform
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from metal_decode.model import Model
 _log = logging.getLogger(__name__)
 
 _ROUNDS = 3
+_TUNED = "tuned step"  # Optional too: without it, steps keep their default launches.
 # Token counts that take each form of an optional kernel, full and ragged.
 _WIDE_PASSES, _TILE_PASSES = (2, 5, 7), (13, 37)
 # MLX's and Metal's words for a GPU that is full or busy.
@@ -47,7 +48,7 @@ class Outcome:
     failure: str | None = None
     tuning: Tuning = field(default_factory=lambda: Tuning(off=frozenset(OPTIONAL)))
     lost: dict[str, str] = field(default_factory=dict)  # The optional kernels that failed, and how.
-    costs: dict[str, Costs] = field(default_factory=dict)  # Of `metal` and `mlx`.
+    costs: dict[str, Costs] = field(default_factory=dict)  # Of `metal`, and of `mlx` if it ran.
 
 
 def note_path(checkpoint: Checkpoint, part: str = "") -> Path:
@@ -65,7 +66,7 @@ def note_path(checkpoint: Checkpoint, part: str = "") -> Path:
 
 def outcome(checkpoint: Checkpoint, retry_failure: bool) -> Outcome:
     try:
-        notes = {part: note_path(checkpoint, part) for part in ("", "file", *OPTIONAL)}
+        notes = {part: note_path(checkpoint, part) for part in ("", "file", _TUNED, *OPTIONAL)}
         if known := _remembered([notes[""], notes["file"]], retry_failure):
             return known
         held = disk.lock(notes[""])
@@ -80,7 +81,7 @@ def _remembered(paths: list[Path], retry_failure: bool) -> Outcome | None:
     for note in map(disk.read_note, paths):
         with suppress(msgspec.ValidationError):
             known = msgspec.convert(note, Outcome, str_keys=True)
-            raced = all(1 in known.costs.get(name, Costs()).pass_ms for name in ("metal", "mlx"))
+            raced = 1 in known.costs.get("metal", Costs()).pass_ms
             if (not retry_failure) if known.failure else raced and known.tuning.is_usable():
                 return known
     return None
@@ -100,12 +101,17 @@ def _trial(checkpoint: Checkpoint, notes: dict[str, Path], retry_failure: bool) 
     _log.info("Checking and tuning the metal kernels on this GPU. It takes about a minute, once for each model shape.")
     result, sample = _attempt(_check_types, notes.get("")), race.sample(checkpoint)
     if not result.failure:
-        result = _attempt(partial(_tune_steps, checkpoint, sample), notes.get("file"))
+        result = _attempt(partial(_check_own_tensors, sample), notes.get("file"))
     if result.failure:
         return result
-    for name in OPTIONAL:
+    for name in (_TUNED, *OPTIONAL):
         known = _remembered([notes[name]], retry_failure) if notes else None
-        tried = known or _attempt(partial(_add, name, checkpoint, sample, result), notes.get(name))
+        stage = (
+            partial(_tune_steps, checkpoint, sample)
+            if name == _TUNED
+            else partial(_add, name, checkpoint, sample, result)
+        )
+        tried = known or _attempt(stage, notes.get(name))
         result = replace(result, lost=result.lost | {name: tried.failure}) if tried.failure else tried
     result = _attempt(partial(_race_sets, sample, result), notes.get("file"))
     if not result.failure:
@@ -155,9 +161,14 @@ def _check_tuning(sample: Checkpoint, tuning: Tuning, passes: tuple[int, ...]) -
     selfcheck.require_passed("metal", check_operations(sample, model.kernels, model.weights, passes))
 
 
+def _check_own_tensors(sample: Checkpoint) -> Outcome:
+    _check_tuning(sample, Outcome().tuning, (13, 2, 1))
+    return Outcome()
+
+
 def _tune_steps(checkpoint: Checkpoint, sample: Checkpoint) -> Outcome:
     tuning = race.tune_steps(checkpoint, Outcome().tuning)
-    _check_tuning(sample, tuning, (13, 2, 1))
+    _check_tuning(sample, tuning, (2, 1))
     return Outcome(tuning=tuning)
 
 
@@ -170,15 +181,28 @@ def _add(name: str, checkpoint: Checkpoint, sample: Checkpoint, so_far: Outcome)
 
 
 def _race_sets(sample: Checkpoint, so_far: Outcome) -> Outcome:
-    models = {kernels.name: Model.load(sample, kernels) for kernels in (MetalKernels(so_far.tuning), MlxKernels())}
-    times: dict[str, dict[int, float]] = {name: {} for name in models}
+    """Only a failure of our own single step is fatal. Any other just leaves its figure out."""
+    models = {"metal": Model.load(sample, MetalKernels(so_far.tuning))}
+    with _expendable("Loading for mlx"):
+        models["mlx"] = Model.load(sample, MlxKernels())
+    costs = {name: Costs() for name in models}
     widths = [*race.WIDTHS, *[1] * (_ROUNDS - 1)]  # The single step chooses the set, so it gets more rounds.
     with progress.task("Timing passes of each width", len(widths)) as advance:
         for width in widths:
             for name, model in models.items():
-                times[name][width] = min(race.pass_ms(model, width), times[name].get(width, float("inf")))
+                with nullcontext() if (name, width) == ("metal", 1) else _expendable(f"A pass of {width} on {name}"):
+                    times = costs[name].pass_ms
+                    times[width] = min(race.pass_ms(model, width), times.get(width, float("inf")))
             advance(1)
-    costs = {
-        name: Costs(times[name], race.same_bits(model, sample.config.vocab_size)) for name, model in models.items()
-    }
+    for name, model in models.items():
+        with _expendable(f"Comparing wide passes on {name}"):
+            costs[name].same_bits.extend(race.same_bits(model, sample.config.vocab_size))
     return replace(so_far, costs=costs)
+
+
+@contextmanager
+def _expendable(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        _log.warning("%s failed in the trial: %s.", what, _compiler_message(error))

@@ -40,7 +40,7 @@ def test_cores_and_memory_follow_either_version_of_cgroups(tmp_path, monkeypatch
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(machine, "cpus", lambda: list(range(16)))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2**40))
+    monkeypatch.setattr(os, "sysconf", lambda name: 2**20)
     assert (machine.cores(), machine.memory_bytes()) == expected
 
 
@@ -80,6 +80,15 @@ def test_swapping_gets_its_warning(monkeypatch):
     watcher = watch.Watch(1)
     watcher.look()
     assert "swapping" in {notice.code for notice in watcher.notices}
+
+
+def test_memory_counters_that_fail_cost_no_measurement(tiny, monkeypatch):
+    def fail():
+        raise RuntimeError("host_statistics64(HOST_VM_INFO64) syscall failed")
+
+    monkeypatch.setattr(psutil, "swap_memory", fail)
+    monkeypatch.setattr(psutil, "virtual_memory", fail)
+    assert cli_json("bench", tiny, "-n", "2", "-r", "1")["host"]["memory_bytes"] > 0
 
 
 @pytest.mark.real_probes

@@ -13,6 +13,7 @@ from metal_decode.engine.selfcheck import SMALL, mixed_type
 from metal_decode.formats.synthetic import random_checkpoint
 from metal_decode.kernels.metal import launch
 from metal_decode.kernels.metal.tuning import Launch, Tuning, kind_of
+from metal_decode.kernels.mlx import MlxKernels
 from tests.models import TOKENS, write_gguf
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache", "emulated_gpu")]
@@ -104,3 +105,27 @@ def test_the_layers_that_are_checked_hold_every_kind_of_matrix():
     kinds = [{tuple(map(kind_of, group)) for group in each.matrices()} for each in (whole, race.sample(whole))]
     assert kinds[0] == kinds[1]
     assert (len(race.sample(whole).plan.layers), len(set(race.sample(whole).plan.layers))) == (32, 4)
+
+
+def test_a_launch_that_fails_in_the_race_or_a_rival_that_fails_leaves_metal_running(small, monkeypatch):
+    def refused(*given):
+        raise RuntimeError("error: out of registers")
+
+    monkeypatch.setattr(race, "launch_s", refused)
+    monkeypatch.setattr(
+        race, "pass_ms", lambda model, width: 1.0 if (model.kernels.name, width) == ("metal", 1) else refused()
+    )
+    monkeypatch.setattr(race, "same_bits", refused)
+    monkeypatch.setattr(trial, "_check_types", trial.Outcome)
+    monkeypatch.setattr(trial, "OPTIONAL", ())
+    loaded = engine.load(small)
+    assert (loaded.kernels.name, loaded.kernels.tuning.launches) == ("metal", {})
+    assert "without the tuned step kernel" in loaded.notices[0].message
+
+
+def test_each_product_of_a_tiles_race_waits_for_the_one_before(small):
+    case, x = race.cases(small, fused=False)[0], mx.ones((9, 256))
+    link = chains.link(MlxKernels(), case.operation, x, case.groups[0], case.spec)
+    last = link(x)
+    last[0, 0] = mx.nan
+    assert mx.isnan(link(last)).all()
