@@ -1,10 +1,12 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from scipy.special import expit
 
 from metal_decode.errors import CheckError
 from metal_decode.formats.architectures import plan_of
-from metal_decode.formats.layers import Attention, Norm
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.layers import Attention, Ffn, Norm
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.runtime import steps
@@ -80,3 +82,25 @@ def test_native_code_refuses_sizes_that_do_not_fit():
     for start in (-1, 31):
         with pytest.raises(ValueError, match="do not fit the cache"):
             kernels.mix(x, mixer, [state], span(start, 2))
+
+
+@pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
+def test_tiny_values_survive_rounding_and_the_cache(native, instruction_set):
+    kernels, x = CpuKernels(1, native.INSTRUCTION_SETS[instruction_set]), mx.ones((1, 64))
+    tensor = random_tensor("w", "Q8_0", (128, 64))
+    matrix, product = kernels.load(tensor), tensor.dequantize().sum(axis=1)
+    assert relative_error(matrix(x * 1e-20)[0], product * 1e-20) < 1e-5
+    mixer = Attention(plan_of(TINY).layers[0].mixer.spec, Norm(mx.ones(64) * 2e-5, 0.0), matrix)
+    state = kernels.state(mixer.spec)
+    state.reserve(1)
+    values = np.array(kernels.mix(x, mixer, [state], span(0, 1)))[0, :16]  # Most are subnormal in float16.
+    assert relative_error(values, product[96:112] * 2e-5) < 2e-3
+
+
+@pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
+def test_swiglu_is_as_exact_as_float32(native, instruction_set):
+    kernels = CpuKernels(1, native.INSTRUCTION_SETS[instruction_set])
+    gates = np.linspace(-80, 80, 999, dtype=np.float32)
+    matrix = kernels.load(Tensor.of("gate", gates[:, None]), Tensor.of("up", np.ones((999, 1))))
+    got = kernels.glu(mx.ones((1, 1)), Ffn(Norm(mx.ones(1), 0.0), matrix, None))[0]
+    assert np.array(got) == pytest.approx(gates * expit(gates.astype(np.float64)), rel=1e-5, abs=0)

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import metal_decode
@@ -54,7 +54,7 @@ widths = st.integers(1, 9) | st.integers(0, 140)
         *((kind, -1) for kind in ("F16", "Q8_0", "Q5_1", "Q4_K", "Q6_K")),
     ],
 )
-@settings(max_examples=6)
+@settings(max_examples=6, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(threads=st.integers(0, 2), passes=st.lists(st.tuples(widths, widths, widths), min_size=3, max_size=8))
 def test_any_way_of_sharing_passes_gives_the_bits_of_single_steps(kind, instruction_set, threads, passes):
     models, expected = prepared(kind, instruction_set)

@@ -49,7 +49,7 @@ def test_a_product_takes_small_and_large_inputs(kernel_set, count, size):
 
 
 @pytest.mark.parametrize("passes", [(300, 1), (290, 9, 2)])
-@pytest.mark.parametrize(("scale", "head_norms"), [(0.02, False), (0.5, False), (0.1, True)])
+@pytest.mark.parametrize(("scale", "head_norms"), [(0.02, False), (0.5, False), (8.0, False), (0.1, True)])
 def test_attention_is_right_when_flat_when_sharp_and_when_long(kernel_set, passes, scale, head_norms):
     """Q, K and V are the input itself, with one head of 64, so each token's own key wins where scores are sharp."""
     kernels, x = FACTORIES[kernel_set](), signs(sum(passes))

@@ -99,6 +99,11 @@ def test_embedding_rows_come_from_raw_blocks(kind):
     assert relative_error(got, table.dequantize()[tokens]) < TOLERANCE
 
 
+def test_an_id_outside_the_table_is_never_read():
+    table = random_tensor("w", "Q8_0", (3, 64))
+    assert relative_error(MetalKernels().load(table).rows(mx.array([3], mx.uint32)), table.dequantize()[2:]) < TOLERANCE
+
+
 @pytest.mark.parametrize("prompt", [[1, 270, 290], list(range(261, 281))], ids=["matvec", "tiled"])
 def test_a_mixed_model_decodes_references_ids(mixed, prompt):
     """On Linux the step is exported once for each capacity, and that graph is replayed at each position."""
