@@ -1,8 +1,7 @@
 """The tokens of one pass."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from itertools import accumulate
 
 import mlx.core as mx
@@ -15,26 +14,33 @@ def frequencies(rope: Rope) -> mx.array:
     return mx.array(rope.frequencies, mx.float32)
 
 
-@dataclass(frozen=True)
+def positions_of(starts: tuple[int, ...], spans: tuple[int, ...]) -> mx.array:
+    return mx.array([start + at for start, size in zip(starts, spans, strict=True) for at in range(size)], mx.int32)
+
+
 class Batch:
     """Each span is a run of one sequence's tokens: (1,) is a step, (5,) a prompt, and (1, 1, 1) three sequences."""
 
-    tokens: mx.array  # (count,) uint32
-    positions: mx.array  # (count,) int32
-    spans: tuple[int, ...]
-    starts: tuple[int, ...] | None  # Each span's first position. A compiled pass serves them all, and has none.
-    # What every layer would otherwise derive again.
-    _rotations: dict[Rope, mx.array] = field(default_factory=dict)
-    _masks: dict[int, mx.array] = field(default_factory=dict)
+    def __init__(self, tokens: mx.array, spans: tuple[int, ...], where: tuple[int, ...] | mx.array) -> None:
+        """`where` is each span's first position; or in a compiled pass, which serves them all, each token's."""
+        self.tokens, self.spans, self.count = tokens, spans, sum(spans)
+        self.starts: tuple[int, ...] = where if isinstance(where, tuple) else ()
+        self._positions = None if isinstance(where, tuple) else where
+        # What every layer would otherwise derive again.
+        self._rotations: dict[Rope, mx.array] = {}
+        self._masks: dict[int, mx.array] = {}
 
     @classmethod
     def of_positions(cls, start: int, count: int) -> "Batch":
         """One span, for an operation that reads no tokens."""
-        return cls(mx.zeros(count, mx.uint32), mx.array(list(range(start, start + count))), (count,), (start,))
+        return cls(mx.zeros(count, mx.uint32), (count,), (start,))
 
-    @cached_property
-    def count(self) -> int:
-        return sum(self.spans)
+    @property
+    def positions(self) -> mx.array:
+        """(count,) int32"""
+        if self._positions is None:
+            self._positions = positions_of(self.starts, self.spans)
+        return self._positions
 
     def each_span(self) -> Iterator[tuple[slice, "Batch"]]:
         """Its rows, and the span as a batch of its own."""
@@ -42,8 +48,8 @@ class Batch:
             yield slice(None), self
             return
         for index, (size, end) in enumerate(zip(self.spans, accumulate(self.spans), strict=True)):
-            rows, start = slice(end - size, end), self.starts and self.starts[index : index + 1]
-            yield rows, Batch(self.tokens[rows], self.positions[rows], (size,), start)
+            rows = slice(end - size, end)
+            yield rows, Batch(self.tokens[rows], (size,), self.starts[index : index + 1] or self.positions[rows])
 
     def rotation(self, rope: Rope) -> mx.array:
         """Cosines, then sines: (2, count, pairs)."""

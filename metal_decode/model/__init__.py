@@ -27,7 +27,7 @@ def pure_pass(kernels: Kernels, weights: Weights, spans: tuple[int, ...]) -> Pur
         for state, array in zip(states, storage, strict=True):
             state.storage = array
         by_layer = [states[index :: len(weights.layers)] for index in range(len(weights.layers))]
-        logits = forward(kernels, weights, Batch(tokens, positions, spans, None), by_layer)
+        logits = forward(kernels, weights, Batch(tokens, spans, positions), by_layer)
         return logits, [state.storage for state in states]
 
     return run
@@ -56,28 +56,31 @@ class Model:
 
     def __call__(self, *feeds: tuple[TokenSequence, Tokens], every_position: bool = False) -> mx.array:
         """Add tokens to sequences in one pass. Return lazy logits: a row for each sequence, or for every token."""
-        sequences = [sequence for sequence, _ in feeds]
-        if len(set(sequences)) < len(sequences):
-            raise ValueError("a sequence can have only one span in a pass")
-        parts = [new if isinstance(new, mx.array) else mx.array(list(new), mx.uint32) for _, new in feeds]
-        starts, spans = tuple([sequence.length for sequence in sequences]), tuple([part.size for part in parts])
-        places: list[int] = []
-        for sequence, start, size in zip(sequences, starts, spans, strict=True):
-            sequence.reserve(start + size)
-            places += range(start, start + size)
+        sequences, parts, starts, spans = [], [], [], []
+        for sequence, new in feeds:
+            if sequence in sequences:
+                raise ValueError("a sequence can have only one span in a pass")
+            sequences.append(sequence)
+            parts.append(new if isinstance(new, mx.array) else mx.array(list(new), mx.uint32))
+            starts.append(sequence.length)
+            spans.append(parts[-1].size)
+            sequence.reserve(starts[-1] + spans[-1])
         with mx.stream(self._stream):
-            tokens, positions = parts[0] if len(parts) == 1 else mx.concatenate(parts), mx.array(places, mx.int32)
-            every_position |= len(places) == len(spans)
-            if self.kernels.compiles and every_position and len(places) <= COMPILED_TOKENS:
-                states = [state for sequence in sequences for state in sequence.states]
-                run = self._compiled(spans, tuple([sequence.capacity for sequence in sequences]))
-                logits, storage = run(tokens, positions, [state.storage for state in states])
-                for state, array in zip(states, storage, strict=True):
-                    state.storage = array
+            at = Batch(parts[0] if len(parts) == 1 else mx.concatenate(parts), tuple(spans), tuple(starts))
+            every_position |= at.count == len(spans)
+            if self.kernels.compiles and every_position and at.count <= COMPILED_TOKENS:
+                logits = self._replay(at, sequences)
             else:
-                at = Batch(tokens, positions, spans, starts)
-                by_layer = list(zip(*(sequence.states for sequence in sequences), strict=True))
+                by_layer = zip(*[sequence.states for sequence in sequences], strict=True)
                 logits = forward(self.kernels, self.weights, at, by_layer, every_position)
         for sequence, new in feeds:
             sequence.extend(new)
+        return logits
+
+    def _replay(self, at: Batch, sequences: list[TokenSequence]) -> mx.array:
+        states = [state for sequence in sequences for state in sequence.states]
+        run = self._compiled(at.spans, tuple([sequence.capacity for sequence in sequences]))
+        logits, storage = run(at.tokens, at.positions, [state.storage for state in states])
+        for state, array in zip(states, storage, strict=True):
+            state.storage = array
         return logits

@@ -1,6 +1,6 @@
 """The forward pass. Every command, on every kernel set, runs this."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import mlx.core as mx
@@ -12,7 +12,7 @@ from metal_decode.model.weights import Weights
 
 
 def forward(
-    ops: Kernels, weights: Weights, at: Batch, states: Sequence[Sequence[State]], every_position: bool = True
+    ops: Kernels, weights: Weights, at: Batch, states: Iterable[Sequence[State]], every_position: bool = True
 ) -> mx.array:
     """Logits: a row for every token, or for each span's last. `states` has, for each layer, one for each span."""
     x = weights.embed.rows(at.tokens)  # The residual stream: (tokens, width), float32.

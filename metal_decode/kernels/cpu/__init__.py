@@ -33,7 +33,7 @@ class Strips:
         self.weights = weights
         self._kernels = kernels
         self._height = height
-        self._bound: tuple[weakref.ref[Attention], Mixer] | None = None
+        self.bound: tuple[weakref.ref[Attention], Mixer] | None = None
 
     def __call__(self, x: mx.array) -> mx.array:
         return self._kernels.project_add(x, self.weights, mx.zeros((x.shape[0], self._height)))
@@ -41,15 +41,14 @@ class Strips:
     def rows(self, ids: mx.array) -> mx.array:
         return self._kernels.embed(ids, self.weights)
 
-    def as_qkv_of(self, mixer: Attention) -> Mixer:
-        """Made once, since handing over the parts at each step would cost more than the rest of the call."""
-        if self._bound is None or self._bound[0]() is not mixer:
-            spec, bias = mixer.spec, [] if mixer.bias is None else mixer.bias.tolist()
-            geometry = spec.heads, spec.kv_heads, spec.head_size, spec.scale, spec.rope.halves, spec.rope.frequencies
-            norms = (mixer.norm, *(mixer.head_norms or (None, None)))
-            values = [(norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0) for norm in norms]
-            self._bound = weakref.ref(mixer), native().Mixer(self.weights, *geometry, bias, *values)
-        return self._bound[1]
+    def bind(self, mixer: Attention) -> tuple[weakref.ref[Attention], Mixer]:
+        """As this layer's Q, K and V. Handing over its parts at each step would cost more than the rest of the call."""
+        spec, bias = mixer.spec, [] if mixer.bias is None else mixer.bias.tolist()
+        geometry = spec.heads, spec.kv_heads, spec.head_size, spec.scale, spec.rope.halves, spec.rope.frequencies
+        norms = (mixer.norm, *(mixer.head_norms or (None, None)))
+        values = [(norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0) for norm in norms]
+        self.bound = weakref.ref(mixer), native().Mixer(self.weights, *geometry, bias, *values)
+        return self.bound
 
 
 class LaneCache(KvCache):
@@ -142,7 +141,9 @@ class CpuKernels(Kernels):
         return self._native.swiglu(x, ffn.gate_up.weights, ffn.norm.weight, ffn.norm.epsilon)
 
     def mix(self, x: mx.array, mixer: Attention, states: Sequence[State], at: Batch) -> mx.array:
-        assert isinstance(mixer.qkv, Strips) and at.starts
+        qkv = mixer.qkv
+        assert isinstance(qkv, Strips)
         if at.count > _QUEUED_TOKENS:
             mx.eval(x)  # Otherwise MLX allocates the outputs of a dozen layers ahead.
-        return self._native.attention(x, mixer.qkv.as_qkv_of(mixer), states, at.starts, at.spans)
+        bound = qkv.bound if qkv.bound and qkv.bound[0]() is mixer else qkv.bind(mixer)
+        return self._native.attention(x, bound[1], states, at.starts, at.spans)

@@ -12,8 +12,8 @@ int divide_up(size_t a, size_t b) { return int((a + b - 1) / b); }
 
 // Long runs of weights stream best, and the last item to finish keeps every other thread waiting.
 int strips_per_item(const Projection& p, int tokens, int threads) {
-  const size_t row_bytes = p.matrices[0].row_bytes, share = p.rows * row_bytes / (64 * size_t(threads) * tokens);
-  return divide_up(std::clamp<size_t>(share, 16 << 10, 128 << 10), kStripRows * row_bytes);
+  const size_t row_bytes = p.matrices[0].row_bytes, share = p.rows * row_bytes / (32 * size_t(threads) * tokens);
+  return divide_up(std::clamp<size_t>(share, 32 << 10, 256 << 10), kStripRows * row_bytes);
 }
 
 // Joins one query's results for `count` spans, which lie end to end.

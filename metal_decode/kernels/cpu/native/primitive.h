@@ -46,55 +46,51 @@ struct Device {
   std::mutex in_use;  // Each Python thread has a stream, and the scratch memory serves one at a time.
 };
 
-class Operation : public mx::Primitive, public std::enable_shared_from_this<Operation> {
+inline constexpr char kOperationName[] = "MetalDecodeCpu";
+
+// `body(ops, inputs, out)` as a primitive, which is evaluated once.
+template <class Body> class Operation : public mx::Primitive {
  public:
-  using Inputs = mx::SmallVector<void*, 4>;
+  Operation(std::shared_ptr<Device> device, Body body)
+      : Primitive(mx::default_stream(mx::Device::cpu)), device_(std::move(device)), body_(std::move(body)) {}
 
-  explicit Operation(std::shared_ptr<Device> device)
-      : Primitive(mx::default_stream(mx::Device::cpu)), device_(std::move(device)) {}
-
-  const char* name() const override { return "MetalDecodeCpu"; }
+  const char* name() const override { return kOperationName; }
   void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override { require(false, "no GPU form"); }
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
+    require(device_ != nullptr, "an operation cannot be replayed");
     outputs[0].set_data(mx::allocator::malloc(outputs[0].nbytes()));
     // Further outputs are caches, updated in place: the caller gives up the arrays that it passed after x.
     for (size_t i = 1; i < outputs.size(); i++) outputs[i].copy_shared_buffer(inputs[i]);
-    for (const mx::array& input : inputs) inputs_.push_back(const_cast<void*>(input.data<void>()));
+    mx::SmallVector<void*, 2> data;
+    for (const mx::array& input : inputs) data.push_back(const_cast<void*>(input.data<void>()));
     // The task owns all that it uses, and nothing of Python's, so MLX's thread never needs Python's lock.
-    auto task = [self = shared_from_this(), out = outputs[0].data<float>(), keep = outputs[0].data_shared_ptr()] {
-      Device& device = *self->device_;
-      const std::lock_guard lock(device.in_use);
-      device.clock.toggle();
+    // It does not own this primitive: freeing that on another thread would slow the building of the next step.
+    auto task = [device = std::move(device_), body = std::move(body_), data = std::move(data),
+                 out = outputs[0].data<float>(), keep = outputs[0].data_shared_ptr()]() mutable {
+      const std::lock_guard lock(device->in_use);
+      device->clock.toggle();
       const auto stop = [](BusyClock* clock) { clock->toggle(); };
-      const std::unique_ptr<BusyClock, decltype(stop)> running(&device.clock, stop);
-      self->run(device.ops, self->inputs_, out);
+      const std::unique_ptr<BusyClock, decltype(stop)> running(&device->clock, stop);
+      body(device->ops, data, out);
     };
     mx::scheduler::enqueue(stream(), std::move(task));
   }
 
  private:
-  virtual void run(Ops& ops, const Inputs& inputs, float* out) = 0;
-
   std::shared_ptr<Device> device_;
-  Inputs inputs_;
+  Body body_;
 };
 
-// `body(ops, inputs, out)` as a primitive.
-template <class Body> std::shared_ptr<Operation> operation(std::shared_ptr<Device> device, Body body) {
-  struct Bound : Operation {
-    Bound(std::shared_ptr<Device> device, Body body) : Operation(std::move(device)), body(std::move(body)) {}
-    void run(Ops& ops, const Inputs& inputs, float* out) override { body(ops, inputs, out); }
-    Body body;
-  };
-  return std::make_shared<Bound>(std::move(device), std::move(body));
+template <class Body> std::shared_ptr<mx::Primitive> operation(std::shared_ptr<Device> device, Body body) {
+  return std::make_shared<Operation<Body>>(std::move(device), std::move(body));
 }
 
 // An input of exactly this shape and type, laid out in plain rows.
 inline mx::array checked(const mx::array& x, const mx::Shape& shape, mx::Dtype dtype = mx::float32) {
   require(x.shape() == shape && x.dtype() == dtype && x.size() > 0, "an input has the wrong shape or type");
   const bool plain = x.status() == mx::array::Status::unscheduled
-                         ? x.has_primitive() && dynamic_cast<Operation*>(&x.primitive())
+                         ? x.has_primitive() && x.primitive().name() == kOperationName
                          : x.flags().row_contiguous;
   return plain ? x : mx::contiguous(x, false, mx::Device::cpu);
 }
