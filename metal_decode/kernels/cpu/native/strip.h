@@ -60,11 +60,17 @@ template <int Bytes> MD_INLINE void prefetch(const void* from, size_t part) {
   MD_UNROLL for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(start + at);
 }
 
-// While one strip is multiplied the next is fetched, as four streams: a core gets more from memory so than from one.
+// While one stretch of weights is multiplied the next is fetched, as four streams: a core gets more from memory so than
+// from one. Stretches ignore strips. Shorter ones put two streams on a page, and longer ones overrun a small matrix.
 struct Ahead {
   static constexpr int kStreams = 4;
-  const uint8_t* at;
-  size_t stride;
+  static constexpr uintptr_t kStretch = 32 << 10, kStride = kStretch / kStreams;
+  uintptr_t at;
+
+  static Ahead of(const void* now) {
+    const uintptr_t done = uintptr_t(now) % kStretch;
+    return {uintptr_t(now) - done + kStretch + done / kStreams};
+  }
 
   // The i-th of `Steps` shares of the `part`-th so many bytes.
   template <int Bytes, int Steps = 1> MD_METHOD void fetch(size_t part, int i = 0) const {
@@ -72,7 +78,7 @@ struct Ahead {
     MD_UNROLL for (int line = 0; line < kLines; line++) {
       MD_UNROLL for (int stream = 0; stream < kStreams; stream++) {
         if ((line * kStreams + stream) * Steps / (kLines * kStreams) != i) continue;
-        __builtin_prefetch(at + stream * stride + part * kEach + line * kEach / kLines);
+        __builtin_prefetch(reinterpret_cast<void*>(at + stream * kStride + part * kEach + line * kEach / kLines));
       }
     }
   }
@@ -186,18 +192,17 @@ template <class Block> struct StripFormat {
     const Block* block = reinterpret_cast<const Block*>(strip);
     const Panel* panels = x.panels;
     Sums* out = reinterpret_cast<Sums*>(results);
-    const size_t bytes = x.width / kValues * sizeof(Block);
     memset(results, 0, x.tokens * sizeof(Sums));
     for (int left = x.width / kValues; left > 0; left -= kPanelBlocks, block += kPanelBlocks, panels += x.tokens) {
       const int count = lesser(left, kPanelBlocks);
-      const size_t done = reinterpret_cast<const uint8_t*>(block) - strip;
-      const Ahead ahead{strip + bytes + done / Ahead::kStreams, bytes / Ahead::kStreams};
+      const Ahead ahead = Ahead::of(block);
       int t = 0;
       if (x.tokens >= kTokensToUnpack) {
+        constexpr int kRounds = kTokensToUnpack / kTokensAtOnce;  // The first so many share the fetching.
         Unpacked<Block> unpacked[kPanelBlocks];
         for (int b = 0; b < count; b++) unpacked[b].take(block[b]);
         for (; t + kTokensAtOnce <= x.tokens; t += kTokensAtOnce) {
-          if (t < 32) ahead.fetch<kPanelBlocks * sizeof(Block) / 8>(t / kTokensAtOnce);
+          if (t < kTokensToUnpack) ahead.fetch<kPanelBlocks * sizeof(Block) / kRounds>(t / kTokensAtOnce);
           add_panel<kTokensAtOnce>(unpacked, count, panels + t, out + t, ahead);
         }
       }
