@@ -105,3 +105,13 @@ def test_a_failed_chat_leaves_nothing_behind(path, monkeypatch):
         patch.setattr(FACTORIES["reference"], "norm", lambda self, x, norm: x * np.nan)
         llm.chat(ASK).read()
     assert llm.chat(ASK, max_tokens=2).read()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("at", [0, 700, 1999])
+def test_one_logit_that_is_not_finite_is_noticed(bad, at):
+    values = np.random.default_rng(0).standard_normal(2000, np.float32) * 1e37
+    assert np.array_equal(steps.finite(mx.array(values).reshape(2, -1)).ravel(), values)
+    values[at] = bad
+    with pytest.raises(metal_decode.CheckError):
+        steps.finite(mx.array(values).reshape(2, -1))

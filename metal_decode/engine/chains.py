@@ -70,7 +70,8 @@ def link(kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor], sp
     if name == "project":
         return lambda last: kernels.project(_shaped(last, x.shape), matrix, norm)
     if name == "swiglu":
-        return lambda last: kernels.glu(_shaped(last, x.shape), layers.Ffn(norm, matrix, matrix))
+        ffn = layers.Ffn(norm, matrix, matrix)
+        return lambda last: kernels.glu(_shaped(last, x.shape), ffn)
     mixer, at = layers.Attention(spec, norm, matrix, None), Batch.of_positions(0, x.shape[0])
     if name == "qkv":
         return lambda last: kernels.qkv(_shaped(last, x.shape), mixer, at)[0]

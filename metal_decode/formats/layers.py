@@ -1,7 +1,7 @@
 """The parts of a transformer. Geometry travels with each layer.
 
 One structure serves twice. As a plan, its matrices (M) and vectors (V) name the file's tensors. As weights, they are
-what a kernel set made of those.
+what a kernel set made of those. They have slots, because a step finds them all outside the CPU's caches.
 """
 
 from dataclasses import dataclass
@@ -26,13 +26,13 @@ class AttentionSpec:
     rope: Rope
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Norm(Generic[V]):
     weight: V
     epsilon: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Attention(Generic[M, V]):
     spec: AttentionSpec
     norm: Norm[V]
@@ -41,14 +41,14 @@ class Attention(Generic[M, V]):
     head_norms: tuple[Norm[V], Norm[V]] | None = None  # Of each query and each key, before RoPE.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Ffn(Generic[M, V]):
     norm: Norm[V]
     gate_up: M
     down: M
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Layer(Generic[M, V]):
     mixer: Attention[M, V]  # What lets a token see the earlier ones.
     mixer_out: M

@@ -69,7 +69,7 @@ def groups(part: object) -> list[Group]:
         return []
     found = {
         id(group): group
-        for item in (part if isinstance(part, tuple) else vars(part).values())
+        for item in (part if isinstance(part, tuple) else (getattr(part, field.name) for field in fields(part)))
         for group in groups(item)
     }
     return list(found.values())

@@ -1,5 +1,6 @@
 """Prefill, and the two step loops."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -34,7 +35,8 @@ def finite(logits: mx.array) -> np.ndarray:
     """The logits, once they are ready, without a copy."""
     mx.eval(logits)
     values = np.asarray(logits)
-    if not np.isfinite(values).all():
+    # Either finds a NaN. They cost a step less than a ufunc does, whose code is by then out of the CPU's caches.
+    if not (math.isfinite(values.item(values.argmax())) and math.isfinite(values.item(values.argmin()))):
         raise CheckError(
             "the logits are not finite, so the file is damaged or a value overflowed; "
             "if --kernels reference fails too, download the model again"

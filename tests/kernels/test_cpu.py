@@ -72,7 +72,7 @@ def test_an_id_outside_the_table_is_never_read(tiny):
 def test_native_code_refuses_sizes_that_do_not_fit():
     kernels, tensor = CpuKernels(1), random_tensor("w", "Q8_0", (128, 64))
     with pytest.raises(ValueError, match="bytes do not fit"):
-        kernels.load(tensor).weights.fill(0, 16, tensor.data)
+        kernels.load(tensor).fill(0, 16, tensor.data)
     matrix, x = kernels.load(tensor), mx.ones((2, 64))
     with pytest.raises(ValueError, match="wrong shape"):
         kernels.project(x[:, :32], matrix, Norm(mx.ones(64), 0.0))
@@ -104,3 +104,13 @@ def test_swiglu_is_as_exact_as_float32(native, instruction_set):
     matrix = kernels.load(Tensor.of("gate", gates[:, None]), Tensor.of("up", np.ones((999, 1))))
     got = kernels.glu(mx.ones((1, 1)), Ffn(Norm(mx.ones(1), 0.0), matrix, None))[0]
     assert np.array(got) == pytest.approx(gates * expit(gates.astype(np.float64)), rel=1e-5, abs=0)
+
+
+def test_a_swiglu_gives_the_same_bits_inside_the_next_product_as_on_its_own():
+    kernels, x = CpuKernels(2), mx.array(np.random.default_rng(0).standard_normal((3, 64), np.float32))
+    gate_up = kernels.load(*(random_tensor(name, "Q8_0", (96, 64)) for name in ("gate", "up")))
+    ffn = Ffn(Norm(mx.ones(64), 1e-5), gate_up, kernels.load(random_tensor("down", "Q8_0", (64, 96))))
+    hidden = kernels.glu(x, ffn)
+    inside = np.array(kernels.project_add(hidden, ffn.down, x))
+    mx.eval(hidden)
+    assert np.array_equal(kernels.project_add(hidden, ffn.down, x), inside)

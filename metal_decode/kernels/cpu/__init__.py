@@ -3,9 +3,9 @@
 import copy
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from typing import Self, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
@@ -16,7 +16,7 @@ from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import AttentionSpec
 from metal_decode.kernels.base import Attention, Ffn, Kernels, Norm
 from metal_decode.kernels.batch import Batch
-from metal_decode.kernels.cpu.binding import Mixer, Native, Weights, native
+from metal_decode.kernels.cpu.binding import Glu, Mixer, Native, Strips, native
 from metal_decode.kernels.matrix import Matrix
 from metal_decode.kernels.state import KvCache, State
 
@@ -25,30 +25,24 @@ _QUEUED_TOKENS = 16
 _LOADING_THREADS = 8
 _BAND_BYTES = 1 << 19  # Read and packed at once, so it stays in a core's cache.
 
+_Bound = TypeVar("_Bound", Glu, Mixer)
 
-class Strips:
-    """The file's bytes, sixteen rows at a time, with a lane for each row."""
 
-    def __init__(self, kernels: Native, weights: Weights, height: int) -> None:
-        self.weights = weights
-        self._kernels = kernels
-        self._height = height
-        self.bound: tuple[weakref.ref[Attention], Mixer] | None = None
+def _values(norm: Norm | None) -> tuple[object, float]:
+    return (norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0)
 
-    def __call__(self, x: mx.array) -> mx.array:
-        return self._kernels.project_add(x, self.weights, mx.zeros((x.shape[0], self._height)))
 
-    def rows(self, ids: mx.array) -> mx.array:
-        return self._kernels.embed(ids, self.weights)
+def _mixer(mixer: Attention) -> Mixer:
+    spec, bias = mixer.spec, [] if mixer.bias is None else mixer.bias.tolist()
+    geometry = spec.heads, spec.kv_heads, spec.head_size, spec.scale, spec.rope.halves, spec.rope.frequencies
+    norms = map(_values, (mixer.norm, *(mixer.head_norms or (None, None))))
+    return cast(Mixer, native().Mixer(mixer.qkv, *geometry, bias, *norms))
 
-    def bind(self, mixer: Attention) -> tuple[weakref.ref[Attention], Mixer]:
-        """As this layer's Q, K and V. Handing over its parts at each step would cost more than the rest of the call."""
-        spec, bias = mixer.spec, [] if mixer.bias is None else mixer.bias.tolist()
-        geometry = spec.heads, spec.kv_heads, spec.head_size, spec.scale, spec.rope.halves, spec.rope.frequencies
-        norms = (mixer.norm, *(mixer.head_norms or (None, None)))
-        values = [(norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0) for norm in norms]
-        self.bound = weakref.ref(mixer), native().Mixer(self.weights, *geometry, bias, *values)
-        return self.bound
+
+def _keep(kept: dict[int, _Bound], part: Attention | Ffn, bound: _Bound) -> _Bound:
+    kept[id(part)] = bound
+    weakref.finalize(part, kept.pop, id(part))
+    return bound
 
 
 class LaneCache(KvCache):
@@ -80,6 +74,11 @@ class CpuKernels(Kernels):
         self.threads = threads
         self.detail = instruction_set or module.INSTRUCTION_SETS[0]
         self._types = frozenset(module.TYPES)
+        self._project: Callable[[Matrix, mx.array, mx.array, float], mx.array] = module.Strips.project
+        self._project_add: Callable[[Matrix, mx.array, mx.array], mx.array] = module.Strips.project_add
+        # By the id of a layer's part, while it lives. Handing its pieces over at each step costs more than the call.
+        self._mixers: dict[int, Mixer] = {}
+        self._glus: dict[int, Glu] = {}
         try:
             self._native: Native = module.Kernels(self.detail, threads)
         except RuntimeError as error:
@@ -110,7 +109,7 @@ class CpuKernels(Kernels):
         share = -(-len(bands) // min(self.threads, _LOADING_THREADS))
         with ThreadPoolExecutor(_LOADING_THREADS) as pool:
             deque(pool.map(fill, (bands[at : at + share] for at in range(0, len(bands), share))), maxlen=0)
-        return Strips(self._native, weights, sum(heights))
+        return weights
 
     def state(self, spec: AttentionSpec) -> LaneCache:
         return LaneCache(spec, self.cache_dtype)
@@ -129,21 +128,17 @@ class CpuKernels(Kernels):
         return self._native.read(data)
 
     def project(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
-        assert isinstance(matrix, Strips)
-        return self._native.project(x, matrix.weights, norm.weight, norm.epsilon)
+        return self._project(matrix, x, norm.weight, norm.epsilon)
 
     def project_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
-        assert isinstance(matrix, Strips)
-        return self._native.project_add(x, matrix.weights, residual)
+        return self._project_add(matrix, x, residual)
 
     def glu(self, x: mx.array, ffn: Ffn) -> mx.array:
-        assert isinstance(ffn.gate_up, Strips)
-        return self._native.swiglu(x, ffn.gate_up.weights, ffn.norm.weight, ffn.norm.epsilon)
+        glu = self._glus.get(id(ffn)) or _keep(self._glus, ffn, native().Glu(ffn.gate_up, _values(ffn.norm)))
+        return glu.run(x)
 
     def mix(self, x: mx.array, mixer: Attention, states: Sequence[State], at: Batch) -> mx.array:
-        qkv = mixer.qkv
-        assert isinstance(qkv, Strips)
         if at.count > _QUEUED_TOKENS:
             mx.eval(x)  # Otherwise MLX allocates the outputs of a dozen layers ahead.
-        bound = qkv.bound if qkv.bound and qkv.bound[0]() is mixer else qkv.bind(mixer)
-        return self._native.attention(x, bound[1], states, at.starts, at.spans)
+        bound = self._mixers.get(id(mixer)) or _keep(self._mixers, mixer, _mixer(mixer))
+        return bound.run(x, states, at.starts, at.spans)

@@ -4,35 +4,32 @@ import importlib
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import NewType, Protocol
+from typing import Protocol
 
 import mlx.core as mx
 import numpy as np
 
 from metal_decode.errors import SetupError, first_line
+from metal_decode.kernels.matrix import Matrix
 from metal_decode.kernels.state import State
 
-Mixer = NewType("Mixer", object)  # A layer's attention, as the module keeps it.
 
-
-class Weights(Protocol):
+class Strips(Matrix, Protocol):
     def fill(self, matrix: int, top: int, rows: np.ndarray, /) -> None: ...
 
 
-class Native(Protocol):
-    def allocate(self, width: int, types_and_rows: Sequence[tuple[str, int]], /) -> Weights: ...
+class Glu(Protocol):
+    def run(self, x: mx.array, /) -> mx.array: ...
 
-    def embed(self, tokens: mx.array, table: Weights, /) -> mx.array: ...
 
-    def project(self, x: mx.array, matrix: Weights, norm: mx.array, epsilon: float, /) -> mx.array: ...
-
-    def project_add(self, x: mx.array, matrix: Weights, residual: mx.array, /) -> mx.array: ...
-
-    def swiglu(self, x: mx.array, gate_up: Weights, norm: mx.array, epsilon: float, /) -> mx.array: ...
-
-    def attention(
-        self, x: mx.array, mixer: Mixer, states: Sequence[State], starts: tuple[int, ...], spans: tuple[int, ...], /
+class Mixer(Protocol):
+    def run(
+        self, x: mx.array, states: Sequence[State], starts: tuple[int, ...], spans: tuple[int, ...], /
     ) -> mx.array: ...
+
+
+class Native(Protocol):
+    def allocate(self, width: int, types_and_rows: Sequence[tuple[str, int]], /) -> Strips: ...
 
     def read(self, data: np.ndarray, /) -> int: ...
 

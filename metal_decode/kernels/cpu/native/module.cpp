@@ -30,9 +30,34 @@ std::vector<const Isa*> supported_isas() {
 
 const float* floats(void* input) { return static_cast<const float*>(input); }
 
-struct Weights {
+// A `Matrix`, to Python: the file's bytes, sixteen rows at a time, with a lane for each row.
+struct Strips {
+  std::shared_ptr<Device> device;
   std::shared_ptr<const Projection> projection;
   const Projection* operator->() const { return projection.get(); }
+
+  template <class Body> mx::array apply(mx::Shape shape, std::vector<mx::array> inputs, Body body) const {
+    return mx::array(std::move(shape), mx::float32, operation(device, std::move(body)), std::move(inputs));
+  }
+
+  mx::array rows(const mx::array& ids) const {
+    const int count = ids.shape(0);
+    auto body = [count, p = projection](Ops& ops, auto& in, float* out) {
+      ops.embed(*p, static_cast<const uint32_t*>(in[0]), count, out);
+    };
+    return apply({count, projection->width}, {checked(ids, {count}, mx::uint32)}, std::move(body));
+  }
+
+  mx::array project(const mx::array& x, const mx::array& norm, float epsilon) const {
+    const int count = x.shape(0), width = projection->width;
+    auto body = [count, epsilon, p = projection](Ops& ops, auto& in, float* out) {
+      ops.project(floats(in[0]), count, {floats(in[1]), epsilon}, *p, nullptr, out);
+    };
+    return apply({count, projection->rows}, {checked(x, {count, width}), checked(norm, {width})}, std::move(body));
+  }
+
+  mx::array project_add(const mx::array& x, const mx::array& residual) const;
+  mx::array multiply(const mx::array& x) const { return project_add(x, mx::zeros({x.shape(0), projection->rows})); }
 
   // Packs some of the file's rows of one matrix, from row `top` on. Threads may fill different rows at once.
   void fill(size_t index, int top, const Bytes& bytes) const {
@@ -49,96 +74,74 @@ struct Weights {
   }
 };
 
-// All of a layer's attention but its input and its caches. Empty vectors are absent.
-struct Mixer {
-  using OwnNorm = std::pair<Floats, float>;
+using OwnNorm = std::pair<Floats, float>;  // An empty vector is absent.
+
+bool fits(const Floats& vector, int size) { return vector.empty() || vector.size() == size_t(size); }
+const float* or_null(const Floats& vector) { return vector.empty() ? nullptr : vector.data(); }
+Norm view(const OwnNorm& norm) { return {or_null(norm.first), norm.second}; }
+
+// All of a layer's SwiGLU but its input.
+struct Glu {
   struct Parts {
-    Weights qkv;
-    Geometry geometry;
-    Floats bias;
-    OwnNorm norm, q_norm, k_norm;
+    Strips gate_up;
+    OwnNorm norm;
+  };
+  struct Body {
+    int count;
+    std::shared_ptr<const Parts> parts;
+    void operator()(Ops& ops, auto& in, float* out) const {
+      ops.swiglu(floats(in[0]), count, view(parts->norm), *parts->gate_up.projection, out);
+    }
   };
 
-  Mixer(Weights qkv, int heads, int kv_heads, int size, float scale, bool halves, Floats frequencies, Floats bias,
+  Glu(Strips gate_up, OwnNorm norm) : parts(std::make_shared<Parts>(Parts{gate_up, norm})) {
+    const auto& matrices = gate_up->matrices;
+    require(matrices.size() == 2 && matrices[0].rows == matrices[1].rows, "gate and up differ in shape");
+    require(fits(norm.first, gate_up->width), "a vector has the wrong size");
+  }
+
+  mx::array run(const mx::array& x) const {
+    const Strips& w = parts->gate_up;
+    return w.apply({x.shape(0), w->rows / 2}, {checked(x, {x.shape(0), w->width})}, Body{x.shape(0), parts});
+  }
+
+  std::shared_ptr<const Parts> parts;
+};
+
+// It takes in a SwiGLU that has not run yet: scheduling an operation costs the host more than anything else does.
+mx::array Strips::project_add(const mx::array& x, const mx::array& residual) const {
+  const int count = x.shape(0), width = projection->width, height = projection->rows;
+  std::vector inputs{checked(x, {count, width}), checked(residual, {count, height})};
+  if (const Glu::Body* glu = pending<Glu::Body>(x)) {
+    inputs[0] = x.inputs()[0];
+    return apply({count, height}, std::move(inputs), [glu = *glu, p = projection](Ops& ops, auto& in, float* out) {
+      float* hidden = ops.between.get<float>(size_t(glu.count) * p->width);
+      glu(ops, in, hidden);
+      ops.project(hidden, glu.count, {}, *p, floats(in[1]), out);
+    });
+  }
+  return apply({count, height}, std::move(inputs), [count, p = projection](Ops& ops, auto& in, float* out) {
+    ops.project(floats(in[0]), count, {}, *p, floats(in[1]), out);
+  });
+}
+
+// All of a layer's attention but its input and its caches.
+class Mixer {
+ public:
+  Mixer(Strips qkv, int heads, int kv_heads, int size, float scale, bool halves, Floats frequencies, Floats bias,
         OwnNorm norm, OwnNorm q_norm, OwnNorm k_norm) {
-    const auto fits = [](const Floats& vector, int size) { return vector.empty() || vector.size() == size_t(size); };
     require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0, "the KV heads do not divide the heads");
     require(size > 0 && size_t(size) == 2 * frequencies.size(), "RoPE does not fit the head size");
     require(qkv->rows == (heads + 2 * int64_t(kv_heads)) * size, "Q, K and V do not fit the heads");
     require(fits(bias, qkv->rows) && fits(norm.first, qkv->width) && fits(q_norm.first, size) && fits(k_norm.first, size),
             "a vector has the wrong size");
     const Geometry geometry{heads, kv_heads, size, scale, halves, frequencies};
-    parts = std::make_shared<Parts>(Parts{qkv, geometry, bias, norm, q_norm, k_norm});
-  }
-
-  std::shared_ptr<const Parts> parts;
-};
-
-const float* or_null(const Floats& vector) { return vector.empty() ? nullptr : vector.data(); }
-Norm view(const Mixer::OwnNorm& norm) { return {or_null(norm.first), norm.second}; }
-
-class Kernels {
- public:
-  Kernels(const std::string& isa, int threads) {
-    const auto isas = supported_isas();
-    const auto found = std::ranges::find(isas, isa, [](auto* each) { return std::string(each->name); });
-    require(found != isas.end(), "this CPU lacks that instruction set");
-    require(threads > 0 && threads <= 1024, "the thread count is not from 1 to 1024");
-    device_ = std::make_shared<Device>(**found, threads);
-  }
-
-  // Zeroed matrices of these types and row counts, for `Weights::fill`.
-  Weights allocate(int width, const std::vector<std::pair<std::string, int>>& matrices) {
-    require(width > 0 && !matrices.empty(), "there are no weights");
-    auto p = std::make_shared<Projection>();
-    p->width = width;
-    for (const auto& [type, rows] : matrices) {
-      const Format* format = device_->ops.isa.formats;
-      while (format->name && type != format->name) format++;
-      require(format->name && width % format->block_values == 0, "the type is unknown, or does not fit the width");
-      require(rows > 0 && rows <= (1 << 30) - p->rows, "the row count is out of range");
-      Matrix m{format, nullptr, rows, size_t(width) / format->block_values * format->block_bytes};
-      m.data = arena_.take(m.strips() * (kStripRows * m.row_bytes));
-      p->matrices.push_back(m);
-      p->rows += rows;
-    }
-    return {p};
-  }
-
-  mx::array embed(const mx::array& tokens, const Weights& w) const {
-    const int count = tokens.shape(0);
-    return apply({count, w->width}, {checked(tokens, {count}, mx::uint32)}, [=](Ops& ops, auto& in, float* out) {
-      ops.embed(*w.projection, static_cast<const uint32_t*>(in[0]), count, out);
-    });
-  }
-
-  mx::array project(const mx::array& x, const Weights& w, const mx::array& norm, float epsilon) const {
-    const int count = x.shape(0);
-    return apply({count, w->rows}, normed(x, w, norm), [=](Ops& ops, auto& in, float* out) {
-      ops.project(floats(in[0]), count, {floats(in[1]), epsilon}, *w.projection, nullptr, out);
-    });
-  }
-
-  mx::array project_add(const mx::array& x, const Weights& w, const mx::array& residual) const {
-    const int count = x.shape(0);
-    std::vector inputs{checked(x, {count, w->width}), checked(residual, {count, w->rows})};
-    return apply({count, w->rows}, std::move(inputs), [=](Ops& ops, auto& in, float* out) {
-      ops.project(floats(in[0]), count, {}, *w.projection, floats(in[1]), out);
-    });
-  }
-
-  mx::array swiglu(const mx::array& x, const Weights& w, const mx::array& norm, float epsilon) const {
-    require(w->matrices.size() == 2 && 2 * w->matrices[0].rows == w->rows, "gate and up differ in shape");
-    const int count = x.shape(0);
-    return apply({count, w->rows / 2}, normed(x, w, norm), [=](Ops& ops, auto& in, float* out) {
-      ops.swiglu(floats(in[0]), count, {floats(in[1]), epsilon}, *w.projection, out);
-    });
+    parts_ = std::make_shared<Parts>(Parts{qkv, geometry, bias, norm, q_norm, k_norm});
   }
 
   // Each state's `storage` is replaced by the cache that holds its span's tokens too.
-  mx::array attention(const mx::array& x, const Mixer& mixer, nb::sequence states, nb::tuple starts,
-                      nb::tuple spans) const {
-    const Geometry& g = mixer.parts->geometry;
+  mx::array run(const mx::array& x, nb::sequence states, nb::tuple starts, nb::tuple spans) const {
+    const Geometry& g = parts_->geometry;
     const size_t size = spans.size();
     require(nb::len(states) == size && starts.size() == size, "each span needs a state and a start");
     const int count = x.shape(0);
@@ -146,7 +149,7 @@ class Kernels {
     std::vector<mx::Shape> shapes;
     mx::SmallVector<Window, 1> windows;
     inputs.reserve(size + 1), shapes.reserve(size + 1);
-    inputs.push_back(checked(x, {count, mixer.parts->qkv->width}));
+    inputs.push_back(checked(x, {count, parts_->qkv->width}));
     shapes.push_back({count, g.heads * g.head_size});
     int64_t left = count;
     for (size_t i = 0; i < size; i++) {
@@ -160,7 +163,7 @@ class Kernels {
       left -= w.count;
     }
     require(left == 0, "the spans do not add up");
-    auto body = [count, windows, parts = mixer.parts](Ops& ops, auto& in, float* out) mutable {
+    auto body = [count, windows, parts = parts_](Ops& ops, auto& in, float* out) mutable {
       for (size_t i = 0; i < windows.size(); i++) windows[i].cache = static_cast<uint16_t*>(in[i + 1]);
       const Heads heads{parts->geometry, or_null(parts->bias), view(parts->q_norm), view(parts->k_norm)};
       ops.attention(floats(in[0]), count, view(parts->norm), *parts->qkv.projection, heads,
@@ -168,9 +171,49 @@ class Kernels {
     };
     std::vector dtypes(size + 1, mx::float16);
     dtypes[0] = mx::float32;
-    auto outputs = mx::array::make_arrays(std::move(shapes), dtypes, operation(device_, std::move(body)), inputs);
+    auto primitive = operation(parts_->qkv.device, std::move(body));
+    auto outputs = mx::array::make_arrays(std::move(shapes), dtypes, std::move(primitive), inputs);
     for (size_t i = 0; i < size; i++) states[i].attr(storage_) = nb::cast(std::move(outputs[i + 1]));
     return std::move(outputs[0]);
+  }
+
+ private:
+  struct Parts {
+    Strips qkv;
+    Geometry geometry;
+    Floats bias;
+    OwnNorm norm, q_norm, k_norm;
+  };
+  std::shared_ptr<const Parts> parts_;
+  nb::str storage_ = nb::steal<nb::str>(PyUnicode_InternFromString("storage"));
+};
+
+class Kernels {
+ public:
+  Kernels(const std::string& isa, int threads) {
+    const auto isas = supported_isas();
+    const auto found = std::ranges::find(isas, isa, [](auto* each) { return std::string(each->name); });
+    require(found != isas.end(), "this CPU lacks that instruction set");
+    require(threads > 0 && threads <= 1024, "the thread count is not from 1 to 1024");
+    device_ = std::make_shared<Device>(**found, threads);
+  }
+
+  // Zeroed matrices of these types and row counts, for `Strips::fill`.
+  Strips allocate(int width, const std::vector<std::pair<std::string, int>>& matrices) {
+    require(width > 0 && !matrices.empty(), "there are no weights");
+    auto p = std::make_shared<Projection>();
+    p->width = width;
+    for (const auto& [type, rows] : matrices) {
+      const Format* format = device_->ops.isa.formats;
+      while (format->name && type != format->name) format++;
+      require(format->name && width % format->block_values == 0, "the type is unknown, or does not fit the width");
+      require(rows > 0 && rows <= (1 << 30) - p->rows, "the row count is out of range");
+      Matrix m{format, nullptr, rows, size_t(width) / format->block_values * format->block_bytes};
+      m.data = arena_.take(m.strips() * (kStripRows * m.row_bytes));
+      p->matrices.push_back(m);
+      p->rows += rows;
+    }
+    return {device_, p};
   }
 
   uint64_t read(const Bytes& bytes) const {
@@ -181,17 +224,8 @@ class Kernels {
   int64_t busy_ns() const { return device_->clock.read_ns(); }
 
  private:
-  static std::vector<mx::array> normed(const mx::array& x, const Weights& w, const mx::array& norm) {
-    return {checked(x, {x.shape(0), w->width}), checked(norm, {w->width})};
-  }
-
-  template <class Body> mx::array apply(mx::Shape shape, std::vector<mx::array> inputs, Body body) const {
-    return mx::array(std::move(shape), mx::float32, operation(device_, std::move(body)), std::move(inputs));
-  }
-
   std::shared_ptr<Device> device_;
   Arena arena_;
-  const nb::str storage_ = nb::steal<nb::str>(PyUnicode_InternFromString("storage"));
 };
 
 }  // namespace
@@ -207,18 +241,19 @@ NB_MODULE(_native, m) {
   m.attr("STRIP_ROWS") = kStripRows;
   m.attr("KEY_BLOCK") = kKeyBlock;
 
-  nb::class_<Weights>(m, "Weights").def("fill", &Weights::fill);
-  using OwnNorm = Mixer::OwnNorm;
+  nb::class_<Strips>(m, "Strips")
+      .def("fill", &Strips::fill)
+      .def("__call__", &Strips::multiply)
+      .def("rows", &Strips::rows)
+      .def("project", &Strips::project)
+      .def("project_add", &Strips::project_add);
+  nb::class_<Glu>(m, "Glu").def(nb::init<Strips, OwnNorm>()).def("run", &Glu::run);
   nb::class_<Mixer>(m, "Mixer")
-      .def(nb::init<Weights, int, int, int, float, bool, Floats, Floats, OwnNorm, OwnNorm, OwnNorm>());
+      .def(nb::init<Strips, int, int, int, float, bool, Floats, Floats, OwnNorm, OwnNorm, OwnNorm>())
+      .def("run", &Mixer::run);
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def("allocate", &Kernels::allocate)
-      .def("embed", &Kernels::embed)
-      .def("project", &Kernels::project)
-      .def("project_add", &Kernels::project_add)
-      .def("swiglu", &Kernels::swiglu)
-      .def("attention", &Kernels::attention)
       .def("read", &Kernels::read)
       .def("busy_ns", &Kernels::busy_ns);
 }

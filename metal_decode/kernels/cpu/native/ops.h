@@ -68,6 +68,7 @@ class Ops {
   uint64_t read(const uint8_t* bytes, size_t count);
 
   const Isa& isa;
+  Scratch between;  // For what one operation hands to the next.
 
  private:
   Activations prepare(const float* x, int count, Norm norm, const Projection& p);

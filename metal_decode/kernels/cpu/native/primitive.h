@@ -55,6 +55,7 @@ template <class Body> class Operation : public mx::Primitive {
       : Primitive(mx::default_stream(mx::Device::cpu)), device_(std::move(device)), body_(std::move(body)) {}
 
   const char* name() const override { return kOperationName; }
+  const Body& body() const { return body_; }
   void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override { require(false, "no GPU form"); }
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
@@ -84,6 +85,13 @@ template <class Body> class Operation : public mx::Primitive {
 
 template <class Body> std::shared_ptr<mx::Primitive> operation(std::shared_ptr<Device> device, Body body) {
   return std::make_shared<Operation<Body>>(std::move(device), std::move(body));
+}
+
+// The body that will compute `x`, if it is of this type and is not queued yet.
+template <class Body> const Body* pending(const mx::array& x) {
+  if (x.status() != mx::array::Status::unscheduled || !x.has_primitive()) return nullptr;
+  const auto* producer = dynamic_cast<const Operation<Body>*>(&x.primitive());
+  return producer ? &producer->body() : nullptr;
 }
 
 // An input of exactly this shape and type, laid out in plain rows.
