@@ -206,8 +206,11 @@ template <class Block> struct StripFormat {
           add_panel<kTokensAtOnce>(unpacked, count, panels + t, out + t, ahead);
         }
       }
-      for (; t < x.tokens; t += kTokensAtOnce) {
-        kByCount[lesser(kTokensAtOnce, x.tokens - t) - 1](block, count, panels + t, out + t, ahead);
+      for (int some; t < x.tokens; t += some) {
+        // Five or six tokens go as two even shares: the first then keeps pace with memory, and the second is not tiny.
+        const int rest = x.tokens - t;
+        some = rest <= kTokensAtOnce ? rest : lesser(kTokensAtOnce, (rest + 1) / 2);
+        kByCount[some - 1](block, count, panels + t, out + t, ahead);
       }
     }
   }
