@@ -78,7 +78,8 @@ struct Ahead {
     MD_UNROLL for (int line = 0; line < kLines; line++) {
       MD_UNROLL for (int stream = 0; stream < kStreams; stream++) {
         if ((line * kStreams + stream) * Steps / (kLines * kStreams) != i) continue;
-        __builtin_prefetch(reinterpret_cast<void*>(at + stream * kStride + part * kEach + line * kEach / kLines));
+        const uintptr_t address = at + stream * kStride + part * kEach + line * kEach / kLines;
+        __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);  // Not into L1, where the tokens are.
       }
     }
   }
