@@ -3,11 +3,13 @@
 import operator
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 
 from metal_decode import catalog, files
+from metal_decode.errors import InputError
 from metal_decode.runtime.generation import Stop, Transcript
 from metal_decode.runtime.sampling import Sampling
 from metal_decode.session import Request, Session
@@ -93,9 +95,13 @@ def load(
     kernels: str = "auto",
     threads: int | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    draft: str | os.PathLike[str] = "auto",
 ) -> LLM:
-    """Load a path, a built-in name or owner/repo:QUANT. `tokenizer` is a llama2.c checkpoint's."""
-    return LLM(Session(model, kernels, threads, files.expanded(tokenizer) if tokenizer else None))
+    """Load a path, a built-in name or owner/repo:QUANT.
+
+    `tokenizer` is a llama2.c checkpoint's. `draft` is "auto", "off", "lookup", or a smaller model to speculate with.
+    """
+    return LLM(Session(model, kernels, threads, files.expanded(tokenizer) if tokenizer else None, draft))
 
 
 def benchmark(

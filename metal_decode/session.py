@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from metal_decode import catalog, engine, machine
+from metal_decode.engine import drafting
 from metal_decode.engine.memory import require_memory
 from metal_decode.errors import InputError, ModelError
 from metal_decode.runtime import steps
@@ -38,8 +40,21 @@ class Request:
 
 
 class Session:
-    def __init__(self, model: catalog.Spec, kernels: str, threads: int | None, tokenizer: Path | None) -> None:
-        self.engine = engine.announced(engine.load(catalog.open_checkpoint(model, tokenizer), kernels, threads))
+    def __init__(
+        self,
+        model: catalog.Spec,
+        kernels: str,
+        threads: int | None,
+        tokenizer: Path | None,
+        draft: str | os.PathLike[str],
+    ) -> None:
+        checkpoint = catalog.open_checkpoint(model, tokenizer)
+        chosen = drafting.resolve(draft, checkpoint)
+        self.engine = engine.announced(engine.load(checkpoint, kernels, threads))
+        self.drafting = drafting.load(self.engine, chosen)
+        _log.info("Speculation: %s", self.drafting.description)
+        for notice in self.drafting.notices:
+            _log.warning("%s", notice.message)
         self.context_length = self.engine.checkpoint.config.context_length
         self._conversation, self._completion = Prefixes(self.engine.model), Prefixes(self.engine.model)
 
@@ -76,6 +91,7 @@ class Session:
             at_count="length" if count == request.max_tokens else "context",
             end_tokens=self.engine.checkpoint.end_tokens,
             stream=stream,
+            speculation=self.drafting.speculation,
         )
         run = Transcript(prompt, has_text=stream is not None)
         return run, generate(self.engine.model, prefixes, rules, run)

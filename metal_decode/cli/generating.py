@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +60,8 @@ def _stream(run: "Transcript", pieces: Iterator[str], as_json: bool) -> None:
                 break
     finally:
         if as_json and run.stop:
-            console.show_json({key: getattr(run, key) for key in ("prompt_tokens", "tokens", "text", "stop")})
+            keys = ("prompt_tokens", "tokens", "text", "stop", "passes")
+            console.show_json({key: getattr(run, key) for key in keys} | asdict(run.tally))
         elif not as_json and (run.text if run.has_text else run.tokens):
             console.stdout.write("\n")
         if not isinstance(sys.exception(), Exception) and console.stdout.is_open:
@@ -74,6 +76,8 @@ def _summary(run: "Transcript") -> str:
     parts.append(f"Generated: {len(run.tokens)} tokens")
     if steps > 0:
         parts[1] += f" at {steps / run.decode_s:.1f} tokens/s"
+    if run.tally.drafted:
+        parts.append(f"Drafted: {run.tally.drafted} tokens, of which {run.tally.accepted} were accepted")
     return ". ".join([*parts, f"Stopped {_STOPS[run.stop]} ({run.stop or 'interrupted'})."])
 
 
@@ -113,6 +117,12 @@ def _converse(session: "Session", request: "Request", messages: list[dict[str, s
 @click.option("--top-p", default=1.0)
 @click.option("--min-p", default=0.0)
 @click.option("--seed", type=int)
+@click.option(
+    "--draft",
+    default="auto",
+    metavar="auto|off|lookup|MODEL",
+    help="Speculate, which changes no token. MODEL drafts too.",
+)
 @click.option("--trace", type=options.FILE, help="Write each step's token, and the first step's logits.")
 @options.force
 @options.tokenizer
@@ -135,7 +145,7 @@ def generate(model: str, tokens: str | None, chat: bool, system: str | None, as_
         raise click.UsageError("--json and --trace need a prompt")
     sampling = Sampling(**{name: given[name] for name in ("temp", "top_k", "top_p", "min_p", "seed")})
     request = Request(given["max_tokens"], sampling, given["stop"])
-    session = Session(model, given["kernels"], given["threads"], given["tokenizer"])
+    session = Session(model, given["kernels"], given["threads"], given["tokenizer"], given["draft"])
     _warn_of_unread_stdin()
     messages = [] if system is None else [{"role": "system", "content": system}]
     if not chat:

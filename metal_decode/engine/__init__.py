@@ -9,6 +9,7 @@ from metal_decode.engine import selfcheck
 from metal_decode.engine.check import PASSES, check_operations
 from metal_decode.engine.choice import choose
 from metal_decode.engine.memory import require_memory
+from metal_decode.engine.trial import Costs
 from metal_decode.errors import CheckError
 from metal_decode.findings import Check, Notice
 from metal_decode.formats.checkpoint import Checkpoint
@@ -23,6 +24,7 @@ class Engine:
     checkpoint: Checkpoint
     model: Model
     notices: tuple[Notice, ...]
+    costs: Costs | None = None
 
     @property
     def kernels(self) -> Kernels:
@@ -71,7 +73,7 @@ def load(checkpoint: Checkpoint, kernels: str = "auto", threads: int | None = No
     chosen = choice.kernels
     require_memory(checkpoint, chosen, positions)
     notices = (*choice.notices, *_notices(checkpoint, chosen, threads))
-    return Engine(checkpoint, Model.load(checkpoint, chosen), notices)
+    return Engine(checkpoint, Model.load(checkpoint, chosen), notices, choice.costs)
 
 
 def announced(engine: Engine) -> Engine:
@@ -85,6 +87,10 @@ def announced(engine: Engine) -> Engine:
 def _notices(checkpoint: Checkpoint, kernels: Kernels, threads: int | None) -> Iterator[Notice]:
     if threads not in (None, kernels.threads):
         yield Notice("ignored_option", f"The thread count has no effect on the {kernels.name} kernels, which use one.")
+    yield from weight_notices(checkpoint, kernels)
+
+
+def weight_notices(checkpoint: Checkpoint, kernels: Kernels) -> Iterator[Notice]:
     if zeros := checkpoint.zeroed_part():
         yield Notice("zero_tensors", zeros)
     if rounded := [tensor for group in checkpoint.matrices() for tensor in kernels.requantizes(*group)]:

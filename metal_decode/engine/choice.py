@@ -21,6 +21,7 @@ MAX_THREADS = 1024
 class Choice:
     kernels: Kernels
     notices: tuple[Notice, ...] = ()  # Why our own kernels, or some of them, do not run.
+    costs: trial.Costs | None = None  # What a Mac's trial found for them.
 
 
 def choose(name: str, checkpoint: Checkpoint, threads: int | None, positions: int = 0) -> Choice:
@@ -64,7 +65,7 @@ def _best_on_gpu(checkpoint: Checkpoint, positions: int) -> Choice:
         return _fallback(f"{outcome.failure}. --kernels metal tries again; please report this with `doctor --json`")
     metal_ms, mlx_ms = (outcome.costs.get(name, trial.Costs()).pass_ms.get(1, math.inf) for name in ("metal", "mlx"))
     if mlx_fits and mlx_ms < metal_ms:
-        return _fallback(f"they lost the race, at {metal_ms:.2f} ms a step against {mlx_ms:.2f}")
+        return _fallback(f"they lost the race, at {metal_ms:.2f} ms a step against {mlx_ms:.2f}", outcome.costs["mlx"])
     return _metal(outcome)
 
 
@@ -73,8 +74,8 @@ def _metal(outcome: trial.Outcome) -> Choice:
         Notice("kernel_fallback", f"Running without the {name} kernel, which may be slower: {how}.")
         for name, how in outcome.lost.items()
     )
-    return Choice(MetalKernels(outcome.tuning), tuple(lost))
+    return Choice(MetalKernels(outcome.tuning), tuple(lost), outcome.costs["metal"])
 
 
-def _fallback(reason: str) -> Choice:
-    return Choice(MlxKernels(), (Notice("kernel_fallback", f"Using the mlx kernels and not metal: {reason}."),))
+def _fallback(reason: str, costs: trial.Costs | None = None) -> Choice:
+    return Choice(MlxKernels(), (Notice("kernel_fallback", f"Using the mlx kernels and not metal: {reason}."),), costs)

@@ -49,6 +49,7 @@ class Kernels(ABC):
     holds_weights = True  # Whether all the matrices must fit in memory at once.
     holds_scores = True  # Whether attention may hold all the scores of a pass at once.
     same_bits = False  # Whether a token's logits are the same whatever else is in its pass, however long that is.
+    wide_pays = False  # Whether a few tokens are known to cost much less in one pass than in steps.
     prefill_tokens = 512  # The most that one pass takes.
     # The error allowed against `reference`: of one operation, relative to the size of its result;
     # and of a whole model, as the mean KL divergence of its predictions.

@@ -1,1 +1,1 @@
-"""Running a model: the step loops, sampling, generations, and the reuse of prefixes."""
+"""Running a model: the step loops, sampling, speculation, generations, and the reuse of prefixes."""

@@ -7,7 +7,7 @@ from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
 
 
-def _shared(known: Sequence[int], prompt: Sequence[int]) -> int:
+def shared_length(known: Sequence[int], prompt: Sequence[int]) -> int:
     """Short of the prompt's last token, whose logits are needed."""
     most = min(len(known), len(prompt) - 1)
     return next((at for at in range(most) if known[at] != prompt[at]), most)
@@ -25,7 +25,7 @@ class Prefixes:
     def lend(self, prompt: Sequence[int]) -> Iterator[TokenSequence]:
         """A sequence that holds a start of the prompt, for the caller alone. It comes back however the block ends."""
         latest, self._latest = self._latest, None
-        shared = _shared(latest.tokens, prompt) if latest else 0
+        shared = shared_length(latest.tokens, prompt) if latest else 0
         if latest and shared:  # A generation that was left unfinished may yet go on.
             sequence = latest.fork() if self._lent else latest
             sequence.rewind(shared)

@@ -31,9 +31,10 @@ def require_prompt(config: Config, tokens: Sequence[int]) -> None:
             )
 
 
-def finite(logits: mx.array) -> np.ndarray:
+def finite(logits: mx.array | np.ndarray) -> np.ndarray:
     """The logits, once they are ready, without a copy."""
-    mx.eval(logits)
+    if isinstance(logits, mx.array):
+        mx.eval(logits)
     values = np.asarray(logits)
     # Either finds a NaN. They cost a step less than a ufunc does, whose code is by then out of the CPU's caches.
     if not (math.isfinite(values.item(values.argmax())) and math.isfinite(values.item(values.argmin()))):

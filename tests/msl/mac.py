@@ -25,6 +25,19 @@ def _summing_in_float32(function):
     return call
 
 
+def _query_by_query(attention):
+    """As MLX's vector kernel does, for up to 8 queries. Its CPU back end picks a routine by their number."""
+
+    @wraps(attention)
+    def call(q, k, v, *, mask=None, **options):
+        if not 1 < q.shape[2] <= 8 or not isinstance(mask, mx.array):
+            return attention(q, k, v, mask=mask, **options)
+        rows = [slice(at, at + 1) for at in range(q.shape[2])]
+        return mx.concatenate([attention(q[:, :, row], k, v, mask=mask[row], **options) for row in rows], axis=2)
+
+    return call
+
+
 def pretend(monkeypatch):
     real_compile = mx.compile
 
@@ -37,7 +50,8 @@ def pretend(monkeypatch):
     monkeypatch.setattr(mx, "device_info", lambda: info)
     monkeypatch.setattr(mx, "compile", compile_)
     monkeypatch.setattr(mx.fast, "metal_kernel", graph.metal_kernel)
-    for module, name in ((mx, "quantized_matmul"), (mx.fast, "scaled_dot_product_attention")):
-        monkeypatch.setattr(module, name, graph.as_one_node(_summing_in_float32(getattr(module, name))))
+    attention = _query_by_query(_summing_in_float32(mx.fast.scaled_dot_product_attention))
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", graph.as_one_node(attention))
+    monkeypatch.setattr(mx, "quantized_matmul", graph.as_one_node(_summing_in_float32(mx.quantized_matmul)))
     for module, name in ((mx, "dequantize"), (mx.fast, "rms_norm"), (mx.fast, "rope")):
         monkeypatch.setattr(module, name, graph.as_one_node(getattr(module, name)))

@@ -73,6 +73,7 @@ class CpuKernels(Kernels):
         module = native()
         self.threads = threads
         self.detail = instruction_set or module.INSTRUCTION_SETS[0]
+        self.wide_pays = self.detail != "portable"  # Those are bound by arithmetic.
         self._types = frozenset(module.TYPES)
         self._project: Callable[[Matrix, mx.array, mx.array, float], mx.array] = module.Strips.project
         self._project_add: Callable[[Matrix, mx.array, mx.array], mx.array] = module.Strips.project_add
