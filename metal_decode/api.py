@@ -112,22 +112,34 @@ def benchmark(
     n_prompt: int = 0,
     depths: Sequence[int] = (0,),
     widths: Sequence[int] = (1,),
-    modes: Sequence[Literal["sync", "pipelined"]] = ("sync", "pipelined"),
+    modes: Sequence[Literal["sync", "pipelined", "speculative"]] = ("sync", "pipelined"),
     kernels: str = "auto",
     threads: int | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    prompts: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Run what `metal-decode bench` runs, and return the record that its `--json` prints."""
-    from metal_decode.bench import runs, workload
+    from metal_decode.bench import prompting, runs, workload
     from metal_decode.results import storage
 
+    speculates, timed = "speculative" in modes, tuple(mode for mode in modes if mode != "speculative")
+    if not speculates and (draft or prompts):
+        raise InputError("draft and prompts are for the speculative mode; add it to modes, or leave them out")
+    if speculates and not timed and (n_prompt or any(depths)):
+        raise InputError("the speculative mode has no n_prompt or depths; add another mode, or leave them out")
     asked = workload.Workload(
         n_gen=operator.index(n_gen),
         repetitions=operator.index(repetitions),
         n_prompt=operator.index(n_prompt),
         depths=tuple(map(operator.index, depths)),
         widths=tuple(dict.fromkeys(map(operator.index, widths))),
-        modes=tuple(modes),
+        modes=timed or workload.MODES * speculates,
         kernels=kernels,
         threads=threads,
     )
-    return storage.to_data(runs.bench(catalog.open_checkpoint(model), asked))
+    checkpoint = catalog.open_checkpoint(model)
+    if speculates:
+        path, drafts = files.expanded(prompts) if prompts else None, (draft,) if draft else ()
+        prepared = prompting.prepare(checkpoint, path, drafts, asked.n_gen, asked.repetitions)
+        asked = replace(asked, modes=timed, prompting=prepared)
+    return storage.to_data(runs.bench(checkpoint, asked))

@@ -8,12 +8,13 @@ from dataclasses import replace
 import mlx.core as mx
 
 from metal_decode import engine, progress
-from metal_decode.bench import host, macos
+from metal_decode.bench import host, macos, speculating
 from metal_decode.bench.workload import PIPELINE_DEPTH, Measurement, RandomTokens, Workload
 from metal_decode.findings import Step
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.plan import cache_bytes
 from metal_decode.kernels import apple
+from metal_decode.model import COMPILED_TOKENS
 from metal_decode.results.record import OURS, Arm, Mode, SplitStep
 from metal_decode.runtime import steps as loops
 from metal_decode.runtime.sampling import greedy
@@ -39,14 +40,34 @@ def cache_type(dtype: mx.Dtype) -> str:
 
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     workload.require_fit(checkpoint)
+    prompting = workload.prompting
     host.reset_peak_memory()
     loaded = engine.load(checkpoint, workload.kernels, workload.threads, workload.most_positions)
     with progress.task("Checking the kernels against reference", 1):
-        checks = loaded.checked(workload.widths)
+        checks = loaded.checked([*workload.widths, *range(2, COMPILED_TOKENS + 1)] if prompting else workload.widths)
     mx.clear_cache()
     time.sleep(_BLAS_SPIN_S)
-    arms = [arm for depth in workload.depths for arm in _AtDepth(loaded, workload, depth).arms()]
-    return Measurement([replace(arm, checks=checks) for arm in arms], list(loaded.notices))
+    arms = [arm for depth in workload.depths if workload.modes for arm in _AtDepth(loaded, workload, depth).arms()]
+    answered, notices = speculating.measure(loaded, prompting, _blank(loaded)) if prompting else ([], [])
+    return Measurement([replace(arm, checks=checks) for arm in [*arms, *answered]], [*loaded.notices, *notices])
+
+
+def _blank(loaded: engine.Engine) -> Arm:
+    """What ran, without its work."""
+    kernels = loaded.kernels
+    return Arm(
+        engine=OURS,
+        mode="sync",
+        device=kernels.device,
+        kernels=kernels.name,
+        threads=kernels.threads,
+        n_gen=0,
+        depth=0,
+        samples_ns=[],
+        label=OURS,
+        detail=loaded.detail,
+        cache_type=cache_type(kernels.cache_dtype),
+    )
 
 
 class _AtDepth:
@@ -100,19 +121,13 @@ class _AtDepth:
     def _arm(self, mode: Mode, width: int, repetitions: Sequence[Sequence[Step]]) -> Arm:
         kernels, tokens = self._kernels, self._workload.tokens(width)
         middle = self._depth + (tokens + 1) // 2
-        return Arm(
-            engine=OURS,
+        return replace(
+            _blank(self._engine),
             mode=mode,
-            device=kernels.device,
-            kernels=kernels.name,
-            threads=kernels.threads,
             n_gen=tokens,
             depth=self._depth,
             samples_ns=[sum(step.total_ns for step in steps) for steps in repetitions],
             width=width,
-            label=OURS,
-            detail=self._engine.detail,
-            cache_type=cache_type(kernels.cache_dtype),
             steps=[step for steps in repetitions for step in steps],
             streamed_bytes_per_token=self._engine.streamed_bytes_per_token,
             kv_bytes_per_token=cache_bytes(self._engine.checkpoint.plan, middle, kernels.cache_dtype.size),

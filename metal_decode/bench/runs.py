@@ -1,6 +1,5 @@
 """Whole runs, each of which ends in a record: ours alone, or interleaved with peers."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -24,15 +23,14 @@ from metal_decode.results.record import Arm, Host, ModelFacts, Record
 
 
 def _facts(checkpoint: Checkpoint) -> ModelFacts:
-    """Shards get the digest of their digests, joined in order."""
-    digests = [cache.sha256(path) for path in checkpoint.paths]
+    digest = cache.digest(checkpoint)
     _require_same_files(checkpoint)
-    return model_facts(checkpoint, hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0])
+    return model_facts(checkpoint, digest)
 
 
 def _stamped(record: Record, verb: str, checkpoint: Checkpoint, options: Sequence[str]) -> Record:
     created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    command = ["metal-decode", verb, checkpoint.known_as or checkpoint.paths[0].name, *options]
+    command = ["metal-decode", verb, checkpoint.spelling, *options]
     return replace(record, created=created, command=command)
 
 
@@ -70,7 +68,7 @@ def compare(
     on_gpu = kernels.device == "gpu"
     threads = workload.threads or (GPU_THREADS if on_gpu else machine.cores())
     matched = replace(workload, threads=threads, cache_type=ours.cache_type(kernels.cache_dtype))
-    setting = Setting(checkpoint, matched, options, on_gpu, kernels.threads)
+    setting = Setting(checkpoint, matched, options, on_gpu, kernels.threads, rounds)
     contenders = [in_python.ours(setting), *(each for peer in peers for each in PEERS[peer].contenders(setting))]
     words = [*workload.options(), *(word for peer in peers for word in ("--peer", peer)), "--rounds", str(rounds)]
     facts, machine_facts = _facts(checkpoint), host.describe(kernels.device, threads)
@@ -101,7 +99,7 @@ def interleave(
     for number in range(rounds):
         for index in range(len(contenders))[:: -1 if number % 2 else 1]:
             with progress.task(f"Round {number + 1} of {rounds}: {contenders[index].name}", 1):
-                measured = contenders[index].run()
+                measured = contenders[index].run(number)
             noticed = after_turn()
             fresh = [replace(arm, rounds=[number] * len(arm.samples_ns)) for arm in measured.arms]
             arms[index] = _joined(arms[index], fresh, contenders[index].name) if number else fresh
@@ -124,6 +122,7 @@ def _joined(earlier: Sequence[Arm], later: Sequence[Arm], name: str) -> list[Arm
             samples_ns=a.samples_ns + b.samples_ns,
             prefill_samples_ns=a.prefill_samples_ns + b.prefill_samples_ns,
             rounds=a.rounds + b.rounds,
+            answers=a.answers + b.answers,
             steps=a.steps + b.steps,
             split_steps=a.split_steps + b.split_steps,
             peak_memory_bytes=max(a.peak_memory_bytes or 0, b.peak_memory_bytes or 0) or None,

@@ -1,16 +1,16 @@
 """What every arm is asked to do."""
 
-from dataclasses import dataclass, field
-from typing import get_args
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from metal_decode.bench.prompting import Prompting
 from metal_decode.errors import InputError
 from metal_decode.findings import Notice
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.results.record import Arm, Mode, ModelFacts
 
-MODES: tuple[Mode, ...] = get_args(Mode)
+MODES: tuple[Mode, ...] = ("sync", "pipelined")  # Those that time steps. The speculative mode is a `Prompting`.
 PIPELINE_DEPTH = 2  # Positions that a pipelined repetition uses before its clock starts.
 
 
@@ -22,6 +22,7 @@ class Workload:
     depths: tuple[int, ...] = (0,)
     widths: tuple[int, ...] = (1,)
     modes: tuple[Mode, ...] = MODES
+    prompting: Prompting | None = None
     threads: int | None = None
     kernels: str = "auto"
     cache_type: str = "f16"  # For the peers, which follow what our kernels use.
@@ -32,8 +33,8 @@ class Workload:
         for option, value, least in limits:
             if value < least:
                 raise InputError(f"{option} is {value}; it must be at least {least}")
-        if not self.depths or not self.modes or not set(self.modes) <= set(MODES):
-            raise InputError(f"give at least one depth, and at least one of the modes {' and '.join(MODES)}")
+        if not self.depths or not (self.modes or self.prompting) or not set(self.modes) <= set(MODES):
+            raise InputError("give at least one depth, and at least one of the modes sync, pipelined and speculative")
         if not self.widths or (max(self.widths) > 1 and "sync" not in self.modes):
             raise InputError("only the sync mode has passes of several tokens; give --width a list, and add that mode")
 
@@ -47,7 +48,8 @@ class Workload:
 
     @property
     def most_positions(self) -> int:
-        return self.positions(max(self.depths))
+        steps = self.positions(max(self.depths)) if self.modes else 0
+        return max(steps, self.prompting.positions if self.prompting else 0)
 
     def require_fit(self, checkpoint: Checkpoint) -> None:
         needed, context = self.most_positions, checkpoint.config.context_length
@@ -59,19 +61,21 @@ class Workload:
 
     def options(self) -> list[str]:
         """As the command line spells them."""
-        words = [
-            "-n",
-            self.n_gen,
-            "-r",
-            self.repetitions,
-            "-p",
-            self.n_prompt,
-            "-d",
-            ",".join(map(str, self.depths)),
-        ]
+        words: list[object] = []
+        counts = [(self.n_gen, self.repetitions)] * bool(self.modes)
+        counts += [(self.prompting.max_tokens, self.prompting.repetitions)] if self.prompting else []
+        for option, values in zip(("-n", "-r"), zip(*counts, strict=True), strict=True):
+            words += [option, values[0]] * (len(set(values)) == 1)  # Otherwise each mode had its default.
+        words += ["-p", self.n_prompt, "-d", ",".join(map(str, self.depths))] * bool(self.modes)
         words += ["--width", ",".join(map(str, self.widths))] * (self.widths != (1,))
         words += ["-t", self.threads] * (self.threads is not None) + ["--kernels", self.kernels]
-        return [*map(str, words), *(word for mode in self.modes for word in ("--mode", mode))]
+        words += [word for mode in self.modes for word in ("--mode", mode)]
+        words += ["--mode", "speculative", *self.prompting.options()] if self.prompting else []
+        return list(map(str, words))
+
+    def share(self, number: int, rounds: int) -> "Workload":
+        """One round's."""
+        return replace(self, prompting=self.prompting and self.prompting.share(number, rounds))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import platformdirs
 
 from metal_decode import files, progress
 from metal_decode.errors import SetupError
+from metal_decode.formats.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
 
@@ -79,6 +80,12 @@ def sha256(path: Path) -> str:
         note = {"stamp": stamp, "sha256": digest.hexdigest()}
         files.write_text(directory() / "digests" / f"{key}.json", json.dumps(note))
     return digest.hexdigest()
+
+
+def digest(checkpoint: Checkpoint) -> str:
+    """Shards get the digest of their digests, joined in order."""
+    digests = [sha256(path) for path in checkpoint.paths]
+    return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
 
 
 def made(name: str, size_bytes: int, write: Callable[[Path], None]) -> Path:

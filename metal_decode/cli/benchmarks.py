@@ -3,18 +3,21 @@
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from metal_decode.bench.peers import PEERS
 from metal_decode.cli import options
-from metal_decode.errors import CheckError, SetupError
+from metal_decode.errors import CheckError, InputError, SetupError
 from metal_decode.results import render
 
 if TYPE_CHECKING:
+    from metal_decode.bench.workload import Workload
+    from metal_decode.formats.checkpoint import Checkpoint
     from metal_decode.results.record import Record
 
 
@@ -27,8 +30,8 @@ def _numbers(context: click.Context, parameter: click.Parameter, values: tuple[s
 
 _workload = options.together(
     options.optional_model,
-    click.option("-n", "--n-gen", default=32, help="Tokens to decode in each repetition."),
-    click.option("-r", "--repetitions", default=5),
+    click.option("-n", "--n-gen", default=32, help="Tokens to decode in each repetition. An answer has up to 128."),
+    click.option("-r", "--repetitions", default=5, help="Each prompt is answered once."),
     click.option("-p", "--n-prompt", default=0, help="Also time a prefill of this many tokens."),
     click.option(
         "-d",
@@ -47,13 +50,46 @@ _workload = options.together(
         callback=_numbers,
         help="Tokens in each pass of the sync mode, as in 1,2,4,8. Repeatable.",
     ),
-    click.option("--mode", "modes", type=click.Choice(["sync", "pipelined"]), multiple=True, help="Repeatable."),
+    click.option(
+        "--mode", "modes", type=click.Choice(["sync", "pipelined", "speculative"]), multiple=True, help="Repeatable."
+    ),
+    click.option(
+        "--draft",
+        "drafts",
+        metavar="lookup|MODEL",
+        multiple=True,
+        help="What the speculative mode drafts with (default: lookup). Repeatable.",
+    ),
+    click.option("--prompts", type=options.FILE, help="JSON lines for the speculative mode (default: a built-in set)."),
     options.engine,
     click.option("-o", "--output", type=options.FILE, help="Save the JSON record here."),
     options.tokenizer,
     options.force,
     options.as_json,
 )
+
+
+def _work(model: str | None, modes: Collection[str], asked: dict[str, Any]) -> tuple["Checkpoint", "Workload"]:
+    """What needs no model is checked before one is opened, which may mean a download."""
+    from metal_decode import catalog
+    from metal_decode.bench import prompting
+    from metal_decode.bench.workload import MODES, Workload
+
+    tokenizer, drafts, prompts = (asked.pop(name) for name in ("tokenizer", "drafts", "prompts"))
+    timed = tuple(mode for mode in modes if mode != "speculative")
+    if "speculative" not in modes:
+        options.warn_if_given(["drafts", "prompts"], "without --mode speculative")
+    elif not timed:
+        options.warn_if_given(["n_prompt", "depths", "widths"], "in the speculative mode")
+        asked |= {"n_prompt": 0, "depths": (0,), "widths": (1,)}
+    workload = Workload(modes=cast(Any, timed) or MODES, **asked)
+    checkpoint = catalog.open_checkpoint(model, tokenizer)
+    if "speculative" in modes:
+        counts = {"n_gen": prompting.ANSWER_TOKENS, "repetitions": prompting.ANSWER_REPETITIONS}
+        given = (asked[name] if options.is_given(name) else default for name, default in counts.items())
+        prepared = prompting.prepare(checkpoint, prompts, drafts, *given)
+        workload = replace(workload, modes=cast(Any, timed), prompting=prepared)
+    return checkpoint, workload
 
 
 def _show(record: "Record", as_json: bool) -> None:
@@ -72,16 +108,13 @@ def _show(record: "Record", as_json: bool) -> None:
 @click.command(cls=options.Command)
 @_workload
 def bench(model: str | None, modes: Any, output: Path | None, force: bool, as_json: bool, **asked: Any) -> None:
-    """Time decoding, after checking the kernels. Both modes run by default."""
-    from metal_decode import catalog
+    """Time decoding, after checking the kernels. The sync and pipelined modes run by default."""
     from metal_decode.bench import runs
-    from metal_decode.bench.workload import MODES, Workload
+    from metal_decode.bench.workload import MODES
     from metal_decode.results import storage
 
-    tokenizer = asked.pop("tokenizer")
-    workload = Workload(modes=tuple(dict.fromkeys(modes)) or MODES, **asked)
     options.require_free(output, force)
-    record = runs.bench(catalog.open_checkpoint(model, tokenizer), workload)
+    record = runs.bench(*_work(model, dict.fromkeys(modes or MODES), asked))
     try:
         _show(record, as_json)
     finally:
@@ -111,21 +144,23 @@ def bench(model: str | None, modes: Any, output: Path | None, force: bool, as_js
 )
 def compare(model: str | None, modes: Any, output: Path | None, force: bool, as_json: bool, **asked: Any) -> None:
     """Run our engine and its peers in interleaved rounds. By default, only the modes that the peers need."""
-    from metal_decode import catalog
     from metal_decode.bench import runs
     from metal_decode.bench.peers.contender import PeerOptions
-    from metal_decode.bench.workload import MODES, Workload
+    from metal_decode.bench.workload import MODES
 
     peers, rounds = list(dict.fromkeys(asked.pop("peers"))), asked.pop("rounds")
     chosen = {name: asked.pop(name) for name in ("llama_bench", "require_pin", "flash_attention")}
     if "llama-bench" not in peers:
         options.warn_if_given(list(chosen), "without --peer llama-bench")
     peer_options = PeerOptions(timeout_s=asked.pop("timeout"), **chosen)
-    tokenizer = asked.pop("tokenizer")
-    needed = {*modes, *(PEERS[peer].mode for peer in peers), *["sync"] * (asked["widths"] != (1,))}
-    workload = Workload(modes=tuple(mode for mode in MODES if mode in needed), **asked)
+    if "speculative" in modes and (unable := [peer for peer in peers if not PEERS[peer].takes_prompts]):
+        able = " or ".join(name for name, peer in PEERS.items() if peer.takes_prompts)
+        raise InputError(f"{unable[0]} cannot take prompts, so it has no speculative mode; use --peer {able}")
+    needed = set(modes)
+    if needed != {"speculative"}:
+        needed |= {*(PEERS[peer].mode for peer in peers), *["sync"] * (asked["widths"] != (1,))}
     options.require_free(output, force)
-    checkpoint = catalog.open_checkpoint(model, tokenizer)
+    checkpoint, workload = _work(model, [mode for mode in (*MODES, "speculative") if mode in needed], asked)
     _keep_and_show(runs.compare(checkpoint, workload, peers, rounds, peer_options), rounds, output, as_json)
 
 

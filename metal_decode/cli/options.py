@@ -49,10 +49,13 @@ class Command(click.Command):
         return rest
 
 
+def is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) != click.core.ParameterSource.DEFAULT
+
+
 def warn_if_given(names: Sequence[str], reason: str) -> None:
-    context = click.get_current_context()
-    for option in context.command.params:
-        if option.name in names and context.get_parameter_source(option.name) != click.core.ParameterSource.DEFAULT:
+    for option in click.get_current_context().command.params:
+        if option.name in names and is_given(option.name):
             _log.warning("%s has no effect %s.", option.opts[0], reason)
 
 

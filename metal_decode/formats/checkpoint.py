@@ -108,6 +108,11 @@ class Checkpoint:
     def paths(self) -> list[Path]:
         return [file.path for file in self.files]
 
+    @property
+    def spelling(self) -> str:
+        """For a command that is to be repeated elsewhere."""
+        return self.known_as or self.paths[0].name
+
     def tensors_of(self, group: plans.Group) -> tuple[Tensor, ...]:
         return tuple(self.tensors[slot.name] for slot in group.slots if slot.name in self.tensors)
 

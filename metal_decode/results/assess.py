@@ -15,7 +15,7 @@ _OUTLIER_SCORE, _OUTLIER_DISTANCE = 3.5, 0.10
 # Warnings with these codes follow from the arms, so each assessment makes them afresh.
 _DERIVED = frozenset(
     {"invalid", "not_interleaved", "too_few_rounds", "unpinned", "no_gpu", "unknown_instructions"}
-    | {"high_cov", "outliers", "drift", "synthetic", "other_host", "no_samples", "peer_bytes"}
+    | {"high_cov", "outliers", "drift", "synthetic", "other_host", "no_samples", "peer_bytes", "other_tokens"}
 )
 
 
@@ -28,7 +28,7 @@ def assess(model: ModelFacts, host: Host, arms: Iterable[Arm], notices: Iterable
         warnings.append(Notice("synthetic", "The weights are synthetic: say so wherever you quote these figures."))
     warnings += _pair_warnings(summarized, pairs)
     for arm in summarized:
-        warnings += [*_peer_warnings(arm, model, host), *_noise_warnings(arm)]
+        warnings += [*_peer_warnings(arm, model, host), *_token_warnings(arm), *_noise_warnings(arm)]
     return Record(
         schema=1,
         model=model,
@@ -81,11 +81,16 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
         )
 
 
+def _token_warnings(arm: Arm) -> Iterator[Notice]:
+    if changed := sum(not answer.same_tokens for answer in arm.answers):
+        yield Notice("other_tokens", f"{arm.title}: speculation changed {changed} of {len(arm.answers)} answers.")
+
+
 def _noise_warnings(arm: Arm) -> Iterator[Notice]:
     samples = arm.samples_ns
     if arm.cov and arm.cov > COV_LIMIT:
         yield Notice("high_cov", f"{arm.title}: the CoV is {arm.cov:.1%}. Close other programs, or raise -n.")
-    if len(samples) < 4:
+    if len(samples) < 4 or arm.answers:
         return
     median = statistics.median(samples)
     spread = 1.4826 * statistics.median(abs(sample - median) for sample in samples)  # As a standard deviation.

@@ -36,6 +36,8 @@ def _timings(records: Sequence[Record]) -> Iterator[tuple[Hashable, Phase, Recor
                     arm.tokens(phase),
                     arm.device,
                     arm.threads,
+                    arm.draft,
+                    arm.prompts,
                 )
                 yield (record.model.name, record.model.tensor_bytes, work), phase, record, arm
 

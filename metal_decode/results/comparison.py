@@ -23,17 +23,35 @@ def verdict_of(estimate: stats.Estimate) -> Verdict:
 
 
 def comparisons(arms: Sequence[Arm], host: Host, loaded: bool) -> list[Comparison]:
-    """Each peer against the one of our arms whose workload is nearest to its own. `loaded` is of the host."""
-    ours = [index for index, arm in enumerate(arms) if arm.is_ours]
+    """`loaded` is of the host."""
     found = []
-    for phase in PHASES:
-        for peer_index, peer in enumerate(arms):
-            rivals = [index for index in ours if arms[index].samples(phase)]
-            if not peer.is_ours and peer.samples(phase) and rivals:
-                nearest = min(rivals, key=lambda index: len(list(_differences(arms[index], peer, phase))))
-                faults = [*_faults(arms[nearest], peer, phase), *_host_faults(arms[nearest], peer, host, loaded)]
-                found.append(_compare(arms, nearest, peer_index, phase, "; ".join(faults)))
+    for ours, theirs, phase in _pairs(arms):
+        arm, peer = arms[ours], arms[theirs]
+        faults = [*_faults(arm, peer, phase), *_host_faults(arm, peer, host, loaded)]
+        found.append(_compare(arms, ours, theirs, phase, "; ".join(faults)))
     return found
+
+
+def _pairs(arms: Sequence[Arm]) -> Iterator[tuple[int, int, Phase]]:
+    """Each peer's arm meets the one of ours whose work is nearest. But each drafter meets another engine's best arm."""
+    ours = [index for index, arm in enumerate(arms) if arm.is_ours]
+    speculating = [index for index in ours if arms[index].answers]
+    rivals: dict[str, list[int]] = {}
+    for phase in PHASES:
+        for index, peer in enumerate(arms):
+            if peer.is_ours or not peer.samples(phase):
+                continue
+            if peer.answers and speculating and peer.engine != OURS:
+                rivals.setdefault(peer.engine, []).append(index)
+            elif timed := [each for each in ours if arms[each].samples(phase)]:
+                yield min(timed, key=lambda each: _distance(arms[each], peer, phase)), index, phase
+    for indexes in rivals.values():
+        best = min(indexes, key=lambda index: arms[index].ms_per_token or 0)
+        yield from ((index, best, "decode") for index in speculating)
+
+
+def _distance(arm: Arm, peer: Arm, phase: Phase) -> tuple[int, bool]:
+    return len(list(_differences(arm, peer, phase))), arm.draft != peer.draft
 
 
 def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, reason: str) -> Comparison:
@@ -73,6 +91,8 @@ def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
     ]
     if phase == "decode":
         workloads += [("mode", arm.mode, peer.mode), ("width", arm.width, peer.width)]
+    if arm.answers and peer.answers:
+        workloads.append(("set of prompts", arm.prompts, peer.prompts))
     if arm.device == peer.device == "cpu":
         workloads.append(("CPU thread count", arm.threads, peer.threads))
     return (f"the {what} differs ({ours} against {theirs})" for what, ours, theirs in workloads if ours != theirs)
@@ -90,6 +110,8 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
     yield from _differences(arm, peer, phase)
     if not arm.checks or not all(check.passed for check in arm.checks):
         yield "our kernels did not pass their correctness check"
+    if arm.same_tokens is False:
+        yield "our speculation changed tokens"
     if peer.device == "cpu" and peer.missing_instructions:
         yield f"{peer.engine} was built without this CPU's {', '.join(peer.missing_instructions)}; build it natively"
 

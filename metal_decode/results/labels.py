@@ -9,7 +9,7 @@ from metal_decode.results.record import Arm
 # What may differ between arms of one label. None where an arm has no such setting.
 _FACETS: tuple[Callable[[Arm], str | None], ...] = (
     lambda arm: f"-t {arm.threads}",
-    lambda arm: f"-n {arm.n_gen}" if arm.n_gen and arm.width == 1 else None,
+    lambda arm: f"-n {arm.n_gen}" if arm.n_gen and arm.width == 1 and not arm.answers else None,
     lambda arm: f"-p {arm.n_prompt}" if arm.n_prompt else None,
     lambda arm: f"{arm.cache_type} cache",
     lambda arm: arm.kernels,

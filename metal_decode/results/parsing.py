@@ -101,6 +101,11 @@ def _require_samples(arms: Sequence[Arm], source: str) -> None:
             tokens and samples and min(samples) for tokens, samples in timed
         ):
             raise _damaged(source, f"{arm.title} lacks positive times")
+        counts = [count for a in arm.answers for count in (a.tokens, a.passes, a.plain_tokens, a.plain_ns)]
+        if len(arm.answers) != len(arm.samples_ns) * (arm.mode == "speculative") or not all(counts):
+            raise _damaged(source, f"{arm.title} does not give one answer for each time")
+        if arm.answers and arm.prefill_samples_ns:
+            raise _damaged(source, f"{arm.title} has both answers and a prefill")
         if arm.rounds and any(len(samples) != len(arm.rounds) for _, samples in timed):
             raise _damaged(source, f"{arm.title} does not give one round for each time")
 

@@ -11,7 +11,7 @@ from metal_decode.findings import Check, Notice, Step
 OURS = "metal-decode"
 PIN = "b25346221dadb9101aa9dda55431dde4d3596943"
 
-Mode = Literal["sync", "pipelined"]
+Mode = Literal["sync", "pipelined", "speculative"]
 Phase = Literal["decode", "prefill"]
 Verdict = Literal["faster", "slower", "inconclusive", "invalid"]
 
@@ -29,6 +29,36 @@ class Printed:
     test: str
     tokens_per_s: float
     deviation: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """One prompt's, in the speculative mode. Its time is the arm's sample. The first token is the prompt's: untimed."""
+
+    prompt: int  # Its index in the set.
+    category: str
+    tokens: int
+    passes: int
+    drafted: int
+    accepted: int
+    # The same prompt without drafts, in the same process.
+    plain_tokens: int
+    plain_ns: int
+    same_tokens: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gains:
+    """What speculation gave on some answers."""
+
+    prompts: int
+    tokens: int
+    ms_per_token: float
+    plain_ms_per_token: float
+    tokens_per_pass: float
+    speedup_over_plain: float
+    speedup_interval: tuple[float, float] | None
+    same_tokens: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +112,12 @@ class Arm:
     control: bool = False  # The -t 1 arm of llama-bench, or our engine as its own peer.
     command: list[str] = field(default_factory=list)
 
+    # The speculative mode, where `n_gen` is the most tokens in an answer, and each sample is one of `answers`.
+    draft: str | None = None
+    draft_sha256: str | None = None
+    prompts: str | None = None
+    answers: list[Answer] = field(default_factory=list)
+
     # Peers.
     build: str | None = None
     pinned: bool | None = None
@@ -120,6 +156,12 @@ class Arm:
     orchestration_cov: float | None = None
     device_ms: float | None = None
     device_cov: float | None = None
+    plain_ms_per_token: float | None = None
+    tokens_per_pass: float | None = None
+    speedup_over_plain: float | None = None
+    speedup_interval: tuple[float, float] | None = None
+    same_tokens: bool | None = None
+    categories: dict[str, Gains] = field(default_factory=dict)
 
     @property
     def is_ours(self) -> bool:
@@ -132,7 +174,8 @@ class Arm:
     @property
     def series(self) -> str:
         """The title, less the depth."""
-        return f"{self.label or self.engine}, {self.mode}" + (f", width {self.width}" if self.width != 1 else "")
+        mode = f"draft {self.draft}" if self.draft else self.mode
+        return f"{self.label or self.engine}, {mode}" + (f", width {self.width}" if self.width != 1 else "")
 
     def samples(self, phase: Phase) -> list[int]:
         return self.samples_ns if phase == "decode" else self.prefill_samples_ns

@@ -3,12 +3,12 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from metal_decode.results.record import Arm, Host, ModelFacts, Phase
+from metal_decode.results.record import Answer, Arm, Gains, Host, ModelFacts, Phase
 
 CONFIDENCE = 0.95
 
@@ -30,6 +30,8 @@ def _ratio(numerator: float | None, denominator: float | None, scale: float = 1.
 
 def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
     """Fill in an arm's derived fields. Rates come from the mean time, never from a mean of rates."""
+    if arm.answers:
+        return _summarize_answers(arm)
     ms_per_token = _ratio(_mean_ms(arm.samples_ns), arm.n_gen)
     gb_per_s = _ratio(model.weight_bytes_per_token, ms_per_token, 1e-6 / arm.width)  # A pass reads the weights once.
     first_token_ms = _mean_ms(arm.prefill_samples_ns)
@@ -57,9 +59,60 @@ def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
     )
 
 
+def _summarize_answers(arm: Arm) -> Arm:
+    """It has no GB/s, since a token is no longer a read of the weights; and no CoV, since its answers differ."""
+    timed = list(zip(arm.answers, arm.samples_ns, strict=True))
+    names = dict.fromkeys(answer.category for answer in sorted(arm.answers, key=lambda answer: answer.prompt))
+    overall = _gains(timed)
+    return replace(
+        arm,
+        ms_per_token=overall.ms_per_token,
+        tokens_per_s=1000 / overall.ms_per_token,
+        plain_ms_per_token=overall.plain_ms_per_token,
+        tokens_per_pass=overall.tokens_per_pass,
+        speedup_over_plain=overall.speedup_over_plain,
+        speedup_interval=overall.speedup_interval,
+        same_tokens=overall.same_tokens,
+        categories={name: _gains([each for each in timed if each[0].category == name]) for name in names},
+    )
+
+
+def _gains(timed: Sequence[tuple[Answer, int]]) -> Gains:
+    """Prompts are the units, so the interval covers their variety as well as the machine's noise."""
+    ours = _unit_times_ms((answer.prompt, sample_ns, answer.tokens) for answer, sample_ns in timed)
+    plain = _unit_times_ms((answer.prompt, answer.plain_ns, answer.plain_tokens) for answer, _ in timed)
+    speedup, tokens = _paired(ours, plain), sum(answer.tokens for answer, _ in timed)
+    return Gains(
+        prompts=len(ours),
+        tokens=tokens,
+        ms_per_token=statistics.fmean(ours.values()),
+        plain_ms_per_token=statistics.fmean(plain.values()),
+        tokens_per_pass=tokens / sum(answer.passes for answer, _ in timed),
+        speedup_over_plain=speedup.value,
+        speedup_interval=speedup.interval,
+        same_tokens=all(answer.same_tokens for answer, _ in timed),
+    )
+
+
+def _unit_times_ms(samples: Iterable[tuple[int, int, int]]) -> dict[int, float]:
+    """From each sample's unit, nanoseconds and tokens: values whose mean is all the time over all the tokens.
+
+    A unit lies off that mean in proportion to its tokens, which gives the variance of such a ratio (the delta method).
+    """
+    totals: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for unit, sample_ns, tokens in samples:
+        totals[unit] += sample_ns / 1e6, tokens
+    mean_ms, mean_tokens = np.mean(list(totals.values()), axis=0)
+    each_ms = mean_ms / mean_tokens
+    return {unit: float(each_ms + (ms - each_ms * tokens) / mean_tokens) for unit, (ms, tokens) in totals.items()}
+
+
 def token_times_ms(arm: Arm, phase: Phase) -> dict[int, float]:
     """Milliseconds a token in each independent unit: a round where there were rounds, else a repetition."""
     samples = arm.samples(phase)
+    if arm.answers:
+        owners = arm.rounds or [answer.prompt for answer in arm.answers]
+        return _unit_times_ms(zip(owners, samples, (answer.tokens for answer in arm.answers), strict=True))
     units = defaultdict(list)
     for unit, sample_ns in zip(arm.rounds or range(len(samples)), samples, strict=False):
         units[unit].append(sample_ns / arm.tokens(phase) / 1e6)
@@ -94,7 +147,10 @@ def speed(arm: Arm) -> Estimate:
 
 def paired_speedup(arm: Arm, peer: Arm, phase: Phase) -> Estimate:
     """The peer's mean time over the arm's. What both suffered in a round cancels out of the interval."""
-    mine, its = token_times_ms(arm, phase), token_times_ms(peer, phase)
+    return _paired(token_times_ms(arm, phase), token_times_ms(peer, phase))
+
+
+def _paired(mine: Mapping[int, float], its: Mapping[int, float]) -> Estimate:
     ours, theirs = np.array([(mine[unit], its[unit]) for unit in mine if unit in its]).T
     differences = theirs / theirs.mean() - ours / ours.mean()
     return _estimate(float(theirs.mean() / ours.mean()), _variance_of_mean(differences), len(ours) - 1)

@@ -47,7 +47,7 @@ def test_conda_forges_llama_bench_runs_end_to_end_and_is_invalid(native, mixed):
 
 def test_the_order_reverses_each_round():
     order = []
-    contenders = [Contender(n, lambda n=n: order.append(n) or Measurement([arm([1.0], n)])) for n in "abc"]
+    contenders = [Contender(n, lambda _, n=n: order.append(n) or Measurement([arm([1.0], n)])) for n in "abc"]
     records = list(runs.interleave(OPENCHAT, HOST, contenders, 3))
     assert "".join(order) == "abccbaabc"
     assert ["incomplete" in {w.code for w in record.warnings} for record in records] == [True, True, False]

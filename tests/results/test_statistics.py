@@ -64,7 +64,7 @@ def simulated_verdicts(advantage, runs_count):
         level = np.cumsum(random.normal(random.normal(0, 0.01), 0.01, 12)).tolist()
 
         def contender(engine, factor, level=level):
-            def run():
+            def run(number):
                 times = 17 * factor * np.exp(level.pop(0) + random.normal(0, 0.02) + random.normal(0, 0.02, 3))
                 return Measurement([arm(times.tolist(), engine)])
 

@@ -45,6 +45,7 @@ class Setting:
     options: PeerOptions
     on_gpu: bool
     our_threads: int
+    rounds: int
 
     def require_gguf(self, peer: str) -> None:
         if self.checkpoint.format != "gguf":
@@ -56,7 +57,7 @@ class Contender:
     """Something that runs once in each round, in a process of its own."""
 
     name: str
-    run: Callable[[], Measurement]
+    run: Callable[[int], Measurement]  # Given the round's number.
 
 
 def missing_instructions(system_info: str) -> list[str]:

@@ -1,7 +1,6 @@
 """The engines that are Python packages. Each is measured by a module of its own, in a worker process."""
 
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 
 from metal_decode.bench import worker
@@ -12,8 +11,11 @@ from metal_decode.results.record import OURS
 
 
 def _contender(name: str, module: str, setting: Setting) -> Contender:
-    job = worker.Job(f"metal_decode.bench.{module}", bytes(setting.checkpoint.paths[0]), setting.workload)
-    return Contender(name, partial(worker.run, name, job, setting.options.timeout_s))
+    def run(number: int) -> Measurement:
+        path, workload = bytes(setting.checkpoint.paths[0]), setting.workload.share(number, setting.rounds)
+        return worker.run(name, worker.Job(f"metal_decode.bench.{module}", path, workload), setting.options.timeout_s)
+
+    return Contender(name, run)
 
 
 def ours(setting: Setting) -> Contender:
@@ -24,8 +26,8 @@ def ourselves(setting: Setting) -> list[Contender]:
     """Our engine as its own peer: what the method reports when there is no difference to find."""
     name, twin = f"{OURS} again", ours(setting)
 
-    def run() -> Measurement:
-        return Measurement([replace(arm, label=name, control=True) for arm in twin.run().arms])
+    def run(number: int) -> Measurement:
+        return Measurement([replace(arm, label=name, control=True) for arm in twin.run(number).arms])
 
     return [Contender(name, run)]
 

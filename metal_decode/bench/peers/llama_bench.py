@@ -122,7 +122,7 @@ def _without_commas(shards: Sequence[Path]) -> Iterator[Path]:
         yield links[0]
 
 
-def _run(words: list[str], build: _Build, setting: Setting, name: str, control: bool) -> Measurement:
+def _run(words: list[str], build: _Build, setting: Setting, name: str, control: bool, number: int) -> Measurement:
     with _without_commas(setting.checkpoint.paths) as model:
         finished = process.run([*words[:2], str(model), *words[3:]], setting.options.timeout_s)
     if finished.status:

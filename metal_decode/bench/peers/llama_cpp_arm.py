@@ -1,84 +1,151 @@
-"""llama-bench's workload, through llama-cpp-python's low-level API.
+"""llama-bench's workload, and answers to prompts, through llama-cpp-python's low-level API.
 
 Whether flash attention is faster depends on the machine and the depth, so both settings are arms.
 """
 
+import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import gguf
 import llama_cpp
 import numpy as np
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
+from metal_decode.bench import answers
 from metal_decode.bench.peers.contender import missing_instructions
+from metal_decode.bench.prompting import Prompt, Prompting
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
 from metal_decode.errors import CheckError, SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.results.record import Arm
+from metal_decode.runtime.speculation import Tally
+from metal_decode.runtime.steps import finite
 
 _BATCH, _MICRO_BATCH = 2048, 512
+_DRAFT_TOKENS = {"cpu": (2,), "gpu": (2, 10)}  # Its README's advice for a CPU, and its default.
 
 
 class _Context:
-    def __init__(self, model: Any, workload: Workload, depth: int, flash_attention: bool) -> None:
+    def __init__(self, model: Any, workload: Workload, positions: int, flash_attention: bool) -> None:
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_batch, params.n_ubatch = workload.positions(depth), _BATCH, _MICRO_BATCH
+        params.n_ctx, params.n_batch, params.n_ubatch = positions, _BATCH, _MICRO_BATCH
         params.n_threads = params.n_threads_batch = workload.threads or 1
         params.flash_attn_type = int(flash_attention)
         params.type_k = params.type_v = gguf.GGMLQuantizationType[workload.cache_type.upper()].value
         self.handle: Any = llama_cpp.llama_init_from_model(model, params)
+        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         if not self.handle:
             raise SetupError("llama-cpp-python could not make a context; lower -d, -p or -n")
 
     def time_ns(self, depth: int, tokens: Sequence[int], batch_size: int) -> int:
         """Wind the cache back to `depth`, then feed the tokens, waiting for each batch."""
-        memory: Any = llama_cpp.llama_get_memory(self.handle)
-        llama_cpp.llama_memory_seq_rm(memory, 0, depth, -1)
+        self.rewind(depth)
         parts = [tokens[at : at + batch_size] for at in range(0, len(tokens), batch_size)]
         arrays = [(llama_cpp.llama_token * len(part))(*part) for part in parts]
         batches = [llama_cpp.llama_batch_get_one(array, len(array)) for array in arrays]
         start_ns = time.perf_counter_ns()
         for batch in batches:
-            if llama_cpp.llama_decode(self.handle, batch):
-                raise SetupError("llama-cpp-python failed to decode; lower -d, -p or -n")
-            llama_cpp.llama_synchronize(self.handle)
+            self._decode(batch)
         return time.perf_counter_ns() - start_ns
+
+    def rewind(self, length: int) -> None:
+        memory: Any = llama_cpp.llama_get_memory(self.handle)
+        llama_cpp.llama_memory_seq_rm(memory, 0, length, -1)
+
+    def _decode(self, batch: Any) -> None:
+        if llama_cpp.llama_decode(self.handle, batch):
+            raise SetupError("llama-cpp-python failed to decode; lower -d, -p or -n")
+        llama_cpp.llama_synchronize(self.handle)
+
+    def feed(self, tokens: Sequence[int]) -> None:
+        """With logits for each."""
+        batch = llama_cpp.llama_batch_get_one(array := (llama_cpp.llama_token * len(tokens))(*tokens), len(array))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        self._decode(batch)
+
+    def best(self, row: int) -> int:
+        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.handle, row), (self._vocab_size,))
+        try:
+            return int(finite(logits).argmax())
+        except CheckError:
+            raise CheckError(
+                "llama-cpp-python's logits are not finite, so its time is void; download the model again"
+            ) from None
 
 
 def _arm(model: Any, checkpoint: Checkpoint, workload: Workload, depth: int, flash_attention: bool) -> Arm:
-    context, tokens = _Context(model, workload, depth, flash_attention), RandomTokens(checkpoint)
+    context, tokens = _Context(model, workload, workload.positions(depth), flash_attention), RandomTokens(checkpoint)
     context.time_ns(0, tokens.take(depth), _BATCH)
     repetitions = range(workload.repetitions)
     context.time_ns(depth, tokens.take(min(2, workload.n_gen)), 1)
     samples = [context.time_ns(depth, tokens.take(workload.n_gen), 1) for _ in repetitions]
-    logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(context.handle, -1), (checkpoint.config.vocab_size,))
-    if not np.isfinite(logits).all():
-        raise CheckError("llama-cpp-python's logits are not finite, so its time is void; download the model again")
+    context.best(-1)
     prefills = []
     if workload.n_prompt:
         context.time_ns(depth, tokens.take(workload.n_prompt), _BATCH)
         prefills = [context.time_ns(depth, tokens.take(workload.n_prompt), _BATCH) for _ in repetitions]
     llama_cpp.llama_free(context.handle)
-    on_gpu = llama_cpp.llama_supports_gpu_offload()
+    blank = _blank(workload, flash_attention)
+    return replace(blank, depth=depth, samples_ns=samples, n_prompt=workload.n_prompt, prefill_samples_ns=prefills)
+
+
+def _blank(workload: Workload, flash_attention: bool) -> Arm:
     return Arm(
         engine="llama-cpp-python",
         mode="sync",
-        device="gpu" if on_gpu else "cpu",
+        device="gpu" if llama_cpp.llama_supports_gpu_offload() else "cpu",
         kernels="ggml",
         threads=workload.threads or 1,
         n_gen=workload.n_gen,
-        depth=depth,
-        samples_ns=samples,
+        depth=0,
+        samples_ns=[],
         label=f"llama-cpp-python {llama_cpp.__version__}" + " flash attention" * flash_attention,
         detail=f"-ngl 99 -b {_BATCH} -ub {_MICRO_BATCH}",
         cache_type=workload.cache_type,
-        n_prompt=workload.n_prompt,
-        prefill_samples_ns=prefills,
         build=llama_cpp.__version__,
         flash_attention=flash_attention,
         missing_instructions=missing_instructions(llama_cpp.llama_print_system_info().decode()),
     )
+
+
+def _answer(context: _Context, text: list[int], lookup: Any, count: int, tally: Tally) -> Generator[int, None, None]:
+    """`Llama.generate`'s greedy loop, without its copies of the logits. `text` ends with the first token."""
+    end = len(text) - 1 + count
+    yield text[-1]
+    while len(text) < end:
+        draft = lookup(np.array(text, np.intc)).tolist()[: end - len(text) - 1] if lookup else []
+        context.rewind(len(text) - 1)
+        context.feed([text[-1], *draft])
+        tally.drafted += len(draft)
+        for row, guess in enumerate([*draft, None]):
+            text.append(context.best(row))
+            yield text[-1]
+            if text[-1] != guess:
+                break
+            tally.accepted += 1
+
+
+def _answering_arms(
+    model: Any, checkpoint: Checkpoint, workload: Workload, prompting: Prompting, flash_attention: bool
+) -> list[Arm]:
+    context, blank = _Context(model, workload, prompting.positions, flash_attention), _blank(workload, flash_attention)
+    lookups = {f"lookup of {n}": LlamaPromptLookupDecoding(num_pred_tokens=n) for n in _DRAFT_TOKENS[blank.device]}
+
+    def start(text: list[int], name: str | None, count: int, tally: Tally) -> Generator[int, None, None]:
+        return _answer(context, list(text), lookups.get(name or ""), count, tally)
+
+    def prime(prompt: Prompt) -> answers.Primed:
+        context.time_ns(0, prompt.tokens, _BATCH)
+        return partial(start, [*prompt.tokens, context.best(-1)])
+
+    blanks = {name: replace(blank, draft=name or "off") for name in (None, *lookups)}
+    arms = answers.measure(prompting, prime, blanks, checkpoint.end_tokens)
+    llama_cpp.llama_free(context.handle)
+    return arms
 
 
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
@@ -88,6 +155,11 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     model = llama_cpp.llama_model_load_from_file(bytes(checkpoint.paths[0]), params)
     if not model:
         raise SetupError(f"llama-cpp-python cannot load {checkpoint.paths[0].name}; upgrade it")
-    arms = [_arm(model, checkpoint, workload, depth, flash) for depth in workload.depths for flash in (False, True)]
+    depths = workload.depths if workload.modes else ()
+    arms = [_arm(model, checkpoint, workload, depth, flash) for depth in depths for flash in (False, True)]
+    if prompting := workload.prompting:
+        arms += [
+            arm for flash in (False, True) for arm in _answering_arms(model, checkpoint, workload, prompting, flash)
+        ]
     llama_cpp.llama_model_free(model)
     return Measurement(arms)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from metal_decode.results.record import Arm, Comparison, Printed, Record
+from metal_decode.results.record import Arm, Comparison, Gains, Printed, Record
 
 _Item = TypeVar("_Item")
 _ABSENT = "-"
@@ -37,6 +37,11 @@ def plain(text: object) -> str:
 
 def _show(value: float | None, form: str, scale: float = 1.0) -> str:
     return _ABSENT if value is None else format(value * scale, form)
+
+
+def _within(value: float | None, interval: tuple[float, float] | None, scale: float = 1.0) -> str:
+    ends = " ({:.2f} to {:.2f})".format(*(scale * end for end in interval)) if interval else ""
+    return _show(value, ".2f", scale) + ends
 
 
 def _table(
@@ -70,7 +75,7 @@ def _decode(arms: Sequence[Arm]) -> Table:
         "of peak": lambda a: _show(a.peak_bandwidth_share, ".0%"),
         "streamed MB": lambda a: _show(a.streamed_bytes_per_token, ",.1f", 1e-6),
     }
-    return _table("Decode", [arm for arm in arms if arm.samples_ns], columns)
+    return _table("Decode", [arm for arm in arms if arm.samples_ns and not arm.answers], columns)
 
 
 def _passes(arms: Sequence[Arm]) -> Table:
@@ -81,8 +86,7 @@ def _passes(arms: Sequence[Arm]) -> Table:
         if not (steps and steps[0].samples_ns and steps[0].rounds == arm.rounds):
             return _ABSENT
         each = stats.paired_speedup(steps[0], arm, "decode")  # The widths take turns, so repetitions pair up too.
-        interval = " ({:.2f} to {:.2f})".format(*(arm.width * end for end in each.interval)) if each.interval else ""
-        return f"{arm.width * each.value:.2f}{interval}"
+        return _within(each.value, each.interval, arm.width)
 
     columns: dict[str, Callable[[Arm], object]] = {
         "arm": lambda a: a.title,
@@ -90,6 +94,31 @@ def _passes(arms: Sequence[Arm]) -> Table:
         "in single steps (95% interval)": cost,
     }
     return _table("Passes", [arm for arm in arms if arm.width > 1 and arm.samples_ns], columns)
+
+
+def _speculation(title: str, rows: Sequence[tuple[Arm, str, Arm | Gains]]) -> Table:
+    columns: dict[str, Callable[[tuple[Arm, str, Arm | Gains]], object]] = {
+        "arm": lambda row: row[0].title,
+        "category": lambda row: row[1],
+        "answers": lambda row: sum(row[1] in (_ABSENT, answer.category) for answer in row[0].answers),
+        "plain ms/token": lambda row: _show(row[2].plain_ms_per_token, ".3f"),
+        "ms/token": lambda row: _show(row[2].ms_per_token, ".3f"),
+        "tokens/pass": lambda row: _show(row[2].tokens_per_pass, ".2f"),
+        "over plain (95% interval)": lambda row: _within(row[2].speedup_over_plain, row[2].speedup_interval),
+        "same tokens": lambda row: "yes" if row[2].same_tokens else "NO",
+    }
+    return _table(title, rows, columns)
+
+
+def _answers(arms: Sequence[Arm]) -> list[Table]:
+    categories = [
+        (arm, name, gains)
+        for arm in arms
+        for name, gains in arm.categories.items()
+        if len(arm.categories) > 1 and (arm.is_ours or arm.draft != "off")
+    ]
+    overall = [(arm, _ABSENT, arm) for arm in arms if arm.answers]
+    return [_speculation("Speculation", overall), _speculation("Speculation by category", categories)]
 
 
 def _prefill(arms: Sequence[Arm]) -> Table:
@@ -142,6 +171,7 @@ def _comparisons(record: Record) -> Table:
 
     columns: dict[str, Callable[[Comparison], object]] = {
         "against": lambda c: record.arms[c.peer].title,
+        "our draft": lambda c: record.arms[c.arm].draft or _ABSENT,
         "phase": lambda c: c.phase,
         "speed-up": valid(lambda c: f"{c.speedup:.3f}x"),
         "95% interval": valid(lambda c: "{:.3f} to {:.3f}".format(*c.interval) if c.interval else _ABSENT),
@@ -176,6 +206,10 @@ def _facts(record: Record) -> list[str]:
         "Model": about_model,
         "Host": about_host,
         "Versions": versions,
+        "Prompts": list(dict.fromkeys(arm.prompts for arm in record.arms)),
+        "Drafts": list(
+            dict.fromkeys(a.draft_sha256 and f"{a.draft} (sha256 {a.draft_sha256[:16]})" for a in record.arms)
+        ),
         "Date": [record.created],
     }
     facts = [f"{name}: {', '.join(str(part) for part in parts if part)}" for name, parts in lines.items() if any(parts)]
@@ -198,6 +232,7 @@ def content(record: Record) -> Content:
     tables = [
         _decode(record.arms),
         _passes(record.arms),
+        *_answers(record.arms),
         _prefill(record.arms),
         _printed(record.arms),
         _comparisons(record),

@@ -41,6 +41,7 @@ def render(records: Sequence[Record]) -> str:
 _LINE = re.compile(
     r"|## .*|> \*\*Thread-count asymmetry: .*|\|.*\||- .*|```|\$ .*|Device time: .*|The gains add up to the gap .*"
     r"|### (Decode|Passes|Prefill|As llama-bench printed it|metal-decode against each peer|Each step|Warnings|What ran)"
+    r"|### Speculation( by category)?"
 )
 
 

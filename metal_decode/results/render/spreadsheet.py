@@ -1,11 +1,12 @@
-"""CSV, with one row for each arm. A peer's row also holds our speed-up over it."""
+"""CSV, with one row for each arm. A peer's row holds our speed-up over it, once for each of our drafters."""
 
 import csv
 import io
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from metal_decode.results.comparison import PHASES
-from metal_decode.results.record import Record
+from metal_decode.results.record import Arm, Comparison, Record
 from metal_decode.results.render.content import plain, verdict_text
 
 _ARM_FIELDS = (
@@ -23,13 +24,19 @@ _ARM_FIELDS = (
     *("orchestration_ms", "orchestration_cov", "device_ms", "device_cov", "peak_memory_bytes"),
 )
 _PAIR_FIELDS = ("speedup", "speedup_low", "speedup_high", "verdict")
+_LATER_FIELDS = (
+    *("streamed_bytes_per_token", "width"),
+    *("draft", "plain_ms_per_token", "tokens_per_pass", "speedup_over_plain", "same_tokens"),
+)
 _HEADER = (
     *("model", "synthetic", "chip"),
     *_ARM_FIELDS,
     *_PAIR_FIELDS,
     *(f"prefill_{name}" for name in _PAIR_FIELDS),
     *("thread_asymmetry", "warnings"),
-    *("printed_tokens_per_s", "printed_prefill_tokens_per_s", "streamed_bytes_per_token", "width"),
+    *("printed_tokens_per_s", "printed_prefill_tokens_per_s"),
+    *_LATER_FIELDS,
+    "our_draft",
 )
 
 
@@ -42,19 +49,23 @@ def _cell(value: object) -> object:
 
 
 def _rows(record: Record) -> Iterator[list[object]]:
-    pairs = {(pair.peer, pair.phase): pair for pair in record.comparisons}
     for index, arm in enumerate(record.arms):
-        row: list[object] = [record.model.name, record.model.synthetic, record.host.chip]
-        row += [getattr(arm, name) for name in _ARM_FIELDS]
-        for phase in PHASES:
-            pair = pairs.get((index, phase))
-            if pair is None or pair.verdict == "invalid":
-                row += [None, None, None, pair and verdict_text(pair)]
-            else:
-                row += [pair.speedup, *(pair.interval or (None, None)), verdict_text(pair)]
-        row += [record.thread_asymmetry, " ".join(warning.message for warning in record.warnings)]
-        printed = {each.test[:2]: each.tokens_per_s for each in arm.printed}
-        yield [*row, printed.get("tg"), printed.get("pp"), arm.streamed_bytes_per_token, arm.width]
+        decodes, prefills = ([c for c in record.comparisons if (c.peer, c.phase) == (index, phase)] for phase in PHASES)
+        yield from (_row(record, arm, pairs) for pairs in list(zip_longest(decodes, prefills)) or [(None, None)])
+
+
+def _row(record: Record, arm: Arm, pairs: Sequence[Comparison | None]) -> list[object]:
+    row: list[object] = [record.model.name, record.model.synthetic, record.host.chip]
+    row += [getattr(arm, name) for name in _ARM_FIELDS]
+    for pair in pairs:
+        if pair is None or pair.verdict == "invalid":
+            row += [None, None, None, pair and verdict_text(pair)]
+        else:
+            row += [pair.speedup, *(pair.interval or (None, None)), verdict_text(pair)]
+    row += [record.thread_asymmetry, " ".join(warning.message for warning in record.warnings)]
+    printed = {each.test[:2]: each.tokens_per_s for each in arm.printed}
+    row += [printed.get("tg"), printed.get("pp"), *(getattr(arm, name) for name in _LATER_FIELDS)]
+    return [*row, pairs[0] and record.arms[pairs[0].arm].draft]
 
 
 def render(records: Sequence[Record]) -> str:

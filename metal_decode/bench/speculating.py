@@ -1,0 +1,61 @@
+"""Our arms of the speculative mode."""
+
+import os
+from collections.abc import Generator
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from metal_decode import engine
+from metal_decode.bench import answers, host
+from metal_decode.bench.prompting import Drafter, Prompt, Prompting
+from metal_decode.engine import drafting
+from metal_decode.errors import CheckError
+from metal_decode.findings import Notice
+from metal_decode.results.record import Arm
+from metal_decode.runtime import generation, steps
+from metal_decode.runtime.prefixes import Prefixes
+from metal_decode.runtime.sampling import greedy
+from metal_decode.runtime.speculation import Tally
+
+
+def _load(loaded: engine.Engine, drafter: Drafter, positions: int) -> drafting.Drafting:
+    spec = Path(os.fsdecode(drafter.path)) if drafter.path else drafter.name
+    return drafting.load(loaded, drafting.resolve(spec, loaded.checkpoint), positions)
+
+
+def measure(loaded: engine.Engine, prompting: Prompting, blank: Arm) -> tuple[list[Arm], list[Notice]]:
+    model = loaded.model
+    mx.reset_peak_memory()
+    ways = {drafter.name: _load(loaded, drafter, prompting.positions) for drafter in prompting.drafters}
+
+    def prime(prompt: Prompt) -> answers.Primed:
+        read = model.sequence()
+        logits = steps.prefill(model, read, prompt.tokens)
+
+        def start(name: str | None, count: int, tally: Tally) -> Generator[int, None, None]:
+            speculation, sequence = ways[name].speculation if name else None, read.fork()
+            if speculation and (draft := speculation.draft):  # It must not remember an earlier run.
+                speculation = replace(speculation, draft=replace(draft, prefixes=Prefixes(draft.model)))
+            mx.synchronize()  # The last answer may have left a step in the queue.
+            return generation.decode(model, sequence, logits, greedy, count, speculation, tally)
+
+        return start
+
+    blanks: dict[str | None, Arm] = {
+        each.name: replace(blank, draft=each.name, draft_sha256=each.sha256) for each in prompting.drafters
+    }
+    arms = answers.measure(prompting, prime, blanks, loaded.checkpoint.end_tokens)
+    notices = [notice for way in ways.values() for notice in way.notices]
+    for arm, (name, way) in zip(arms, ways.items(), strict=True):
+        if name == "auto" and not way.speculation:
+            notices.append(Notice("draft_off", f"--draft auto is {way.description}."))
+        changed = [answer.prompt + 1 for answer in arm.answers if not answer.same_tokens]
+        if changed and (not way.speculation or way.speculation.widths.exact):
+            raise CheckError(
+                f"--draft {name} changed the answer to prompt {changed[0]}, so its time is void; "
+                "use --draft off, and please report this with `doctor --json`"
+            )
+    peak_memory_bytes = host.peak_memory_bytes(loaded.kernels.device)
+    return [replace(arm, peak_memory_bytes=peak_memory_bytes) for arm in arms], notices
