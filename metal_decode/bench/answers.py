@@ -39,9 +39,16 @@ def _timed(primed: Primed, name: str | None, count: int, end_tokens: Set[int]) -
 
 
 def measure(
-    prompting: Prompting, prime: Callable[[Prompt], Primed], arms: Mapping[str | None, Arm], end_tokens: Set[int]
+    prompting: Prompting,
+    prime: Callable[[Prompt], Primed],
+    arms: Mapping[str | None, Arm],
+    end_tokens: Set[int],
+    pipelined: bool = False,
 ) -> list[Arm]:
-    """Fill in the arms, which are by drafter. One under None gets the plain answers."""
+    """Fill in the arms, which are by drafter. One under None gets the plain answers.
+
+    A `pipelined` plain loop queues a step before it sees the end token, so such an answer is timed again.
+    """
     names = list(dict.fromkeys([None, *arms]))
     found: dict[str | None, list[tuple[Answer, int]]] = {name: [] for name in arms}
     first = prompting.prompts[0].index  # So that rounds of one prompt alternate too.
@@ -52,8 +59,12 @@ def measure(
                 _timed(primed, name, min(_WARM_UP_TOKENS, prompting.max_tokens), end_tokens)
             order = names[:: -1 if (first + number) % 2 else 1]
             timed = {name: _timed(primed, name, prompting.max_tokens, end_tokens) for name in order}
+            if pipelined and len(timed[None].tokens) < prompting.max_tokens:
+                timed[None] = _timed(primed, None, len(timed[None].tokens), end_tokens)
             if min(len(each.tokens) for each in timed.values()) < 2:
-                raise InputError(f"the answer to prompt {prompt.index + 1} is empty; leave it out of --prompts")
+                raise InputError(
+                    f"the answer to prompt {prompt.index + 1} is empty; give --prompts that the model answers"
+                )
             for name in arms:
                 found[name].append((_answer(prompt, timed[name], timed[None]), timed[name].ns))
             advance(1)

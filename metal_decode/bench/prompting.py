@@ -69,6 +69,8 @@ def prepare(
         raise InputError("the speculative mode times the tokens after the first; give -n at least 2, and -r at least 1")
     _require_trained(checkpoint)
     drafters = tuple(dict.fromkeys(_drafter(spec, checkpoint) for spec in drafts or ["lookup"]))
+    if len({drafter.name for drafter in drafters}) < len(drafters):
+        raise InputError("two drafters have the same name, so a record could not tell them apart; rename one file")
     built_in = resources.files(__package__).joinpath("prompts.jsonl")
     source = str(path) if path else "the built-in set"
     entries = list(_entries(files.read_text(path) if path else built_in.read_text(encoding="utf-8"), source))

@@ -46,7 +46,7 @@ def measure(loaded: engine.Engine, prompting: Prompting, blank: Arm) -> tuple[li
     blanks: dict[str | None, Arm] = {
         each.name: replace(blank, draft=each.name, draft_sha256=each.sha256) for each in prompting.drafters
     }
-    arms = answers.measure(prompting, prime, blanks, loaded.checkpoint.end_tokens)
+    arms = answers.measure(prompting, prime, blanks, loaded.checkpoint.end_tokens, pipelined=True)
     notices = [notice for way in ways.values() for notice in way.notices]
     for arm, (name, way) in zip(arms, ways.items(), strict=True):
         if name == "auto" and not way.speculation:

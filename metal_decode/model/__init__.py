@@ -13,7 +13,7 @@ from metal_decode.model.sequence import GROWTH, Tokens, TokenSequence
 from metal_decode.model.weights import Weights, load_weights
 
 COMPILED_TOKENS = 8  # Passes up to this width repeat, so tracing them pays.
-_KEPT_PASSES = 16
+_KEPT_PASSES = 64
 
 # (tokens, positions, each sequence's storage for each layer) -> (logits, the next storage)
 Pure = Callable[[mx.array, mx.array, list[mx.array]], tuple[mx.array, list[mx.array]]]

@@ -19,7 +19,7 @@ from metal_decode.runtime.prefixes import Prefixes, shared_length
 _BINS = 10  # Of its confidence, which is close to how often the target agrees.
 _PRICE_PRIOR = 2.0  # In passes.
 # It reads the prompt only once the answer should repay that. In the target's steps:
-_READING = 0.4  # a token of a prompt, for a model with the target's arithmetic;
+_READING = {"cpu": 0.4, "gpu": 0.15}  # a token of a prompt, for a model with the target's arithmetic;
 _SAVING = 0.15  # and what it saves for each token, beyond lookup.
 _USUAL_ANSWER = 96  # Tokens. A longer one is expected to go on for as long again.
 
@@ -44,7 +44,7 @@ class ModelDrafter:
         self._context = own.config.context_length
         self._vocab_size = min(own.config.vocab_size, target.config.vocab_size)  # They may differ in padding.
         self._bytes_share = own.weight_bytes_per_token / target.weight_bytes_per_token
-        self._reading = _READING * own.macs_per_token / target.macs_per_token
+        self._reading = _READING[draft.model.kernels.device] * own.macs_per_token / target.macs_per_token
         self._text = [token * (token < self._vocab_size) for token in prompt]
         self._start, self._end = len(prompt), len(prompt) + count
         self._agreed = sequence.length  # So much of the sequence is known to be the text.

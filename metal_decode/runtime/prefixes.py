@@ -28,6 +28,8 @@ class Prefixes:
         shared = shared_length(latest.tokens, prompt) if latest else 0
         if latest and shared:  # A generation that was left unfinished may yet go on.
             sequence = latest.fork() if self._lent else latest
+            # As a step that was queued ahead has, since on a GPU the cache's size can change the rounding.
+            sequence.reserve(sequence.length + 1)
             sequence.rewind(shared)
         else:
             sequence = self._model.sequence()

@@ -1,6 +1,7 @@
 """Decoding with drafts. Every token is the sampler's own choice from the target's logits, so a draft changes none."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class _Passes:
         self._model, self._sequence, self._sampler, self._widths = model, sequence, sampler, widths
         self.costs = PassCosts(widths.costs)
         self.exposed = 0.0  # The share of a step that a pipeline would hide.
+        self._builds: deque[float] = deque([0.0], maxlen=5)
         self._traced: set[tuple[int, int]] = set()
 
     def choices(self, most: int) -> dict[int, float]:
@@ -77,7 +79,8 @@ class _Passes:
         self.costs.observe(width, seconds)
         if step_s := self.costs.step_s:
             # A GPU also idles until the first command buffer is encoded, and while the host wakes.
-            self.exposed += _RECENT * (build_s * (1 + (kernels.device == "gpu")) / step_s - self.exposed)
+            self._builds.append(build_s * (1 + (kernels.device == "gpu")) / step_s)
+            self.exposed = min(self._builds)  # Only a pass that waits is timed, so a stall here would last for ever.
 
 
 def speculative_steps(

@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode.formats.layers import AttentionSpec
+from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch, positions_of
-from metal_decode.kernels.state import State
 from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
 
@@ -27,14 +27,10 @@ class Widths:
         if not self.exact or model.kernels.same_bits:
             return self.costs
         if sequence.capacity not in self._by_capacity:
-            kinds = {
-                layer.mixer.spec: state for layer, state in zip(model.weights.layers, sequence.states, strict=True)
-            }
             found = set(self.costs)
             with mx.stream(model.kernels.stream):
-                for spec, state in kinds.items():
-                    start = min(sequence.length, sequence.capacity - max(found))
-                    found = _same_attention(spec, state.fork(), model.kernels.cache_dtype, start, found)
+                for spec in {layer.mixer.spec for layer in model.weights.layers}:
+                    found = _same_attention(model.kernels, spec, sequence.capacity, found)
             if len(found) < len(self.costs) and not self._told:
                 self._told = True
                 _log.info(
@@ -44,23 +40,29 @@ class Widths:
         return self._by_capacity[sequence.capacity]
 
 
-def _same_attention(
-    spec: AttentionSpec, state: State, dtype: mx.Dtype, start: int, widths: Collection[int]
-) -> set[int]:
-    """The queries are float32, because a float16 result would hide most changes of order."""
-    random, most = np.random.default_rng(0), max(widths)
-    q = mx.array(random.standard_normal((1, spec.heads, most, spec.head_size), np.float32) / 16)
-    kv = mx.array(random.standard_normal((2, spec.kv_heads, most, spec.head_size), np.float32)).astype(dtype)
+def _same_attention(kernels: Kernels, spec: AttentionSpec, capacity: int, widths: Collection[int]) -> set[int]:
+    """At the end of a cache of random values. In float32 too, since float16 hides most changes of order."""
+    state, most, keys = kernels.state(spec), max(widths), mx.random.split(mx.random.key(0), 3)
+    state.reserve(capacity)
+    state.storage = mx.random.normal(state.storage.shape, key=keys[0]).astype(kernels.cache_dtype)
+    kv = mx.random.normal((2, spec.kv_heads, most, spec.head_size), key=keys[1]).astype(kernels.cache_dtype)
+    q = mx.random.normal((1, spec.heads, most, spec.head_size), key=keys[2])
 
-    def attend(first: int, count: int) -> np.ndarray:
-        rows = slice(first, first + count)
-        at = Batch(mx.zeros(count, mx.uint32), (count,), positions_of((start + first,), (count,)))  # As when compiled.
-        found = state.attend(q[:, :, rows], kv[:, :, rows], at)
-        mx.eval(found)
-        return np.array(found)
+    def attend(first: int, count: int) -> np.ndarray | None:
+        rows, positions = slice(first, first + count), positions_of((capacity - most + first,), (count,))
+        at, twin = Batch(mx.zeros(count, mx.uint32), (count,), positions), state.fork()  # As in a compiled pass.
+        try:
+            found = [twin.attend(q[:, :, rows].astype(kind), kv[:, :, rows], at) for kind in (mx.float32, kv.dtype)]
+            mx.eval(found)
+        except RuntimeError:  # The GPU refused the launch.
+            return None
+        state.storage = twin.storage
+        return np.concatenate([np.array(each) for each in found])
 
-    try:
-        singles = np.concatenate([attend(first, 1) for first in range(most)], axis=2)
-        return {1} | {width for width in widths if np.array_equal(attend(0, width), singles[:, :, :width])}
-    except RuntimeError:  # The GPU refused a launch.
-        return {1}
+    singles = [row for first in range(most) if (row := attend(first, 1)) is not None]
+    wide = {width: attend(0, width) for width in widths if 1 < width <= len(singles) == most}
+    return {1} | {
+        width
+        for width, rows in wide.items()
+        if rows is not None and np.array_equal(rows, np.concatenate(singles[:width], axis=2))
+    }

@@ -197,3 +197,22 @@ def test_a_record_whose_answers_do_not_match_its_times_is_damaged(tmp_path):
     data = storage.to_data(record(answering([1.0, 2.0], [1.0, 2.0], [5, 5])))
     del data["arms"][0]["answers"][0]
     assert "one answer for each time" in refusal("report", saved(tmp_path, data))
+
+
+def test_a_pipelined_answer_is_not_charged_for_the_step_past_its_end(target, prompts, monkeypatch):
+    now = [0]
+
+    def primed(name, count, tally):
+        for token in range(count):
+            now[0] += 10 * (token > 0) + 7 * (name is None and token == 4 < count - 1)
+            yield token
+
+    monkeypatch.setattr(answers.time, "perf_counter_ns", lambda: now[0])
+    work = prompting.prepare(catalog.open_checkpoint(target), prompts, (), 9)
+    (only,) = answers.measure(work, lambda prompt: primed, {"lookup": arm([1.0])}, {4}, pipelined=True)
+    assert [answer.plain_ns for answer in only.answers] == only.samples_ns == [40] * 3
+
+
+def test_two_drafters_of_one_name_are_refused(target, junior, mode, tmp_path):
+    (tmp_path / junior.name).write_bytes(target.read_bytes())
+    assert "same name" in refusal("bench", target, *mode, "--draft", junior, "--draft", tmp_path / junior.name)

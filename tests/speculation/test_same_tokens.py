@@ -276,3 +276,50 @@ def test_a_mac_whose_wide_passes_differ_or_do_not_pay_does_not_speculate_unasked
     after_a_trial(monkeypatch, each_token, same_bits)
     assert "Speculation: off" in cli("generate", small, "-p", "a", "-n", "1").stderr
     assert ("near-ties" in cli("generate", small, "-p", "a", "-n", "1", "--draft", "lookup").stderr) == warns
+
+
+def test_one_stall_of_the_host_does_not_end_speculation(native, target, monkeypatch):
+    llm, builds, observe = metal_decode.load(target), iter([1e-5, 40.0]), speculation._Passes._observe
+    foretell(monkeypatch, PROMPT + finished(llm, max_tokens=100).tokens)
+    monkeypatch.setattr(PassCosts, "step_s", 0.01)
+    monkeypatch.setattr(speculation._Passes, "_observe", lambda s, w, _, t: observe(s, w, next(builds, 1e-5), t))
+    assert finished(llm, max_tokens=100)._run.tally.accepted > 60
+
+
+def test_the_next_turn_finds_a_cache_of_the_same_size(native, target):
+    def capacity(draft):
+        llm = metal_decode.load(target, draft=draft)
+        generation = llm.generate([270] * 256)
+        next(generation)
+        assert len(generation.tokens) == 1
+        del generation
+        finished(llm, [270] * 9, max_tokens=1)
+        return held(llm).capacity
+
+    assert capacity("off") == capacity("lookup")
+
+
+@pytest.mark.metal
+@pytest.mark.parametrize("fault", ["order past 200 keys", "refused in float16"])
+def test_the_check_of_attention_fills_the_cache_and_loses_only_the_width_that_fails(
+    small, emulated_gpu, fault, monkeypatch
+):
+    after_a_trial(monkeypatch, each_token=1, same_bits=[1, 2, 4])
+    llm, attend = metal_decode.load(small), KvCache.attend
+
+    def faulty(self, q, kv, at):
+        if at.count > 2 and fault == "refused in float16" and q.dtype == mx.float16:
+            raise RuntimeError("Maximum threads per threadgroup")
+        seen = (self.storage[0, 0, : at.positions[0].item(), 0] != 0).sum().item()
+        return attend(self, q, kv, at) * (1 + 2e-7 * (at.count > 2 and seen > 200 and fault.startswith("order")))
+
+    monkeypatch.setattr(KvCache, "attend", faulty)
+    model = llm._session.engine.model
+    (sequence := model.sequence()).reserve(1)
+    assert llm._session.drafting.speculation.widths.allowed(model, sequence) == {1, 2}
+
+
+@pytest.mark.parametrize("draft", [None, False])
+def test_a_draft_that_is_no_name_is_refused(target, draft):
+    with pytest.raises(metal_decode.InputError, match='"off"'):
+        metal_decode.load(target, draft=draft)
