@@ -1,8 +1,11 @@
 """Text from bytes, in whichever of UTF-8, -16 and -32 it was saved."""
 
 import codecs
+import io
 import re
 import unicodedata
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from metal_decode.errors import InputError
 
@@ -55,11 +58,22 @@ def _encoding_of(data: bytes) -> str:
     return encoding if enough and (plain is None or likeness > 1 or b"\0" in data) else "utf-8"
 
 
+def decode_pieces(pieces: Iterable[bytes], source: str) -> Iterator[str]:
+    """With or without a byte order mark, and with any line ending. The first piece tells the encoding."""
+    decoder, offset, last = None, 0, ""
+    for data in chain(pieces, [b""]):
+        decoder = decoder or io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding_of(data))(), True)
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeError as error:
+            at = offset + getattr(error, "start", 0)
+            raise InputError(f"{source} is not UTF-8 or UTF-16 text (at byte {at}); save it as UTF-8") from None
+        offset += len(data)
+        if text:
+            # Files that were joined keep their marks.
+            yield (last + text).replace("\n\ufeff", "\n")[len(last) :]
+            last = text[-1]
+
+
 def decode_text(data: bytes, source: str) -> str:
-    """With or without a byte order mark, and with any line ending."""
-    try:
-        text = data.decode(_encoding_of(data))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{source} is not UTF-8 or UTF-16 text (at byte {error.start}); save it as UTF-8") from None
-    # Files that were joined keep their marks.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+    return "".join(decode_pieces([data] if data else [], source))

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from metal_decode.charsets import decode_text
+from metal_decode.charsets import decode_pieces, decode_text
 from metal_decode.errors import InputError, SetupError
 
 MAX_TEXT_BYTES = 256 << 20
+_PIECE_BYTES = 1 << 14
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -24,12 +25,28 @@ def read_stream(stream: BinaryIO, source: str) -> str:
     return decode_text(data, source)
 
 
-def read_text(path: Path) -> str:
+@contextmanager
+def _reading(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb") as file:
-            return read_stream(file, str(path))
+            yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+
+def read_text(path: Path) -> str:
+    with _reading(path) as file:
+        return read_stream(file, str(path))
+
+
+def stream_pieces(stream: BinaryIO, source: str) -> Iterator[str]:
+    """A text of any size, a little at a time."""
+    return decode_pieces(iter(lambda: stream.read(_PIECE_BYTES), b""), source)
+
+
+def read_pieces(path: Path) -> Iterator[str]:
+    with _reading(path) as file:
+        yield from stream_pieces(file, str(path))
 
 
 @contextmanager

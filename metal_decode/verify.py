@@ -2,16 +2,16 @@
 
 import logging
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, cycle, islice
 
 import mlx.core as mx
 import numpy as np
-from scipy.special import log_softmax
 
 from metal_decode import engine, progress
 from metal_decode.catalog import cache, openchat
+from metal_decode.engine.accuracy import POSITIONS, fixed_sequence, kl
 from metal_decode.engine.memory import require_memory
 from metal_decode.errors import InputError, ModelError
 from metal_decode.formats.checkpoint import Checkpoint
@@ -24,17 +24,6 @@ _log = logging.getLogger(__name__)
 
 # In logits. The known answers come from llama.cpp's own rounding, so so close a second choice may be its first.
 NEAR_TIE, _NEAR_RANK = 0.25, 4
-POSITIONS = 128  # By default; in one pass; and the fewest on which the kernels can fail.
-
-_TEXT = (
-    "The lighthouse stood at the end of a long stone pier, and every evening the keeper climbed its one hundred "
-    "and twelve steps to light the lamp. She kept a notebook of the ships that passed: their names, the time, and "
-    "the direction of the wind. In winter there were few, and she read books about mathematics instead. A prime "
-    "number, she learned, is a whole number greater than one that cannot be divided by any smaller number except "
-    "one. The first five are 2, 3, 5, 7 and 11. One night a storm broke the window of the lamp room, and the rain "
-    'put out the flame. "We need another light," she said to her son, who ran to the village and came back with '
-    "twenty neighbours, each of them carrying a lantern. They stood on the pier until morning, and no ship was lost."
-)
 
 
 @dataclass(frozen=True)
@@ -43,6 +32,8 @@ class Divergence:
     expected: int
     got: int
     margin: float  # In logits, between the two tokens: a small one is a near-tie.
+    expected_text: str | None = None  # None without a tokenizer.
+    got_text: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,24 +60,6 @@ class Verification:
     parts: list[Part] = field(default_factory=list)
 
 
-def fixed_sequence(checkpoint: Checkpoint, positions: int) -> list[int]:
-    """English where there is a tokenizer, so that predictions are as sharp as in use; else seeded ids."""
-    try:
-        tokenizer = Tokenizer(checkpoint.vocabulary)
-        return list(islice(cycle(tokenizer.encode(_TEXT)), positions))
-    except (ModelError, InputError):
-        return np.random.default_rng(0).integers(0, checkpoint.config.vocab_size, positions).tolist()
-
-
-def _kl(exact: np.ndarray, got: np.ndarray) -> float:
-    p, q = log_softmax(exact.astype(np.float64)), log_softmax(got.astype(np.float64))
-    return max(0.0, float(np.exp(p) @ (p - q)))
-
-
-def mean_kl(exact: np.ndarray, got: np.ndarray) -> float:
-    return statistics.fmean(_kl(*rows) for rows in zip(exact, got, strict=True))
-
-
 class _Tally:
     """Agreement, a position at a time: keeping the logits would take positions x vocabulary."""
 
@@ -105,15 +78,15 @@ class _Tally:
 
     def compare(self, exact: np.ndarray, got: np.ndarray) -> None:
         self.add(int(exact.argmax()), int(got.argmax()), exact)
-        self._kls.append(_kl(exact, got))
+        self._kls.append(kl(exact, got))
 
     @property
     def mean_kl(self) -> float:
         return statistics.fmean(self._kls)
 
     def part(self, passed: bool) -> Part:
-        kl = self.mean_kl if self._kls else None
-        return Part(self._name, passed, self._positions, self._equal / self._positions, self._first, kl)
+        mean = self.mean_kl if self._kls else None
+        return Part(self._name, passed, self._positions, self._equal / self._positions, self._first, mean)
 
 
 def _followed(loaded: engine.Engine, name: str, prompt: Sequence[int], tokens: Sequence[int], near_ties: bool) -> Part:
@@ -132,7 +105,19 @@ def _followed(loaded: engine.Engine, name: str, prompt: Sequence[int], tokens: S
     return tally.part(passed)
 
 
+def _spelled(part: Part, checkpoint: Checkpoint) -> Part:
+    if not (first := part.first_divergence):
+        return part
+    try:
+        tokenizer = Tokenizer(checkpoint.vocabulary)
+    except ModelError:
+        return part
+    expected, got = map(tokenizer.spelling, (first.expected, first.got))
+    return replace(part, first_divergence=replace(first, expected_text=expected, got_text=got))
+
+
 def _summary(loaded: engine.Engine, parts: list[Part], known: list[Part], kl_limit: float | None) -> Verification:
+    parts, known = ([_spelled(part, loaded.checkpoint) for part in some] for some in (parts, known))
     worst = min(parts, key=lambda part: part.top1_agreement)
     return Verification(
         passed=all(part.passed for part in parts + known),
@@ -146,8 +131,10 @@ def _summary(loaded: engine.Engine, parts: list[Part], known: list[Part], kl_lim
     )
 
 
-def against_reference(loaded: engine.Engine, positions: int | None) -> Verification:
+def against_reference(loaded: engine.Engine, positions: int | None, text: Iterable[str] | None = None) -> Verification:
+    """`text`, in pieces, takes the place of the fixed sequence."""
     checkpoint, limit = loaded.checkpoint, loaded.kernels.kl_limit
+    is_given = positions is not None
     if positions is None:
         positions = min(POSITIONS, checkpoint.config.context_length)
     if not 1 <= positions <= checkpoint.config.context_length:
@@ -156,7 +143,15 @@ def against_reference(loaded: engine.Engine, positions: int | None) -> Verificat
         )
     enough = max(positions, min(POSITIONS, checkpoint.config.context_length))
     require_memory(checkpoint, loaded.kernels, 2 * enough)  # A cache for each path.
-    tokens, reference = fixed_sequence(checkpoint, enough), engine.load(checkpoint, "reference")
+    if text is None:
+        tokens = fixed_sequence(checkpoint, enough)
+    else:
+        tokenizer = Tokenizer(checkpoint.vocabulary)
+        own = list(islice(tokenizer.encode_pieces(text), enough))
+        if own == tokenizer.prefix or (is_given and len(own) < positions):
+            raise InputError(f"the text has only {len(own)} tokens; give a longer one{', or lower -n' * is_given}")
+        tokens, positions = list(islice(cycle(own), enough)), min(positions, len(own))
+    reference = engine.load(checkpoint, "reference")
     with apple.exact_float32():
         parts = _both_paths(loaded, reference, tokens[:positions])
         if positions < enough and not all(part.passed for part in parts):

@@ -10,7 +10,7 @@ import mlx.core as mx
 from metal_decode import engine, progress
 from metal_decode.bench import host, macos, speculating
 from metal_decode.bench.workload import PIPELINE_DEPTH, Measurement, RandomTokens, Workload
-from metal_decode.findings import Step
+from metal_decode.findings import Check, Step
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.plan import cache_bytes
 from metal_decode.kernels import apple
@@ -38,15 +38,21 @@ def cache_type(dtype: mx.Dtype) -> str:
     return "f16" if dtype == mx.float16 else "f32"
 
 
+def checked(loaded: engine.Engine, widths: Sequence[int] = ()) -> list[Check]:
+    """What comes before any timing."""
+    with progress.task("Checking the kernels against reference", 1):
+        checks = loaded.checked(widths)
+    mx.clear_cache()
+    time.sleep(_BLAS_SPIN_S)
+    return checks
+
+
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     workload.require_fit(checkpoint)
     prompting = workload.prompting
     host.reset_peak_memory()
     loaded = engine.load(checkpoint, workload.kernels, workload.threads, workload.most_positions)
-    with progress.task("Checking the kernels against reference", 1):
-        checks = loaded.checked([*workload.widths, *range(2, COMPILED_TOKENS + 1)] if prompting else workload.widths)
-    mx.clear_cache()
-    time.sleep(_BLAS_SPIN_S)
+    checks = checked(loaded, [*workload.widths, *range(2, COMPILED_TOKENS + 1)] if prompting else workload.widths)
     arms = [arm for depth in workload.depths if workload.modes for arm in _AtDepth(loaded, workload, depth).arms()]
     answered, notices = speculating.measure(loaded, prompting, _blank(loaded)) if prompting else ([], [])
     return Measurement([replace(arm, checks=checks) for arm in [*arms, *answered]], [*loaded.notices, *notices])

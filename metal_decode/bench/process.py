@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +35,13 @@ def _ended_with_us(group: int) -> Iterator[None]:
             shell.kill()
 
 
-def run(command: Sequence[str], timeout_s: float, name: str | None = None, stdin: str = "") -> Finished:
+def run(
+    command: Sequence[str],
+    timeout_s: float,
+    name: str | None = None,
+    stdin: str = "",
+    environment: Mapping[str, str] | None = None,
+) -> Finished:
     name = name or Path(command[0]).name
     pipe = subprocess.PIPE
     try:
@@ -47,6 +53,7 @@ def run(command: Sequence[str], timeout_s: float, name: str | None = None, stdin
             stderr=pipe,
             encoding="utf-8",
             errors="replace",
+            env=environment,
             start_new_session=True,
         )
     except OSError as error:

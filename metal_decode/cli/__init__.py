@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import click
 
-from metal_decode.cli import benchmarks, diagnostics, generating, streams
+from metal_decode.cli import benchmarks, diagnostics, generating, quality, streams
 from metal_decode.errors import Error, first_line
 
 
@@ -60,6 +60,7 @@ def main() -> None:
 for _command in (
     *(benchmarks.bench, benchmarks.compare, benchmarks.report),
     *(generating.generate, generating.tokenize),
-    *(diagnostics.verify, diagnostics.inspect, diagnostics.doctor),
+    *(quality.verify, quality.perplexity),
+    *(diagnostics.inspect, diagnostics.doctor, diagnostics.profile),
 ):
     main.add_command(_command)

@@ -31,6 +31,10 @@ def warn(text: str) -> None:
     say(f"warning: {text}")
 
 
+def outcome(passed: bool) -> str:
+    return "passed" if passed else "FAILED"
+
+
 def _show(text: str, **style: Any) -> None:
     stdout.write((click.style(text, **style) if style and streams.is_terminal(sys.stdout) else text) + "\n")
 

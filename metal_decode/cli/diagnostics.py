@@ -1,83 +1,23 @@
-"""verify, inspect and doctor."""
+"""inspect, doctor and profile."""
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from metal_decode.cli import options
-from metal_decode.errors import CheckError, ModelError
+from metal_decode.errors import CheckError, InputError, ModelError
 
 if TYPE_CHECKING:
     from metal_decode.bench.doctor import SetReport
-    from metal_decode.verify import Part
+    from metal_decode.bench.profile import Operation, Profile
 
 # These are public, whatever becomes of `Config`.
 _CONFIG_KEYS = (
     *("architecture", "width", "ffn_width", "layers", "heads", "kv_heads", "head_size", "vocab_size"),
     *("context_length", "norm_epsilon", "rope_base"),
 )
-
-
-def _word(passed: bool) -> str:
-    return "passed" if passed else "FAILED"
-
-
-def _describe(part: "Part") -> str:
-    equal = round(part.top1_agreement * part.positions)
-    text = f"{part.name}: {_word(part.passed)}; {equal} of {part.positions} top tokens equal"
-    if part.mean_kl is not None:
-        text += f"; mean KL {part.mean_kl:.2e}"
-    if d := part.first_divergence:
-        text += f"; first divergence at position {d.position}: {d.got} for {d.expected}, margin {d.margin:.4f}"
-    return text
-
-
-@click.command(cls=options.Command)
-@options.optional_model
-@click.option("-n", "--positions", type=int, help="Length of the sequence (default: 128, or the context).")
-@click.option("--trace", type=options.FILE, help="Compare greedy ids with another engine's trace instead.")
-@click.option("-T", "--tokens", help="The trace's prompt, if it holds none (default: BOS).")
-@options.tokenizer
-@options.engine
-@options.as_json
-def verify(
-    model: str | None,
-    positions: int | None,
-    trace: Path | None,
-    tokens: str | None,
-    tokenizer: Path | None,
-    kernels: str,
-    threads: int | None,
-    as_json: bool,
-) -> None:
-    """Check that the chosen kernels compute the same model as exact arithmetic."""
-    from metal_decode import catalog, engine, files
-    from metal_decode.cli import console
-    from metal_decode.text.trace import parse_ids, parse_trace
-    from metal_decode.verify import against_reference, against_trace
-
-    if (tokens is not None and not trace) or (trace and positions is not None):
-        raise click.UsageError("-T goes only with --trace, and -n only without it")
-    theirs, prompt = (
-        trace and parse_trace(files.read_text(trace), str(trace)),
-        None if tokens is None else parse_ids(tokens),
-    )
-    loaded = engine.announced(engine.load(catalog.open_checkpoint(model, tokenizer), kernels, threads))
-    result = against_trace(loaded, theirs, prompt) if theirs else against_reference(loaded, positions)
-    if as_json:
-        console.show_json(result)
-    else:
-        limit = f" (the limit on mean KL is {result.kl_limit:g})" if result.kl_limit else ""
-        console.show_lines([*map(_describe, result.parts), f"verify {_word(result.passed)}{limit}"])
-    if not result.passed:
-        remedy = (
-            "check its prompt (-T); if the margin is small, try --kernels reference"
-            if trace
-            else "use other --kernels, and report it"
-        )
-        raise CheckError(f"the {loaded.kernels.name} kernels disagree with {trace or 'reference'}; {remedy}")
 
 
 @click.command(cls=options.Command)
@@ -122,7 +62,10 @@ def _show_set(report: "SetReport") -> None:
     from metal_decode.cli import console
     from metal_decode.results.render.content import Table
 
-    rows = [[s.check.name, _word(s.check.passed), f"{s.gb_per_s:.1f}" if s.gb_per_s else "-"] for s in report.speeds]
+    rows = [
+        [s.check.name, console.outcome(s.check.passed), f"{s.gb_per_s:.1f}" if s.gb_per_s else "-"]
+        for s in report.speeds
+    ]
     notes = [f"{sum(c.passed for c in report.checks)} of {len(report.checks)} checks on small models passed."]
     notes += [f"FAILED: {check.name}, error {check.error}" for check in report.checks if not check.passed]
     notes += f"FAILED: {report.error}".splitlines() * bool(report.error)
@@ -154,3 +97,57 @@ def doctor(as_json: bool) -> None:
             _show_set(each)
     if not report.passed:
         raise CheckError("some kernels failed; please report it with the output of `metal-decode doctor --json`")
+
+
+def _show_profile(found: "Profile") -> None:
+    from metal_decode.cli import console
+    from metal_decode.results.render.content import Table, show
+
+    def row(o: "Operation") -> list[str]:
+        speeds = show(o.gb_per_s, ".1f"), show(o.read_bandwidth_share, ".0%")
+        return [o.name, o.type or "-", str(o.calls), f"{o.ms:.3f}", f"{o.share:.1%}", *speeds]
+
+    notes = [
+        f"A step, timed apart from these, takes {found.step_ms:.3f} ms. "
+        f"The remainder is {found.remainder_ms:+.3f} ms ({found.remainder_ms / found.step_ms:+.1%}).",
+        f"Each is the mean of {found.steps} steps, less the slowest fifth.",
+        f"Read bandwidth: {show(found.host.read_gb_per_s, '.1f')} GB/s.",
+        found.method,
+    ]
+    headers = ["operation", "type", "calls", "ms", "share", "GB/s", "of read"]
+    console.show_lines([f"{found.ran}, on {found.host.chip}"])
+    console.show_table(Table(f"One step at depth {found.depth}", headers, list(map(row, found.operations)), notes))
+
+
+@click.command(cls=options.Command)
+@options.optional_model
+@click.option("-d", "--depth", default=0, help="Tokens already in the cache.")
+@click.option("-o", "--output", type=options.FILE, help="A trace for Perfetto; or on a Mac, if *.gputrace, a capture.")
+@options.force
+@options.tokenizer
+@options.engine
+@options.as_json
+def profile(model: str | None, depth: int, output: Path | None, force: bool, as_json: bool, **given: Any) -> None:
+    """Show where a step's time goes, by operation and tensor type."""
+    from metal_decode import catalog, files
+    from metal_decode.bench import capture
+    from metal_decode.bench.profile import measure
+    from metal_decode.cli import console
+    from metal_decode.kernels import apple
+
+    captures = output is not None and output.suffix == capture.SUFFIX
+    if captures and not apple.has_gpu():
+        raise InputError("a Metal capture needs an Apple GPU; give -o a .json name, for a trace that Perfetto opens")
+    options.require_free(output, force, is_folder=captures)
+    checkpoint = catalog.open_checkpoint(model, given["tokenizer"])
+    found, trace = measure(checkpoint, given["kernels"], given["threads"], depth)
+    if as_json:
+        console.show_json(found)
+    else:
+        _show_profile(found)
+    for warning in found.warnings:
+        console.warn(warning.message)
+    if output and captures:
+        capture.write(checkpoint, given["kernels"], depth, output)
+    elif output:
+        files.write_text(output, trace)

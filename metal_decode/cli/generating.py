@@ -33,12 +33,7 @@ def _text(text: str | None, file: Path | None) -> str | None:
     """The text that was given, then the file's; else what is piped in. None on a terminal."""
     if file is None and (text is not None or sys.stdin is None or sys.stdin.isatty()):
         return text
-    if file and str(file) != "-":
-        read = files.read_text(file)
-    elif sys.stdin is None:
-        raise InputError("stdin is closed; give -f a file")
-    else:
-        read = files.read_stream(sys.stdin.buffer, "stdin")
+    read = files.read_text(file) if file and str(file) != "-" else files.read_stream(streams.stdin_bytes(), "stdin")
     return f"{text}\n\n{read}" if text else read
 
 

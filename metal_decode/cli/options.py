@@ -71,7 +71,9 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def require_free(path: Path | None, force: bool, is_ours: Callable[[str], bool] | None = None) -> None:
+def require_free(
+    path: Path | None, force: bool, is_ours: Callable[[str], bool] | None = None, is_folder: bool = False
+) -> None:
     """Check an output before the work is done. A file whose text `is_ours` can be made again, and may be replaced."""
     if path is None:
         return
@@ -81,9 +83,9 @@ def require_free(path: Path | None, force: bool, is_ours: Callable[[str], bool] 
         status = None
     except OSError as error:
         raise InputError(f"cannot write {str(path)[:300]}: {error.strerror}; choose another place") from None
-    if str(path) == "-" or (status and stat.S_ISDIR(status.st_mode)):
+    if str(path) == "-" or (status and stat.S_ISDIR(status.st_mode) and not is_folder):
         raise InputError(f"{path} is not a file name; give one")
-    if status and not stat.S_ISREG(status.st_mode):
+    if status and not (stat.S_ISREG(status.st_mode) or is_folder):
         return  # A pipe or a device.
     if status and status.st_size and not force and not (is_ours and _holds(path, is_ours)):
         raise InputError(f"{path} exists; choose another name, or add --force to replace it")

@@ -5,10 +5,14 @@ import os
 import select
 import stat
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import TextIO
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO, TextIO
 
-from metal_decode.errors import SetupError
+from metal_decode import files
+from metal_decode.errors import InputError, SetupError
 
 
 def _silence(stream: TextIO) -> None:
@@ -85,3 +89,15 @@ def stdin_has_more() -> bool:
         return sys.stdin.readable() and bool(sys.stdin.read(1))
     except OSError:
         return False
+
+
+def stdin_bytes() -> BinaryIO:
+    if sys.stdin is None:
+        raise InputError("stdin is closed; give -f a file")
+    return sys.stdin.buffer
+
+
+def text_pieces(file: Path) -> Iterator[str]:
+    """Of a file, or of stdin for -. The first is read at once, so that a wrong path fails before a model loads."""
+    pieces = files.stream_pieces(stdin_bytes(), "stdin") if str(file) == "-" else files.read_pieces(file)
+    return chain([next(pieces, "")], pieces)

@@ -76,6 +76,16 @@ def load(checkpoint: Checkpoint, kernels: str = "auto", threads: int | None = No
     return Engine(checkpoint, Model.load(checkpoint, chosen), notices, choice.costs)
 
 
+def load_beside(first: Engine, checkpoint: Checkpoint, positions: int = 0) -> Engine:
+    """A second model, on the same kind of kernels."""
+    kernels = first.kernels
+    require_memory(checkpoint, kernels, positions, beside=first.checkpoint)
+    if kernels.device == "gpu":  # Its shapes need a trial of their own.
+        return load(checkpoint, "mlx" if kernels.name == "mlx" else "auto", positions=positions)
+    # Two pools of threads would take each other's cores.
+    return Engine(checkpoint, Model.load(checkpoint, kernels), tuple(_notices(checkpoint, kernels, None)))
+
+
 def announced(engine: Engine) -> Engine:
     """Log what runs and its notices, where there is no record to hold them."""
     _log.info("%s", engine.description)
@@ -87,10 +97,6 @@ def announced(engine: Engine) -> Engine:
 def _notices(checkpoint: Checkpoint, kernels: Kernels, threads: int | None) -> Iterator[Notice]:
     if threads not in (None, kernels.threads):
         yield Notice("ignored_option", f"The thread count has no effect on the {kernels.name} kernels, which use one.")
-    yield from weight_notices(checkpoint, kernels)
-
-
-def weight_notices(checkpoint: Checkpoint, kernels: Kernels) -> Iterator[Notice]:
     if zeros := checkpoint.zeroed_part():
         yield Notice("zero_tensors", zeros)
     if rounded := [tensor for group in checkpoint.matrices() for tensor in kernels.requantizes(*group)]:

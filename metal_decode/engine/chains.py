@@ -2,15 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import cycle, islice
 
 import mlx.core as mx
 import numpy as np
 
 from metal_decode.formats import layers
 from metal_decode.formats.checkpoint import Tensor
-from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.base import Attention, Ffn, Kernels, Norm
 from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.matrix import Matrix
 
 SHORTEST_S = 0.05  # A GPU needs tens of milliseconds to raise its clocks, and each wait for it has a latency.
 _TIMES = 5
@@ -41,14 +41,18 @@ def seconds_each(prepare: Callable[[int], Callable[[], object]], haste: int = 1)
         count *= 2
 
 
+def through(links: Sequence[Link], x: mx.array) -> mx.array:
+    for link in links:
+        x = link(x)
+    return x
+
+
 def chain_s(links: list[Link], start: mx.array, haste: int = 1) -> float:
     """The time for one turn through the links. Each reads the last one's output, so no two can overlap."""
 
     def prepare(turns: int) -> Callable[[], object]:
-        x = start
-        for link in islice(cycle(links), turns * len(links)):
-            x = link(x)
-        return lambda: mx.eval(x)
+        end = through(links * turns, start)
+        return lambda: mx.eval(end)
 
     return seconds_each(prepare, haste)
 
@@ -60,21 +64,40 @@ def _shaped(last: mx.array, shape: tuple[int, ...]) -> mx.array:
     return flat[:size].reshape(shape).astype(mx.float32)
 
 
+def project_add(kernels: Kernels, x: mx.array, matrix: Matrix, height: int) -> Link:
+    return lambda last: kernels.project_add(x, matrix, _shaped(last, (x.shape[0], height)))
+
+
+def project(kernels: Kernels, x: mx.array, matrix: Matrix, norm: Norm) -> Link:
+    return lambda last: kernels.project(_shaped(last, x.shape), matrix, norm)
+
+
+def glu(kernels: Kernels, x: mx.array, ffn: Ffn) -> Link:
+    return lambda last: kernels.glu(_shaped(last, x.shape), ffn)
+
+
+def qkv(kernels: Kernels, x: mx.array, mixer: Attention, at: Batch) -> Link:
+    def run(last: mx.array) -> mx.array:
+        q, kv = kernels.qkv(_shaped(last, x.shape), mixer, at)
+        return mx.depends([q], kv)[0]  # Or, unfused, the keys and values would not be finished.
+
+    return run
+
+
 def link(kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor], spec: layers.AttentionSpec) -> Link:
     """An operation on these matrices and inputs like `x`, which depends on what the same operation gave before."""
     matrix, norm = kernels.load(*tensors), layers.Norm(mx.array(np.ones(x.shape[1], np.float32)), 1e-5)
     if name == "multiply":  # Unfused, a residual would chain only the sums, and not the products.
         return lambda last: matrix(x + 0 * last[:1, :1])
     if name == "project_add":
-        return lambda last: kernels.project_add(x, matrix, _shaped(last, (x.shape[0], tensors[0].shape[0])))
+        return project_add(kernels, x, matrix, tensors[0].shape[0])
     if name == "project":
-        return lambda last: kernels.project(_shaped(last, x.shape), matrix, norm)
+        return project(kernels, x, matrix, norm)
     if name == "swiglu":
-        ffn = layers.Ffn(norm, matrix, matrix)
-        return lambda last: kernels.glu(_shaped(last, x.shape), ffn)
+        return glu(kernels, x, layers.Ffn(norm, matrix, matrix))
     mixer, at = layers.Attention(spec, norm, matrix, None), Batch.of_positions(0, x.shape[0])
     if name == "qkv":
-        return lambda last: kernels.qkv(_shaped(last, x.shape), mixer, at)[0]
+        return qkv(kernels, x, mixer, at)
     state = kernels.state(spec)
     state.reserve(at.count)
     return lambda last: kernels.mix(_shaped(last, x.shape), mixer, [state], at)

@@ -26,10 +26,12 @@ def available_bytes(kernels: Kernels) -> int:
     return apple.working_set_bytes() if kernels.device == "gpu" else machine.memory_bytes()
 
 
-def require_memory(checkpoint: Checkpoint, kernels: Kernels, positions: int) -> None:
-    if (needed := needed_bytes(checkpoint, kernels, positions)) > (there := available_bytes(kernels)):
+def require_memory(checkpoint: Checkpoint, kernels: Kernels, positions: int, beside: Checkpoint | None = None) -> None:
+    needed = sum(needed_bytes(each, kernels, positions) for each in (checkpoint, beside) if each)
+    if needed > (there := available_bytes(kernels)):
         raise SetupError(
-            f"{checkpoint.name} needs {needed / 1e9:.2f} GB on the {kernels.name} kernels, and this "
+            f"{checkpoint.name}{f', beside {beside.name},' if beside else ''} "
+            f"needs {needed / 1e9:.2f} GB on the {kernels.name} kernels, and this "
             f"{'GPU may use' if kernels.device == 'gpu' else 'machine has'} {there / 1e9:.2f} GB; "
             f"use a smaller model or quantization{', or fewer positions' if positions else ''}"
         )

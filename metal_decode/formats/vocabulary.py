@@ -4,7 +4,7 @@ import re
 
 from gguf import TokenType
 
-from metal_decode.formats.checkpoint import Vocabulary
+from metal_decode.formats.checkpoint import Checkpoint, Vocabulary
 from metal_decode.formats.metadata import Metadata
 
 # Each of these ends a text, whatever the header names as its end token.
@@ -81,3 +81,22 @@ def read_words(metadata: Metadata) -> tuple[Vocabulary | None, frozenset[int]]:
         chat_template=metadata.text("tokenizer.chat_template", "") or None,
     )
     return vocabulary, ends
+
+
+def difference(first: Checkpoint, second: Checkpoint) -> str | None:
+    """How their vocabularies differ, if in more than unused tokens: sizes of one family pad theirs differently."""
+    sizes = f"{first.config.vocab_size:,} tokens against {second.config.vocab_size:,}"
+    own, other = first.vocabulary, second.vocabulary
+    if own is None or other is None:
+        return None if first.config.vocab_size == second.config.vocab_size else sizes
+    common = min(len(own.tokens), len(other.tokens))
+    if any(kind != TokenType.UNUSED for each in (own, other) for kind in each.types[common:]):
+        return sizes
+    differing = (
+        token
+        for token in range(common)
+        if own.tokens[token] != other.tokens[token] and TokenType.UNUSED not in (own.types[token], other.types[token])
+    )
+    if (token := next(differing, None)) is None:
+        return None
+    return f"token {token} is {own.tokens[token][:40]!r} against {other.tokens[token][:40]!r}"

@@ -5,7 +5,7 @@ overrides an operation for the layers that it can fuse.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Literal, Self, TypeAlias
 
@@ -90,6 +90,13 @@ class Kernels(ABC):
 
     def busy_ns(self) -> int | None:
         """The time spent inside kernels so far, where the set can tell."""
+        return None
+
+    def clocked(self, run: Callable[[], object]) -> list[tuple[int, int]] | None:
+        """When each kernel of `run` started and ended, by `perf_counter_ns`. Without such clocks, nothing is run.
+
+        A layer has five: Q, K and V; attention; its output; the GLU; and the product after it.
+        """
         return None
 
     # The four operations of the forward pass. `x` is (count, width).

@@ -1,6 +1,7 @@
 """A model's tokenizer, with special tokens parsed as llama.cpp parses them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 
 from gguf import TokenType
 
@@ -12,6 +13,7 @@ from metal_decode.text.sentence_piece import SentencePiece
 _KINDS: dict[str, type[SentencePiece | ByteLevel]] = {"llama": SentencePiece, "gpt2": ByteLevel}
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _PIECE_CHARACTERS = 1 << 16
+_TO_LAST_SPACE = re.compile(r".*\w(?= \w)", re.DOTALL)  # No token spans the start of a lone space between words.
 
 
 class Tokenizer:
@@ -52,6 +54,28 @@ class Tokenizer:
             t for part in parts if part != "" for t in ([part] if isinstance(part, int) else self._words.encode(part))
         ]
         return [*self.prefix, *tokens, *self._suffix] if add_bos else tokens
+
+    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[int]:
+        """The ids of a plain text of any length, with its BOS. Only one with no spaces is cut inside a word."""
+        yield from self.prefix
+        held = ""
+        for piece in pieces:
+            held += piece
+            if len(held) < _PIECE_CHARACTERS // 4:
+                continue
+            if whole := _TO_LAST_SPACE.match(held):
+                text, held = whole[0], held[whole.end() + self.adds_space :]
+            elif len(held) > 16 * _PIECE_CHARACTERS:
+                text, held = held, ""
+            else:
+                continue
+            yield from self.encode(text, add_bos=False, special=False)
+        yield from self.encode(held, add_bos=False, special=False)
+
+    def spelling(self, token: int) -> str:
+        """For a person to read. A control token has its name."""
+        names = self.vocabulary.tokens
+        return self.piece(token).decode(errors="backslashreplace") or (names[token] if token < len(names) else "")
 
     def require_room(self, text: str, context_length: int) -> None:
         """Refuse a text far past the context, without the hundred bytes for each character that encoding it takes."""

@@ -8,11 +8,12 @@ from scipy import special, stats
 import metal_decode
 from metal_decode import catalog, verify
 from metal_decode.catalog import openchat
+from metal_decode.engine import accuracy
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.text.tokenizer import Tokenizer
-from tests.models import TINY, write_gguf
+from tests.models import TINY, TOKENS, write_gguf, write_scripted
 from tests.recorded.seeded import greedy_cases
-from tests.support import cli_json, refusal
+from tests.support import cli, cli_json, refusal
 
 CASES = greedy_cases()
 
@@ -20,7 +21,7 @@ CASES = greedy_cases()
 def test_mean_kl_equals_scipys():
     exact, got = np.random.default_rng(0).standard_normal((2, 5, 30))
     expected = stats.entropy(special.softmax(exact, 1), special.softmax(got, 1), axis=1).mean()
-    assert verify.mean_kl(exact, got) == pytest.approx(expected)
+    assert accuracy.mean_kl(exact, got) == pytest.approx(expected)
 
 
 def test_working_kernels_pass_on_real_weights(smollm2):
@@ -118,3 +119,22 @@ def test_memory_does_not_grow_with_positions_times_vocabulary(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 256 * 8000 * 4
+
+
+def test_a_text_takes_the_place_of_the_fixed_sequence(endless, tmp_path, monkeypatch):
+    (text := tmp_path / "t.txt").write_text("the dog ran")
+    fed, both_paths = [], verify._both_paths
+    monkeypatch.setattr(verify, "_both_paths", lambda *given: fed.append(given[2]) or both_paths(*given))
+    result = cli_json("verify", endless, "-f", text)
+    assert fed == [metal_decode.load(endless).tokenize("the dog ran")]
+    assert result["positions"] == len(fed[0])
+    assert "has only" in refusal("verify", endless, "-f", text, "-n", "99")
+    text.write_text("")
+    assert "has only" in refusal("verify", endless, "-f", text)
+
+
+def test_tokens_that_differ_are_shown_as_text(tmp_path):
+    model = write_scripted(tmp_path / "m.gguf", ["▁the"])
+    words = ("verify", model, "--trace", write_trace(tmp_path / "t", [TOKENS.index("<|end_of_turn|>")]))
+    assert f"' the' ({TOKENS.index('▁the')}) for '<|end_of_turn|>'" in cli(*words, status=1).stdout
+    assert cli_json(*words, status=1)["first_divergence"]["got_text"] == " the"

@@ -128,6 +128,8 @@ def _primitive(name, arguments, inputs, shape):
             return inputs[0][tuple(map(slice, *arguments))]
         case "Transpose":
             return inputs[0].transpose(arguments[0])
+        case "Depends":
+            return inputs[0]
         case "Arange":
             return mx.arange(*arguments)
         case "Concatenate":

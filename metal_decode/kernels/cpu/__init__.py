@@ -124,6 +124,14 @@ class CpuKernels(Kernels):
     def busy_ns(self) -> int:
         return self._native.busy_ns()
 
+    def clocked(self, run: Callable[[], object]) -> list[tuple[int, int]]:
+        self._native.record(True)
+        try:
+            run()
+        finally:
+            events = self._native.record(False)
+        return events
+
     def read(self, data: np.ndarray) -> int:
         """Sum bytes as 32-bit words on all threads, as fast as memory gives them."""
         return self._native.read(data)

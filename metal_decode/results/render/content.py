@@ -35,13 +35,13 @@ def plain(text: object) -> str:
     return "".join(" " if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in str(text))
 
 
-def _show(value: float | None, form: str, scale: float = 1.0) -> str:
+def show(value: float | None, form: str, scale: float = 1.0) -> str:
     return _ABSENT if value is None else format(value * scale, form)
 
 
 def _within(value: float | None, interval: tuple[float, float] | None, scale: float = 1.0) -> str:
     ends = " ({:.2f} to {:.2f})".format(*(scale * end for end in interval)) if interval else ""
-    return _show(value, ".2f", scale) + ends
+    return show(value, ".2f", scale) + ends
 
 
 def _table(
@@ -66,14 +66,14 @@ def _decode(arms: Sequence[Arm]) -> Table:
         "arm": lambda a: a.title,
         "device": _device,
         "tokens": lambda a: f"{a.n_gen} x {len(a.samples_ns)}",
-        "ms/token": lambda a: _show(a.ms_per_token, ".3f"),
-        "tokens/s": lambda a: _show(a.tokens_per_s, ".2f"),
-        "CoV": lambda a: _show(a.cov, ".2%"),
-        "GB/s": lambda a: _show(a.gb_per_s, ".1f"),
-        "GMAC/s": lambda a: _show(a.gmac_per_s, ".1f"),
-        "of read": lambda a: _show(a.read_bandwidth_share, ".0%"),
-        "of peak": lambda a: _show(a.peak_bandwidth_share, ".0%"),
-        "streamed MB": lambda a: _show(a.streamed_bytes_per_token, ",.1f", 1e-6),
+        "ms/token": lambda a: show(a.ms_per_token, ".3f"),
+        "tokens/s": lambda a: show(a.tokens_per_s, ".2f"),
+        "CoV": lambda a: show(a.cov, ".2%"),
+        "GB/s": lambda a: show(a.gb_per_s, ".1f"),
+        "GMAC/s": lambda a: show(a.gmac_per_s, ".1f"),
+        "of read": lambda a: show(a.read_bandwidth_share, ".0%"),
+        "of peak": lambda a: show(a.peak_bandwidth_share, ".0%"),
+        "streamed MB": lambda a: show(a.streamed_bytes_per_token, ",.1f", 1e-6),
     }
     return _table("Decode", [arm for arm in arms if arm.samples_ns and not arm.answers], columns)
 
@@ -90,7 +90,7 @@ def _passes(arms: Sequence[Arm]) -> Table:
 
     columns: dict[str, Callable[[Arm], object]] = {
         "arm": lambda a: a.title,
-        "ms/pass": lambda a: _show(a.ms_per_token, ".3f", a.width),
+        "ms/pass": lambda a: show(a.ms_per_token, ".3f", a.width),
         "in single steps (95% interval)": cost,
     }
     return _table("Passes", [arm for arm in arms if arm.width > 1 and arm.samples_ns], columns)
@@ -101,9 +101,9 @@ def _speculation(title: str, rows: Sequence[tuple[Arm, str, Arm | Gains]]) -> Ta
         "arm": lambda row: row[0].title,
         "category": lambda row: row[1],
         "answers": lambda row: sum(row[1] in (_ABSENT, answer.category) for answer in row[0].answers),
-        "plain ms/token": lambda row: _show(row[2].plain_ms_per_token, ".3f"),
-        "ms/token": lambda row: _show(row[2].ms_per_token, ".3f"),
-        "tokens/pass": lambda row: _show(row[2].tokens_per_pass, ".2f"),
+        "plain ms/token": lambda row: show(row[2].plain_ms_per_token, ".3f"),
+        "ms/token": lambda row: show(row[2].ms_per_token, ".3f"),
+        "tokens/pass": lambda row: show(row[2].tokens_per_pass, ".2f"),
         "over plain (95% interval)": lambda row: _within(row[2].speedup_over_plain, row[2].speedup_interval),
         "same tokens": lambda row: "yes" if row[2].same_tokens else "NO",
     }
@@ -125,8 +125,8 @@ def _prefill(arms: Sequence[Arm]) -> Table:
     columns: dict[str, Callable[[Arm], object]] = {
         "arm": lambda a: a.title,
         "prompt": lambda a: f"{a.n_prompt} x {len(a.prefill_samples_ns)}",
-        "tokens/s": lambda a: _show(a.prefill_tokens_per_s, ".1f"),
-        "ms to first token": lambda a: _show(a.first_token_ms, ".1f"),
+        "tokens/s": lambda a: show(a.prefill_tokens_per_s, ".1f"),
+        "ms to first token": lambda a: show(a.first_token_ms, ".1f"),
     }
     return _table("Prefill", [arm for arm in arms if arm.prefill_samples_ns], columns)
 
@@ -146,14 +146,14 @@ def _steps(arms: Sequence[Arm]) -> Table:
     device = "GPU" if all(arm.device == "gpu" for arm in ours) else "CPU kernels"
     columns: dict[str, Callable[[Arm], object]] = {
         "arm": lambda a: a.title,
-        "p50 ms": lambda a: _show(a.step_p50_ms, ".3f"),
-        "p99 ms": lambda a: _show(a.step_p99_ms, ".3f"),
-        "step CoV": lambda a: _show(a.step_cov, ".2%"),
-        "orchestration ms (CoV)": lambda a: f"{_show(a.orchestration_ms, '.3f')} ({_show(a.orchestration_cov, '.1%')})",
-        f"{device} ms (CoV)": lambda a: f"{_show(a.device_ms, '.3f')} ({_show(a.device_cov, '.1%')})",
-        "GPU counter ms": lambda a: _show(a.gpu_counter_ms, ".3f"),
-        "KV MB": lambda a: _show(a.kv_bytes_per_token, ",.1f", 1e-6),
-        "peak MB": lambda a: _show(a.peak_memory_bytes, ",.0f", 1e-6),
+        "p50 ms": lambda a: show(a.step_p50_ms, ".3f"),
+        "p99 ms": lambda a: show(a.step_p99_ms, ".3f"),
+        "step CoV": lambda a: show(a.step_cov, ".2%"),
+        "orchestration ms (CoV)": lambda a: f"{show(a.orchestration_ms, '.3f')} ({show(a.orchestration_cov, '.1%')})",
+        f"{device} ms (CoV)": lambda a: f"{show(a.device_ms, '.3f')} ({show(a.device_cov, '.1%')})",
+        "GPU counter ms": lambda a: show(a.gpu_counter_ms, ".3f"),
+        "KV MB": lambda a: show(a.kv_bytes_per_token, ",.1f", 1e-6),
+        "peak MB": lambda a: show(a.peak_memory_bytes, ",.0f", 1e-6),
     }
     return _table("Each step", ours, columns, [f"Device time: {arm.device_time_source}." for arm in ours])
 
@@ -167,7 +167,7 @@ def _comparisons(record: Record) -> Table:
         return lambda pair: _ABSENT if pair.verdict == "invalid" else cell(pair)
 
     def ours(figure: Callable[[Arm], float | None]) -> Callable[[Comparison], str]:
-        return valid(lambda pair: _show(figure(record.arms[pair.arm]) if pair.phase == "decode" else None, ".3f"))
+        return valid(lambda pair: show(figure(record.arms[pair.arm]) if pair.phase == "decode" else None, ".3f"))
 
     columns: dict[str, Callable[[Comparison], object]] = {
         "against": lambda c: record.arms[c.peer].title,
@@ -224,7 +224,7 @@ def _how_it_ran(arm: Arm) -> str:
         return text
     worst = max(arm.checks, key=lambda check: (not check.passed, check.error or 0))
     passed = sum(check.passed for check in arm.checks)
-    errors = f"largest error {_show(worst.error, '.1e')}, limit {worst.tolerance:.0e}"
+    errors = f"largest error {show(worst.error, '.1e')}, limit {worst.tolerance:.0e}"
     return f"{text}; {passed} of {len(arm.checks)} checks against reference passed ({errors})"
 
 

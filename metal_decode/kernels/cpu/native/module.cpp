@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <utility>
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -221,6 +222,13 @@ class Kernels {
     return device_->ops.read(bytes.data(), bytes.size());
   }
 
+  // Starts or stops the list of events, and returns the one so far.
+  std::vector<Event> record(bool on) const {
+    const std::lock_guard lock(device_->in_use);
+    const auto next = on ? std::optional(std::vector<Event>()) : std::nullopt;
+    return std::exchange(device_->ops.events, next).value_or(std::vector<Event>());
+  }
+
   int64_t busy_ns() const { return device_->clock.read_ns(); }
 
  private:
@@ -255,5 +263,6 @@ NB_MODULE(_native, m) {
       .def(nb::init<const std::string&, int>())
       .def("allocate", &Kernels::allocate)
       .def("read", &Kernels::read)
+      .def("record", &Kernels::record)
       .def("busy_ns", &Kernels::busy_ns);
 }

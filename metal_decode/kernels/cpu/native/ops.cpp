@@ -33,6 +33,7 @@ void join_spans(const float* parts, int count, size_t size, float* out) {
 }  // namespace
 
 void Ops::embed(const Projection& table, const uint32_t* tokens, int count, float* out) {
+  const Timed timed{*this};
   const Matrix& m = table.matrices[0];
   pool_.for_each(count, [&](int t, int) {
     float* row = out + size_t(t) * table.width;
@@ -56,6 +57,7 @@ Activations Ops::prepare(const float* x, int count, Norm norm, const Projection&
 }
 
 void Ops::project(const float* x, int count, Norm norm, const Projection& p, const float* residual, float* out) {
+  const Timed timed{*this};
   const Activations prepared = prepare(x, count, norm, p);
   const int height = strips_per_item(p, count, pool_.threads());
   int items = 0;
@@ -78,6 +80,7 @@ void Ops::project(const float* x, int count, Norm norm, const Projection& p, con
 }
 
 void Ops::swiglu(const float* x, int count, Norm norm, const Projection& gate_up, float* out) {
+  const Timed timed{*this};
   const Activations prepared = prepare(x, count, norm, gate_up);
   const int strips = gate_up.matrices[0].strips(), width = gate_up.matrices[0].rows, size = count * kStripRows;
   const int height = strips_per_item(gate_up, count, pool_.threads());
@@ -185,6 +188,7 @@ void Ops::attention(const float* x, int count, Norm norm, const Projection& p, c
                     std::span<const Window> windows, float* out) {
   float* qkv = qkv_.get<float>(size_t(count) * p.rows);
   project(x, count, norm, p, nullptr, qkv);
+  const Timed timed{*this};
   for (const Window& window : windows) {
     place(qkv, p.rows, heads, window);
     attend(qkv, p.rows, heads.geometry, window, out);

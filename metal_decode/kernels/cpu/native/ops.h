@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -54,6 +55,11 @@ struct Heads {
   Norm q_norm, k_norm;
 };
 
+// A stretch of the steady clock, which is Python's `perf_counter_ns` too.
+using Event = std::pair<int64_t, int64_t>;
+
+inline int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
 class Ops {
  public:
   Ops(const Isa& isa, int threads) : isa(isa), pool_(threads), own_(threads) {}
@@ -69,8 +75,17 @@ class Ops {
 
   const Isa& isa;
   Scratch between;  // For what one operation hands to the next.
+  std::optional<std::vector<Event>> events;  // While there is a list, each operation is added to it.
 
  private:
+  struct Timed {
+    Ops& ops;
+    const int64_t start_ns = ops.events ? now_ns() : 0;
+    ~Timed() {
+      if (ops.events) ops.events->emplace_back(start_ns, now_ns());
+    }
+  };
+
   Activations prepare(const float* x, int count, Norm norm, const Projection& p);
   void place(float* qkv, size_t stride, const Heads& heads, const Window& window);
   void attend(const float* qkv, size_t stride, const Geometry& geometry, const Window& window, float* out);

@@ -1,7 +1,6 @@
 // Our operations as MLX primitives: queued on its CPU stream, and timed.
 #pragma once
 
-#include <chrono>
 #include <mutex>
 
 #include "mlx/ops.h"
@@ -31,9 +30,6 @@ class BusyClock {
   }
 
  private:
-  static int64_t now_ns() {
-    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-  }
   std::mutex mutex_;
   int64_t total_ns_ = 0;
   bool running_ = false;
