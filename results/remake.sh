@@ -1,14 +1,21 @@
 #!/usr/bin/env bash
-# Makes every record and report in this folder again: `make results`. It takes about half an hour on two cores.
-# It needs llama-quantize on the PATH, and 8 GB of disk. REAL_MODEL may name the Q4_K_S file of an earlier run.
+# Makes the records and reports in this folder again: `make results`. It takes about an hour on two cores.
+# Arguments choose among the parts: speculation, steps, quality, and report, which is always made.
+# It needs llama-quantize on the PATH, the test data, and 14 GB of disk. MODELS may name a folder that keeps the 1.7B files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-real=${REAL_MODEL:-$scratch/smollm2-1.7b-Q4_K_S.gguf}
-if [ ! -e "$real" ]; then
-  python - "$scratch/f16.gguf" <<'PYTHON'
+models=${MODELS:-$scratch}
+data=${METAL_DECODE_TEST_DATA:-../shared/data}
+peer=(--peer llama-cpp-python)
+types=(Q8_0 Q4_K_M Q4_K_S Q4_0)
+real=$models/smollm2-1.7b-Q4_K_S.gguf
+
+for type in "${types[@]}"; do
+  [ -e "$models/smollm2-1.7b-$type.gguf" ] && continue
+  [ -e "$scratch/f16.gguf" ] || python - "$scratch/f16.gguf" <<'PYTHON'
 import sys
 from pathlib import Path
 
@@ -16,28 +23,64 @@ from metal_decode.catalog import REPOSITORIES, convert, source
 
 convert.write(source.Source(REPOSITORIES["smollm2-1.7b"]), Path(sys.argv[1]), "F16")
 PYTHON
-  llama-quantize "$scratch/f16.gguf" "$real" Q4_K_S >/dev/null 2>&1
-  rm "$scratch/f16.gguf"
-fi
+  llama-quantize "$scratch/f16.gguf" "$scratch/quantized.gguf" "$type" >/dev/null 2>&1
+  mv "$scratch/quantized.gguf" "$models/smollm2-1.7b-$type.gguf"
+done
 
-records=()
 measure() {
-  records+=("results/$1.json")
   metal-decode "${@:2}" -t 2 -o "results/$1.json" --force
 }
-peer=(--peer llama-cpp-python)
 
-measure openchat-shape compare openchat-shape "${peer[@]}" -n 16 -r 2 --rounds 8
-measure openchat-shape-prefill compare openchat-shape "${peer[@]}" -n 4 -r 1 -p 128 --rounds 2
-measure smollm2-1.7b compare "$real" "${peer[@]}" -n 32 -r 2 --rounds 10
-measure smollm2-1.7b-prefill compare "$real" "${peer[@]}" -n 4 -r 1 -p 128 --rounds 4
-measure smollm2-1.7b-depth compare "$real" "${peer[@]}" -n 16 -r 2 -d 512 --rounds 4
-measure smollm2-1.7b-widths bench "$real" -n 16 -r 16 --width 1,2,4,8 --mode sync
-measure smollm2 compare smollm2 "${peer[@]}" -r 3 -p 128
-measure smollm2-itself compare smollm2 --peer metal-decode -r 3
-measure openchat-shape-bench bench openchat-shape -n 16 -r 3 -p 128
+# For the commands that print JSON which is not a record.
+keep() {
+  metal-decode "${@:2}" -t 2 --json | python -m json.tool --indent 1 >"$scratch/kept.json"
+  mkdir -p "$(dirname "results/$1")"
+  mv "$scratch/kept.json" "results/$1.json"
+}
 
-metal-decode report "${records[@]}" -o results/report.md
-metal-decode report "${records[@]}" -o results/report.html
-# The README's chart is the report's first.
-awk '/<svg/ { sub(/.*<svg/, "<svg"); on = 1 } on { print } /<\/svg>/ { exit }' results/report.html >results/chart.svg
+speculation() {
+  local how=(compare "$real" "${peer[@]}" --mode speculative --draft lookup --draft smollm2)
+  measure speculation-built-in "${how[@]}"
+  measure speculation-spec-bench "${how[@]}" --prompts "$data/prompts/spec-bench.jsonl"
+}
+
+steps() {
+  measure openchat-shape compare openchat-shape "${peer[@]}" -n 16 -r 2 --rounds 6
+  measure openchat-shape-prefill compare openchat-shape "${peer[@]}" -n 4 -r 1 -p 64 --rounds 4
+  measure smollm2-1.7b compare "$real" "${peer[@]}" -n 32 -r 2 --rounds 10
+  measure smollm2-1.7b-prefill compare "$real" "${peer[@]}" -n 4 -r 1 -p 128 --rounds 4
+  measure smollm2-1.7b-depth compare "$real" "${peer[@]}" -n 16 -r 2 -d 512 --rounds 4
+  measure smollm2-1.7b-widths bench "$real" -n 16 -r 16 --width 1,2,4,8 --mode sync
+  measure smollm2 compare smollm2 "${peer[@]}" -r 3 -p 128
+  measure smollm2-itself compare smollm2 --peer metal-decode -r 3
+  keep profile/openchat-shape profile openchat-shape -d 128
+}
+
+quality() {
+  local files=()
+  for type in "${types[@]}"; do
+    files+=("$models/smollm2-1.7b-$type.gguf")
+    local base=(--base "${files[0]}")
+    [ "$type" = Q8_0 ] && base=()
+    keep "perplexity/smollm2-1.7b-$type" perplexity "${files[-1]}" -f "$data/text/alice.txt" --chunks 6 "${base[@]}"
+  done
+  measure smollm2-1.7b-types bench "${files[@]}" -n 32 -r 8 --mode sync
+}
+
+[ $# -gt 0 ] || set -- speculation steps quality
+for part in "$@"; do
+  case $part in
+  speculation) speculation ;;
+  steps) steps ;;
+  quality) quality ;;
+  report) ;;
+  *) echo "error: there is no part $part; give speculation, steps, quality or report" >&2 && exit 2 ;;
+  esac
+done
+
+metal-decode report results/*.json -o results/report.md
+metal-decode report results/*.json -o results/report.html
+metal-decode report results/openchat-shape.json -o "$scratch/headline.html"
+# The README's chart is that page's first.
+awk '/<svg/ { sub(/.*<svg/, "<svg"); on = 1 } on { print } /<\/svg>/ { exit }' "$scratch/headline.html" |
+  sed 's|</svg>.*|</svg>|' >results/chart.svg

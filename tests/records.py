@@ -39,7 +39,7 @@ def saved(folder, value, name="result.json"):
     if isinstance(value, list | dict):
         path.write_text(json.dumps(value, indent=2))
     else:
-        storage.save(value, path)
+        path.write_text(storage.to_json(value))
     return path
 
 

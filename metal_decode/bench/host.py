@@ -92,9 +92,10 @@ def _commit() -> str | None:
     return origin.get("vcs_info", {}).get("commit_id", "")[:12] or None
 
 
-def describe(device: str, threads: int) -> Host:
+def describe(device: str, *threads: int) -> Host:
     """Call it before loading a model: the probe takes a gigabyte."""
     machine.claim_mlx()
+    read = {count: _probed(device, count) for count in (set(threads) if device == "cpu" else [max(threads)])}
     chip = apple.chip() if apple.has_gpu() else _proc("cpuinfo", "model name") or platform.machine()
     release = f"macOS {version}" if (version := platform.mac_ver()[0]) else platform.system()
     versions = {name: metadata.version(name) for name in ("metal-decode", "mlx", "mlx-lm", "gguf", "numpy")}
@@ -103,7 +104,8 @@ def describe(device: str, threads: int) -> Host:
         system=f"{release} {platform.machine()}",
         cores=machine.cores(),
         memory_bytes=machine.memory_bytes(),
-        read_gb_per_s=_probed(device, threads),
+        read_gb_per_s=read[max(threads)],
+        read_by_threads=sorted((count, speed) for count, speed in read.items() if speed and len(read) > 1),
         peak_gb_per_s=macos.peak_gb_per_s(chip, machine.cores()),
         versions=versions | {"python": platform.python_version()},
         commit=_commit(),

@@ -1,14 +1,16 @@
 """Our own arms."""
 
+import gc
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import mlx.core as mx
+import numpy as np
 
 from metal_decode import engine, progress
-from metal_decode.bench import host, macos, speculating
+from metal_decode.bench import accuracy, host, macos, speculating
 from metal_decode.bench.workload import PIPELINE_DEPTH, Measurement, RandomTokens, Workload
 from metal_decode.findings import Check, Step
 from metal_decode.formats.checkpoint import Checkpoint
@@ -50,12 +52,19 @@ def checked(loaded: engine.Engine, widths: Sequence[int] = ()) -> list[Check]:
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     workload.require_fit(checkpoint)
     prompting = workload.prompting
+    gc.collect()  # An earlier setting's model.
+    mx.clear_cache()
     host.reset_peak_memory()
     loaded = engine.load(checkpoint, workload.kernels, workload.threads, workload.most_positions)
     checks = checked(loaded, [*workload.widths, *range(2, COMPILED_TOKENS + 1)] if prompting else workload.widths)
     arms = [arm for depth in workload.depths if workload.modes for arm in _AtDepth(loaded, workload, depth).arms()]
     answered, notices = speculating.measure(loaded, prompting, _blank(loaded)) if prompting else ([], [])
-    return Measurement([replace(arm, checks=checks) for arm in [*arms, *answered]], [*loaded.notices, *notices])
+
+    def single_steps(tokens: Sequence[int]) -> Iterator[np.ndarray]:
+        return (row for (row,) in loops.sync_steps(loaded.model, loaded.model.sequence(), tokens))
+
+    arms = accuracy.with_kl([*arms, *answered], workload.exact, single_steps)
+    return Measurement([replace(arm, checks=checks) for arm in arms], [*loaded.notices, *notices])
 
 
 def _blank(loaded: engine.Engine) -> Arm:

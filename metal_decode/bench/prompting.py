@@ -24,6 +24,7 @@ _FORM = 'give a line like {"prompt": "...", "category": "..."} for each'
 class Prompt:
     index: int
     category: str
+    text: str
     tokens: tuple[int, ...]
 
 
@@ -92,7 +93,7 @@ def prepare(
                 f"prompt {index + 1} of {source} has {len(tokens)} tokens, its answer may have {max_tokens}, and the "
                 f"model's context holds {context}; lower -n, or give shorter --prompts"
             )
-        prompts.append(Prompt(index, category, tuple(tokens)))
+        prompts.append(Prompt(index, category, text, tuple(tokens)))
     digest = hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:12]
     return Prompting(
         title=f"{path.name if path else 'built-in, model-written'} ({len(prompts)} prompts, digest {digest})",

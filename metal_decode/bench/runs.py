@@ -1,16 +1,19 @@
 """Whole runs, each of which ends in a record: ours alone, or interleaved with peers."""
 
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain
+from pathlib import Path
 
 from metal_decode import machine, progress
-from metal_decode.bench import host, ours
+from metal_decode.bench import accuracy, host, ours
 from metal_decode.bench.peers import PEERS, in_python
 from metal_decode.bench.peers.contender import GPU_THREADS, Contender, PeerOptions, Setting
 from metal_decode.bench.watch import Watch
 from metal_decode.bench.workload import Workload, model_facts
+from metal_decode.bench.workload import options as workload_options
 from metal_decode.catalog import cache
 from metal_decode.engine.choice import choose
 from metal_decode.engine.memory import require_memory
@@ -41,46 +44,80 @@ def _require_same_files(checkpoint: Checkpoint) -> None:
 
 
 def _chosen(checkpoint: Checkpoint, workload: Workload) -> Kernels:
-    """Everything that can refuse the run, and a Mac's one-time trial, before anything is measured."""
     workload.require_fit(checkpoint)
     kernels = choose(workload.kernels, checkpoint, workload.threads, workload.most_positions).kernels
     require_memory(checkpoint, kernels, workload.most_positions)
     return kernels
 
 
-def bench(checkpoint: Checkpoint, workload: Workload) -> Record:
-    device, threads = _chosen(checkpoint, workload).device, workload.threads or machine.cores()
-    facts, machine_facts = _facts(checkpoint), host.describe(device, threads)
-    watch = Watch(threads * (device == "cpu"))
-    measured = ours.measure(checkpoint, workload)
-    watch.look()
-    record = assess(facts, machine_facts, measured.arms, measured.notices + watch.notices)
-    return _stamped(record, "bench", checkpoint, workload.options())
+class Run:
+    """A sweep over one model. Making it does all that can refuse it, and a Mac's trial, before anything is measured."""
+
+    def __init__(self, checkpoint: Checkpoint, workloads: Sequence[Workload]) -> None:
+        self._checkpoint, self._workloads = checkpoint, workloads
+        self._our_threads = []
+        for workload in workloads:  # No set is kept, since it has threads of its own.
+            kernels = _chosen(checkpoint, workload)
+            self._our_threads.append(kernels.threads)
+        self._device, self._cache_type = kernels.device, ours.cache_type(kernels.cache_dtype)
+
+    def bench(self) -> Record:
+        threads = [workload.threads or machine.cores() for workload in self._workloads]
+        facts, machine_facts = _facts(self._checkpoint), host.describe(self._device, *threads)
+        watch, arms, notices = Watch(max(threads) * (self._device == "cpu")), [], []
+        # Kernels that ignore -t run once, with the count that gets them to say so.
+        by_threads = sorted(zip(self._workloads, self._our_threads, strict=True), key=lambda each: each[0].threads or 0)
+        for workload in {replace(workload, threads=own): workload for workload, own in by_threads}.values():
+            measured = ours.measure(self._checkpoint, workload)
+            watch.look()
+            arms += measured.arms
+            notices += measured.notices
+        record = assess(facts, machine_facts, arms, notices + watch.notices)
+        return _stamped(record, "bench", self._checkpoint, workload_options(self._workloads))
+
+    def compare(self, peers: Sequence[str], rounds: int, options: PeerOptions) -> Iterator[Record]:
+        """Yield the record so far after each round. One that is not the last says so in a warning."""
+        if rounds < 1:
+            raise InputError(f"--rounds is {rounds}; it must be at least 1")
+        checkpoint, on_gpu = self._checkpoint, self._device == "gpu"
+        threads = [each.threads or (GPU_THREADS if on_gpu else machine.cores()) for each in self._workloads]
+        words = [*workload_options(self._workloads), *(word for peer in peers for word in ("--peer", peer))]
+        words += ["--rounds", str(rounds), *options.words()]
+        with tempfile.TemporaryDirectory() as folder:
+            exact = None
+            if any(PEERS[peer].gives_logits for peer in peers) and not checkpoint.synthetic:
+                timed_tokens = max(each.timed_tokens for each in self._workloads) * rounds
+                exact = accuracy.Exact.of(checkpoint, timed_tokens, Path(folder))
+            matched = (
+                replace(each, threads=count, cache_type=self._cache_type, exact=exact)
+                for each, count in zip(self._workloads, threads, strict=True)
+            )
+            settings = [
+                Setting(checkpoint, each, options, on_gpu, own, rounds)
+                for each, own in zip(matched, self._our_threads, strict=True)
+            ]
+            contenders = _contenders(settings, peers)
+            facts, machine_facts = _facts(checkpoint), host.describe(self._device, *threads)
+            if exact:  # Only now that every peer has been found.
+                exact.compute(checkpoint)
+            watch = Watch(max(threads) * (not on_gpu))
+
+            def after_turn() -> list[Notice]:
+                _require_same_files(checkpoint)
+                watch.look()
+                return watch.notices
+
+            for record in interleave(facts, machine_facts, contenders, rounds, after_turn):
+                yield _stamped(record, "compare", checkpoint, words)
 
 
-def compare(
-    checkpoint: Checkpoint, workload: Workload, peers: Sequence[str], rounds: int, options: PeerOptions
-) -> Iterator[Record]:
-    """Yield the record so far after each round. One that is not the last says so in a warning."""
-    if rounds < 1:
-        raise InputError(f"--rounds is {rounds}; it must be at least 1")
-    kernels = _chosen(checkpoint, workload)
-    on_gpu = kernels.device == "gpu"
-    threads = workload.threads or (GPU_THREADS if on_gpu else machine.cores())
-    matched = replace(workload, threads=threads, cache_type=ours.cache_type(kernels.cache_dtype))
-    setting = Setting(checkpoint, matched, options, on_gpu, kernels.threads, rounds)
-    contenders = [in_python.ours(setting), *(each for peer in peers for each in PEERS[peer].contenders(setting))]
-    words = [*workload.options(), *(word for peer in peers for word in ("--peer", peer)), "--rounds", str(rounds)]
-    facts, machine_facts = _facts(checkpoint), host.describe(kernels.device, threads)
-    watch = Watch(threads * (not on_gpu))
-
-    def after_turn() -> list[Notice]:
-        _require_same_files(checkpoint)
-        watch.look()
-        return watch.notices
-
-    for record in interleave(facts, machine_facts, contenders, rounds, after_turn):
-        yield _stamped(record, "compare", checkpoint, [*words, *options.words()])
+def _contenders(settings: Sequence[Setting], peers: Sequence[str]) -> list[Contender]:
+    """The engines of one setting stand together."""
+    found: dict[Hashable, Contender] = {}
+    for setting in settings:
+        for each in (in_python.ours(setting), *(each for peer in peers for each in PEERS[peer].contenders(setting))):
+            found.setdefault(each.work, each)
+    return list(found.values())
 
 
 def interleave(

@@ -103,10 +103,11 @@ class Chains:
                 return chains.through(links, x)
 
             with mx.stream(self._kernels.stream):
-                mx.eval(chain(own[0].start))  # What the links share is then no part of a trace.
+                start = own[0].start * 1  # A trace may not take in an array that it also holds as a constant.
+                mx.eval(start, chain(start))  # What the links share is then no part of it.
             # A cache cannot be written from inside a trace, and neither of these has anything to fuse.
             fuses = self._kernels.compiles and kind[0] not in ("embed", "attention")
-            self._chains[kind] = partial(mx.compile(chain) if fuses else chain, own[0].start)
+            self._chains[kind] = partial(mx.compile(chain) if fuses else chain, start)
         self._small = mx.array([1.0])
 
     def spans(self, build_ns: int) -> list[Span]:

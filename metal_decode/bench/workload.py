@@ -1,9 +1,11 @@
 """What every arm is asked to do."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from metal_decode.bench.accuracy import Exact
 from metal_decode.bench.prompting import Prompting
 from metal_decode.errors import InputError
 from metal_decode.findings import Notice
@@ -26,6 +28,7 @@ class Workload:
     threads: int | None = None
     kernels: str = "auto"
     cache_type: str = "f16"  # For the peers, which follow what our kernels use.
+    exact: Exact | None = None  # To measure accuracy against.
 
     def __post_init__(self) -> None:
         limits = [("-n", self.n_gen, 1), ("-r", self.repetitions, 1), ("-p", self.n_prompt, 0)]
@@ -51,6 +54,11 @@ class Workload:
         steps = self.positions(max(self.depths)) if self.modes else 0
         return max(steps, self.prompting.positions if self.prompting else 0)
 
+    @property
+    def timed_tokens(self) -> int:
+        """At least, in one turn."""
+        return self.prompting.max_tokens if self.prompting else self.n_gen * self.repetitions
+
     def require_fit(self, checkpoint: Checkpoint) -> None:
         needed, context = self.most_positions, checkpoint.config.context_length
         if needed > context:
@@ -59,23 +67,47 @@ class Workload:
                 f"holds {context}; lower -d, -p or -n"
             )
 
-    def options(self) -> list[str]:
-        """As the command line spells them."""
-        words: list[object] = []
-        counts = [(self.n_gen, self.repetitions)] * bool(self.modes)
-        counts += [(self.prompting.max_tokens, self.prompting.repetitions)] if self.prompting else []
-        for option, values in zip(("-n", "-r"), zip(*counts, strict=True), strict=True):
-            words += [option, values[0]] * (len(set(values)) == 1)  # Otherwise each mode had its default.
-        words += ["-p", self.n_prompt, "-d", ",".join(map(str, self.depths))] * bool(self.modes)
-        words += ["--width", ",".join(map(str, self.widths))] * (self.widths != (1,))
-        words += ["-t", self.threads] * (self.threads is not None) + ["--kernels", self.kernels]
-        words += [word for mode in self.modes for word in ("--mode", mode)]
-        words += ["--mode", "speculative", *self.prompting.options()] if self.prompting else []
-        return list(map(str, words))
-
     def share(self, number: int, rounds: int) -> "Workload":
         """One round's."""
-        return replace(self, prompting=self.prompting and self.prompting.share(number, rounds))
+        return replace(
+            self,
+            prompting=self.prompting and self.prompting.share(number, rounds),
+            exact=None if number else self.exact,
+        )
+
+
+def sweep(
+    base: Workload, threads: Sequence[int | None], n_gen: Sequence[int], n_prompt: Sequence[int]
+) -> list[Workload]:
+    """One for each combination. A prefill is timed in a workload's first arm, so later sizes need no other."""
+    first_arm = replace(base, modes=base.modes[:1], widths=base.widths[:1])
+    return [
+        replace(first_arm if later else base, threads=count, n_gen=tokens, n_prompt=size)
+        for count in threads
+        for tokens in n_gen
+        for later, size in enumerate(n_prompt)
+    ]
+
+
+def options(workloads: Sequence[Workload]) -> list[str]:
+    """A sweep, as the command line spells it."""
+
+    def listed(option: str, values: Iterable[int | None]) -> list[str]:
+        text = ",".join(str(value) for value in dict.fromkeys(values) if value is not None)
+        return [option, text] if text else []
+
+    timed, asked = [w for w in workloads if w.modes], [w.prompting for w in workloads if w.prompting]
+    counts = [(listed("-n", (w.n_gen for w in timed)), listed("-n", (p.max_tokens for p in asked)))]
+    counts += [(listed("-r", (w.repetitions for w in timed)), listed("-r", (p.repetitions for p in asked)))]
+    # Where they differ, each mode had its default.
+    words = [
+        word for steps, answers in counts if steps == answers or not (steps and answers) for word in steps or answers
+    ]
+    words += listed("-p", (w.n_prompt for w in timed)) + listed("-d", timed[0].depths if timed else ())
+    words += listed("--width", workloads[0].widths) * (workloads[0].widths != (1,))
+    words += [*listed("-t", (w.threads for w in workloads)), "--kernels", workloads[0].kernels]
+    words += [word for mode in workloads[0].modes for word in ("--mode", mode)]
+    return words + (["--mode", "speculative", *asked[0].options()] if asked else [])
 
 
 @dataclass(frozen=True)

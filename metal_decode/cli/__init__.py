@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import click
 
-from metal_decode.cli import benchmarks, diagnostics, generating, quality, streams
+from metal_decode.cli import benchmarks, diagnostics, generating, quality, reporting, streams
 from metal_decode.errors import Error, first_line
 
 
@@ -58,7 +58,7 @@ def main() -> None:
 
 
 for _command in (
-    *(benchmarks.bench, benchmarks.compare, benchmarks.report),
+    *(benchmarks.bench, benchmarks.compare, reporting.report),
     *(generating.generate, generating.tokenize),
     *(quality.verify, quality.perplexity),
     *(diagnostics.inspect, diagnostics.doctor, diagnostics.profile),

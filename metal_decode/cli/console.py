@@ -8,13 +8,16 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from metal_decode import progress
 from metal_decode.cli import streams
-from metal_decode.results.render.content import Content, Table, plain
+from metal_decode.results.render.tables import Table, plain
+
+if TYPE_CHECKING:
+    from metal_decode.results.render.content import Content
 
 _REDRAW_S = 0.1
 _QUIET_S = 2.0  # Without a terminal, a task gets a line for each tenth of it, but no more often than this.
@@ -133,9 +136,14 @@ def show_lines(lines: Sequence[str]) -> None:
         _show(plain(line))
 
 
-def show_content(content: Content) -> None:
-    _show(content.title, bold=True)
-    show_lines(content.facts)
-    for table in content.tables:
-        show_table(table)
-    _show(f"\n{content.thread_asymmetry}", bold=True, fg="yellow")
+def show_content(content: "Content") -> None:
+    for number, section in enumerate(content.sections):
+        _show("\n" * bool(number) + section.title, bold=True)
+        show_lines(section.facts)
+        for table in section.tables:
+            show_table(table)
+        _show(f"\n{section.headline}", bold=True)
+        _show(f"\n{section.thread_asymmetry}", **{"bold": True, "fg": "yellow"} if section.threads_differ else {})
+    for last in (content.overview and content.overview.table, content.gate):
+        if last:
+            show_table(last)

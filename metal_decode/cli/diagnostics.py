@@ -60,7 +60,7 @@ def inspect(model: str | None, tokenizer: Path | None, as_json: bool) -> None:
 
 def _show_set(report: "SetReport") -> None:
     from metal_decode.cli import console
-    from metal_decode.results.render.content import Table
+    from metal_decode.results.render.tables import Table
 
     rows = [
         [s.check.name, console.outcome(s.check.passed), f"{s.gb_per_s:.1f}" if s.gb_per_s else "-"]
@@ -101,7 +101,7 @@ def doctor(as_json: bool) -> None:
 
 def _show_profile(found: "Profile") -> None:
     from metal_decode.cli import console
-    from metal_decode.results.render.content import Table, show
+    from metal_decode.results.render.tables import Table, show
 
     def row(o: "Operation") -> list[str]:
         speeds = show(o.gb_per_s, ".1f"), show(o.read_bandwidth_share, ".0%")

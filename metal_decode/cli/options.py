@@ -107,7 +107,8 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON d
 tokenizer = click.option(
     "--tokenizer", type=FILE, help="A llama2.c checkpoint's tokenizer (default: tokenizer.bin beside it)."
 )
+kernel_set = click.option("--kernels", type=click.Choice(kernels.NAMES), default="auto")
 engine = together(
-    click.option("--kernels", type=click.Choice(kernels.NAMES), default="auto"),
+    kernel_set,
     click.option("-t", "--threads", type=int, help="CPU threads (default: one for each core)."),
 )

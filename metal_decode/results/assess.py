@@ -13,19 +13,20 @@ DRIFT_LIMIT = 0.05
 _BYTES_LIMIT = 0.01
 _OUTLIER_SCORE, _OUTLIER_DISTANCE = 3.5, 0.10
 # Warnings with these codes follow from the arms, so each assessment makes them afresh.
-_DERIVED = frozenset(
+DERIVED = frozenset(
     {"invalid", "not_interleaved", "too_few_rounds", "unpinned", "no_gpu", "unknown_instructions"}
     | {"high_cov", "outliers", "drift", "synthetic", "other_host", "no_samples", "peer_bytes", "other_tokens"}
 )
+_ADVICE = {"was built without": "Build it natively.", "exceed the machine's cores": "Lower -t."}
 
 
 def assess(model: ModelFacts, host: Host, arms: Iterable[Arm], notices: Iterable[Notice] = ()) -> Record:
     ordered = labels.told_apart(sorted(arms, key=lambda arm: not arm.is_ours))
     summarized = [stats.summarize(arm, model, host) for arm in ordered]
-    warnings = [notice for notice in notices if notice.code not in _DERIVED]
+    warnings = [notice for notice in notices if notice.code not in DERIVED]
     pairs = comparison.comparisons(summarized, host, loaded=any(notice.code == "loaded_host" for notice in warnings))
     if model.synthetic:
-        warnings.append(Notice("synthetic", "The weights are synthetic: say so wherever you quote these figures."))
+        warnings.append(Notice("synthetic", "The weights are synthetic. Say so wherever you quote these figures."))
     warnings += _pair_warnings(summarized, pairs)
     for arm in summarized:
         warnings += [*_peer_warnings(arm, model, host), *_token_warnings(arm), *_noise_warnings(arm)]
@@ -48,7 +49,8 @@ def reassess(record: Record, arms: Iterable[Arm], notices: Iterable[Notice]) -> 
 def _pair_warnings(arms: Sequence[Arm], pairs: Sequence[Comparison]) -> Iterator[Notice]:
     for pair in pairs:
         if pair.reason:
-            yield Notice("invalid", f"The comparison with {arms[pair.peer].title} is invalid: {pair.reason}.")
+            advice = "".join(f" {text}" for sign, text in _ADVICE.items() if sign in pair.reason)
+            yield Notice("invalid", f"The comparison with {arms[pair.peer].title} is invalid: {pair.reason}.{advice}")
         if not pair.interleaved:
             yield Notice(
                 "not_interleaved",
@@ -68,9 +70,9 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
         change = arm.streamed_bytes_per_token / model.weight_bytes_per_token - 1
         if abs(change) > _BYTES_LIMIT:
             amount = f"{abs(change):.1%} {'more' if change > 0 else 'fewer'}"
-            yield Notice("peer_bytes", f"{arm.label} reads {amount} bytes a token than the file has: say so.")
+            yield Notice("peer_bytes", f"{arm.label} reads {amount} bytes a token than the file has. Say so.")
     if arm.pinned is False:
-        yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pin, {PIN[:9]}: say so when you quote it.")
+        yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pin, {PIN[:9]}. Say so when you quote it.")
     if arm.engine == "llama-bench" and arm.device == "cpu":
         yield Notice("no_gpu", f"{arm.label} ran on the CPU: there was no GPU behind -ngl. These are not GPU figures.")
     if arm.engine.startswith("llama") and arm.device == "cpu" and arm.missing_instructions is None:
@@ -101,8 +103,8 @@ def _noise_warnings(arm: Arm) -> Iterator[Notice]:
     half = len(samples) // 2
     change = statistics.median(samples[-half:]) / statistics.median(samples[:half]) - 1
     if abs(change) > DRIFT_LIMIT:
-        message = f"{arm.title}: times drifted by {change:+.1%} during the run. Let the machine cool, and run again."
-        yield Notice("drift", message)
+        advice = "Let the machine cool" if change > 0 else "It was still warming up, or other work ended: let it settle"
+        yield Notice("drift", f"{arm.title}: times drifted by {change:+.1%} during the run. {advice}, and run again.")
 
 
 def _threads(count: int) -> str:
@@ -117,6 +119,15 @@ def _thread_use(arm: Arm) -> str:
     return f"{arm.engine} orchestrated the GPU on {_threads(arm.threads)}"
 
 
+def threads_differ(arms: Sequence[Arm]) -> bool:
+    """Between engines. A sweep of -t gives each the same counts."""
+    used: dict[str, set[tuple[str, int]]] = {}
+    for arm in arms:
+        if not arm.control:
+            used.setdefault(arm.engine, set()).add((arm.device, arm.threads))
+    return len(set(map(frozenset, used.values()))) > 1
+
+
 def thread_statement(arms: Sequence[Arm]) -> str:
     main = [arm for arm in arms if not arm.control]
     sentences = ["Thread-count asymmetry: " + "; ".join(dict.fromkeys(map(_thread_use, main))) + "."]
@@ -125,8 +136,9 @@ def thread_statement(arms: Sequence[Arm]) -> str:
             "No other engine ran. The reference command gives llama-bench 8 CPU threads (-t 8) though -ngl 99 puts "
             "every layer on the GPU, while metal-decode orchestrates a GPU on 1: that is not like for like."
         )
-    elif len({(arm.device, arm.threads) for arm in main}) == 1:
-        sentences.append("The counts are equal in this run.")
+    elif not threads_differ(arms):
+        sweeps = len({arm.threads for arm in main}) > 1
+        sentences.append(f"The counts are equal in {'each comparison' if sweeps else 'this run'}.")
     else:
         sentences.append("That is not like for like.")
         if any(arm.device == "gpu" for arm in main):
@@ -141,6 +153,7 @@ def _control_findings(arms: Sequence[Arm]) -> Iterator[str]:
             for arm in arms
             if (arm.engine, arm.build, arm.depth, arm.flash_attention)
             == (control.engine, control.build, control.depth, control.flash_attention)
+            and (arm.n_gen, arm.n_prompt) == (control.n_gen, control.n_prompt)
             and arm.threads > 1
             and arm.samples_ns
         ]

@@ -36,22 +36,25 @@ def _pairs(arms: Sequence[Arm]) -> Iterator[tuple[int, int, Phase]]:
     """Each peer's arm meets the one of ours whose work is nearest. But each drafter meets another engine's best arm."""
     ours = [index for index, arm in enumerate(arms) if arm.is_ours]
     speculating = [index for index in ours if arms[index].answers]
-    rivals: dict[str, list[int]] = {}
+    rivals: dict[tuple[str, int, int], list[int]] = {}  # By engine, and by a sweep's settings.
     for phase in PHASES:
         for index, peer in enumerate(arms):
             if peer.is_ours or not peer.samples(phase):
                 continue
             if peer.answers and speculating and peer.engine != OURS:
-                rivals.setdefault(peer.engine, []).append(index)
+                rivals.setdefault((peer.engine, peer.threads, peer.n_gen), []).append(index)
             elif timed := [each for each in ours if arms[each].samples(phase)]:
                 yield min(timed, key=lambda each: _distance(arms[each], peer, phase)), index, phase
     for indexes in rivals.values():
         best = min(indexes, key=lambda index: arms[index].ms_per_token or 0)
-        yield from ((index, best, "decode") for index in speculating)
+        gaps = {index: _distance(arms[index], arms[best], "decode")[0] for index in speculating}
+        yield from ((index, best, "decode") for index, gap in gaps.items() if gap == min(gaps.values()))
 
 
-def _distance(arm: Arm, peer: Arm, phase: Phase) -> tuple[int, bool]:
-    return len(list(_differences(arm, peer, phase))), arm.draft != peer.draft
+def _distance(arm: Arm, peer: Arm, phase: Phase) -> tuple[int, ...]:
+    """Of equals, the arm of the same setting in a sweep."""
+    others = arm.draft != peer.draft, arm.n_gen != peer.n_gen, arm.n_prompt != peer.n_prompt
+    return len(list(_differences(arm, peer, phase))), *others
 
 
 def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, reason: str) -> Comparison:
@@ -110,10 +113,12 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
     yield from _differences(arm, peer, phase)
     if not arm.checks or not all(check.passed for check in arm.checks):
         yield "our kernels did not pass their correctness check"
+    if peer.is_other_install and peer.kernels != arm.kernels:
+        yield f"the other install ran its {peer.kernels} kernels, and this one its {arm.kernels} kernels"
     if arm.same_tokens is False:
         yield "our speculation changed tokens"
     if peer.device == "cpu" and peer.missing_instructions:
-        yield f"{peer.engine} was built without this CPU's {', '.join(peer.missing_instructions)}; build it natively"
+        yield f"{peer.engine} was built without this CPU's {', '.join(peer.missing_instructions)}"
 
 
 def _host_faults(arm: Arm, peer: Arm, host: Host, loaded: bool) -> Iterator[str]:
@@ -122,6 +127,6 @@ def _host_faults(arm: Arm, peer: Arm, host: Host, loaded: bool) -> Iterator[str]
         yield f"{peer.engine} ran on {peer.other_host}, not {host.chip}"
     threads = max((each.threads for each in (arm, peer) if each.device == "cpu"), default=0)
     if host.cores and threads > host.cores:
-        yield f"{threads} threads exceed the machine's cores ({host.cores}), so lower -t"
+        yield f"{threads} threads exceed the machine's cores ({host.cores})"
     if loaded:
         yield "other programs kept the host busy"

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from metal_decode.results.record import Arm
 
-# What may differ between arms of one label. None where an arm has no such setting.
+# What may differ between arms of one label, mode and width. None where an arm has no such setting.
 _FACETS: tuple[Callable[[Arm], str | None], ...] = (
     lambda arm: f"-t {arm.threads}",
-    lambda arm: f"-n {arm.n_gen}" if arm.n_gen and arm.width == 1 and not arm.answers else None,
-    lambda arm: f"-p {arm.n_prompt}" if arm.n_prompt else None,
+    lambda arm: f"-n {arm.n_gen}" if arm.n_gen else None,
+    lambda arm: f"-p {arm.n_prompt}" if arm.n_prompt else "",
     lambda arm: f"{arm.cache_type} cache",
     lambda arm: arm.kernels,
     lambda arm: " ".join(arm.detail.split()[:2]) if arm.detail.startswith("-ngl") else None,
@@ -26,11 +26,11 @@ def told_apart(arms: Sequence[Arm]) -> Iterator[Arm]:
     values: dict[tuple[str, int], set[str | None]] = {}
     for arm in arms:
         for index, facet in enumerate(_FACETS):
-            values.setdefault((arm.label or arm.engine, index), set()).add(facet(arm))
+            values.setdefault((arm.series, index), set()).add(facet(arm))
     seen: Counter[str] = Counter()
     for arm in arms:
         name = arm.label or arm.engine
-        words = [facet(arm) for index, facet in enumerate(_FACETS) if len(values[name, index] - {None}) > 1]
+        words = [facet(arm) for index, facet in enumerate(_FACETS) if len(values[arm.series, index] - {None}) > 1]
         if any(words):
             arm = replace(arm, label=" ".join(filter(None, [name, *words])))
         seen[arm.title] += 1

@@ -85,6 +85,7 @@ class Host:
     cores: int | None = None
     memory_bytes: int | None = None
     read_gb_per_s: float | None = None
+    read_by_threads: list[tuple[int, float]] = field(default_factory=list)  # In a sweep of -t on a CPU: each one's.
     peak_gb_per_s: float | None = None
     versions: dict[str, str] = field(default_factory=dict)
     commit: str | None = None
@@ -112,6 +113,10 @@ class Arm:
     control: bool = False  # The -t 1 arm of llama-bench, or our engine as its own peer.
     command: list[str] = field(default_factory=list)
 
+    peak_memory_bytes: int | None = None
+    mean_kl: float | None = None  # From `reference`, in single steps over `kl_positions` of a fixed text.
+    kl_positions: int | None = None
+
     # The speculative mode, where `n_gen` is the most tokens in an answer, and each sample is one of `answers`.
     draft: str | None = None
     draft_sha256: str | None = None
@@ -135,7 +140,6 @@ class Arm:
     split_steps: list[SplitStep] = field(default_factory=list)
     device_time_source: str | None = None
     gpu_counter_ms: float | None = None
-    peak_memory_bytes: int | None = None
     streamed_bytes_per_token: int | None = None
     kv_bytes_per_token: int | None = None
 
@@ -166,6 +170,11 @@ class Arm:
     @property
     def is_ours(self) -> bool:
         return self.engine == OURS and not self.control
+
+    @property
+    def is_other_install(self) -> bool:
+        """Of our engine, run with --peer-python."""
+        return self.engine == OURS and self.control and self.build is not None
 
     @property
     def title(self) -> str:

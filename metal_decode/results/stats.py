@@ -45,7 +45,7 @@ def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
         cov=cov(arm.samples_ns),
         gb_per_s=gb_per_s,
         gmac_per_s=_ratio(model.macs_per_token, ms_per_token, 1e-6),
-        read_bandwidth_share=_ratio(gb_per_s, host.read_gb_per_s),
+        read_bandwidth_share=_ratio(gb_per_s, dict(host.read_by_threads).get(arm.threads, host.read_gb_per_s)),
         peak_bandwidth_share=_ratio(gb_per_s, host.peak_gb_per_s),
         prefill_tokens_per_s=_ratio(arm.n_prompt, first_token_ms, 1000),
         first_token_ms=first_token_ms,
@@ -139,9 +139,9 @@ def _variance_of_mean(values: np.ndarray) -> float | None:
     return float(values.var(ddof=1)) / len(values) if len(values) > 1 else None
 
 
-def speed(arm: Arm) -> Estimate:
+def speed(arm: Arm, phase: Phase = "decode") -> Estimate:
     """Tokens a second."""
-    times = np.array(list(token_times_ms(arm, "decode").values()))
+    times = np.array(list(token_times_ms(arm, phase).values()))
     return _estimate(1000 / float(times.mean()), _variance_of_mean(times / times.mean()), len(times) - 1)
 
 

@@ -40,8 +40,8 @@ def to_json(record: Record) -> str:
     return leaves.sub(lambda match: re.sub(r"\n *", "", match[0].replace(",\n", ", \n")), text) + "\n"
 
 
-def save(record: Record, path: Path) -> None:
-    files.write_text(path, to_json(record))
+def list_to_json(records: Sequence[Record]) -> str:
+    return "[\n" + ",\n".join(to_json(record).rstrip() for record in records) + "\n]\n"
 
 
 def json_schema() -> dict[str, Any]:

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from metal_decode import catalog, machine
-from metal_decode.bench import host, runs, worker
+from metal_decode.bench import host, runs
 from metal_decode.bench.peers.contender import Contender
 from metal_decode.bench.workload import Measurement, Workload
 from metal_decode.kernels.mlx import MlxKernels
@@ -59,14 +59,6 @@ def test_several_builds_stand_side_by_side_and_require_pin_refuses_one(tiny, tmp
     labels = [each["label"] for each in cli_json("compare", tiny, *QUICK, *options)["arms"] if not each["control"]]
     assert labels[1:] == ["llama-bench b25346221", "llama-bench 0123abc (not the pin)"]
     assert "0123abc, not the pin" in refusal("compare", tiny, *options, "--require-pin")
-
-
-@pytest.fixture
-def no_workers(monkeypatch):
-    def in_this_process(name, job, timeout_s):
-        return importlib.import_module(job.module).measure(catalog.open_checkpoint(job.path.decode()), job.workload)
-
-    monkeypatch.setattr(worker, "run", in_this_process)
 
 
 @pytest.mark.usefixtures("gpu", "no_workers")  # A fresh process would not see the emulated GPU.
@@ -170,6 +162,7 @@ def test_llama_cpp_python_runs_with_and_without_flash_attention(mixed):
     record = cli_json("compare", mixed, *QUICK, "-p", "8", "-d", "8", "--peer", "llama-cpp-python")
     assert [each["flash_attention"] for each in record["arms"]] == [None, False, True]
     assert [pair["reason"] for pair in record["comparisons"]] == [None] * 4
+    assert all(0 < each["mean_kl"] < 1e-2 and each["peak_memory_bytes"] for each in record["arms"])
 
 
 def test_mlx_lms_native_arm_is_the_same_model_quantized_again(tmp_path):

@@ -20,7 +20,9 @@ def breaks(old, new, path=""):
         yield from (f"{path}/{key} is required" for key, value in added.items() if value.get("required") is True)
     elif isinstance(old, list) and isinstance(new, list):
         yield from (f"{path} lost {item}" for item in old if item not in new)
-    elif old != new:
+    elif old != new and not (
+        path.endswith("/takes") and (old, new) == (1, -1)
+    ):  # An argument may come to take several.
         yield f"{path} was {old!r} and is {new!r}"
 
 

@@ -36,7 +36,9 @@ def test_a_record_of_the_first_release_opens_whole():
 
 @pytest.mark.parametrize("path", [FROZEN, *(ROOT / "results").glob("*.json")], ids=lambda path: path.name)
 def test_kept_records_fit_the_schema_and_render(path):
-    validate(json.loads(path.read_text()))
+    kept = json.loads(path.read_text())
+    for each in kept if isinstance(kept, list) else [kept]:
+        validate(each)
     assert "Thread-count asymmetry" in cli("report", path).stdout
 
 

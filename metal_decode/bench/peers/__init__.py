@@ -15,6 +15,7 @@ class Peer:
     mode: Mode  # Which of our arms does the same work.
     function: str  # It gives the contenders, and is imported on use so that help can list the names at once.
     takes_prompts: bool = False
+    gives_logits: bool = True
 
     def contenders(self, setting: "Setting") -> list["Contender"]:
         found: list[Contender] = pkgutil.resolve_name(f"{__name__}.{self.function}")(setting)
@@ -22,8 +23,8 @@ class Peer:
 
 
 PEERS = {
-    "llama-bench": Peer("sync", "llama_bench:contenders"),
+    "llama-bench": Peer("sync", "llama_bench:contenders", gives_logits=False),
     "llama-cpp-python": Peer("sync", "in_python:llama_cpp_python", takes_prompts=True),
     "mlx-lm": Peer("pipelined", "in_python:mlx_lm"),
-    OURS: Peer("sync", "in_python:ourselves", takes_prompts=True),
+    OURS: Peer("sync", "ourselves:contenders", takes_prompts=True),
 }

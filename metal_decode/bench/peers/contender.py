@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,12 +21,14 @@ class PeerOptions:
     llama_bench: tuple[Path, ...] = ()
     require_pin: bool = False
     flash_attention: bool = False
+    peer_python: Path | None = None
     timeout_s: float = 3600
 
     def words(self) -> list[str]:
         """As the command line spells them."""
         words = [word for binary in self.llama_bench for word in ("--llama-bench", _without_user(binary))]
         words += ["--flash-attention"] * self.flash_attention + ["--require-pin"] * self.require_pin
+        words += ["--peer-python", _without_user(self.peer_python)] if self.peer_python else []
         return words + ["--timeout", f"{self.timeout_s:g}"] * (self.timeout_s != PeerOptions.timeout_s)
 
 
@@ -58,6 +61,12 @@ class Contender:
 
     name: str
     run: Callable[[int], Measurement]  # Given the round's number.
+    work: Hashable = None  # Equal for those that a sweep would run twice, as when -t does not concern them.
+
+
+def located(program: Path) -> Path:
+    """A bare name that is not in this folder is looked for on the PATH. A link stays one, as a venv's Python must."""
+    return Path(shutil.which(program.absolute()) or shutil.which(program) or program).absolute()
 
 
 def missing_instructions(system_info: str) -> list[str]:

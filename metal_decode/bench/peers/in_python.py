@@ -15,21 +15,11 @@ def _contender(name: str, module: str, setting: Setting) -> Contender:
         path, workload = bytes(setting.checkpoint.paths[0]), setting.workload.share(number, setting.rounds)
         return worker.run(name, worker.Job(f"metal_decode.bench.{module}", path, workload), setting.options.timeout_s)
 
-    return Contender(name, run)
+    return Contender(name, run, (module, setting.workload))
 
 
 def ours(setting: Setting) -> Contender:
     return _contender(OURS, "ours", replace(setting, workload=replace(setting.workload, threads=setting.our_threads)))
-
-
-def ourselves(setting: Setting) -> list[Contender]:
-    """Our engine as its own peer: what the method reports when there is no difference to find."""
-    name, twin = f"{OURS} again", ours(setting)
-
-    def run(number: int) -> Measurement:
-        return Measurement([replace(arm, label=name, control=True) for arm in twin.run(number).arms])
-
-    return [Contender(name, run)]
 
 
 def llama_cpp_python(setting: Setting) -> list[Contender]:
@@ -40,4 +30,4 @@ def llama_cpp_python(setting: Setting) -> list[Contender]:
 
 
 def mlx_lm(setting: Setting) -> list[Contender]:
-    return [_contender("mlx-lm", "peers.mlx_lm_arm", setting)]
+    return [_contender("mlx-lm", "peers.mlx_lm_arm", replace(setting, workload=replace(setting.workload, threads=1)))]

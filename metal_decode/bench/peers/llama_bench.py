@@ -14,7 +14,7 @@ from pathlib import Path
 
 from metal_decode import files
 from metal_decode.bench import host, process
-from metal_decode.bench.peers.contender import Contender, Setting, missing_instructions
+from metal_decode.bench.peers.contender import Contender, Setting, located, missing_instructions
 from metal_decode.bench.workload import Measurement, model_facts
 from metal_decode.errors import InputError, SetupError
 from metal_decode.results import imported, parsing
@@ -44,11 +44,6 @@ def find() -> Path | None:
     return next((Path(path) for path in found if path), None)
 
 
-def _located(binary: Path) -> Path:
-    """A bare name that is not in this folder is looked for on the PATH."""
-    return Path(shutil.which(binary.absolute()) or shutil.which(binary) or binary).absolute()
-
-
 def commit_of(binary: Path) -> str:
     """It has no --version, but it names its build even when it has nothing to run."""
     finished = process.run([str(binary), "-m", "none", "-p", "0", "-n", "0"], _PROBE_TIMEOUT_S)
@@ -68,7 +63,7 @@ def command(binary: Path, setting: Setting, threads: int, flash_attention: bool)
 
 def contenders(setting: Setting) -> list[Contender]:
     setting.require_gguf("llama-bench")
-    binaries: list[Path | None] = [*map(_located, setting.options.llama_bench)] or [find()]
+    binaries: list[Path | None] = [*map(located, setting.options.llama_bench)] or [find()]
     threads, found = setting.workload.threads or 1, []
     for index, binary in enumerate(binaries):
         build = _inspect(binary, setting)
@@ -78,7 +73,7 @@ def contenders(setting: Setting) -> list[Contender]:
             words = command(build.binary, setting, count, flash_attention)
             _log.info("Peer: %s", shlex.join(words))
             name = imported.label(build.commit, flash_attention) + " -t 1 control" * control
-            found.append(Contender(name, partial(_run, words, build, setting, name, control)))
+            found.append(Contender(name, partial(_run, words, build, setting, name, control), (name, *words)))
     return found
 
 

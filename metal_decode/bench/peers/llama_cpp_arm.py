@@ -5,7 +5,7 @@ Whether flash attention is faster depends on the machine and the depth, so both 
 
 import ctypes
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ import llama_cpp
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from metal_decode.bench import answers
+from metal_decode.bench import accuracy, answers, host
 from metal_decode.bench.peers.contender import missing_instructions
 from metal_decode.bench.prompting import Prompt, Prompting
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
@@ -68,9 +68,12 @@ class _Context:
         self._decode(batch)
 
     def best(self, row: int) -> int:
+        return int(self.logits(row).argmax())
+
+    def logits(self, row: int) -> np.ndarray:
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.handle, row), (self._vocab_size,))
         try:
-            return int(finite(logits).argmax())
+            return finite(logits)
         except CheckError:
             raise CheckError(
                 "llama-cpp-python's logits are not finite, so its time is void; download the model again"
@@ -148,6 +151,14 @@ def _answering_arms(
     return arms
 
 
+def _single_steps(model: Any, workload: Workload, flash_attention: bool, tokens: Sequence[int]) -> Iterator[np.ndarray]:
+    context = _Context(model, workload, len(tokens), flash_attention)
+    for token in tokens:
+        context.feed([token])
+        yield context.logits(0)
+    llama_cpp.llama_free(context.handle)
+
+
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     llama_cpp.llama_backend_init()
     params = llama_cpp.llama_model_default_params()
@@ -155,11 +166,15 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     model = llama_cpp.llama_model_load_from_file(bytes(checkpoint.paths[0]), params)
     if not model:
         raise SetupError(f"llama-cpp-python cannot load {checkpoint.paths[0].name}; upgrade it")
-    depths = workload.depths if workload.modes else ()
+    depths = workload.depths if "sync" in workload.modes else ()
     arms = [_arm(model, checkpoint, workload, depth, flash) for depth in depths for flash in (False, True)]
     if prompting := workload.prompting:
         arms += [
             arm for flash in (False, True) for arm in _answering_arms(model, checkpoint, workload, prompting, flash)
         ]
+    peak_memory_bytes, found = host.peak_memory_bytes("cpu"), []  # MLX does not see its GPU buffers.
+    for flash in (False, True):
+        own = [replace(arm, peak_memory_bytes=peak_memory_bytes) for arm in arms if arm.flash_attention == flash]
+        found += accuracy.with_kl(own, workload.exact, partial(_single_steps, model, workload, flash))
     llama_cpp.llama_model_free(model)
-    return Measurement(arms)
+    return Measurement(found)

@@ -8,6 +8,7 @@ import gc
 import importlib
 import time
 from collections import deque
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -15,10 +16,12 @@ from typing import Any
 import gguf
 import mlx.core as mx
 import mlx_lm
+import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import KVCache
 
+from metal_decode.bench import accuracy, host
 from metal_decode.bench.ours import cache_type
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
 from metal_decode.engine.memory import require_memory
@@ -171,7 +174,9 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
 
 
 def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits: int | None) -> list[Arm]:
+    host.reset_peak_memory()
     model, arms = build_model(checkpoint, kernels, bits), []
+    mx.reset_peak_memory()  # As for our arms, loading does not count on a GPU.
     for depth in workload.depths:
         runner = _AtDepth(model, checkpoint, depth, workload.cache_type == "f16")
         runner.decode_ns(min(2, workload.n_gen))
@@ -193,6 +198,12 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
             n_prompt=workload.n_prompt,
             prefill_samples_ns=prefills[1:],  # After a warm-up.
             build=mlx_lm.__version__,
+            peak_memory_bytes=host.peak_memory_bytes(kernels.device),
         )
         arms.append(arm)
-    return arms
+
+    def single_steps(tokens: Sequence[int]) -> Iterator[np.ndarray]:
+        cache = _AtDepth(model, checkpoint, 0, workload.cache_type == "f16").cache
+        return (finite(model(mx.array([[token]]), cache=cache)[0, 0].astype(mx.float32)) for token in tokens)
+
+    return accuracy.with_kl(arms, workload.exact, single_steps)

@@ -1,10 +1,14 @@
-"""Report formats. Each is a module with `render(records) -> str` and `is_report(text) -> bool`, imported on use."""
+"""Report formats. Each is a module with `render(records, gate)` and `is_report(text)`, imported on use."""
 
 import importlib
 from collections.abc import Sequence
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from metal_decode.results.record import Record
+
+if TYPE_CHECKING:
+    from metal_decode.results.gate import Gate
 
 # By name, which is also the suffix.
 FORMATS = {"md": "markdown", "html": "page", "csv": "spreadsheet"}
@@ -20,8 +24,8 @@ def form_of(suffix: str) -> str | None:
     return name if name in FORMATS else _OTHER_SUFFIXES.get(name)
 
 
-def render(records: Sequence[Record], form: str) -> str:
-    return _module(form).render(records)
+def render(records: Sequence[Record], form: str, gate: "Gate | None" = None) -> str:
+    return _module(form).render(records, gate)
 
 
 def is_report(text: str) -> bool:

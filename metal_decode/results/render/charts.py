@@ -1,19 +1,25 @@
-"""A record's charts, as SVG."""
+"""Charts, as SVG. Each is drawn twice, so that its text stays legible on a phone."""
 
 import io
+import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from metal_decode.results import stats
-from metal_decode.results.record import Arm, Record
-from metal_decode.results.render.content import plain
+from metal_decode.results.record import Arm, Phase, Record
+from metal_decode.results.render import headline
+from metal_decode.results.render.content import leading_arms
+from metal_decode.results.render.tables import plain
 
-_OURS, _PEER, _INVALID, _HOST = "#1b6ca8", "#8a8f98", "#e3e5e8", "#e08e0b"
+_OURS, _PEER, _INVALID, _HOST, _INK = "#1b6ca8", "#6b717b", "#d5d8dd", "#e08e0b", "#1c2024"
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "metal-decode",
@@ -21,84 +27,157 @@ _STYLE = {
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.titlelocation": "left",
 }
+# In inches.
+_WIDE, _NARROW = 9.0, 3.9
+_CHARACTER, _LINE, _BAR, _GAP = 0.072, 0.155, 0.22, 0.11
 
 
-def _axes(title: str, height: float) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(9, height), layout="constrained")
-    figure.suptitle(plain(title), x=0.01, horizontalalignment="left", fontweight="bold")
+class Chart(NamedTuple):
+    wide: str
+    narrow: str
+
+
+@dataclass(frozen=True)
+class Charts:
+    leading: list[Chart]
+    further: list[Chart]
+    steps: list[Chart]
+
+
+class _Bar(NamedTuple):
+    name: str
+    estimate: stats.Estimate
+    colour: str
+    heading: str = ""  # Of the group that it starts.
+
+
+def _wrapped(text: str, inches: float) -> str:
+    return textwrap.fill(plain(text), int(inches / _CHARACTER))
+
+
+def _axes(title: str, width: float, height: float) -> tuple[Figure, Axes]:
+    title = _wrapped(title, 0.88 * width)
+    figure = Figure(figsize=(width, height + _LINE * (title.count("\n") + 1)), layout="constrained")
+    figure.suptitle(title, x=0.01, horizontalalignment="left", fontweight="bold", fontsize=9)
     return figure, figure.add_subplot()
 
 
-def _speed(arm: Arm) -> tuple[float, float, float]:
-    """Tokens a second, and how far its interval reaches below and above."""
-    speed = stats.speed(arm)
-    low, high = speed.interval or (speed.value, speed.value)
-    return speed.value, speed.value - low, high - speed.value
-
-
-def _name(record: Record, arm: Arm, text: str) -> str:
-    invalid = any(record.arms[pair.peer] is arm and pair.verdict == "invalid" for pair in record.comparisons)
-    return plain(text) + " [invalid comparison]" * invalid
-
-
-def _arms(record: Record, arms: Sequence[Arm]) -> Figure:
-    weights = " (synthetic weights)" if record.model.synthetic else ""
-    figure, axes = _axes(f"Decode speed: {record.model.name}{weights} on {record.host.chip}", 1.1 + 0.4 * len(arms))
-    ordered = sorted(arms, key=lambda arm: arm.depth)
-    names = [f"{plain(a.title)}\n{_name(record, a, f'{a.device.upper()}, {a.threads} thr')}" for a in ordered]
-    speeds, below, above = zip(*map(_speed, ordered), strict=True)
-    colours = [
-        _OURS if arm.is_ours else _INVALID if name.endswith("]") else _PEER
-        for arm, name in zip(ordered, names, strict=True)
+def _bars(title: str, unit: str, bars: Sequence[_Bar], width: float, mark: float | None = None) -> Figure:
+    """A name lies over its bar and a value on it, so the bars have the whole width. Units of y are inches."""
+    names = [_wrapped(bar.name, width - 0.2) for bar in bars]
+    headings = [bar.heading and "\n" + _wrapped(bar.heading, 0.85 * width) for bar in bars]
+    heights = [
+        _LINE * len((f"{a}\n{b}" if a else b).split("\n")) + _BAR + _GAP for a, b in zip(headings, names, strict=True)
     ]
-    bars = axes.barh(range(len(arms)), speeds, xerr=(below, above), color=colours, capsize=3, height=0.6)
-    axes.bar_label(bars, [f"{speed:.2f}" for speed in speeds], padding=4)
-    axes.set_yticks(range(len(arms)), names)
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.set_xlabel("tokens/s, with 95% intervals")
+    figure, axes = _axes(title, width, 0.6 + sum(heights))
+    # An interval from two rounds can be many times the value, and then it runs off the edge.
+    longest = max(mark or 0, *(bar.estimate.value for bar in bars))
+    right = 1.03 * max(longest, min(1.4 * longest, max((bar.estimate.interval or (0, 0))[1] for bar in bars)))
+    bottom = 0.0
+    for bar, heading, name, height in zip(bars, headings, names, heights, strict=True):
+        axes.text(0, bottom, heading, va="top", fontweight="bold", color=_INK, in_layout=False)
+        bottom += height
+        value, middle = bar.estimate.value, bottom - _GAP - _BAR / 2
+        low, high = bar.estimate.interval or (value, value)
+        axes.text(0, middle - _BAR / 2 - 0.02, name, va="bottom", color=_INK, in_layout=False)
+        axes.barh(middle, value, _BAR, color=bar.colour)
+        if bar.estimate.interval:
+            axes.errorbar(value, middle, xerr=[[value - low], [high - value]], color=_INK, capsize=3, linewidth=1)
+        text = f"{value:.2f}" if value < 100 else f"{value:.0f}"
+        fits = value / right * width > _CHARACTER * (len(text) + 3)
+        box = {"facecolor": bar.colour if fits else "white", "edgecolor": "none", "pad": 1}
+        colour = "white" if fits and bar.colour != _INVALID else _INK
+        at = 0 if fits else min(high, 0.8 * right)
+        axes.annotate(text, (at, middle), (5, 0), textcoords="offset points", va="center", color=colour, bbox=box)
+    if mark:
+        axes.axvline(mark, color=_HOST, linewidth=1, zorder=1.5)
+    axes.set(xlim=(0, right), ylim=(bottom, 0), yticks=[], xlabel=f"{unit}, with 95% intervals")
+    axes.spines["left"].set_visible(False)
     return figure
 
 
-def _steps(arm: Arm) -> Figure:
-    figure, axes = _axes(f"Each step: {arm.title}", 2.6)
+def _is_invalid(record: Record, arm: Arm, phase: Phase = "decode") -> bool:
+    return any(record.arms[c.peer] is arm and (c.phase, c.verdict) == (phase, "invalid") for c in record.comparisons)
+
+
+def _bar(record: Record, arm: Arm, phase: Phase) -> _Bar:
+    invalid = _is_invalid(record, arm, phase)
+    name = f"{arm.title} ({arm.device.upper()}, {arm.threads} thr)" + " [invalid comparison]" * invalid
+    return _Bar(name, stats.speed(arm, phase), _OURS if arm.is_ours else _INVALID if invalid else _PEER)
+
+
+def _speeds(record: Record, phase: Phase) -> list[Chart]:
+    arms = sorted((arm for arm in record.arms if arm.samples(phase)), key=lambda arm: (arm.depth, arm.tokens(phase)))
+    weights = " (synthetic weights)" * record.model.synthetic
+    title = f"{phase.capitalize()} speed: {record.model.name}{weights} on {record.host.chip}"
+    return [_drawn(partial(_bars, title, "tokens/s", [_bar(record, arm, phase) for arm in arms]))] if arms else []
+
+
+def _categories(arm: Arm) -> Chart:
+    bars = [
+        _Bar(name, stats.Estimate(gains.speedup_over_plain, gains.speedup_interval), _OURS)
+        for name, gains in arm.categories.items()
+    ]
+    return _drawn(partial(_bars, f"Speculation by category: {arm.title}", "times plain decoding", bars, mark=1.0))
+
+
+def _steps(arm: Arm, width: float) -> Figure:
+    figure, axes = _axes(f"Each step: {arm.title}", width, 2.5)
     device = [step.device_ns / 1e6 for step in arm.split_steps]
     host = [step.orchestration_ns / 1e6 for step in arm.split_steps]
     labels = ["GPU" if arm.device == "gpu" else "CPU kernels", "orchestration"]
     axes.stackplot(range(len(device)), device, host, labels=labels, colors=[_OURS, _HOST], step="mid")
     axes.set(xlabel="step", ylabel="ms")
     axes.margins(x=0)
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    figure.legend(loc="outside lower left", ncols=2, frameon=False)
     return figure
 
 
-def _depths(record: Record, arms: Sequence[Arm]) -> Figure:
-    figure, axes = _axes("Speed against depth", 3.6)
+def _depths(record: Record, arms: Sequence[Arm], width: float) -> Figure:
     lines = defaultdict(list)
     for arm in sorted(arms, key=lambda arm: arm.depth):
-        lines[_name(record, arm, arm.series)].append(arm)
+        lines[_wrapped(arm.series + " [invalid comparison]" * _is_invalid(record, arm), width - 0.7)].append(arm)
+    figure, axes = _axes("Speed against depth", width, 3 + sum(0.05 + _LINE * (name.count("\n") + 1) for name in lines))
+    top = 0.0
     for name, line in lines.items():
-        speeds, below, above = zip(*map(_speed, line), strict=True)
-        axes.errorbar([arm.depth for arm in line], speeds, (below, above), label=name, marker="o", capsize=3)
-    axes.set(xlabel="tokens already in the cache", ylabel="tokens/s", ylim=(0, None))
-    axes.legend(frameon=False)
+        speeds = [stats.speed(arm) for arm in line]
+        values, ends = [s.value for s in speeds], [s.interval or (s.value, s.value) for s in speeds]
+        reach = [[abs(end[side] - value) for value, end in zip(values, ends, strict=True)] for side in (0, 1)]
+        axes.errorbar([arm.depth for arm in line], values, reach, label=name, marker="o", capsize=3)
+        top = max(top, *values)
+    axes.set(xlabel="tokens already in the cache", ylabel="tokens/s", ylim=(0, 1.3 * top))
+    figure.legend(loc="outside lower left", frameon=False)
     return figure
 
 
-def _svg(figure: Figure) -> str:
-    text = io.StringIO()
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return text.getvalue()[text.getvalue().index("<svg") :]
+def _drawn(draw: Callable[[float], Figure]) -> Chart:
+    def svg(width: float) -> str:
+        text = io.StringIO()
+        draw(width).savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        return text.getvalue()[text.getvalue().index("<svg") :]
 
-
-def charts(record: Record) -> list[str]:
-    arms = [arm for arm in record.arms if arm.samples_ns]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with fonts of its own.
-        figures = [_arms(record, arms)] if arms else []
-        if len({arm.depth for arm in arms}) > 1:
-            figures.append(_depths(record, arms))
-        figures += [_steps(arm) for arm in arms if arm.is_ours and arm.split_steps]
-        return [_svg(figure) for figure in figures]
+        return Chart(svg(_WIDE), svg(_NARROW))
+
+
+def of_record(record: Record) -> Charts:
+    arms = [arm for arm in record.arms if arm.samples_ns]
+    further = _speeds(record, "prefill") + [_categories(a) for a in arms if a.is_ours and len(a.categories) > 1]
+    if len({arm.depth for arm in arms}) > 1:
+        further.append(_drawn(partial(_depths, record, arms)))
+    steps = [_drawn(partial(_steps, arm)) for arm in arms if arm.is_ours and arm.split_steps]
+    return Charts(_speeds(record, "decode"), further, steps)
+
+
+def across(records: Sequence[Record], titles: Sequence[str]) -> list[Chart]:
+    """Our arms, each with its closest peer."""
+    bars = []
+    for record, title in zip(records, titles, strict=True):
+        ours = leading_arms(record)
+        shown = (each for index in ours for each in (index, *(c.peer for c in headline.closest(record, index)[:1])))
+        arms = (record.arms[index] for index in dict.fromkeys(shown))
+        own = [_bar(record, arm, "decode") for arm in arms if arm.samples_ns]
+        bars += [bar._replace(heading=title * (bar is own[0])) for bar in own]
+    return [_drawn(partial(_bars, "Decode speed in each run", "tokens/s", bars))] if bars else []

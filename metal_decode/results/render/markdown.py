@@ -1,8 +1,11 @@
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from metal_decode.results.gate import Gate
 from metal_decode.results.record import Record
-from metal_decode.results.render.content import content
+from metal_decode.results.render import seal
+from metal_decode.results.render.content import Content, Section, content
+from metal_decode.results.render.tables import Table
 
 # An underscore inside a word, as in Q4_K_S, is not markup.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
@@ -16,36 +19,57 @@ def _row(cells: Sequence[str]) -> str:
     return "| " + " | ".join(map(_escape, cells)) + " |"
 
 
-def _blocks(record: Record) -> Iterator[str]:
-    report = content(record)
-    yield f"## {_escape(report.title)}"
-    yield f"> **{_escape(report.thread_asymmetry)}**"
-    for table in report.tables:
-        rule = "| --- |" + " ---: |" * (len(table.headers) - 1)
-        yield f"### {table.title}"
-        yield "\n".join([_row(table.headers), rule, *map(_row, table.rows)])
-        yield from map(_escape, table.notes)
-    for heading, lines in (("Warnings", report.warnings), ("What ran", report.facts)):
-        if lines:
-            yield f"### {heading}"
-            yield "\n".join(f"- {_escape(line)}" for line in lines)
-    if report.commands:
-        yield "\n".join(["```", *(f"$ {command}" for command in report.commands), "```"])
+def _table(table: Table) -> Iterator[str]:
+    rule = "| --- |" + " ---: |" * (len(table.headers) - 1)
+    yield f"### {table.title}"
+    yield "\n".join([_row(table.headers), rule, *map(_row, table.rows)])
+    yield from map(_escape, table.notes)
 
 
-def render(records: Sequence[Record]) -> str:
-    return "\n\n".join(block for record in records for block in _blocks(record)) + "\n"
+def _list(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {_escape(line)}" for line in lines)
 
 
-# Each kind of line in a report of this release or an earlier one.
+def _key(report: Content) -> list[str]:
+    return ["### Key", "\n".join(f"- **{term}**: {meaning}" for term, meaning in report.key)]
+
+
+def _section(section: Section, report: Content) -> Iterator[str]:
+    """A lone record's holds the gate and the key too."""
+    yield from (f"## {_escape(section.title)}", _escape(section.headline))
+    yield ("> **{}**" if section.threads_differ else "{}").format(_escape(section.thread_asymmetry))
+    for table in [report.gate] * (not report.overview) + [*section.tables]:
+        yield from _table(table) if table else ()
+    yield from _key(report) * (not report.overview)
+    yield from ["### Caveats"] * bool(section.caveats)
+    for kind, lines in section.caveats:
+        yield from (f"**{kind}**", _list(lines))
+    yield from ("### What ran", _list(section.facts))
+    if section.commands:
+        yield "\n".join(["```", *(f"$ {command}" for command in section.commands), "```"])
+
+
+def render(records: Sequence[Record], gate: Gate | None) -> str:
+    report, blocks = content(records, gate), []
+    if overview := report.overview:
+        blocks += [f"## {overview.title}", _escape(overview.headline), *_table(overview.table)]
+        blocks += [*(_table(report.gate) if report.gate else ()), *_key(report)]
+    blocks += (block for section in report.sections for block in _section(section, report))
+    return seal.sealed("\n\n".join(blocks) + "\n\n")
+
+
+# Each kind of line in a report of a release that did not seal them.
 _LINE = re.compile(
     r"|## .*|> \*\*Thread-count asymmetry: .*|\|.*\||- .*|```|\$ .*|Device time: .*|The gains add up to the gap .*"
     r"|### (Decode|Passes|Prefill|As llama-bench printed it|metal-decode against each peer|Each step|Warnings|What ran)"
-    r"|### Speculation( by category)?"
 )
 
 
 def is_report(text: str) -> bool:
+    return seal.is_sealed(text) or _is_earlier_report(text)
+
+
+def _is_earlier_report(text: str) -> bool:
     sections = [section.splitlines() for section in re.split(r"^(?=## )", text, flags=re.MULTILINE)]
     return not sections[0] and all(
         any(line.startswith("> ") for line in lines[2:3])

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from metal_decode.results.comparison import PHASES
+from metal_decode.results.gate import Change, Gate
 from metal_decode.results.record import Arm, Comparison, Record
-from metal_decode.results.render.content import plain, verdict_text
+from metal_decode.results.render.tables import plain, verdict_text
 
 _ARM_FIELDS = (
     *("engine", "label", "mode", "device", "kernels", "threads", "n_gen", "depth", "n_prompt", "cache_type"),
@@ -28,6 +29,7 @@ _LATER_FIELDS = (
     *("streamed_bytes_per_token", "width"),
     *("draft", "plain_ms_per_token", "tokens_per_pass", "speedup_over_plain", "same_tokens"),
 )
+_GATE_FIELDS = ("outcome", "speedup", "smallest_slowdown")
 _HEADER = (
     *("model", "synthetic", "chip"),
     *_ARM_FIELDS,
@@ -37,6 +39,8 @@ _HEADER = (
     *("printed_tokens_per_s", "printed_prefill_tokens_per_s"),
     *_LATER_FIELDS,
     "our_draft",
+    *("date", "commit", "sha256", "rounds", "build", "mean_kl", "reason"),
+    *(f"{phase}gate_{name}" for phase in ("", "prefill_") for name in _GATE_FIELDS),
 )
 
 
@@ -48,10 +52,12 @@ def _cell(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _rows(record: Record) -> Iterator[list[object]]:
+def _rows(record: Record, changes: Sequence[Change]) -> Iterator[list[object]]:
     for index, arm in enumerate(record.arms):
         decodes, prefills = ([c for c in record.comparisons if (c.peer, c.phase) == (index, phase)] for phase in PHASES)
-        yield from (_row(record, arm, pairs) for pairs in list(zip_longest(decodes, prefills)) or [(None, None)])
+        own = {change.phase: change for change in changes if change.arm == index}
+        gate = [getattr(own.get(phase), name, None) for phase in PHASES for name in _GATE_FIELDS]
+        yield from (_row(record, arm, pairs) + gate for pairs in list(zip_longest(decodes, prefills)) or [(None, None)])
 
 
 def _row(record: Record, arm: Arm, pairs: Sequence[Comparison | None]) -> list[object]:
@@ -62,17 +68,21 @@ def _row(record: Record, arm: Arm, pairs: Sequence[Comparison | None]) -> list[o
             row += [None, None, None, pair and verdict_text(pair)]
         else:
             row += [pair.speedup, *(pair.interval or (None, None)), verdict_text(pair)]
-    row += [record.thread_asymmetry, " ".join(warning.message for warning in record.warnings)]
+    row += [record.thread_asymmetry, " ".join(dict.fromkeys(warning.code for warning in record.warnings))]
     printed = {each.test[:2]: each.tokens_per_s for each in arm.printed}
     row += [printed.get("tg"), printed.get("pp"), *(getattr(arm, name) for name in _LATER_FIELDS)]
-    return [*row, pairs[0] and record.arms[pairs[0].arm].draft]
+    row += [pairs[0] and record.arms[pairs[0].arm].draft, record.created, record.host.commit, record.model.sha256]
+    reasons = "; ".join(dict.fromkeys(pair.reason for pair in pairs if pair and pair.reason))
+    return [*row, len(set(arm.rounds)) or None, arm.build, arm.mean_kl, reasons]
 
 
-def render(records: Sequence[Record]) -> str:
+def render(records: Sequence[Record], gate: Gate | None) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_HEADER)
-    writer.writerows(map(_cell, row) for record in records for row in _rows(record))
+    for number, record in enumerate(records):
+        changes = [change for change in (gate.changes if gate else ()) if change.record == number]
+        writer.writerows(map(_cell, row) for row in _rows(record, changes))
     return text.getvalue()
 
 

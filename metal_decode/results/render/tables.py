@@ -1,0 +1,237 @@
+"""A report's tables, as plain text."""
+
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from metal_decode.results.record import OURS, Arm, Comparison, Gains, Printed, Record
+
+if TYPE_CHECKING:
+    from metal_decode.results.gate import Change, Gate
+
+_Item = TypeVar("_Item")
+_ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    notes: list[str]
+
+
+def plain(text: object) -> str:
+    """Text from a file, on one line and without anything that a terminal would obey."""
+    return "".join(" " if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in str(text))
+
+
+def show(value: float | None, form: str, scale: float = 1.0) -> str:
+    return _ABSENT if value is None else format(value * scale, form)
+
+
+def _within(value: float | None, interval: tuple[float, float] | None, scale: float = 1.0) -> str:
+    ends = " ({:.2f} to {:.2f})".format(*(scale * end for end in interval)) if interval else ""
+    return show(value, ".2f", scale) + ends
+
+
+def _table(
+    title: str,
+    items: Sequence[_Item],
+    columns: dict[str, Callable[[_Item], object]],
+    notes: Sequence[str] = (),
+) -> Table:
+    """Columns with nothing in them are left out."""
+    cells = {header: [plain(cell(item)) for item in items] for header, cell in columns.items()}
+    filled = {header: column for header, column in cells.items() if set(column) != {_ABSENT}}
+    rows = [list(row) for row in zip(*filled.values(), strict=True)]
+    return Table(title, list(filled), rows, [plain(note) for note in dict.fromkeys(notes)])
+
+
+def _device(arm: Arm) -> str:
+    return arm.device.upper() + f", {arm.threads} thr" * bool(arm.threads)
+
+
+def _decode(arms: Sequence[Arm]) -> Table:
+    columns: dict[str, Callable[[Arm], object]] = {
+        "arm": lambda a: a.title,
+        "device": _device,
+        "tokens": lambda a: f"{a.n_gen} x {len(a.samples_ns)}",
+        "ms/token": lambda a: show(a.ms_per_token, ".3f"),
+        "tokens/s": lambda a: show(a.tokens_per_s, ".2f"),
+        "CoV": lambda a: show(a.cov, ".2%"),
+        "GB/s": lambda a: show(a.gb_per_s, ".1f"),
+        "GMAC/s": lambda a: show(a.gmac_per_s, ".1f"),
+        "of read": lambda a: show(a.read_bandwidth_share, ".0%"),
+        "of peak": lambda a: show(a.peak_bandwidth_share, ".0%"),
+        "streamed MB": lambda a: show(a.streamed_bytes_per_token, ",.1f", 1e-6),
+    }
+    return _table("Decode", [arm for arm in arms if arm.samples_ns and not arm.answers], columns)
+
+
+def _passes(arms: Sequence[Arm]) -> Table:
+    from metal_decode.results import stats  # It imports NumPy, which the commands that only print do without.
+
+    def cost(arm: Arm) -> str:
+        alike = (
+            a
+            for a in arms
+            if (a.control, a.threads, a.mode, a.depth) == (arm.control, arm.threads, arm.mode, arm.depth)
+        )
+        steps = [a for a in alike if (a.engine, a.width, a.n_gen + -a.n_gen % arm.width) == (arm.engine, 1, arm.n_gen)]
+        if not (steps and steps[0].samples_ns and steps[0].rounds == arm.rounds):
+            return _ABSENT
+        each = stats.paired_speedup(steps[0], arm, "decode")  # The widths take turns, so repetitions pair up too.
+        return _within(each.value, each.interval, arm.width)
+
+    columns: dict[str, Callable[[Arm], object]] = {
+        "arm": lambda a: a.title,
+        "ms/pass": lambda a: show(a.ms_per_token, ".3f", a.width),
+        "in single steps (95% interval)": cost,
+    }
+    return _table("Passes", [arm for arm in arms if arm.width > 1 and arm.samples_ns], columns)
+
+
+def _speculation(title: str, rows: Sequence[tuple[Arm, str, Arm | Gains]]) -> Table:
+    columns: dict[str, Callable[[tuple[Arm, str, Arm | Gains]], object]] = {
+        "arm": lambda row: row[0].title,
+        "category": lambda row: row[1],
+        "answers": lambda row: sum(row[1] in (_ABSENT, answer.category) for answer in row[0].answers),
+        "plain ms/token": lambda row: show(row[2].plain_ms_per_token, ".3f"),
+        "ms/token": lambda row: show(row[2].ms_per_token, ".3f"),
+        "tokens/pass": lambda row: show(row[2].tokens_per_pass, ".2f"),
+        "over plain (95% interval)": lambda row: _within(row[2].speedup_over_plain, row[2].speedup_interval),
+        "same tokens": lambda row: "yes" if row[2].same_tokens else "NO",
+    }
+    return _table(title, rows, columns)
+
+
+def _answers(arms: Sequence[Arm]) -> list[Table]:
+    categories = [
+        (arm, name, gains)
+        for arm in arms
+        for name, gains in arm.categories.items()
+        if len(arm.categories) > 1 and (arm.is_ours or arm.draft != "off")
+    ]
+    overall = [(arm, _ABSENT, arm) for arm in arms if arm.answers]
+    return [_speculation("Speculation", overall), _speculation("Speculation by category", categories)]
+
+
+def _prefill(arms: Sequence[Arm]) -> Table:
+    columns: dict[str, Callable[[Arm], object]] = {
+        "arm": lambda a: a.title,
+        "prompt": lambda a: f"{a.n_prompt} x {len(a.prefill_samples_ns)}",
+        "tokens/s": lambda a: show(a.prefill_tokens_per_s, ".1f"),
+        "ms to first token": lambda a: show(a.first_token_ms, ".1f"),
+    }
+    return _table("Prefill", [arm for arm in arms if arm.prefill_samples_ns], columns)
+
+
+def _printed(arms: Sequence[Arm]) -> Table:
+    columns: dict[str, Callable[[tuple[Arm, Printed]], object]] = {
+        "arm": lambda row: row[0].title,
+        "device": lambda row: _device(row[0]),
+        "test": lambda row: row[1].test,
+        "tokens/s": lambda row: f"{row[1].tokens_per_s:.2f} ± {row[1].deviation:.2f}",
+    }
+    return _table("As llama-bench printed it", [(arm, test) for arm in arms for test in arm.printed], columns)
+
+
+def _steps(arms: Sequence[Arm]) -> Table:
+    ours = [arm for arm in arms if arm.is_ours and arm.steps]
+    device = "GPU" if all(arm.device == "gpu" for arm in ours) else "CPU kernels"
+    columns: dict[str, Callable[[Arm], object]] = {
+        "arm": lambda a: a.title,
+        "p50 ms": lambda a: show(a.step_p50_ms, ".3f"),
+        "p99 ms": lambda a: show(a.step_p99_ms, ".3f"),
+        "step CoV": lambda a: show(a.step_cov, ".2%"),
+        "orchestration ms (CoV)": lambda a: f"{show(a.orchestration_ms, '.3f')} ({show(a.orchestration_cov, '.1%')})",
+        f"{device} ms (CoV)": lambda a: f"{show(a.device_ms, '.3f')} ({show(a.device_cov, '.1%')})",
+        "GPU counter ms": lambda a: show(a.gpu_counter_ms, ".3f"),
+        "KV MB": lambda a: show(a.kv_bytes_per_token, ",.1f", 1e-6),
+        "peak MB": lambda a: show(a.peak_memory_bytes, ",.0f", 1e-6),
+    }
+    return _table("Each step", ours, columns, [f"Device time: {arm.device_time_source}." for arm in ours])
+
+
+def verdict_text(pair: Comparison) -> str:
+    return pair.verdict + ("" if pair.interleaved else " (not interleaved)")
+
+
+def _comparisons(record: Record) -> Table:
+    def valid(cell: Callable[[Comparison], str]) -> Callable[[Comparison], str]:
+        return lambda pair: _ABSENT if pair.verdict == "invalid" else cell(pair)
+
+    def ours(figure: Callable[[Arm], float | None]) -> Callable[[Comparison], str]:
+        return valid(lambda pair: show(figure(record.arms[pair.arm]) if pair.phase == "decode" else None, ".3f"))
+
+    columns: dict[str, Callable[[Comparison], object]] = {
+        "against": lambda c: record.arms[c.peer].title,
+        "our draft": lambda c: record.arms[c.arm].draft or _ABSENT,
+        "phase": lambda c: c.phase,
+        "speed-up": valid(lambda c: f"{c.speedup:.3f}x"),
+        "95% interval": valid(lambda c: "{:.3f} to {:.3f}".format(*c.interval) if c.interval else _ABSENT),
+        "verdict": verdict_text,
+        "our device ms": ours(lambda a: a.device_ms),
+        "our orchestration ms": ours(lambda a: a.orchestration_ms),
+    }
+    return _table("metal-decode against each peer", record.comparisons, columns)
+
+
+def _engines(record: Record) -> Table:
+    """Speed, accuracy and memory side by side."""
+    arms, ours = record.arms, record.host.commit or record.host.versions.get(OURS)
+    columns: dict[str, Callable[[Arm], object]] = {
+        "arm": lambda a: a.title,
+        "build": lambda a: a.build or (a.engine == OURS and ours) or _ABSENT,
+        "tokens/s": lambda a: show(a.tokens_per_s, ".2f"),
+        "KL from reference": lambda a: (
+            _ABSENT if a.mean_kl is None else f"{a.mean_kl:.1e} ({a.kl_positions} positions)"
+        ),
+        "peak MB": lambda a: show(a.peak_memory_bytes, ",.0f", 1e-6),
+    }
+    has_peer = any(not arm.is_ours and (arm.mean_kl is not None or arm.peak_memory_bytes) for arm in arms)
+    return _table("Speed, accuracy and memory", [arm for arm in arms if has_peer and arm.samples_ns], columns)
+
+
+def of_record(record: Record) -> list[Table]:
+    arms = record.arms
+    tables = [_comparisons(record), _decode(arms), _passes(arms), *_answers(arms), _prefill(arms), _printed(arms)]
+    return [table for table in (*tables, _engines(record), _steps(arms)) if table.rows]
+
+
+def across(rows: Sequence[tuple[str, Record, Arm, Comparison | None]]) -> Table:
+    """Each row is a run's heading, the run, an arm, and that arm's closest comparison."""
+    from metal_decode.results import stats
+
+    def speed(arm: Arm) -> str:
+        return _within(*astuple(stats.speed(arm))) if arm.samples_ns else _ABSENT
+
+    columns: dict[str, Callable[[tuple[str, Record, Arm, Comparison | None]], object]] = {
+        "run": lambda row: row[0],
+        "arm": lambda row: row[2].title,
+        "tokens/s (95% interval)": lambda row: speed(row[2]),
+        "prefill tokens/s": lambda row: show(row[2].prefill_tokens_per_s, ".1f"),
+        "peak MB": lambda row: show(row[2].peak_memory_bytes, ",.0f", 1e-6),
+        "closest peer": lambda row: row[1].arms[row[3].peer].title if row[3] else _ABSENT,
+        "speed-up": lambda row: _within(row[3].speedup, row[3].interval) if row[3] else _ABSENT,
+        "verdict": lambda row: verdict_text(row[3]) if row[3] else _ABSENT,
+    }
+    return _table("All runs", rows, columns)
+
+
+def of_gate(gate: "Gate") -> Table:
+    columns: dict[str, Callable[[Change], object]] = {
+        "timing": lambda c: c.title,
+        "speed, new over old (95% interval)": lambda c: _within(c.speedup, c.interval),
+        "smallest slowdown it could show": lambda c: show(c.smallest_slowdown, ".1%"),
+        "outcome": lambda c: c.outcome,
+    }
+    meaning = {
+        "passed": "there is no slowdown beyond that, and the samples could have shown one",
+        "cannot tell": "the samples could not have shown a slowdown of that size",
+        "slower": "there is a significant slowdown beyond that",
+    }[gate.outcome]
+    note = f"Against {gate.against}, with a tolerance of {gate.tolerance:.1%}: {meaning}."
+    return _table(f"Gate: {gate.outcome}", gate.changes, columns, [note])

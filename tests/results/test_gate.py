@@ -1,0 +1,81 @@
+import csv
+import io
+import json
+import math
+
+import pytest
+from scipy import stats
+
+from tests.records import arm, record, saved
+from tests.support import cli, refusal
+
+QUIET = [10, 10.02, 9.98, 10.01]
+
+
+@pytest.fixture
+def gate(tmp_path):
+    def run(new, old, *options, status=0):
+        paths = saved(tmp_path, record(arm(new))), saved(tmp_path, record(arm(old)), "old.json")
+        return cli("report", paths[0], "--baseline", paths[1], *options, status=status)
+
+    return run
+
+
+def test_a_twofold_slowdown_in_two_noisy_rounds_passes_only_without_strict(gate):
+    assert "cannot tell" in gate([16, 24], [8, 12]).stderr
+    failed = gate([16, 24], [8, 12], "--strict", status=1)
+    assert "could not have shown a slowdown of 3.0%" in failed.stderr.splitlines()[-1]
+    assert "Gate: cannot tell" in failed.stdout
+
+
+@pytest.mark.parametrize(
+    ("factor", "outcome", "status"), [(1.0, "passed", 0), (1.02, "passed", 0), (0.5, "passed", 0), (1.1, "slower", 1)]
+)
+def test_quiet_rounds_decide_and_every_format_has_the_outcome(gate, factor, outcome, status):
+    def run(*options):
+        return gate([ms * factor for ms in QUIET], QUIET, "--strict", *options, status=status).stdout
+
+    found = json.loads(run("--json"))
+    assert (found["gate"]["outcome"], found["gate"]["passed"], len(found["records"])) == (outcome, not status, 1)
+    assert found["gate"]["changes"][0]["speedup"] == pytest.approx(1 / factor)
+    assert all(f"Gate: {outcome}" in run("--format", form) for form in ("md", "html"))
+    assert next(csv.DictReader(io.StringIO(run("--format", "csv"))))["gate_outcome"] == outcome
+
+
+def test_the_smallest_slowdown_is_where_the_verdict_turns(gate):
+    noisy = [10, 11, 9.5, 10.4, 9.1]
+
+    def change(slowdown):
+        new = [ms / (1 - slowdown) for ms in noisy]
+        return json.loads(gate(new, noisy, "--json", "--tolerance", "1").stdout)["gate"]["changes"][0]
+
+    smallest = change(0)["smallest_slowdown"]
+    reach = stats.ttest_ind(noisy, noisy, equal_var=False).confidence_interval().high
+    assert smallest == pytest.approx(1 - math.exp(-reach / 10))
+    assert [change(smallest * share)["verdict"] for share in (0.99, 1.01)] == ["inconclusive", "slower"]
+
+
+def test_strict_fails_on_work_that_the_baseline_lacks(tmp_path):
+    new, old = saved(tmp_path, record(arm(QUIET), arm(QUIET, depth=9))), saved(tmp_path, record(arm(QUIET)), "old.json")
+    cli("report", new, "--baseline", old)
+    assert "in every timing" in refusal("report", new, "--baseline", old, "--strict")
+
+
+def test_another_install_is_judged_in_pairs(tmp_path):
+    drift = [10, 14, 19, 12]
+    old = arm(drift, control=True, build="abc", label="old")
+    slower = saved(tmp_path, record(arm([1.1 * ms for ms in drift]), old))
+    assert "Gate: slower" in cli("report", slower).stdout
+    assert all(
+        "significantly slower" in refusal("report", slower, *how) for how in (["--strict"], ["--tolerance", "0.05"])
+    )
+    cli("report", saved(tmp_path, record(arm(drift), old)), "--strict")
+    unlike = saved(tmp_path, record(arm(drift, kernels="other"), old))
+    assert "Gate: cannot tell" in cli("report", unlike, "--strict", status=1).stdout
+
+
+def test_without_a_gate(tmp_path):
+    path = saved(tmp_path, record(arm(QUIET)))
+    assert json.loads(cli("report", path, "--json", "-o", tmp_path / "r.md").stdout)["gate"] is None
+    assert (tmp_path / "r.md").exists()
+    assert "nothing to judge" in refusal("report", path, "--strict")
