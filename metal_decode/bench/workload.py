@@ -80,7 +80,7 @@ def sweep(
     base: Workload, threads: Sequence[int | None], n_gen: Sequence[int], n_prompt: Sequence[int]
 ) -> list[Workload]:
     """One for each combination. A prefill is timed in a workload's first arm, so later sizes need no other."""
-    first_arm = replace(base, modes=base.modes[:1], widths=base.widths[:1])
+    first_arm = replace(base, modes=base.modes[:1], widths=base.widths[:1] if base.modes[0] == "sync" else (1,))
     return [
         replace(first_arm if later else base, threads=count, n_gen=tokens, n_prompt=size)
         for count in threads

@@ -144,3 +144,9 @@ def test_a_peer_python_that_is_no_install_is_refused(tiny, tmp_path):
     assert "is not a program" in refusal(*words, tmp_path)
     assert "does not run metal-decode" in refusal(*words, "false")
     assert "needs --peer metal-decode" in cli("compare", tiny, "--peer-python", sys.executable, status=2).stderr
+
+
+def test_a_second_prefill_repeats_only_the_first_arm(tiny):
+    options = ("-p", "2,3", "-n", "2", "-r", "1", "--width", "2,4", "--mode", "pipelined", "--mode", "sync")
+    arms = [(arm["mode"], arm["width"], arm["n_prompt"]) for arm in cli_json("bench", tiny, *options)["arms"]]
+    assert arms == [("pipelined", 1, 2), ("sync", 2, 0), ("sync", 4, 0), ("pipelined", 1, 3)]
