@@ -35,8 +35,8 @@ BY_CLOCKS = (
 )
 BY_CHAINS = (
     "Each kind of operation ran as a chain over all layers, in one command buffer. That leaves out the changes between "
-    "kinds, the gaps between command buffers, and encoding that the device does not hide; and it adds a cast between "
-    "links where types differ. qkv includes RoPE. Orchestration is building the step, and one evaluation's latency."
+    "kinds, the gaps between command buffers, and encoding that the device does not hide; and it adds a small kernel "
+    "between some links. qkv includes RoPE. Orchestration is building the step, and one evaluation's latency."
 )
 
 

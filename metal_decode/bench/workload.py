@@ -39,7 +39,7 @@ class Workload:
         if not self.depths or not (self.modes or self.prompting) or not set(self.modes) <= set(MODES):
             raise InputError("give at least one depth, and at least one of the modes sync, pipelined and speculative")
         if not self.widths or (max(self.widths) > 1 and "sync" not in self.modes):
-            raise InputError("only the sync mode has passes of several tokens; give --width a list, and add that mode")
+            raise InputError("only the sync mode has passes of several tokens; add --mode sync, or leave out --width")
 
     def tokens(self, width: int) -> int:
         """In a repetition: whole passes."""

@@ -64,8 +64,17 @@ def _shaped(last: mx.array, shape: tuple[int, ...]) -> mx.array:
     return flat[:size].reshape(shape).astype(mx.float32)
 
 
+def _after(last: mx.array, x: mx.array) -> mx.array:
+    """`x`, once `last` is ready. Unfused, a residual would chain only the sums, and not the products."""
+    return x + 0 * last[:1, :1]
+
+
 def project_add(kernels: Kernels, x: mx.array, matrix: Matrix, height: int) -> Link:
-    return lambda last: kernels.project_add(x, matrix, _shaped(last, (x.shape[0], height)))
+    def run(last: mx.array) -> mx.array:
+        own = x if kernels.adds_within(matrix) else _after(last, x)
+        return kernels.project_add(own, matrix, _shaped(last, (x.shape[0], height)))
+
+    return run
 
 
 def project(kernels: Kernels, x: mx.array, matrix: Matrix, norm: Norm) -> Link:
@@ -87,8 +96,8 @@ def qkv(kernels: Kernels, x: mx.array, mixer: Attention, at: Batch) -> Link:
 def link(kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor], spec: layers.AttentionSpec) -> Link:
     """An operation on these matrices and inputs like `x`, which depends on what the same operation gave before."""
     matrix, norm = kernels.load(*tensors), layers.Norm(mx.array(np.ones(x.shape[1], np.float32)), 1e-5)
-    if name == "multiply":  # Unfused, a residual would chain only the sums, and not the products.
-        return lambda last: matrix(x + 0 * last[:1, :1])
+    if name == "multiply":
+        return lambda last: matrix(_after(last, x))
     if name == "project_add":
         return project_add(kernels, x, matrix, tensors[0].shape[0])
     if name == "project":

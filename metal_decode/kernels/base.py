@@ -88,6 +88,10 @@ class Kernels(ABC):
         """The operations of this layer that take the default, though the set fuses them elsewhere."""
         return []
 
+    def adds_within(self, matrix: Matrix) -> bool:
+        """Whether a step's `project_add` on this matrix is one kernel."""
+        return False
+
     def busy_ns(self) -> int | None:
         """The time spent inside kernels so far, where the set can tell."""
         return None

@@ -246,3 +246,12 @@ def test_a_measurement_that_cannot_be_saved_is_still_printed(tiny, verb):
     result = cli(verb[0], tiny, *verb[1:], "--json", "-o", "/dev/full", status=1)
     assert "No space left" in result.stderr.splitlines()[-1]
     assert "incomplete" not in warning_codes(json.loads(result.stdout))
+
+
+@pytest.mark.usefixtures("gpu")
+def test_mlx_lms_peak_on_a_gpu_is_of_each_depth_alone(endless):
+    from metal_decode.bench.peers import mlx_lm_arm
+
+    work = Workload(n_gen=2, repetitions=1, depths=(600, 0))
+    deep, shallow = mlx_lm_arm.measure(catalog.open_checkpoint(endless), work).arms
+    assert shallow.peak_memory_bytes < deep.peak_memory_bytes

@@ -7,8 +7,10 @@ import pytest
 
 from metal_decode import catalog, engine
 from metal_decode.bench import capture, process, profile, step_parts
+from metal_decode.engine import chains
 from metal_decode.engine.choice import Choice
 from metal_decode.findings import Step
+from metal_decode.formats.synthetic import random_tensor
 from tests.sets import FACTORIES
 from tests.support import cli, cli_json, refusal, warning_codes
 
@@ -73,11 +75,11 @@ def test_on_a_gpu_each_chain_is_one_command_buffer_whose_links_depend_on_each_ot
     parts = list(step_parts.parts(loaded, sequence))
     for part in parts[1:]:
         assert not mx.array_equal(part.link(part.start), part.link(part.start[..., ::-1])), part.kind
-    chains, caps, submit = step_parts.Chains(loaded, parts), [], mx.async_eval
+    timed, caps, submit = step_parts.Chains(loaded, parts), [], mx.async_eval
     monkeypatch.setattr(
         mx, "async_eval", lambda a: caps.append(mx.config.get("MLX_MAX_OPS_PER_BUFFER", 0)) or submit(a)
     )
-    assert caps == [] and len(chains.spans(0)) == 8
+    assert caps == [] and len(timed.spans(0)) == 8
     assert caps == [2**30] * 8
 
 
@@ -114,3 +116,9 @@ def test_what_cannot_be_profiled_is_refused(tiny, tmp_path):
     assert "at least 0" in refusal("profile", tiny, "-d", "-1")
     if not mx.metal.is_available():
         assert "needs an Apple GPU" in refusal("profile", tiny, "-o", tmp_path / "a.gputrace")
+
+
+def test_an_unfused_product_waits_for_the_link_before_and_not_only_its_sum():
+    kernels = FACTORIES["mlx"]()
+    link = chains.project_add(kernels, mx.ones((1, 64)), kernels.load(random_tensor("w", "Q8_0", (8, 64))), 8)
+    assert mx.isnan(link(mx.array([[mx.nan, *[0.0] * 7]]))).all()

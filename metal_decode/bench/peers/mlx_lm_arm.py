@@ -176,8 +176,9 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
 def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits: int | None) -> list[Arm]:
     host.reset_peak_memory()
     model, arms = build_model(checkpoint, kernels, bits), []
-    mx.reset_peak_memory()  # As for our arms, loading does not count on a GPU.
     for depth in workload.depths:
+        mx.synchronize()
+        mx.reset_peak_memory()  # As for our arms on a GPU, loading and other depths do not count.
         runner = _AtDepth(model, checkpoint, depth, workload.cache_type == "f16")
         runner.decode_ns(min(2, workload.n_gen))
         samples = [runner.decode_ns(workload.n_gen) for _ in range(workload.repetitions)]
@@ -201,6 +202,7 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
             peak_memory_bytes=host.peak_memory_bytes(kernels.device),
         )
         arms.append(arm)
+        del runner
 
     def single_steps(tokens: Sequence[int]) -> Iterator[np.ndarray]:
         cache = _AtDepth(model, checkpoint, 0, workload.cache_type == "f16").cache

@@ -121,6 +121,9 @@ class CpuKernels(Kernels):
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
         return [tensor for tensor in tensors if tensor.type not in self._types]
 
+    def adds_within(self, matrix: Matrix) -> bool:
+        return True
+
     def busy_ns(self) -> int:
         return self._native.busy_ns()
 

@@ -95,6 +95,9 @@ class MetalKernels(Kernels):
         fused["the residual"] = _blocks(layer.mixer_out, 1) and _blocks(layer.ffn.down, 1)
         return [name for name, blocks in fused.items() if not blocks]
 
+    def adds_within(self, matrix: Matrix) -> bool:
+        return isinstance(matrix, BlockMatrix)
+
     def project(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
         if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
             return self._launch.project(x, matrix.blocks, norm=norm)
