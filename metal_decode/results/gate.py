@@ -20,8 +20,8 @@ _WORST_FIRST: tuple[Outcome, ...] = ("slower", "cannot tell", "passed")
 @dataclass(frozen=True, kw_only=True)
 class Change:
     title: str
-    record: int
-    arm: int
+    record: int | None = None
+    arm: int | None = None
     phase: Phase
     outcome: Outcome
     # These are None where nothing can be compared.
@@ -63,13 +63,17 @@ def _title(record: Record, index: int, phase: Phase) -> str:
 
 
 def _against_baselines(records: Sequence[Record], baselines: Sequence[Record]) -> list[_Found]:
-    before = {key: (baselines[number], baselines[number].arms[index]) for key, number, index, _ in _timings(baselines)}
+    before: dict[Hashable, list[tuple[Record, Arm]]] = {}
+    for key, number, index, _ in _timings(baselines):
+        before.setdefault(key, []).append((baselines[number], baselines[number].arms[index]))
     found: list[_Found] = []
     for key, number, index, phase in _timings(records):
         record, estimate = records[number], None
         arm, title = record.arms[index], _title(record, index, phase)
-        if key in before:
-            old_record, old = before[key]
+        if key in before:  # In a sweep, the arm of the same setting; and of equals, the latest.
+            old_record, old = min(
+                reversed(before[key]), key=lambda each: (each[1].n_gen != arm.n_gen, each[1].n_prompt != arm.n_prompt)
+            )
             if (then := f"{old.kernels} on {old_record.host.chip}") != (now := f"{arm.kernels} on {record.host.chip}"):
                 _log.warning("%s ran %s, and its baseline %s.", title, now, then)
             estimate = stats.unpaired_speedup(arm, old, phase)
@@ -82,6 +86,20 @@ def _against_baselines(records: Sequence[Record], baselines: Sequence[Record]) -
             "or one side has a single sample; make both records with the same command"
         )
     return found
+
+
+def _gone(records: Sequence[Record], baselines: Sequence[Record]) -> list[Change]:
+    """What only the baseline timed, as when a sweep was cut short."""
+    timed = {key for key, *_ in _timings(records)}
+    return [
+        Change(
+            title=f"{_title(baselines[number], index, phase)} (only in the baseline)",
+            phase=phase,
+            outcome="cannot tell",
+        )
+        for key, number, index, phase in _timings(baselines)
+        if key not in timed
+    ]
 
 
 def _against_twins(records: Sequence[Record]) -> list[_Found]:
@@ -118,7 +136,7 @@ def judge(records: Sequence[Record], baselines: Sequence[Record] | None, toleran
     found = _against_twins(records) if baselines is None else _against_baselines(records, baselines)
     if not found:
         return None
-    changes = [_change(records, each, tolerance) for each in found]
+    changes = [_change(records, each, tolerance) for each in found] + _gone(records, baselines or [])
     outcome = min((change.outcome for change in changes), key=_WORST_FIRST.index)
     return Gate(
         against="the baseline" if baselines else "--peer metal-decode",

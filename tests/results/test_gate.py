@@ -79,3 +79,17 @@ def test_without_a_gate(tmp_path):
     assert json.loads(cli("report", path, "--json", "-o", tmp_path / "r.md").stdout)["gate"] is None
     assert (tmp_path / "r.md").exists()
     assert "nothing to judge" in refusal("report", path, "--strict")
+
+
+def test_a_sweep_against_itself_pairs_each_arm_with_its_own(tmp_path):
+    prefill = {"n_prompt": 4, "prefill_samples_ns": [9, 9, 9, 10]}
+    slow = prefill | {"prefill_samples_ns": [19, 19, 19, 20], "n_gen": 16}
+    path = saved(tmp_path, record(arm(QUIET), arm([2 * ms for ms in QUIET], **prefill), arm(QUIET, **slow)))
+    changes = json.loads(cli("report", path, "--baseline", path, "--json").stdout)["gate"]["changes"]
+    assert [change["speedup"] for change in changes] == [1] * 5
+
+
+def test_strict_fails_on_work_that_only_the_baseline_has(tmp_path):
+    new, old = saved(tmp_path, record(arm(QUIET))), saved(tmp_path, record(arm(QUIET), arm(QUIET, depth=9)), "old.json")
+    assert "only in the baseline" in cli("report", new, "--baseline", old).stderr
+    assert "in every timing" in refusal("report", new, "--baseline", old, "--strict")

@@ -100,3 +100,15 @@ def test_a_csv_row_says_when_and_what_and_has_codes_for_warnings():
     row = next(csv.DictReader(io.StringIO(render([result], "csv"))))
     expected = {"date": "2026-01-01", "commit": "c0ffee", "sha256": "ab" * 32, "rounds": "3", "warnings": "high_cov"}
     assert {key: row[key] for key in expected} == expected
+
+
+def test_a_sentence_tells_of_a_loss_of_what_it_leaves_out_and_never_quotes_a_peers_speed_as_ours():
+    def sentence(*records):
+        return render(records, "md").splitlines()[2]
+
+    ours, unlike = arm([10, 10]), arm([2, 2], "other", depth=5)
+    lost, invalid = record(ours, arm([5, 5], "peer"), unlike), record(ours, unlike)
+    assert "1 invalid comparison is left out" in sentence(lost)
+    assert all(part in sentence(lost, invalid) for part in ("1 of 2 runs", " 0.50 ", "2 invalid comparisons"))
+    assert ("100.00" in sentence(invalid, invalid), "500" in sentence(invalid, invalid)) == (True, False)
+    assert "the first of 2 arms" in sentence(record(ours, arm([20, 20], depth=9)))

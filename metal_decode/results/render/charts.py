@@ -16,7 +16,6 @@ from matplotlib.figure import Figure
 from metal_decode.results import stats
 from metal_decode.results.record import Arm, Phase, Record
 from metal_decode.results.render import headline
-from metal_decode.results.render.content import leading_arms
 from metal_decode.results.render.tables import plain
 
 _OURS, _PEER, _INVALID, _HOST, _INK = "#1b6ca8", "#6b717b", "#d5d8dd", "#e08e0b", "#1c2024"
@@ -175,7 +174,7 @@ def across(records: Sequence[Record], titles: Sequence[str]) -> list[Chart]:
     """Our arms, each with its closest peer."""
     bars = []
     for record, title in zip(records, titles, strict=True):
-        ours = leading_arms(record)
+        ours = headline.leading_arms(record)
         shown = (each for index in ours for each in (index, *(c.peer for c in headline.closest(record, index)[:1])))
         arms = (record.arms[index] for index in dict.fromkeys(shown))
         own = [_bar(record, arm, "decode") for arm in arms if arm.samples_ns]

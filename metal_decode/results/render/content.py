@@ -145,16 +145,11 @@ def _section(record: Record, title: str) -> Section:
     )
 
 
-def leading_arms(record: Record) -> list[int]:
-    """Ours, or if there are none, all."""
-    return [index for index, arm in enumerate(record.arms) if arm.is_ours] or list(range(len(record.arms)))
-
-
 def _overview(records: Sequence[Record], titles: Sequence[str]) -> Overview:
     rows = [
         (title, record, record.arms[index], next(iter(headline.closest(record, index)), None))
         for record, title in zip(records, titles, strict=True)
-        for index in leading_arms(record)
+        for index in headline.leading_arms(record)
     ]
     title = f"{len(records)} runs" + f" on {plain(records[0].host.chip)}" * _one_chip(records)
     return Overview(title, plain(headline.of_records(records)), tables.across(rows))

@@ -16,6 +16,16 @@ def closest(record: Record, ours: int | None = None) -> list[Comparison]:
     return sorted([c for c in pairs if not record.arms[c.peer].control] or pairs, key=lambda pair: pair.speedup)
 
 
+def leading_arms(record: Record) -> list[int]:
+    """Ours, or if there are none, all."""
+    return [index for index, arm in enumerate(record.arms) if arm.is_ours] or list(range(len(record.arms)))
+
+
+def _left_out(records: Sequence[Record]) -> str:
+    count = sum(pair.phase == "decode" and bool(pair.reason) for record in records for pair in record.comparisons)
+    return f"; {count} invalid comparison{' is' if count == 1 else 's are'} left out" * bool(count)
+
+
 def _name(record: Record, arm: Arm) -> str:
     alone = sum(each.is_ours == arm.is_ours and each.label == arm.label for each in record.arms) == 1
     name = arm.label or arm.engine
@@ -30,7 +40,7 @@ def _compared(record: Record, where: str, pairs: Sequence[Comparison]) -> str:
     remarks += ["which shows no clear difference"] * (pair.verdict == "inconclusive")
     remarks += ["in runs that were not interleaved"] * (not pair.interleaved)
     least = f"; that is the least favourable of {len(pairs)} comparisons" * (len(pairs) > 1)
-    return f"{_name(record, arm)} decodes {where} {ratio}, {', '.join(remarks)}{least}."
+    return f"{_name(record, arm)} decodes {where} {ratio}, {', '.join(remarks)}{least}{_left_out([record])}."
 
 
 def _alone(record: Record, where: str, arm: Arm) -> str:
@@ -43,6 +53,8 @@ def _alone(record: Record, where: str, arm: Arm) -> str:
     else:
         estimate = stats.speed(arm)
         speed = f"at {estimate.value:.2f} tokens/s {_interval(estimate.interval)}"
+    count = sum(bool(record.arms[index].samples_ns) for index in leading_arms(record))
+    speed += f", as the first of {count} arms" * (count > 1)
     invalid = any(pair.phase == "decode" for pair in record.comparisons)
     return f"{_name(record, arm)} decodes {where} {speed}{'; no comparison with a peer is valid' * invalid}."
 
@@ -60,17 +72,16 @@ def of_records(records: Sequence[Record]) -> str:
     start = f"Across these {len(records)} runs"
     weights = ", some on synthetic weights" * any(record.model.synthetic for record in records)
     pairs = [pair for record in records for pair in closest(record)[:1] if record.arms[pair.peer].engine != OURS]
-    if len(pairs) > 1:
-        low, high = (f"{pair.speedup:.2f} {_interval(pair.interval)}" for pair in _ends(pairs))
-        start = f"In the {len(pairs)} runs with a peer{weights}"
-        return f"{start}, {OURS} decodes from {low} to {high} times as fast as the closest one."
-    speeds = sorted(
-        (stats.speed(arm) for each in records for arm in each.arms if arm.samples_ns), key=lambda s: s.value
-    )
+    if pairs:
+        ends = " to ".join(dict.fromkeys(f"{pair.speedup:.2f} {_interval(pair.interval)}" for pair in _ends(pairs)))
+        start = f"In the {len(pairs)} of {len(records)} runs with a valid comparison{weights}, {OURS} decodes"
+        return f"{start} {'from ' * (len(pairs) > 1)}{ends} times as fast as the closest peer{_left_out(records)}."
+    arms = (each.arms[index] for each in records for index in leading_arms(each))
+    speeds = sorted((stats.speed(arm) for arm in arms if arm.samples_ns), key=lambda speed: speed.value)
     if not speeds:
         return f"{start}, there are no samples of decoding."
     low, high = (f"{speed.value:.2f} {_interval(speed.interval)}" for speed in (speeds[0], speeds[-1]))
-    return f"{start}{weights}, decoding goes at {' to '.join(dict.fromkeys([low, high]))} tokens/s."
+    return f"{start}{weights}, decoding goes at {' to '.join(dict.fromkeys([low, high]))} tokens/s{_left_out(records)}."
 
 
 def _ends(pairs: Sequence[Comparison]) -> tuple[Comparison, Comparison]:
