@@ -6,8 +6,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal_decode import catalog, verify
+from metal_decode import catalog
 from metal_decode.catalog import convert
+from metal_decode.engine import accuracy
 from metal_decode.formats import llama2c
 from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Checkpoint, Tensor
@@ -128,7 +129,7 @@ def test_mean_kl_on_real_q4_k_s_weights(request, real_q4_k_s, alice, name, needs
         request.getfixturevalue(needs)
     tokens = alice[:positions]
     got = logits_of(load_model(real_q4_k_s, name), tokens, steps=positions // 2 if name == "cpu" else 2)
-    divergence = verify.mean_kl(logits_of(load_model(real_q4_k_s, "reference"), tokens), got)
+    divergence = accuracy.mean_kl(logits_of(load_model(real_q4_k_s, "reference"), tokens), got)
     print(f"mean KL of {name} ({needs}): {divergence:.2e}")
     assert divergence <= limit
 

@@ -100,14 +100,14 @@ def _json(records: Sequence["Record"], models: int) -> str:
 
 def _show(records: Sequence["Record"], models: int, as_json: bool) -> None:
     from metal_decode.cli import console, reporting
-    from metal_decode.results.gate import judge
+    from metal_decode.results.gate import has_other_install, judge
     from metal_decode.results.render.content import content
 
     if as_json:
         console.stdout.write(_json(records, models))
     else:
-        has_other = any(arm.is_other_install for record in records for arm in record.arms)
-        console.show_content(content(records, judge(records, None, reporting.TOLERANCE, False) if has_other else None))
+        gate = judge(records, None, reporting.TOLERANCE, strict=False) if has_other_install(records) else None
+        console.show_content(content(records, gate))
     for record in records:
         for warning in record.warnings:
             console.warn(f"{record.model.name}: " * (models > 1) + warning.message)

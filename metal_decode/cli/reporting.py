@@ -57,12 +57,12 @@ def report(paths: tuple[Path, ...], form: str | None, output: Path | None, basel
     from metal_decode import files
     from metal_decode.cli import console
     from metal_decode.results import storage
-    from metal_decode.results.gate import judge
+    from metal_decode.results.gate import has_other_install, judge
 
     options.require_free(output, given["force"], render.is_report)
     records, is_enforced = storage.load(paths), bool(baseline or given["strict"] or options.is_given("tolerance"))
     gate = None
-    if is_enforced or any(arm.is_other_install for record in records for arm in record.arms):
+    if is_enforced or has_other_install(records):
         gate = judge(records, storage.load([baseline]) if baseline else None, given["tolerance"], given["strict"])
     if gate is None and given["strict"]:
         raise InputError("--strict has nothing to judge; add --baseline, or give a record of --peer metal-decode")

@@ -131,6 +131,11 @@ def _change(records: Sequence[Record], found: _Found, tolerance: float) -> Chang
     )
 
 
+def has_other_install(records: Sequence[Record]) -> bool:
+    """Such a record shows its gate unasked."""
+    return any(arm.is_other_install for record in records for arm in record.arms)
+
+
 def judge(records: Sequence[Record], baselines: Sequence[Record] | None, tolerance: float, strict: bool) -> Gate | None:
     """Without baselines, against the records' own --peer metal-decode. None if they have none."""
     found = _against_twins(records) if baselines is None else _against_baselines(records, baselines)

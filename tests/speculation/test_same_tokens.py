@@ -232,7 +232,7 @@ def test_a_mac_speculates_at_the_widths_that_its_trial_passed(small, emulated_gp
     after_a_trial(monkeypatch, each_token=1, same_bits=[1, 2, 4])
     prompt = PROMPT * 41  # The cache grows after ten more.
     plain = finished(metal_decode.load(small, draft="off"), prompt, max_tokens=16, sampling=sampling)
-    foretell(monkeypatch, prompt + plain.tokens, wrong_every=7)
+    foretell(monkeypatch, prompt + plain.tokens, wrong_every=11)
     llm, widths, call = metal_decode.load(small), widths_of(monkeypatch), Model.__call__
 
     def within_the_cache(self, feed, **how):
