@@ -1,4 +1,3 @@
-import re
 import subprocess
 import tracemalloc
 from dataclasses import replace
@@ -27,17 +26,25 @@ def text(tmp_path):
     return path
 
 
-def llama_perplexity(model, text, *options):
-    command = [tool("llama-perplexity"), "-m", model, "-f", text, "-t", "1", *options]
-    finished = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=True)
-    return tuple(map(float, re.search(r"PPL = ([\d.]+) \+/- ([\d.]+)", finished.stdout + finished.stderr).groups()))
+def llama_perplexity(model, text, context, chunks):
+    """Its running figures after so many chunks. The text must go on long after: at exit it drops its latest output."""
+    options = ("-c", context, "-b", context, "-t", 1, "--ppl-output-type", 1)
+    command = list(map(str, [tool("llama-perplexity"), "-m", model, "-f", text, *options]))
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        try:
+            rows = (line.split() for line in process.stdout)
+            _, value, _, relative = map(float, next(row for row in rows if row[:1] == [str((chunks - 1) * context)]))
+        finally:
+            process.kill()
+    return value, value * relative
 
 
 @pytest.mark.parametrize("adds_bos", [True, False])
 def test_it_equals_llama_perplexitys_on_a_seeded_file(tmp_path, text, adds_bos):
     model = write_gguf(tmp_path / "m.gguf", keys={"tokenizer.ggml.add_bos_token": adds_bos})
     result = cli_json("perplexity", model, "-f", text, "-c", "32")
-    expected = llama_perplexity(model, text, "-c", "32", "-b", "32")
+    text.write_text(text.read_text() + prose(50_000))
+    expected = llama_perplexity(model, text, 32, result["chunks"])
     assert (result["perplexity"], result["standard_error"]) == pytest.approx(expected, rel=1e-3)
     assert result["tokens"] == 15 * result["chunks"] > 150
 
@@ -46,7 +53,7 @@ def test_it_equals_llama_perplexitys_on_trained_weights(native, smollm2, tmp_pat
     (tmp_path / "m.gguf").symlink_to(smollm2)
     model, alice = as_f32(tmp_path / "m.gguf"), data_file("text/alice.txt")
     result = cli_json("perplexity", model, "-f", alice, "-c", "96", "--chunks", "2")
-    expected = llama_perplexity(model, alice, "-c", "96", "-b", "96", "--chunks", "2")
+    expected = llama_perplexity(model, alice, 96, 2)
     model.unlink()
     assert (result["perplexity"], result["standard_error"]) == pytest.approx(expected, rel=2e-3)
 
