@@ -19,7 +19,8 @@ execute_process(
   OUTPUT_VARIABLE MLX_PACKAGE OUTPUT_STRIP_TRAILING_WHITESPACE)
 
 set(SOURCES metal_decode/kernels/cpu/native)
-nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx ${SOURCES}/module.cpp ${SOURCES}/ops.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx
+  ${SOURCES}/module.cpp ${SOURCES}/products.cpp ${SOURCES}/mixers.cpp ${SOURCES}/elements.cpp)
 target_include_directories(_native SYSTEM PRIVATE "${MLX_PACKAGE}/include")
 # `import mlx.core` has loaded libmlx.so by the time that this module needs it.
 target_link_libraries(_native PRIVATE "${MLX_PACKAGE}/lib/libmlx.so" Threads::Threads)

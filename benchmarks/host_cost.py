@@ -59,7 +59,9 @@ def as_on_a_mac(checkpoint: Checkpoint, factory: type[Kernels]) -> str:
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx.fast, "rope", lambda x, *args, offset, freqs, **options: mx.depends(x, [offset, freqs]))
         patch.setattr(mx.fast, "rms_norm", lambda x, weight, epsilon: mx.depends(x, [weight]))
-        patch.setattr(mx.fast, "scaled_dot_product_attention", lambda q, k, v, scale, mask: mx.depends(q, [k, v, mask]))
+        patch.setattr(
+            mx.fast, "scaled_dot_product_attention", lambda q, k, v, scale, mask, sinks: mx.depends(q, [k, v, mask])
+        )
         mx.export_function(lambda event: None, timed, arguments[0])
     streamed = engine.Engine(checkpoint, model, ()).streamed_bytes_per_token
     return (

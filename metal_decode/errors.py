@@ -9,6 +9,10 @@ class ModelError(Error):
     """A model is missing, damaged or not supported."""
 
 
+class UnsupportedError(ModelError):
+    """A file is sound, and holds a model that we do not run."""
+
+
 class InputError(Error):
     """A prompt, option or result file cannot be used."""
 

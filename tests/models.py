@@ -12,6 +12,7 @@ import numpy as np
 from metal_decode.catalog import REPOSITORIES, convert, writing
 from metal_decode.catalog.convert_vocabulary import add_vocabulary
 from metal_decode.catalog.source import Source
+from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
 from metal_decode.formats.synthetic import random_tensor
@@ -97,6 +98,10 @@ def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def llamas_spec(config, halves):
+    return plan_of(replace(config, architecture="qwen2" if halves else "llama")).layers[0].mixer.spec
 
 
 def scaled(name, shape, factor, kind="F32"):

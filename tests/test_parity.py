@@ -52,14 +52,14 @@ class LiteralWidth(ReferenceKernels):
 
 
 class LostFfnColumns(ReferenceKernels):
-    def glu(self, x, ffn):
+    def glu(self, x, ffn, route=None):
         hidden = super().glu(x, ffn)
         return hidden * (mx.arange(hidden.shape[1]) < 0.75 * hidden.shape[1])
 
 
 class LiteralHeadSize(ReferenceKernels):
-    def state(self, spec):
-        return super().state(replace(spec, scale=48**-0.5))
+    def cache(self, spec):
+        return super().cache(replace(spec, scale=48**-0.5))
 
 
 class OtherPairing(ReferenceKernels):

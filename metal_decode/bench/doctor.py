@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +17,7 @@ from metal_decode.errors import SetupError
 from metal_decode.findings import Check
 from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.layers import AttentionSpec
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels import apple, cpu
 from metal_decode.kernels.base import Kernels
@@ -123,7 +125,7 @@ def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int]
 
     tensors = [make(index, *shape) for index, shape in enumerate(shapes)]
     x = mx.array(np.random.default_rng(0).standard_normal((1, shapes[0][1]), np.float32))
-    spec = plan_of(CONFIG).layers[0].mixer.spec
+    spec = cast(AttentionSpec, plan_of(CONFIG).layers[0].mixer.spec)
     reference, size = ReferenceKernels(), sum(tensor.data.size for tensor in tensors)
     with mx.stream(reference.stream):
         expected = np.array(chains.link(reference, name, x, tensors, spec)(x))

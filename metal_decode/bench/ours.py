@@ -101,6 +101,7 @@ class _AtDepth:
         if self._depth:
             with progress.task(f"Filling the cache to depth {self._depth}", 1):
                 loops.prefill(self._model, self._sequence, self._tokens.take(self._depth))
+            self._sequence.snapshot()
         arms = [arm for mode in workload.modes for arm in self._arms(mode)]
         if workload.n_prompt:
             with progress.task(f"Timing prefill, depth {self._depth}", 1):

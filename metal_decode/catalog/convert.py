@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from metal_decode.catalog.source import Source
 from metal_decode.errors import ModelError, first_line
 from metal_decode.formats import plan as plans
 from metal_decode.formats.architectures import plan_of
-from metal_decode.formats.architectures.dense import MAX_HEAD_SIZE, OUTPUT, ROPE_FACTORS
+from metal_decode.formats.architectures.given import MAX_HEAD_SIZE, OUTPUT, ROPE_FACTORS
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
 
@@ -115,8 +114,6 @@ def read(source: Source) -> tuple[Config, dict[str, mx.array]]:
         weights = _stored(source, config)
         if rope["rope_type"] == "llama3":
             weights[ROPE_FACTORS] = mx.array(_llama3_factors(config, rope))
-        if rope["rope_type"] == "linear":
-            config = replace(config, rope_divisors=(float(rope["factor"]),) * (config.head_size // 2))
     if given.get("tie_word_embeddings"):
         weights.pop(OUTPUT, None)
     slots = {slot.name: slot for slot in plans.slots(plan_of(config, tied=bool(given.get("tie_word_embeddings"))))}
@@ -141,10 +138,10 @@ def write(source: Source, path: Path, kind: str = "Q8_0") -> None:
         values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
         cache.require_space(path.parent, sum(array.size for array in weights.values()) * size // values, source.title)
         writer = writing.start(path, source.title, config, gguf.LlamaFileType[f"MOSTLY_{kind}"])
-        if config.rope_divisors:
-            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-            writer.add_rope_scaling_factor(config.rope_divisors[0])
         with _understood(source):
+            if (rope := _rope(source.json("config.json")))["rope_type"] == "linear":
+                writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+                writer.add_rope_scaling_factor(float(rope["factor"]))
             add_vocabulary(writer, source, config.vocab_size)
 
         def convert(name: str, kind: str, shape: tuple[int, ...]) -> Tensor:

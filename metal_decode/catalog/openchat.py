@@ -60,20 +60,5 @@ def matrix_type(name: str) -> str:
 def write_shape(path: Path) -> None:
     writer = writing.start(path, "openchat-shape (random weights)", CONFIG, gguf.LlamaFileType.MOSTLY_Q4_K_S)
     writer.add_bool(SYNTHETIC_KEY, True)
-    _add_placeholder_vocabulary(writer)
+    writing.add_placeholder_vocabulary(writer, CONFIG.vocab_size)
     writing.finish(writer, shapes(plan_of(CONFIG)), matrix_type, random_tensor, "Making openchat-shape")
-
-
-def _add_placeholder_vocabulary(writer: gguf.GGUFWriter) -> None:
-    kind = gguf.TokenType
-    first = [("<unk>", kind.UNKNOWN), ("<s>", kind.CONTROL), ("</s>", kind.CONTROL)]
-    first += [(f"<0x{byte:02X}>", kind.BYTE) for byte in range(256)] + [("▁", kind.NORMAL)]
-    last = [("<|end_of_turn|>", kind.CONTROL), ("<|pad_0|>", kind.CONTROL)]
-    words = [(f"▁t{token}", kind.NORMAL) for token in range(len(first), CONFIG.vocab_size - len(last))]
-    tokens, types = zip(*first, *words, *last, strict=True)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    writer.add_token_scores([0.0] * len(tokens))
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(tokens.index("<|end_of_turn|>"))

@@ -39,7 +39,7 @@ def finish(
     task: str,
 ) -> None:
     """`type_of` gives a matrix's type, and `make` a tensor from its name, type and shape."""
-    entries = [(name, type_of(name) if len(shape) == 2 else "F32", shape) for name, shape in shapes.items()]
+    entries = [(name, type_of(name) if shape[1:] else "F32", shape) for name, shape in shapes.items()]
     total = 0
     for name, kind, shape in entries:
         stored = gguf.GGMLQuantizationType[kind]
@@ -58,3 +58,18 @@ def finish(
                 advance(data.size)
     finally:
         writer.close()
+
+
+def add_placeholder_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    kind = gguf.TokenType
+    first = [("<unk>", kind.UNKNOWN), ("<s>", kind.CONTROL), ("</s>", kind.CONTROL)]
+    first += [(f"<0x{byte:02X}>", kind.BYTE) for byte in range(256)] + [("▁", kind.NORMAL)]
+    last = [("<|end_of_turn|>", kind.CONTROL), ("<|pad_0|>", kind.CONTROL)]
+    words = [(f"▁t{token}", kind.NORMAL) for token in range(len(first), size - len(last))]
+    tokens, types = zip(*first, *words, *last, strict=True)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(tokens.index("<|end_of_turn|>"))

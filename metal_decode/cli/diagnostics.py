@@ -29,14 +29,14 @@ def inspect(model: str | None, tokenizer: Path | None, as_json: bool) -> None:
     from metal_decode import catalog
     from metal_decode.bench.workload import model_facts
     from metal_decode.cli import console
-    from metal_decode.formats.plan import cache_bytes
+    from metal_decode.formats.plan import bytes_per_position
 
     checkpoint = catalog.describe(model, tokenizer)
     config, vocabulary = checkpoint.config, checkpoint.vocabulary
     facts = {key: value for key, value in asdict(model_facts(checkpoint)).items() if key not in ("file", "sha256")}
     facts |= {key: getattr(config, key) for key in _CONFIG_KEYS}
     facts |= {
-        "kv_bytes_per_position": cache_bytes(checkpoint.plan, 1, item_bytes=2),
+        "kv_bytes_per_position": bytes_per_position(checkpoint.plan, item_bytes=2),
         "tokenizer": vocabulary and vocabulary.model,
         "end_tokens": sorted(checkpoint.end_tokens),
         "path": str(checkpoint.paths[0]),

@@ -10,7 +10,7 @@ from metal_decode.engine.check import PASSES, check_operations
 from metal_decode.engine.choice import choose
 from metal_decode.engine.memory import require_memory
 from metal_decode.engine.trial import Costs
-from metal_decode.errors import CheckError
+from metal_decode.errors import CheckError, InputError
 from metal_decode.findings import Check, Notice
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
@@ -48,16 +48,17 @@ class Engine:
     @property
     def streamed_bytes_per_token(self) -> int:
         """`weight_bytes_per_token`, with each matrix at the size that these kernels keep it in."""
-        matrices = [tensor for tensor in self.checkpoint.step_tensors if len(tensor.shape) == 2]
-        growth = self.kernels.loaded_bytes(*matrices) - sum(tensor.data.size for tensor in matrices)
-        return self.checkpoint.weight_bytes_per_token + growth
+        growth = ((self.kernels.loaded_bytes(t) - t.data.size) * share for t, share in self.checkpoint.step_matrices)
+        return self.checkpoint.weight_bytes_per_token + int(sum(growth))
 
     def checked(self, widths: Sequence[int] = ()) -> list[Check]:
         """Hold the loaded weights and the step to `reference`, or raise."""
+        if max(widths, default=1) > (most := self.kernels.prefill_tokens) and self.checkpoint.plan.window:
+            raise InputError(f"a model with a window takes at most {most} tokens in a pass here; lower --width")
         checks = check_operations(
             self.checkpoint, self.kernels, self.model.weights, tuple(dict.fromkeys([*PASSES, *widths]))
         )
-        checks.append(selfcheck.check_steps(self.kernels))
+        checks.append(selfcheck.check_steps(self.kernels, self.checkpoint))
         try:
             selfcheck.require_passed(self.kernels.name, checks)
         except CheckError as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 from metal_decode.formats import layers
 from metal_decode.formats.checkpoint import Tensor
-from metal_decode.kernels.base import Attention, Ffn, Kernels, Norm
+from metal_decode.kernels.base import Attention, DeltaNet, End, Ffn, Kernels, Norm, Route, Router
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.matrix import Matrix
 
@@ -66,47 +66,62 @@ def _shaped(last: mx.array, shape: tuple[int, ...]) -> mx.array:
 
 def _after(last: mx.array, x: mx.array) -> mx.array:
     """`x`, once `last` is ready. Unfused, a residual would chain only the sums, and not the products."""
-    return x + 0 * last[:1, :1]
+    return x + 0 * last.reshape(-1)[:1]
 
 
-def project_add(kernels: Kernels, x: mx.array, matrix: Matrix, height: int) -> Link:
-    def run(last: mx.array) -> mx.array:
-        own = x if kernels.adds_within(matrix) else _after(last, x)
-        return kernels.project_add(own, matrix, _shaped(last, (x.shape[0], height)))
+def join(kernels: Kernels, x: mx.array, end: End, height: int, route: Route | None = None) -> Link:
+    within = kernels.adds_within(end.matrix) and end.norm is None and (route is not None or end.bias is None)
+    return lambda last: kernels.join(x if within else _after(last, x), end, _shaped(last, (x.shape[0], height)), route)
 
-    return run
+
+def multiply(kernels: Kernels, x: mx.array, matrix: Matrix) -> Link:
+    return lambda last: kernels.multiply(_shaped(last, x.shape), matrix)
 
 
 def project(kernels: Kernels, x: mx.array, matrix: Matrix, norm: Norm) -> Link:
     return lambda last: kernels.project(_shaped(last, x.shape), matrix, norm)
 
 
-def glu(kernels: Kernels, x: mx.array, ffn: Ffn) -> Link:
-    return lambda last: kernels.glu(_shaped(last, x.shape), ffn)
+def glu(kernels: Kernels, x: mx.array, ffn: Ffn, route: Route | None = None) -> Link:
+    return lambda last: kernels.glu(_shaped(last, x.shape), ffn, route)
+
+
+def route(kernels: Kernels, x: mx.array, router: Router) -> Link:
+    return lambda last: kernels.route(_shaped(last, x.shape), router).weights
+
+
+def recur(kernels: Kernels, rows: mx.array, net: DeltaNet, before: Sequence[mx.array]) -> Link:
+    return lambda last: kernels.recur(net, _after(last, rows), before)[0]
 
 
 def qkv(kernels: Kernels, x: mx.array, mixer: Attention, at: Batch) -> Link:
     def run(last: mx.array) -> mx.array:
-        q, kv = kernels.qkv(_shaped(last, x.shape), mixer, at)
-        return mx.depends([q], kv)[0]  # Or, unfused, the keys and values would not be finished.
+        q, *rest = kernels.qkv(_shaped(last, x.shape), mixer, at)
+        assert q is not None
+        return mx.depends([q], [each for each in rest if each is not None])[
+            0
+        ]  # Or, unfused, those would not be finished.
 
     return run
 
 
-def link(kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor], spec: layers.AttentionSpec) -> Link:
+def link(
+    kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor], spec: layers.AttentionSpec | None
+) -> Link:
     """An operation on these matrices and inputs like `x`, which depends on what the same operation gave before."""
     matrix, norm = kernels.load(*tensors), layers.Norm(mx.array(np.ones(x.shape[1], np.float32)), 1e-5)
     if name == "multiply":
         return lambda last: matrix(_after(last, x))
     if name == "project_add":
-        return project_add(kernels, x, matrix, tensors[0].shape[0])
+        return join(kernels, x, layers.End(matrix), tensors[0].shape[0])
     if name == "project":
         return project(kernels, x, matrix, norm)
     if name == "swiglu":
-        return glu(kernels, x, layers.Ffn(norm, matrix, matrix))
+        return glu(kernels, x, layers.Ffn(norm, matrix, layers.End(matrix)))
+    assert spec
     mixer, at = layers.Attention(spec, norm, matrix, None), Batch.of_positions(0, x.shape[0])
     if name == "qkv":
         return qkv(kernels, x, mixer, at)
-    state = kernels.state(spec)
+    state = kernels.state(mixer)
     state.reserve(at.count)
     return lambda last: kernels.mix(_shaped(last, x.shape), mixer, [state], at)

@@ -1,25 +1,41 @@
 """Whether a model fits, told before anything large is allocated."""
 
+from dataclasses import replace
+
 from metal_decode import machine
 from metal_decode.errors import SetupError
 from metal_decode.formats import plan
 from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.formats.layers import AttentionSpec, DeltaSpec, Spec
 from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
+from metal_decode.model.sequence import SNAPSHOTS
 
 
 def _scratch_bytes(checkpoint: Checkpoint, layer: plan.LayerPlan, kernels: Kernels, positions: int) -> int:
     """What a layer of the longest pass holds at once: its products twice over, its scores, and the set's own."""
     tokens, groups = min(positions, kernels.prefill_tokens), [*map(checkpoint.tensors_of, plan.matrices(layer))]
-    products = 2 * tokens * sum(tensor.shape[0] for group in groups for tensor in group)
-    scores = layer.mixer.spec.heads * tokens * positions * kernels.holds_scores
-    return 4 * (products + scores) + max(kernels.scratch_bytes(tokens, *group) for group in groups)
+    used, spec = max(ffn.router.used if ffn.router else 1 for ffn in layer.ffns), layer.mixer.spec
+    products = 2 * tokens * sum(t.shape[-2] * min(t.experts, used) for group in groups for t in group)
+    scores = spec.heads * min(positions, kernels.ring(spec) or positions) if isinstance(spec, AttentionSpec) else 0
+    own = max(kernels.scratch_bytes(tokens, *group) for group in groups)
+    return 4 * (products + tokens * scores * kernels.holds_scores) + own
+
+
+def _state_bytes(spec: Spec, kernels: Kernels, positions: int) -> int:
+    """With its snapshots, and for a delta net what it was before the pass."""
+    if isinstance(spec, DeltaSpec):
+        return (2 + SNAPSHOTS) * plan.state_bytes(spec, positions, 0)
+    ring = kernels.ring(spec)
+    return (1 + SNAPSHOTS * bool(ring)) * plan.state_bytes(
+        replace(spec, window=ring), positions, kernels.cache_dtype.size
+    )
 
 
 def needed_bytes(checkpoint: Checkpoint, kernels: Kernels, positions: int) -> int:
     weights = sum(kernels.loaded_bytes(*group) for group in checkpoint.matrices()) * kernels.holds_weights
     scratch = max(_scratch_bytes(checkpoint, layer, kernels, positions) for layer in checkpoint.plan.layers)
-    return weights + scratch + plan.cache_bytes(checkpoint.plan, positions, kernels.cache_dtype.size)
+    return weights + scratch + sum(_state_bytes(mixer.spec, kernels, positions) for mixer in checkpoint.plan.mixers)
 
 
 def available_bytes(kernels: Kernels) -> int:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import cycle, islice
 
 import mlx.core as mx
 import numpy as np
@@ -14,15 +13,14 @@ from metal_decode import progress
 from metal_decode.engine import chains
 from metal_decode.formats import plan
 from metal_decode.formats.checkpoint import Checkpoint, Tensor
-from metal_decode.formats.layers import AttentionSpec
-from metal_decode.kernels.metal import MATVEC_TOKENS, MetalKernels, launch
+from metal_decode.formats.layers import Attention, AttentionSpec
+from metal_decode.kernels.metal import MATVEC_TOKENS, MetalKernels, attention_kernel, launch
 from metal_decode.kernels.metal.tuning import ROWS, WIDE_ROWS, Launch, Tuning, key, kind_of
 from metal_decode.model import Model
 
 WIDTHS = tuple(range(1, MATVEC_TOKENS + 1))
 
-_LAYERS = 4  # Enough to overflow any Apple chip's last-level cache at 7B, and few enough to load twice.
-_STREAM_BYTES = 128 << 20  # Likewise for one kind of matrix.
+_STREAM_BYTES = 128 << 20  # Of one kind of matrix: enough to overflow any Apple chip's last-level cache.
 _HASTE = 5  # Chains of 10 ms, since the GPU stays warm between them.
 _MARGIN = 0.98  # What another launch must take of the best time so far, so that noise does not choose.
 _PASSES = 5
@@ -35,7 +33,7 @@ class Case:
 
     kernel: str
     operation: str
-    spec: AttentionSpec
+    spec: AttentionSpec | None
     groups: list[tuple[Tensor, ...]]
 
     @property
@@ -43,28 +41,33 @@ class Case:
         return [kind_of(tensor) for tensor in self.groups[0]]
 
 
-def _calls(checkpoint: Checkpoint, fused: bool) -> Iterator[tuple[str, str, AttentionSpec, tuple[Tensor, ...]]]:
+def _calls(checkpoint: Checkpoint, fused: bool) -> Iterator[tuple[str, str, AttentionSpec | None, tuple[Tensor, ...]]]:
+    """Stacks of experts keep the default launches."""
     for layer in checkpoint.plan.layers:
-        spec, qkv, gate_up = layer.mixer.spec, *map(checkpoint.tensors_of, (layer.mixer.qkv, layer.ffn.gate_up))
-        alone = [*checkpoint.tensors_of(layer.mixer_out), *checkpoint.tensors_of(layer.ffn.down)]
-        for kernel, group, fits in (
-            ("qkv", qkv, not layer.mixer.head_norms),
-            ("swiglu", gate_up, gate_up[0].type == gate_up[1].type),
-        ):
-            if fused and fits and all(tensor.type in launch.TYPES for tensor in group):
-                yield kernel, kernel, spec, group
-            else:
-                alone += group
-        yield from (("project", "project_add" if fused else "multiply", spec, (tensor,)) for tensor in alone)
+        mixer, left = layer.mixer, plan.matrices(layer)
+        fusable = [("swiglu", None, ffn.gate_up) for ffn in layer.ffns]
+        first = (
+            [("qkv", mixer.spec, mixer.qkv)]
+            if isinstance(mixer, Attention) and attention_kernel(mixer) == "qkv"
+            else []
+        )
+        for kernel, spec, group in [*first, *fusable] if fused else []:
+            tensors = checkpoint.tensors_of(group)
+            types = {tensor.type for tensor in tensors}
+            if types <= set(launch.TYPES) and (spec or len(types) == 1):
+                left.remove(group)
+                yield kernel, kernel, spec, tensors
+        alone = (tensor for group in left for tensor in checkpoint.tensors_of(group))
+        yield from (("project", "project_add" if fused else "multiply", None, (tensor,)) for tensor in alone)
     if fused:  # A prompt needs only its last token's logits.
-        yield "project", "project", spec, checkpoint.tensors_of(checkpoint.plan.output)
+        yield "project", "project", None, checkpoint.tensors_of(checkpoint.plan.output)
 
 
 def cases(checkpoint: Checkpoint, fused: bool = True) -> list[Case]:
     """What a step dispatches, or without `fused` a prompt. Those with the most bytes come first."""
     found: dict[str, Case] = {}
     for kernel, operation, spec, group in _calls(checkpoint, fused):
-        if group[0].type in launch.TYPES:
+        if group[0].type in launch.TYPES and not group[0].shape[2:]:
             found.setdefault(key(kernel, *map(kind_of, group)), Case(kernel, operation, spec, [])).groups.append(group)
     return sorted(found.values(), key=lambda case: -sum(t.data.size for group in case.groups for t in group))
 
@@ -133,20 +136,6 @@ def tune_optional(checkpoint: Checkpoint, tuning: Tuning, name: str) -> Tuning:
     return _tuned(tuning, f"the {name} kernel", own, _WIDE_TOKENS, [_wide_rows], seconds=4)
 
 
-def sample(checkpoint: Checkpoint) -> Checkpoint:
-    """The model at its full depth, in which a few of its layers repeat. Its logits mean nothing."""
-    layers, count = checkpoint.plan.layers, min(len(checkpoint.plan.layers), _LAYERS)
-    # Each kind of matrix has its own launch, so each must be here to be checked.
-    kinds = {
-        (place, *map(kind_of, checkpoint.tensors_of(group))): layer
-        for layer in layers
-        for place, group in enumerate(plan.matrices(layer))
-    }
-    spaced = (layers[index * len(layers) // count] for index in range(count))
-    some = list(dict.fromkeys([*kinds.values(), *spaced]))[: max(count, len(set(kinds.values())))]
-    return replace(checkpoint, plan=replace(checkpoint.plan, layers=tuple(islice(cycle(some), len(layers)))))
-
-
 def pass_ms(model: Model, width: int) -> float:
     """The median, which leaves out the first pass's compiling."""
     sequence, times_ns = model.sequence(), []
@@ -158,14 +147,18 @@ def pass_ms(model: Model, width: int) -> float:
 
 
 def same_bits(model: Model, vocab_size: int) -> list[int]:
-    """The widths at which a pass gave the logits of single steps, bit for bit."""
+    """The widths at which a pass, and a step after part of it was taken back, gave the bits of single steps."""
     before, tokens = np.random.default_rng(0).integers(0, vocab_size, (2, max(WIDTHS))).tolist()
     sequence = model.sequence()
     mx.eval(model((sequence, before)))
+    sequence.snapshot()
     steps = np.concatenate([np.array(model((sequence, [token]))) for token in tokens])
     found = []
     for width in WIDTHS:
         sequence.rewind(len(before))
-        if np.array_equal(np.array(model((sequence, tokens[:width]), every_position=True)), steps[:width]):
+        wide = np.array(model((sequence, tokens[:width]), every_position=True))
+        sequence.rewind(len(before) + width - 1)
+        again = np.array(model((sequence, tokens[width - 1 : width])))
+        if np.array_equal(wide, steps[:width]) and np.array_equal(again, wide[-1:]):
             found.append(width)
     return found

@@ -4,10 +4,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from metal_decode.engine import miniature
 from metal_decode.engine.check import PASSES, check_operations, measure
 from metal_decode.errors import CheckError
 from metal_decode.findings import Check
+from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.config import Config
+from metal_decode.formats.layers import Attention
 from metal_decode.formats.synthetic import random_checkpoint
 from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
@@ -29,7 +32,7 @@ SMALL = Config(
     norm_epsilon=1e-5,
     rope_base=10000.0,
 )
-_PROMPT_TOKENS, _WIDE_TOKENS, _STEPS, _CACHE_GROWTH = 10, 3, 4, 15  # The cache grows in the middle of the steps.
+_PROMPT_TOKENS, _WIDE_TOKENS, _STEPS = 10, 3, 4
 
 
 def mixed_type(name: str) -> str:
@@ -42,16 +45,23 @@ def check_type(kernels: Kernels, kind: str, passes: tuple[int, ...] = PASSES) ->
     return check_operations(checkpoint, kernels, load_weights(checkpoint, kernels), passes)
 
 
-def check_steps(kernels: Kernels) -> Check:
-    """Whole steps, in the form that decoding runs them, across a growth of the cache."""
-    checkpoint = random_checkpoint(SMALL, mixed_type)
+def check_steps(kernels: Kernels, like: Checkpoint | None = None) -> Check:
+    """Whole steps, in the form that decoding runs them, through a model's own kinds of layer, or else Llama's.
+
+    On the way a token is taken back, the cache grows, and any window's ring wraps around.
+    """
+    checkpoint = miniature.of(like) if like else random_checkpoint(SMALL, mixed_type)
     model, exact = Model.load(checkpoint, kernels), Model.load(checkpoint, ReferenceKernels())
-    tokens = np.random.default_rng(0).integers(0, SMALL.vocab_size, _PROMPT_TOKENS + _WIDE_TOKENS + _STEPS).tolist()
-    expected, sequence = steps.prefill_logits(exact, exact.sequence(), tokens), model.sequence(_CACHE_GROWTH)
+    rings = (kernels.ring(mixer.spec) for mixer in checkpoint.plan.mixers if isinstance(mixer, Attention))
+    first = max((ring - 2 for ring in rings if ring), default=_PROMPT_TOKENS)
+    tokens = np.random.default_rng(0).integers(0, checkpoint.config.vocab_size, first + _WIDE_TOKENS + _STEPS).tolist()
+    expected = steps.prefill_logits(exact, exact.sequence(), tokens)[first - _PROMPT_TOKENS :]
+    sequence = model.sequence(growth=len(tokens) - 2)
     try:
         with apple.exact_float32():
-            prompt = steps.prefill_logits(model, sequence, tokens[:_PROMPT_TOKENS])
-            wide = steps.prefill_logits(model, sequence, tokens[_PROMPT_TOKENS:-_STEPS])
+            prompt = steps.prefill_logits(model, sequence, tokens[:first])[-_PROMPT_TOKENS:]
+            wide = steps.prefill_logits(model, sequence, [*tokens[first:-_STEPS], 0])[:-1]
+            sequence.rewind(first + _WIDE_TOKENS)
             got = np.concatenate([prompt, wide, *steps.sync_steps(model, sequence, tokens[-_STEPS:])])
     except CheckError:
         got = np.full_like(expected, np.nan)

@@ -16,12 +16,14 @@ import msgspec
 from metal_decode import files, progress
 from metal_decode.catalog import cache as disk
 from metal_decode.engine import race, selfcheck
-from metal_decode.engine.check import check_operations
+from metal_decode.engine import sample as samples
+from metal_decode.engine.check import PASSES, check_operations
 from metal_decode.errors import CheckError, Error, SetupError, first_line
 from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.formats.layers import Attention
 from metal_decode.kernels import apple
-from metal_decode.kernels.metal import MetalKernels, launch
-from metal_decode.kernels.metal.tuning import OPTIONAL, Tuning
+from metal_decode.kernels.metal import MetalKernels, attention_kernel, launch, source
+from metal_decode.kernels.metal.tuning import FOR_LAYERS, OPTIONAL, Tuning
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
 
@@ -58,9 +60,10 @@ def note_path(checkpoint: Checkpoint, part: str = "") -> Path:
     the model's own tensors, which may be the fault of that copy of the "file".
     """
     layout = [(tensor.name, tensor.type, tensor.shape) for tensor in checkpoint.tensors.values()]
+    specs = list(dict.fromkeys(layer.mixer.spec for layer in checkpoint.plan.layers))
     versions = platform.mac_ver()[0], mx.__version__  # type: ignore[attr-defined]
     which = [file.stamp for file in checkpoint.files] if part == "file" else part
-    key = repr((apple.chip(), versions, launch.source_digest(), checkpoint.config, layout, which))
+    key = repr((apple.chip(), versions, source.digest(), checkpoint.config, specs, layout, which))
     return disk.directory() / f"trial-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
@@ -99,15 +102,20 @@ def _remember(path: Path | None, result: Outcome | None) -> None:
 
 def _trial(checkpoint: Checkpoint, notes: dict[str, Path], retry_failure: bool) -> Outcome:
     _log.info("Checking and tuning the metal kernels on this GPU. It takes about a minute, once for each model shape.")
-    result, sample = _attempt(_check_types, notes.get("")), race.sample(checkpoint)
+    result, sample = _attempt(partial(_check_types, checkpoint), notes.get("")), samples.of(checkpoint)
     if not result.failure:
         result = _attempt(partial(_check_own_tensors, sample), notes.get("file"))
     if result.failure:
         return result
-    for name in (_TUNED, *OPTIONAL):
+    needed = _layer_kernels(checkpoint)
+    result = replace(result, tuning=Tuning(off=result.tuning.off - (set(FOR_LAYERS) - needed)))
+    # The kernels for layers come first: without them, experts are repacked for each stage.
+    for name in sorted(
+        (_TUNED, *(name for name in OPTIONAL if name in result.tuning.off)), key=lambda n: n not in needed
+    ):
         known = _remembered([notes[name]], retry_failure) if notes else None
         stage = (
-            partial(_tune_steps, checkpoint, sample)
+            partial(_tune_steps, checkpoint, sample, result)
             if name == _TUNED
             else partial(_add, name, checkpoint, sample, result)
         )
@@ -145,14 +153,22 @@ def _compiler_message(error: Exception) -> str:
     return first_line(causes[0] if causes else error)
 
 
-def _check_types() -> Outcome:
-    """On small models of our own, so that a failure is the kernels'."""
-    kernels = MetalKernels(Outcome().tuning)
-    with progress.task("Checking each tensor type", len(launch.TYPES)) as advance:
-        for kind in launch.TYPES:
+def _layer_kernels(checkpoint: Checkpoint) -> set[str]:
+    """Those of FOR_LAYERS that this model uses."""
+    layers = checkpoint.plan.layers
+    used = {attention_kernel(each.mixer) if isinstance(each.mixer, Attention) else "delta" for each in layers}
+    used |= {"experts" for layer in layers for ffn in layer.ffns if ffn.router}
+    return {name for name in FOR_LAYERS if name in used}
+
+
+def _check_types(checkpoint: Checkpoint) -> Outcome:
+    """The model's types and kinds of layer, on small models of our own, so that a failure is the kernels'."""
+    kernels, kinds = MetalKernels(Outcome().tuning), [kind for kind in launch.TYPES if kind in checkpoint.tensor_types]
+    with progress.task("Checking each tensor type", len(kinds)) as advance:
+        for kind in kinds:
             selfcheck.require_passed("metal", selfcheck.check_type(kernels, kind))
             advance(1)
-    selfcheck.require_passed("metal", [selfcheck.check_steps(kernels)])
+    selfcheck.require_passed("metal", [selfcheck.check_steps(kernels, checkpoint)])
     return Outcome()
 
 
@@ -166,17 +182,19 @@ def _check_own_tensors(sample: Checkpoint) -> Outcome:
     return Outcome()
 
 
-def _tune_steps(checkpoint: Checkpoint, sample: Checkpoint) -> Outcome:
-    tuning = race.tune_steps(checkpoint, Outcome().tuning)
+def _tune_steps(checkpoint: Checkpoint, sample: Checkpoint, so_far: Outcome) -> Outcome:
+    tuning = race.tune_steps(checkpoint, so_far.tuning)
     _check_tuning(sample, tuning, (2, 1))
-    return Outcome(tuning=tuning)
+    return replace(so_far, tuning=tuning)
 
 
 def _add(name: str, checkpoint: Checkpoint, sample: Checkpoint, so_far: Outcome) -> Outcome:
     """Turn one optional kernel on."""
     tuning = race.tune_optional(checkpoint, replace(so_far.tuning, off=so_far.tuning.off - {name}), name)
-    _check_tuning(sample, tuning, _TILE_PASSES if name == "tile" else _WIDE_PASSES)
-    selfcheck.require_passed("metal", [selfcheck.check_steps(MetalKernels(tuning))])
+    _check_tuning(
+        sample, tuning, _WIDE_PASSES if name.startswith("wide") else _TILE_PASSES if name == "tile" else PASSES
+    )
+    selfcheck.require_passed("metal", [selfcheck.check_steps(MetalKernels(tuning), checkpoint)])
     return replace(so_far, tuning=tuning)
 
 
@@ -196,7 +214,7 @@ def _race_sets(sample: Checkpoint, so_far: Outcome) -> Outcome:
             advance(1)
     for name, model in models.items():
         with _expendable(f"Comparing wide passes on {name}"):
-            costs[name].same_bits.extend(race.same_bits(model, sample.config.vocab_size))
+            costs[name].same_bits.extend(race.same_bits(model, min(sample.config.vocab_size, samples.TOKENS)))
     return replace(so_far, costs=costs)
 
 

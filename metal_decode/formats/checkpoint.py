@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+from itertools import pairwise
 from math import prod
 from pathlib import Path
 
@@ -21,12 +24,13 @@ READABLE_TYPES = frozenset({"F32", "F16", *(kind.name for kind in gguf.quants._t
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A vector, or a matrix of shape (rows, columns), as the file stores it."""
+    """A vector, a matrix of shape (rows, columns), or a stack of matrices, as the file stores it."""
 
     name: str
     type: str  # llama.cpp's name for it, such as "Q4_K".
     shape: tuple[int, ...]
-    data: np.ndarray = field(repr=False)  # Flat bytes. Those of a file are for their size: `read` gives them safely.
+    # Flat bytes. Those of a file are for their size, and may be evenly spaced runs: `read` gives them safely.
+    data: np.ndarray = field(repr=False)
     mapped_at: tuple[MappedFile, int] | None = field(default=None, repr=False)
 
     @classmethod
@@ -39,34 +43,62 @@ class Tensor:
         return prod(self.shape)
 
     @property
-    def rows(self) -> np.ndarray:
-        """The bytes, shaped (rows, bytes of a row)."""
-        return self.data.reshape(self.size // self.shape[-1], -1)
+    def experts(self) -> int:
+        """A plain matrix is a stack of one."""
+        return prod(self.shape[:-2])
+
+    @property
+    def row_count(self) -> int:
+        """Through the whole stack, as `take` counts them."""
+        return prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.data.size // self.row_count
 
     def read(self, part: slice = slice(None)) -> np.ndarray:
         """Some of the bytes, safe from any change to the file."""
         if self.mapped_at is None:
             return self.data[part]
         (mapping, offset), (start, stop, _) = self.mapped_at, part.indices(self.data.size)
-        return mapping.copy(offset + start, stop - start)
+        if self.data.ndim == 1:
+            return mapping.copy(offset + start, stop - start)
+        run, gap = self.data.shape[1], self.data.strides[0] - self.data.shape[1]
+        cuts = pairwise([start, *range(start - start % run + run, stop, run), stop])
+        return np.concatenate([mapping.copy(offset + at + at // run * gap, end - at) for at, end in cuts])
+
+    def part(self, rows: plans.Rows) -> "Tensor":
+        """One of the matrices that it holds. Nothing is read."""
+        size = self.row_bytes
+        data = self.data.reshape(-1, rows.period * size)[:, rows.start * size : rows.stop * size]
+        shape = (*self.shape[:-2], data.size // size // self.experts, self.shape[-1])
+        if self.mapped_at is None:
+            return replace(self, shape=shape, data=data.reshape(-1))
+        mapped_at = self.mapped_at[0], self.mapped_at[1] + rows.start * size
+        return replace(self, shape=shape, data=data[0] if len(data) == 1 else data, mapped_at=mapped_at)
 
     def take(self, rows: slice | np.ndarray) -> "Tensor":
-        height, size = self.rows.shape
+        size = self.row_bytes
         if isinstance(rows, slice):
-            top, bottom, _ = rows.indices(height)
+            top, bottom, _ = rows.indices(self.row_count)
             data = self.read(slice(top * size, bottom * size))
         else:
             data = np.concatenate([self.read(slice(row * size, (row + 1) * size)) for row in rows.tolist()])
         return replace(self, shape=(data.size // size, self.shape[-1]), data=data, mapped_at=None)
 
+    def expert(self, index: int) -> "Tensor":
+        return self.take(slice(index * self.shape[-2], (index + 1) * self.shape[-2]))
+
     def bands(self, values: int = 1 << 20) -> Iterator["Tensor"]:
         """The matrix in runs of whole rows, so that a conversion needs little scratch memory."""
         height = max(1, values // self.shape[-1])
-        return (self.take(slice(top, top + height)) for top in range(0, self.shape[0], height))
+        return (self.take(slice(top, top + height)) for top in range(0, self.row_count, height))
 
     def dequantize(self) -> np.ndarray:
         with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
-            values = gguf.quants.dequantize(self.read().reshape(self.rows.shape), gguf.GGMLQuantizationType[self.type])
+            values = gguf.quants.dequantize(
+                self.read().reshape(self.row_count, -1), gguf.GGMLQuantizationType[self.type]
+            )
         return values.reshape(self.shape)
 
 
@@ -114,25 +146,42 @@ class Checkpoint:
         return self.known_as or self.paths[0].name
 
     def tensors_of(self, group: plans.Group) -> tuple[Tensor, ...]:
-        return tuple(self.tensors[slot.name] for slot in group.slots if slot.name in self.tensors)
+        def shaped(slot: plans.Slot) -> Tensor:
+            tensor = self.tensors[slot.name]
+            if len(tensor.shape) != len(slot.shape):
+                tensor = replace(tensor, shape=slot.shape)
+            return tensor.part(slot.rows) if slot.rows else tensor
+
+        return tuple(shaped(slot) for slot in group.slots if slot.name in self.tensors)
 
     def matrices(self) -> list[tuple[Tensor, ...]]:
         """Every group of matrices."""
         return [self.tensors_of(group) for group in plans.matrices(self.plan)]
 
+    @cached_property
+    def _step_shares(self) -> dict[plans.Group, Fraction]:
+        return plans.step_shares(self.plan)
+
     @property
-    def step_tensors(self) -> list[Tensor]:
-        """The tensors that one step reads whole."""
-        return [tensor for group in plans.step_groups(self.plan) for tensor in self.tensors_of(group)]
+    def step_matrices(self) -> list[tuple[Tensor, Fraction]]:
+        """Those that a step multiplies by, and how much of each: of a stack, only the chosen experts."""
+        looked_up = set(plans.tables(self.plan)) - {self.plan.output}
+        return [
+            (tensor, min(share, Fraction(1)))
+            for group, share in self._step_shares.items()
+            if group.is_matrix and group not in looked_up
+            for tensor in self.tensors_of(group)
+        ]
 
     @property
     def weight_bytes_per_token(self) -> int:
-        (table,) = self.tensors_of(self.plan.embed)
-        return sum(tensor.data.size for tensor in self.step_tensors) + table.data.size // table.shape[0]
+        return int(
+            sum(t.data.size * share for group, share in self._step_shares.items() for t in self.tensors_of(group))
+        )
 
     @property
     def macs_per_token(self) -> int:
-        return sum(tensor.size for tensor in self.step_tensors if len(tensor.shape) == 2)
+        return int(sum(tensor.size * share for tensor, share in self.step_matrices))
 
     @property
     def file_bytes(self) -> int:
@@ -144,7 +193,8 @@ class Checkpoint:
 
     def require_readable(self) -> None:
         for tensor in self.tensors.values():
-            require_readable(tensor)
+            if tensor.name not in self.plan.skipped:
+                require_readable(tensor)
 
     def zeroed_part(self) -> str | None:
         """A warning about the zeros that an unfinished download leaves in a file of full length, if any."""
@@ -153,7 +203,7 @@ class Checkpoint:
         if blank:
             return self._unfinished(f"{len(blank)} of its tensors hold only zeros, the first being {blank[0]}")
         last = weights[-1]
-        if len(last.shape) == 2 and _is_zero(last, last.data.size * 15 // 16):
+        if len(last.shape) > 1 and _is_zero(last, last.data.size * 15 // 16):
             return self._unfinished(f"its last tensor, {last.name}, ends in zeros")
         return None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Config:
-    """An architecture turns this into a plan. No kernel ever sees it."""
+    """What all families state, and where layers differ, for the first. No kernel ever sees it."""
 
     architecture: str
     width: int
@@ -18,4 +18,3 @@ class Config:
     context_length: int
     norm_epsilon: float
     rope_base: float
-    rope_divisors: tuple[float, ...] = ()  # One for each pair: Llama 3's factors times linear scaling.

@@ -11,7 +11,7 @@ from gguf import TokenType
 from metal_decode.errors import ModelError
 from metal_decode.formats import plan as plans
 from metal_decode.formats.architectures import plan_of
-from metal_decode.formats.architectures.dense import MAX_HEAD_SIZE
+from metal_decode.formats.architectures.given import MAX_HEAD_SIZE
 from metal_decode.formats.checkpoint import Checkpoint, Tensor, Vocabulary
 from metal_decode.formats.config import Config
 from metal_decode.formats.gguf_header import MAX_ARRAY_ITEMS, MAX_DIMENSION, MAX_NAME_BYTES

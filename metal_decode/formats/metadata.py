@@ -1,6 +1,8 @@
 """Typed access to GGUF metadata: a key of the wrong type or range is an error that names it."""
 
 import math
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,24 @@ from metal_decode.formats.gguf_header import MAX_DIMENSION, Header
 
 
 class Metadata:
-    def __init__(self, header: Header) -> None:
-        self.path = header.path
-        self._values = header.metadata
+    def __init__(self, path: Path, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.path = path
+        self._values = values
+        self._prefix = prefix
+
+    @classmethod
+    def of(cls, header: Header) -> "Metadata":
+        return cls(header.path, header.metadata)
+
+    def within(self, name: str) -> "Metadata":
+        """The keys that start with this name and a dot, by the rest."""
+        return Metadata(self.path, self._values, f"{name}.")
 
     def __contains__(self, key: str) -> bool:
-        return key in self._values
+        return self._prefix + key in self._values
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._get(key, None), np.ndarray)
 
     def integer(self, key: str, default: int | None = None, low: int = 1, high: int = MAX_DIMENSION) -> int:
         value = self._get(key, default)
@@ -24,6 +38,15 @@ class Metadata:
         if type(value) is not int or not low <= value <= high:
             raise self.invalid(key, f"one whole number from {low:,} to {high:,}")
         return value
+
+    def integers(self, key: str, count: int, default: int | None = None, low: int = 1) -> list[int]:
+        """A list of so many, or one that stands for all."""
+        if not self.is_list(key):
+            return [self.integer(key, default, low)] * count
+        values = self.numbers(key, count, 0)
+        if not all(isinstance(value, int) and low <= value <= MAX_DIMENSION for value in values):
+            raise self.invalid(key, f"whole numbers from {low:,} to {MAX_DIMENSION:,}")
+        return list(map(int, values))
 
     def number(self, key: str, default: float | None = None, low: float = 1e-30) -> float:
         value = self._get(key, default)
@@ -52,14 +75,16 @@ class Metadata:
     def numbers(self, key: str, count: int, default: float) -> list[Any]:
         if key not in self:
             return [default] * count
-        value = self._values[key]
+        value = self._get(key, None)
         if not isinstance(value, np.ndarray) or len(value) < count:
             raise self.invalid(key, f"a list of {count:,} numbers")
         return list(value[:count].tolist())
 
     def invalid(self, key: str, wanted: str) -> ModelError:
-        found = " ".join(str(self._values.get(key, "missing")).split())[:40]
-        return ModelError(f"{self.path}: {key} is {found}, and must be {wanted}; download or convert it again")
+        found = " ".join(str(self._get(key, "missing")).split())[:40]
+        return ModelError(
+            f"{self.path}: {self._prefix}{key} is {found}, and must be {wanted}; download or convert it again"
+        )
 
     def _get(self, key: str, default: Any) -> Any:
-        return self._values.get(key, default)
+        return self._values.get(self._prefix + key, default)

@@ -5,19 +5,42 @@ Validation, loading, the checks, the synthetic models and the bytes and MACs of 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
+from fractions import Fraction
+from itertools import dropwhile
+from math import prod
 from typing import TypeVar, cast
 
-from metal_decode.formats.layers import AttentionSpec, Layer, Network
+from metal_decode.formats.layers import AttentionSpec, DeltaSpec, Layer, Network, Spec
 
 M = TypeVar("M")
 V = TypeVar("V")
 
 
 @dataclass(frozen=True)
+class Rows:
+    """Some rows of a tensor that holds several matrices: from `start` to `stop` in each `period`."""
+
+    start: int
+    stop: int
+    period: int
+
+
+@dataclass(frozen=True)
 class Slot:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # In the file.
     optional: bool = False
+    rows: Rows | None = None
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """To ggml, leading ones are no part of a shape."""
+        return list(dropwhile((1).__eq__, shape)) == list(dropwhile((1).__eq__, self.shape))
+
+    @property
+    def height(self) -> int:
+        """As a matrix, or each of a stack."""
+        whole = self.shape[-2]
+        return whole // self.rows.period * (self.rows.stop - self.rows.start) if self.rows else whole
 
 
 @dataclass(frozen=True)
@@ -25,27 +48,26 @@ class Group:
     """Matrices that read the same input, or vectors. Their outputs lie side by side."""
 
     slots: tuple[Slot, ...]
-
-    @classmethod
-    def of(cls, *slots: tuple[str, tuple[int, ...]], optional: bool = False) -> "Group":
-        return cls(tuple(Slot(name, shape, optional) for name, shape in slots))
+    is_matrix: bool = True
 
     @property
-    def is_matrix(self) -> bool:
-        return len(self.slots[0].shape) == 2
+    def experts(self) -> int:
+        """Of matrices."""
+        return prod(self.slots[0].shape[:-2])
 
 
 Plan = Network[Group, Group]
 LayerPlan = Layer[Group, Group]
 
 
-def _replaced(part: object, make: Callable[[Group], object]) -> object:
+def mapped(part: object, make: Callable[[Group], object]) -> object:
+    """A plan or a part of one, with what `make` gives in place of each group."""
     if isinstance(part, Group):
         return make(part)
     if isinstance(part, tuple):
-        return tuple(_replaced(item, make) for item in part)
-    if is_dataclass(part) and not isinstance(part, type | AttentionSpec):
-        return replace(part, **{field.name: _replaced(getattr(part, field.name), make) for field in fields(part)})
+        return tuple(mapped(item, make) for item in part)
+    if is_dataclass(part) and not isinstance(part, type | Spec):
+        return replace(part, **{field.name: mapped(getattr(part, field.name), make) for field in fields(part)})
     return part
 
 
@@ -58,14 +80,14 @@ def filled(plan: Plan, matrix: Callable[[Group], M], vector: Callable[[Group], V
             made[group] = matrix(group) if group.is_matrix else vector(group)
         return made[group]
 
-    return cast(Network[M, V], _replaced(plan, make))
+    return cast(Network[M, V], mapped(plan, make))
 
 
 def groups(part: object) -> list[Group]:
     """Those in a plan or a part of one: each once, in the order of the forward pass."""
     if isinstance(part, Group):
         return [part]
-    if not isinstance(part, tuple) and (not is_dataclass(part) or isinstance(part, AttentionSpec)):
+    if not isinstance(part, tuple) and (not is_dataclass(part) or isinstance(part, Spec)):
         return []
     found = {
         id(group): group
@@ -79,16 +101,26 @@ def matrices(part: Plan | LayerPlan) -> list[Group]:
     return [group for group in groups(part) if group.is_matrix]
 
 
-def step_groups(plan: Plan) -> list[Group]:
-    """Those that a step reads whole."""
-    return [group for group in groups(plan) if group != plan.embed or group == plan.output]
+def step_shares(plan: Plan) -> dict[Group, Fraction]:
+    """How much of each group a step reads: one row of a table, the chosen experts, and all of the rest."""
+    shares = dict.fromkeys(groups(plan), Fraction(1))
+    for table in tables(plan):
+        shares[table] = Fraction(1, table.slots[0].height) + (table == plan.output)
+    for ffn in (ffn for layer in plan.layers for ffn in layer.ffns):
+        if ffn.router:
+            stacks = groups((ffn.gate_up, ffn.bias, ffn.down.matrix, ffn.down.bias))
+            shares |= dict.fromkeys(stacks, Fraction(ffn.router.used, ffn.gate_up.experts))
+    return shares
+
+
+def tables(plan: Plan) -> list[Group]:
+    return [plan.embed, *([plan.layer_embeddings.table] if plan.layer_embeddings else [])]
 
 
 def slots(plan: Plan) -> Iterator[Slot]:
     """In the order that llama.cpp's converter writes them: a layer's vectors come before its matrices."""
     inner = [group for layer in plan.layers for group in sorted(groups(layer), key=lambda group: group.is_matrix)]
-    for group in dict.fromkeys([plan.embed, *inner, *groups(plan)]):
-        yield from group.slots
+    yield from {slot.name: slot for group in [plan.embed, *inner, *groups(plan)] for slot in group.slots}.values()
 
 
 def shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
@@ -96,6 +128,18 @@ def shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
     return {slot.name: slot.shape for slot in slots(plan) if not slot.optional}
 
 
+def state_bytes(spec: Spec, positions: int, item_bytes: int) -> int:
+    """What a step reads of a layer's state. `item_bytes` is for keys and values; a delta net's are float32."""
+    if isinstance(spec, DeltaSpec):
+        return 4 * (spec.out_width * spec.head_size + (spec.taps - 1) * spec.channels)
+    return 2 * spec.kv_heads * spec.head_size * min(positions, spec.window or positions) * item_bytes
+
+
 def cache_bytes(plan: Plan, positions: int, item_bytes: int) -> int:
-    specs = (layer.mixer.spec for layer in plan.layers)
-    return sum(2 * spec.kv_heads * spec.head_size for spec in specs) * positions * item_bytes
+    """The same for all layers."""
+    return sum(state_bytes(layer.mixer.spec, positions, item_bytes) for layer in plan.layers)
+
+
+def bytes_per_position(plan: Plan, item_bytes: int) -> int:
+    """How the caches grow, until their windows are full."""
+    return sum(state_bytes(m.spec, 1, item_bytes) for m in plan.mixers if isinstance(m.spec, AttentionSpec))

@@ -28,7 +28,9 @@ class Batch:
         self._positions = None if isinstance(where, tuple) else where
         # What every layer would otherwise derive again.
         self._rotations: dict[Rope, mx.array] = {}
-        self._masks: dict[int, mx.array] = {}
+        self._masks: dict[tuple[int, int | None], mx.array] = {}
+        self._temperatures: dict[tuple[float, int], mx.array] = {}
+        self._slots: dict[int, mx.array] = {}
 
     @classmethod
     def of_positions(cls, start: int, count: int) -> "Batch":
@@ -51,15 +53,39 @@ class Batch:
             rows = slice(end - size, end)
             yield rows, Batch(self.tokens[rows], (size,), self.starts[index : index + 1] or self.positions[rows])
 
+    def last_rows(self, x: mx.array) -> mx.array:
+        """Of each span."""
+        return mx.concatenate([x[end - 1 : end] for end in accumulate(self.spans)])
+
+    def last_tokens(self) -> "Batch":
+        starts = tuple(start + size - 1 for start, size in zip(self.starts, self.spans, strict=True))
+        return Batch(self.last_rows(self.tokens), (1,) * len(starts), starts)
+
     def rotation(self, rope: Rope) -> mx.array:
         """Cosines, then sines: (2, count, pairs)."""
         if rope not in self._rotations:
             angles = self.positions[:, None].astype(mx.float32) * frequencies(rope)
-            self._rotations[rope] = mx.stack([mx.cos(angles), mx.sin(angles)])
+            both = [mx.cos(angles), mx.sin(angles)]
+            self._rotations[rope] = mx.stack([each * rope.gain if rope.gain != 1 else each for each in both])
         return self._rotations[rope]
 
-    def mask(self, length: int) -> mx.array:
-        """Which of so many cached positions each token sees: (count, length)."""
-        if length not in self._masks:
-            self._masks[length] = mx.arange(length) <= self.positions[:, None]
-        return self._masks[length]
+    def temperatures(self, growth: float, period: int) -> mx.array:
+        """What each token's queries are multiplied by: (count, 1)."""
+        if (growth, period) not in self._temperatures:
+            periods = (self.positions[:, None] // period).astype(mx.float32)
+            self._temperatures[growth, period] = 1 + growth * mx.log1p(periods)
+        return self._temperatures[growth, period]
+
+    def slots(self, length: int) -> mx.array:
+        """Each token's place in a ring of so many."""
+        if length not in self._slots:
+            self._slots[length] = self.positions % length
+        return self._slots[length]
+
+    def mask(self, length: int, window: int | None = None) -> mx.array:
+        """Which of so many cached places each token sees: (count, length). With a window, they may be a ring."""
+        if (length, window) not in self._masks:
+            own, places = self.positions[:, None], mx.arange(length)
+            seen = (own + length - places) % length <= mx.minimum(own, window - 1) if window else places <= own
+            self._masks[length, window] = seen
+        return self._masks[length, window]

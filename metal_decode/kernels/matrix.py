@@ -14,6 +14,9 @@ class Matrix(Protocol):
     def rows(self, ids: mx.array) -> mx.array:
         """(count,) uint32 -> (count, width), in float32."""
 
+    def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
+        """Of a stack: (count, 1 or used, width) and (count, used) uint32 -> (count, used, height)."""
+
 
 @dataclass(frozen=True)
 class Joined:
@@ -26,6 +29,9 @@ class Joined:
 
     def rows(self, ids: mx.array) -> mx.array:
         raise ValueError("an embedding table is one matrix")
+
+    def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
+        return mx.concatenate([part.chosen(x, experts) for part in self.parts], axis=2)
 
 
 def join(parts: Sequence[Matrix]) -> Matrix:

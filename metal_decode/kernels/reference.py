@@ -4,17 +4,28 @@ It runs on the CPU everywhere, so that on a Mac it shares nothing with the GPU t
 products go through NumPy, whose BLAS is about 50 times faster than MLX's CPU back end on Linux.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import mlx.core as mx
 import numpy as np
 
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import AttentionSpec, Rope
-from metal_decode.kernels.base import Kernels, Norm
+from metal_decode.kernels.base import DeltaNet, Kernels, Norm
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.matrix import Matrix, join
 from metal_decode.kernels.state import KvCache
+
+
+def _product(x: np.ndarray, tensor: Tensor) -> np.ndarray:
+    with np.errstate(all="ignore"):  # Non-finite values are reported once, at the logits.
+        return np.concatenate([x @ band.dequantize().T for band in tensor.bands()], axis=1)
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
 
 
 @dataclass(frozen=True)
@@ -22,24 +33,41 @@ class ExactMatrix:
     tensor: Tensor
 
     def __call__(self, x: mx.array) -> mx.array:
-        values = np.array(x)
-        with np.errstate(all="ignore"):  # Non-finite values are reported once, at the logits.
-            return mx.array(np.concatenate([values @ band.dequantize().T for band in self.tensor.bands()], axis=1))
+        return mx.array(_product(np.array(x), self.tensor))
 
     def rows(self, ids: mx.array) -> mx.array:
         return mx.array(self.tensor.take(np.array(ids)).dequantize())
 
+    def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
+        ids, (_, height, width) = np.array(experts), self.tensor.shape
+        inputs, products = np.broadcast_to(np.array(x), (*ids.shape, width)), np.empty((*ids.shape, height), np.float32)
+        for expert in np.unique(ids).tolist():
+            products[ids == expert] = _product(inputs[ids == expert], self.tensor.expert(expert))
+        return mx.array(products)
+
 
 class ExactCache(KvCache):
-    def attend(self, q: mx.array, kv: mx.array, at: Batch) -> mx.array:
+    """It keeps every position, so a window is only a mask."""
+
+    def attend(self, q: mx.array, kv: mx.array | None, at: Batch, sinks: mx.array | None = None) -> mx.array:
         assert at.starts, "reference is never compiled"
-        end = at.starts[0] + at.count
-        self.storage[:, :, at.starts[0] : end] = kv
-        keys, values = self.storage[0, :, None, :end], self.storage[1, :, None, :end]
-        grouped = q.reshape(self.spec.kv_heads, -1, at.count, self.spec.head_size)
-        scores = mx.where(at.mask(end), grouped @ keys.swapaxes(-1, -2) * self.spec.scale, -mx.inf)
-        weights = mx.exp(scores - scores.max(axis=-1, keepdims=True))
-        return (weights / weights.sum(axis=-1, keepdims=True) @ values).reshape(q.shape)
+        spec, start, end = self.spec, at.starts[0], at.starts[0] + at.count
+        if kv is not None:
+            self.storage[:, :, start:end] = kv
+        first = max(start - (spec.window or end), 0)
+        keys, values = self.storage[0, :, None, first:end], self.storage[1, :, None, first:end]
+        grouped, back = (
+            q.reshape(spec.kv_heads, -1, at.count, spec.head_size),
+            at.positions[:, None] - mx.arange(first, end),
+        )
+        seen = (back >= 0) & (back < (spec.window or end))
+        scores = mx.where(seen, grouped @ keys.swapaxes(-1, -2) * spec.scale, -mx.inf)
+        peaks = scores.max(axis=-1, keepdims=True)
+        weights = mx.exp(scores - peaks)
+        totals = weights.sum(axis=-1, keepdims=True)
+        if sinks is not None:
+            totals += mx.exp(sinks.reshape(spec.kv_heads, -1, 1, 1) - peaks)
+        return (weights / totals @ values).reshape(q.shape)
 
 
 class ReferenceKernels(Kernels):
@@ -51,13 +79,38 @@ class ReferenceKernels(Kernels):
     def load(self, *tensors: Tensor) -> Matrix:
         return join([ExactMatrix(tensor) for tensor in tensors])
 
-    def state(self, spec: AttentionSpec) -> ExactCache:
+    def ring(self, spec: AttentionSpec) -> None:
+        return None
+
+    def cache(self, spec: AttentionSpec) -> ExactCache:
         return ExactCache(spec, self.cache_dtype)
+
+    @np.errstate(all="ignore")
+    def recur(self, net: DeltaNet, rows: mx.array, before: Sequence[mx.array]) -> tuple[mx.array, list[mx.array]]:
+        spec, count, (matrices, tail) = net.spec, rows.shape[0], map(np.array, before)
+        mixed, gate, beta, alpha = np.split(np.array(rows), list(accumulate(spec.heights))[:-1], axis=1)
+        inputs, taps = np.concatenate([tail, mixed]), np.array(net.convolution)
+        mixed = sum((inputs[tap : tap + count] * taps[:, tap] for tap in range(spec.taps)), np.zeros_like(mixed))
+        heads = (mixed * _sigmoid(mixed)).reshape(count, -1, spec.head_size)
+        unit = heads / np.sqrt(np.square(heads).sum(axis=2, keepdims=True) + net.out_norm.epsilon)
+        own = np.arange(spec.value_heads) % spec.key_heads
+        q, k, v = unit[:, own] * spec.head_size**-0.5, unit[:, spec.key_heads + own], heads[:, 2 * spec.key_heads :]
+        decay = np.exp(np.array(net.rates) * np.logaddexp(0, alpha + np.array(net.rate_bias)))
+        found = np.empty_like(v)
+        for t in range(count):
+            matrices = matrices * decay[t, :, None, None]
+            change = (v[t, :, None] - k[t, :, None] @ matrices) * _sigmoid(beta[t, :, None, None])
+            matrices = matrices + k[t, :, :, None] * change
+            found[t] = (q[t, :, None] @ matrices)[:, 0]
+        normed = self.norm(mx.array(found), net.out_norm).reshape(count, -1)
+        return normed * mx.array(gate * _sigmoid(gate)), [mx.array(matrices), mx.array(inputs[count:])]
 
     def norm(self, x: mx.array, norm: Norm) -> mx.array:
         return x * mx.rsqrt(mx.square(x).mean(axis=-1, keepdims=True) + norm.epsilon) * norm.weight
 
     def rope(self, x: mx.array, rope: Rope, at: Batch) -> mx.array:
         cos, sin = at.rotation(rope)
-        a, b = mx.split(x, 2, axis=-1) if rope.halves else (x[..., 0::2], x[..., 1::2])
-        return mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-2 if rope.halves else -1).reshape(x.shape)
+        part, rest = mx.split(x, [2 * len(rope.frequencies)], axis=-1)
+        a, b = mx.split(part, 2, axis=-1) if rope.halves else (part[..., 0::2], part[..., 1::2])
+        turned = mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-2 if rope.halves else -1)
+        return mx.concatenate([turned.reshape(part.shape), rest], axis=-1)

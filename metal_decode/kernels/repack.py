@@ -14,12 +14,24 @@ import numpy as np
 
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Tensor
 from metal_decode.kernels.matrix import Matrix, join
+from metal_decode.kernels.state import SHORT_PASS
 
 GROUP = 32
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 # Integers as bytes, scales and biases.
 _Affine = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def _gathered(multiply: Callable[..., mx.array], x: mx.array, experts: mx.array) -> mx.array:
+    """A long pass is sorted by expert, so that each is read once."""
+    if experts.shape[0] <= SHORT_PASS:
+        return multiply(x[:, :, None], rhs_indices=experts).squeeze(2)
+    flat = experts.reshape(-1)
+    order = mx.argsort(flat)
+    inputs = x.reshape(-1, 1, x.shape[2])[order // (experts.shape[1] // x.shape[1])]
+    products = multiply(inputs, rhs_indices=flat[order], sorted_indices=True)
+    return products[mx.argsort(order)].reshape(*experts.shape, -1)
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,10 @@ class Dense:
 
     def rows(self, ids: mx.array) -> mx.array:
         return self.weight[ids].astype(mx.float32)
+
+    def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
+        weight = self.weight.swapaxes(1, 2)
+        return _gathered(lambda rows, **how: mx.gather_mm(rows, weight, **how), x.astype(weight.dtype), experts)
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,14 @@ class Affine:
     def rows(self, ids: mx.array) -> mx.array:
         scales, biases = self.scales[ids].astype(mx.float32), self.biases[ids].astype(mx.float32)
         return mx.dequantize(self.weight[ids], scales, biases, group_size=GROUP, bits=self.bits)
+
+    def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
+        own = self.weight, self.scales, self.biases
+        return _gathered(
+            lambda rows, **how: mx.gather_qmm(rows, *own, group_size=GROUP, bits=self.bits, **how),
+            x.astype(self.scales.dtype),
+            experts,
+        )
 
 
 def _half(blocks: np.ndarray, at: int) -> np.ndarray:
@@ -77,6 +101,16 @@ def _k_nibbles(blocks: np.ndarray, bits: int) -> _Affine:
     return integers, _half(blocks, 0) * scales, -_half(blocks, 2) * minimums
 
 
+def _mxfp4(blocks: np.ndarray) -> _Affine:
+    """Its values are halves from -6 to 6."""
+    scales, table = gguf.quants.MXFP4.e8m0_to_fp32_half(blocks[:, :1]), np.array(gguf.quants.MXFP4.kvalues) + 12
+    return (
+        table.astype(np.uint8)[np.concatenate([blocks[:, 1:] & 15, blocks[:, 1:] >> 4], axis=1)],
+        scales,
+        -12 * scales,
+    )
+
+
 _KEPT: dict[str, tuple[int, Callable[[np.ndarray], _Affine]]] = {
     "Q8_0": (8, _q8_0),
     "Q4_0": (4, partial(_nibbles, bits=4, has_minimum=False)),
@@ -85,6 +119,7 @@ _KEPT: dict[str, tuple[int, Callable[[np.ndarray], _Affine]]] = {
     "Q5_1": (5, partial(_nibbles, bits=5, has_minimum=True)),
     "Q4_K": (4, partial(_k_nibbles, bits=4)),
     "Q5_K": (5, partial(_k_nibbles, bits=5)),
+    "MXFP4": (5, _mxfp4),
 }
 
 
@@ -153,11 +188,14 @@ def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Affine | Dense:
                 pieces.append(_narrowed([band.dequantize()], dtype))
     # One band that needs float32 promotes the whole matrix.
     arrays = [mx.concatenate(list(column)) for column in zip(*pieces, strict=True)]
+    arrays = [array.reshape(*tensors[0].shape[:-2], -1, array.shape[1]) for array in arrays]
     mx.eval(arrays)
     return Affine(arrays[0], arrays[1], arrays[2], bits) if bits else Dense(arrays[0])
 
 
 def load(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Matrix:
-    """Neighbours that repack alike are stacked, and so take one dispatch."""
+    """Neighbours that repack alike are stacked, and so take one dispatch. Experts are a stack already."""
+    if tensors[0].shape[2:]:
+        return join([repack([tensor], preferred) for tensor in tensors])
     runs = groupby(tensors, lambda tensor: (bits_of(tensor), str(dtype_of(tensor, preferred))))
     return join([repack(list(run), preferred) for _, run in runs])

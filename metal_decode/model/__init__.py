@@ -8,27 +8,30 @@ import mlx.core as mx
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.state import SHORT_PASS
 from metal_decode.model.forward import forward
 from metal_decode.model.sequence import GROWTH, Tokens, TokenSequence
 from metal_decode.model.weights import Weights, load_weights
 
-COMPILED_TOKENS = 8  # Passes up to this width repeat, so tracing them pays.
+COMPILED_TOKENS = SHORT_PASS  # Passes up to this width repeat, so tracing them pays.
 _KEPT_PASSES = 64
 
-# (tokens, positions, each sequence's storage for each layer) -> (logits, the next storage)
-Pure = Callable[[mx.array, mx.array, list[mx.array]], tuple[mx.array, list[mx.array]]]
+# (tokens, positions, the arrays of each sequence's states) -> (logits, their next arrays)
+Arrays = list[list[mx.array]]
+Pure = Callable[[mx.array, mx.array, Arrays], tuple[mx.array, Arrays]]
 
 
 def pure_pass(kernels: Kernels, weights: Weights, spans: tuple[int, ...]) -> Pure:
     """The forward pass as a function of arrays alone, which is what MLX can trace. It holds on to no state."""
 
-    def run(tokens: mx.array, positions: mx.array, storage: list[mx.array]) -> tuple[mx.array, list[mx.array]]:
-        states = [kernels.state(layer.mixer.spec) for _ in spans for layer in weights.layers]
-        for state, array in zip(states, storage, strict=True):
-            state.storage = array
-        by_layer = [states[index :: len(weights.layers)] for index in range(len(weights.layers))]
+    def run(tokens: mx.array, positions: mx.array, arrays: Arrays) -> tuple[mx.array, Arrays]:
+        mixers = weights.mixers
+        states = [kernels.state(mixer) for _ in spans for mixer in mixers]
+        for state, own in zip(states, arrays, strict=True):
+            state.arrays = own
+        by_layer = [states[index :: len(mixers)] for index in range(len(mixers))]
         logits = forward(kernels, weights, Batch(tokens, spans, positions), by_layer)
-        return logits, [state.storage for state in states]
+        return logits, [state.arrays for state in states]
 
     return run
 
@@ -51,7 +54,7 @@ class Model:
 
     def sequence(self, growth: int = GROWTH) -> TokenSequence:
         with mx.stream(self._stream):
-            states = [self.kernels.state(layer.mixer.spec) for layer in self.weights.layers]
+            states = [self.kernels.state(mixer) for mixer in self.weights.mixers]
         return TokenSequence(states, self._stream, growth)
 
     def __call__(self, *feeds: tuple[TokenSequence, Tokens], every_position: bool = False) -> mx.array:
@@ -64,14 +67,14 @@ class Model:
             parts.append(new if isinstance(new, mx.array) else mx.array(list(new), mx.uint32))
             starts.append(sequence.length)
             spans.append(parts[-1].size)
-            sequence.reserve(starts[-1] + spans[-1])
+            sequence.begin(spans[-1])
         with mx.stream(self._stream):
             at = Batch(parts[0] if len(parts) == 1 else mx.concatenate(parts), tuple(spans), tuple(starts))
             every_position |= at.count == len(spans)
             if self.kernels.compiles and every_position and at.count <= COMPILED_TOKENS:
                 logits = self._replay(at, sequences)
             else:
-                by_layer = zip(*[sequence.states for sequence in sequences], strict=True)
+                by_layer = list(zip(*[sequence.states for sequence in sequences], strict=True))
                 logits = forward(self.kernels, self.weights, at, by_layer, every_position)
         for sequence, new in feeds:
             sequence.extend(new)
@@ -80,7 +83,7 @@ class Model:
     def _replay(self, at: Batch, sequences: list[TokenSequence]) -> mx.array:
         states = [state for sequence in sequences for state in sequence.states]
         run = self._compiled(at.spans, tuple([sequence.capacity for sequence in sequences]))
-        logits, storage = run(at.tokens, at.positions, [state.storage for state in states])
-        for state, array in zip(states, storage, strict=True):
-            state.storage = array
+        logits, arrays = run(at.tokens, at.positions, [state.arrays for state in states])
+        for state, own in zip(states, arrays, strict=True):
+            state.arrays = own
         return logits

@@ -1,28 +1,47 @@
 """The forward pass. Every command, on every kernel set, runs this."""
 
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 
 import mlx.core as mx
 
+from metal_decode.formats.layers import LayerEmbeddings
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.matrix import Matrix
 from metal_decode.kernels.state import State
 from metal_decode.model.weights import Weights
 
 
 def forward(
-    ops: Kernels, weights: Weights, at: Batch, states: Iterable[Sequence[State]], every_position: bool = True
+    ops: Kernels, weights: Weights, at: Batch, states: Sequence[Sequence[State]], every_position: bool = True
 ) -> mx.array:
     """Logits: a row for every token, or for each span's last. `states` has, for each layer, one for each span."""
     x = weights.embed.rows(at.tokens)  # The residual stream: (tokens, width), float32.
-    for layer, state in zip(weights.layers, states, strict=True):
-        # Norm, Q, K and V, RoPE, and causal attention over the cache: (tokens, heads * head_size).
-        heads = ops.mix(x, layer.mixer, state, at)
-        x = ops.project_add(heads, layer.mixer_out, x)
-        # Norm, then silu(gate) * up: (tokens, ffn_width).
-        hidden = ops.glu(x, layer.ffn)
-        x = ops.project_add(hidden, layer.ffn.down, x)
-    if not every_position:
-        x = mx.concatenate([x[end - 1 : end] for end in accumulate(at.spans)])
-    return ops.project(x, weights.output, weights.output_norm)
+    x = x if weights.embed_scale == 1 else x * weights.embed_scale
+    own = _layer_embeddings(ops, weights.layer_embeddings, x, at) if weights.layer_embeddings else None
+    for index, layer in enumerate(weights.layers):
+        if index == len(states) and not every_position:  # No later layer remembers anything of the other tokens.
+            x, own, at = at.last_rows(x), None if own is None else at.last_rows(own), at.last_tokens()
+        # Norm, then attention over the cache or a delta net.
+        heads = ops.mix(x, layer.mixer, states[index if layer.borrows is None else layer.borrows], at)
+        x = ops.join(heads, layer.mixer_out, x)
+        # Norm, then down(activation(gate, up)): of one matrix each, or of the experts that a router chooses.
+        total = mx.zeros_like(x) if layer.ffns_norm else x
+        for ffn in layer.ffns:
+            total = ops.feed(x, ffn, total)
+        x = x + ops.norm(total, layer.ffns_norm) if layer.ffns_norm else total
+        if layer.inlet and own is not None:
+            hidden = ops.activate(ops.multiply(x, layer.inlet.gate), own[:, index : index + 1].squeeze(1), "gelu")
+            x = ops.join(hidden, layer.inlet.out, x)
+        x = x if layer.scale is None else x * layer.scale
+    logits = ops.project(x if every_position else at.last_rows(x), weights.output, weights.output_norm)
+    return ops.cap(logits, weights.cap) if weights.cap else logits
+
+
+def _layer_embeddings(ops: Kernels, parts: LayerEmbeddings[Matrix, mx.array], x: mx.array, at: Batch) -> mx.array:
+    """(tokens, layers, size)"""
+    size = parts.norm.weight.size
+    projected = ops.norm((ops.multiply(x, parts.projection) * x.shape[1] ** -0.5).reshape(-1, size), parts.norm)
+    return ((parts.table.rows(at.tokens).reshape(-1, size) * size**0.5 + projected) * 0.5**0.5).reshape(
+        at.count, -1, size
+    )

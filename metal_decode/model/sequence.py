@@ -10,11 +10,16 @@ from metal_decode.kernels.state import State
 Tokens = Sequence[int] | mx.array  # An array may still be lazy.
 
 GROWTH = 256  # Positions. Each growth copies the cache, and traces a compiled step again.
+SNAPSHOTS = 2  # The most that a sequence keeps. Each is a copy of its windows and recurrent states.
 
 
 class TokenSequence:
     def __init__(self, states: list[State], stream: mx.Device, growth: int = GROWTH) -> None:
         self.states = states
+        self.reach = 1  # How many tokens of its latest short passes can always be taken back, beyond the last pass.
+        self.marks: set[int] = set()  # Lengths at which a prefill takes a snapshot.
+        self._forgetful = [index for index, state in enumerate(states) if state.forgets]
+        self._snapshots: dict[int, list[State]] = {}
         self._stream = stream
         self._growth = growth
         self._capacity = 0
@@ -24,6 +29,11 @@ class TokenSequence:
     @property
     def length(self) -> int:
         return len(self._known) + (0 if self._pending is None else self._pending.size)
+
+    @property
+    def forgets(self) -> bool:
+        """Whether a rewind may leave fewer tokens than it is asked to."""
+        return bool(self._forgetful)
 
     @property
     def capacity(self) -> int:
@@ -47,6 +57,15 @@ class TokenSequence:
                     state.reserve(capacity)
             self._capacity = capacity
 
+    def begin(self, count: int) -> None:
+        """For the model to call, before a pass."""
+        start = self.length
+        self.reserve(start + count)
+        if self._forgetful:
+            with mx.stream(self._stream):
+                for index in self._forgetful:
+                    self.states[index].begin(start, start + count, self.reach)
+
     def extend(self, tokens: Tokens) -> None:
         """For the model to call, once every state holds them."""
         known = self._settled()
@@ -55,18 +74,37 @@ class TokenSequence:
         else:
             known.extend(tokens)
 
+    def snapshot(self) -> None:
+        """Make the present length one that a rewind can return to, in place of the earliest such."""
+        if self._forgetful:
+            self._snapshots = dict([*self._snapshots.items()][1 - SNAPSHOTS :])
+            self._snapshots[self.length] = [self.states[index].fork() for index in self._forgetful]
+
     def rewind(self, length: int) -> int:
-        """Forget the later tokens. Return how many are left, which a state may make fewer."""
+        """Forget the later tokens. Return how many are left: past a state's reach, those of a snapshot, or none."""
         length = min(length, self.length)
-        while (kept := min(state.rewind(length) for state in self.states)) < length:
-            length = kept
+        if self._forgetful:
+            with mx.stream(self._stream):
+                length = self._rewind_states(length)
         del self._settled()[length:]
+        return length
+
+    def _rewind_states(self, length: int) -> int:
+        self._snapshots = {at: states for at, states in self._snapshots.items() if at <= length}
+        if not all(self.states[index].holds(length) for index in self._forgetful):
+            length = max(self._snapshots, default=0)
+            for index, state in zip(self._forgetful, self._snapshots.get(length, ()), strict=False):
+                self.states[index] = state.fork()
+                self.states[index].reserve(self._capacity)
+        for index in self._forgetful:
+            self.states[index].rewind(length)
         return length
 
     def fork(self) -> Self:
         """A copy that goes on by itself."""
         twin = type(self)([state.fork() for state in self.states], self._stream, self._growth)
         twin._known, twin._capacity = list(self.tokens), self._capacity
+        twin._snapshots, twin.reach = dict(self._snapshots), self.reach
         return twin
 
     def __copy__(self) -> Self:

@@ -18,10 +18,12 @@ Weights: TypeAlias = Network[Matrix, mx.array]
 def load_weights(checkpoint: Checkpoint, kernels: Kernels) -> Weights:
     def vector(group: plan.Group) -> mx.array | None:
         """An optional one that the file lacks is zeros, or nothing if it lacks the whole group."""
-        if not checkpoint.tensors_of(group):
+        if not (tensors := {tensor.name: tensor for tensor in checkpoint.tensors_of(group)}):
             return None
-        found = ((slot, checkpoint.tensors.get(slot.name)) for slot in group.slots)
-        return mx.array(np.concatenate([t.dequantize() if t else np.zeros(s.shape, np.float32) for s, t in found]))
+        found = ((slot, tensors.get(slot.name)) for slot in group.slots)
+        return mx.array(
+            np.concatenate([t.dequantize() if t else np.zeros(s.shape, np.float32) for s, t in found], axis=-1)
+        )
 
     with progress.task(f"Loading {checkpoint.name}", len(plan.matrices(checkpoint.plan))) as advance:
 

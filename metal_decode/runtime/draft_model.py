@@ -41,6 +41,7 @@ class ModelDrafter:
         """`sequence` holds a start of the prompt, and at most `count` tokens follow the prompt."""
         own, target = draft.checkpoint, draft.target
         self._model, self._name, self._sequence, self._costs = draft.model, own.name, sequence, costs
+        sequence.reach = COMPILED_TOKENS  # It takes a draft's steps back.
         self._context = own.config.context_length
         self._vocab_size = min(own.config.vocab_size, target.config.vocab_size)  # They may differ in padding.
         self._bytes_share = own.weight_bytes_per_token / target.weight_bytes_per_token

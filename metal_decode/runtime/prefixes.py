@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
 
+_ENDING = 16  # Tokens. A template may open an answer in one way, and show it in the history in another.
+_WORTH_A_PASS = 64
+
 
 def shared_length(known: Sequence[int], prompt: Sequence[int]) -> int:
     """Short of the prompt's last token, whose logits are needed."""
@@ -33,6 +36,8 @@ class Prefixes:
             sequence.rewind(shared)
         else:
             sequence = self._model.sequence()
+        if sequence.forgets:  # The next prompt is likely to part from this one where this did, or near its end.
+            sequence.marks = {len(prompt) - _ENDING, shared * (shared > sequence.length + _WORTH_A_PASS)}
         del latest  # Or it would stay in memory for the whole block.
         self._latest, self._lent = sequence, True
         try:

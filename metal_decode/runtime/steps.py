@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import cast
 
 import mlx.core as mx
@@ -47,11 +48,15 @@ def finite(logits: mx.array | np.ndarray) -> np.ndarray:
 
 def _passes(model: Model, sequence: TokenSequence, tokens: Sequence[int], every_position: bool) -> Iterator[mx.array]:
     sequence.reserve(sequence.length + len(tokens))
-    size = model.kernels.prefill_tokens
-    for start in range(0, len(tokens), size):
-        logits = model((sequence, tokens[start : start + size]), every_position=every_position)
-        finite(logits)
-        yield logits
+    first, size = sequence.length, model.kernels.prefill_tokens
+    marks = {mark - first for mark in sequence.marks if first < mark < first + len(tokens)}
+    for start, end in pairwise([0, *sorted(marks), len(tokens)]):
+        for at in range(start, end, size):
+            logits = model((sequence, tokens[at : min(at + size, end)]), every_position=every_position)
+            finite(logits)
+            yield logits
+        if end in marks:
+            sequence.snapshot()
 
 
 def prefill(model: Model, sequence: TokenSequence, tokens: Sequence[int]) -> mx.array:

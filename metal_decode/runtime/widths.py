@@ -29,7 +29,7 @@ class Widths:
         if sequence.capacity not in self._by_capacity:
             found = set(self.costs)
             with mx.stream(model.kernels.stream):
-                for spec in {layer.mixer.spec for layer in model.weights.layers}:
+                for spec in {m.spec for m in model.weights.mixers if isinstance(m.spec, AttentionSpec)}:
                     found = _same_attention(model.kernels, spec, sequence.capacity, found)
             if len(found) < len(self.costs) and not self._told:
                 self._told = True
@@ -42,7 +42,7 @@ class Widths:
 
 def _same_attention(kernels: Kernels, spec: AttentionSpec, capacity: int, widths: Collection[int]) -> set[int]:
     """At the end of a cache of random values. In float32 too, since float16 hides most changes of order."""
-    state, most, keys = kernels.state(spec), max(widths), mx.random.split(mx.random.key(0), 3)
+    state, most, keys = kernels.cache(spec), max(widths), mx.random.split(mx.random.key(0), 3)
     state.reserve(capacity)
     state.storage = mx.random.normal(state.storage.shape, key=keys[0]).astype(kernels.cache_dtype)
     kv = mx.random.normal((2, spec.kv_heads, most, spec.head_size), key=keys[1]).astype(kernels.cache_dtype)

@@ -148,7 +148,7 @@ def test_doctor_checks_and_times_each_kernel(request, monkeypatch):
 
 @pytest.mark.metal
 def test_doctor_on_a_mac_reports_what_the_compiler_said_and_goes_on(gpu, monkeypatch):
-    monkeypatch.setattr("metal_decode.kernels.metal.launch.source", lambda name: "not_metal();\n")
+    monkeypatch.setattr("metal_decode.kernels.metal.source._text", lambda name: "not_metal();\n")
     monkeypatch.setattr(doctor, "_CASES", (("project", "Q6_K", ((259, 256),)),))
     metal, stock = cli_json("doctor", status=1)["kernels"]
     assert "error:" in metal["error"]

@@ -14,7 +14,7 @@ from metal_decode.engine.selfcheck import SMALL, mixed_type
 from metal_decode.formats.plan import cache_bytes
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels import apple
-from metal_decode.kernels.metal import launch
+from metal_decode.kernels.metal import source
 from tests.models import TOKENS, write_gguf
 from tests.msl import mac
 from tests.support import cli, cli_json, refusal, warning_codes
@@ -35,7 +35,7 @@ def race(emulated_gpu, monkeypatch):
     monkeypatch.setattr(racing, "pass_ms", lambda model, width: timed.append(width) or times[model.kernels.name])
     monkeypatch.setattr(racing, "launch_s", lambda case, kernels, count: 1.0)
     monkeypatch.setattr(racing, "same_bits", lambda model, size: [1])
-    monkeypatch.setattr(trial, "_check_types", trial.Outcome)
+    monkeypatch.setattr(trial, "_check_types", lambda checkpoint: trial.Outcome())
     monkeypatch.setattr(trial, "OPTIONAL", ())
     return times, timed
 
@@ -46,8 +46,8 @@ def load(path, kernels="auto"):
 
 def another_kernel(monkeypatch, body):
     """In place of the `project` kernel."""
-    real = launch.source
-    monkeypatch.setattr(launch, "source", lambda name: body if name == "project" else real(name))
+    real = source._text
+    monkeypatch.setattr(source, "_text", lambda name: body if name == "project.metal" else real(name))
 
 
 ZEROS = "for (int i = 0; i < HEIGHT; i++) out[threadgroup_position_in_grid.x * HEIGHT + i] = 0;"
@@ -103,7 +103,7 @@ def test_a_broken_kernel_means_mlx_with_the_reason(small, gpu, monkeypatch, body
 def test_a_trial_that_ends_the_process_is_not_repeated(small, gpu, monkeypatch):
     note, left = trial.note_path(catalog.open_checkpoint(small)), []
 
-    def interrupted():
+    def interrupted(checkpoint):
         left.append(note.read_bytes())
         raise KeyboardInterrupt
 

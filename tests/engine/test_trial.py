@@ -8,7 +8,7 @@ import pytest
 
 from metal_decode import catalog, engine
 from metal_decode.catalog import openchat
-from metal_decode.engine import chains, race, trial
+from metal_decode.engine import chains, race, sample, trial
 from metal_decode.engine.selfcheck import SMALL, mixed_type
 from metal_decode.formats.synthetic import random_checkpoint
 from metal_decode.kernels.metal import launch
@@ -61,9 +61,9 @@ def test_each_kernel_is_raced_on_its_own_and_each_width_is_recorded(small, monke
 def test_a_failure_of_a_wide_kernel_costs_only_that_kernel(small, monkeypatch, how):
     run, left = launch.Launcher._run, {}
 
-    def faulty(self, name, inputs, template, share, *rest):
+    def faulty(self, name, inputs, template, share, *rest, **more):
         if name != "swiglu" or share.tokens == 1:
-            return run(self, name, inputs, template, share, *rest)
+            return run(self, name, inputs, template, share, *rest, **more)
         if how == "crash":
             left.update({path: path.read_bytes() for path in trial.note_path(small).parent.glob("trial-*")})
             raise KeyboardInterrupt
@@ -75,8 +75,8 @@ def test_a_failure_of_a_wide_kernel_costs_only_that_kernel(small, monkeypatch, h
     monkeypatch.setattr(race, "launch_s", lambda *given: 1.0)
     monkeypatch.setattr(race, "pass_ms", lambda *given: 1.0)
     monkeypatch.setattr(race, "same_bits", lambda *given: [1])
-    monkeypatch.setattr(trial, "_check_types", trial.Outcome)
-    monkeypatch.setattr(trial.selfcheck, "check_steps", lambda kernels: trial.selfcheck.Check("none", 0, 1, True))
+    monkeypatch.setattr(trial, "_check_types", lambda checkpoint: trial.Outcome())
+    monkeypatch.setattr(trial.selfcheck, "check_steps", lambda *given: trial.selfcheck.Check("none", 0, 1, True))
     if how == "crash":
         with pytest.raises(KeyboardInterrupt):
             engine.load(small)
@@ -102,9 +102,9 @@ def test_the_layers_that_are_checked_hold_every_kind_of_matrix():
         return "Q8_0" if name == "blk.21.attn_k.weight" else openchat.matrix_type(name)
 
     whole = random_checkpoint(replace(SMALL, layers=32), type_of)
-    kinds = [{tuple(map(kind_of, group)) for group in each.matrices()} for each in (whole, race.sample(whole))]
+    kinds = [{tuple(map(kind_of, group)) for group in each.matrices()} for each in (whole, sample.of(whole))]
     assert kinds[0] == kinds[1]
-    assert (len(race.sample(whole).plan.layers), len(set(race.sample(whole).plan.layers))) == (32, 4)
+    assert (len(sample.of(whole).plan.layers), len(set(sample.of(whole).plan.layers))) == (32, 4)
 
 
 def test_a_launch_that_fails_in_the_race_or_a_rival_that_fails_leaves_metal_running(small, monkeypatch):
@@ -116,7 +116,7 @@ def test_a_launch_that_fails_in_the_race_or_a_rival_that_fails_leaves_metal_runn
         race, "pass_ms", lambda model, width: 1.0 if (model.kernels.name, width) == ("metal", 1) else refused()
     )
     monkeypatch.setattr(race, "same_bits", refused)
-    monkeypatch.setattr(trial, "_check_types", trial.Outcome)
+    monkeypatch.setattr(trial, "_check_types", lambda checkpoint: trial.Outcome())
     monkeypatch.setattr(trial, "OPTIONAL", ())
     loaded = engine.load(small)
     assert (loaded.kernels.name, loaded.kernels.tuning.launches) == ("metal", {})

@@ -5,9 +5,9 @@ from scipy.special import expit
 
 from metal_decode.errors import CheckError
 from metal_decode.formats.architectures import plan_of
-from metal_decode.formats.checkpoint import Tensor
-from metal_decode.formats.layers import Attention, Ffn, Norm
-from metal_decode.formats.synthetic import random_tensor
+from metal_decode.formats.checkpoint import FLOAT_TYPES, Tensor
+from metal_decode.formats.layers import Attention, End, Ffn, Norm
+from metal_decode.formats.synthetic import TYPES, random_tensor
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.runtime import steps
 from tests.models import TINY
@@ -32,7 +32,7 @@ def test_activations_are_not_rounded_for_float_weights(kind):
 
 
 @pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
-@pytest.mark.parametrize("kind", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("kind", sorted(TYPES - set(FLOAT_TYPES)))
 @pytest.mark.parametrize("extreme", [False, True])
 def test_products_are_exact_when_activations_need_no_rounding(native, instruction_set, kind, extreme):
     """So that an error cannot hide in the rounding's tolerance. The extreme case would overflow a 16-bit sum."""
@@ -41,7 +41,7 @@ def test_products_are_exact_when_activations_need_no_rounding(native, instructio
     integers[..., 0] = 127
     if extreme and kind.endswith("_K"):
         blocks = tensor.data.reshape(19 * 3, -1)
-        blocks[:, slice(0, 192) if kind == "Q6_K" else slice(16, None)] = 0xFF
+        blocks[:, {"Q2_K": slice(80), "Q3_K": slice(96), "Q6_K": slice(192)}.get(kind, slice(16, None))] = 0xFF
     x = (integers * 2.0 ** random.integers(-3, 3, (5, 24, 1))).reshape(5, 768).astype(np.float32)
     kernels = CpuKernels(2, native.INSTRUCTION_SETS[instruction_set])
     got = kernels.project_add(mx.array(x), kernels.load(tensor), mx.zeros((5, 19)))
@@ -72,12 +72,12 @@ def test_an_id_outside_the_table_is_never_read(tiny):
 def test_native_code_refuses_sizes_that_do_not_fit():
     kernels, tensor = CpuKernels(1), random_tensor("w", "Q8_0", (128, 64))
     with pytest.raises(ValueError, match="bytes do not fit"):
-        kernels.load(tensor).fill(0, 16, tensor.data)
+        kernels.load(tensor).fill(0, 0, 16, tensor.data)
     matrix, x = kernels.load(tensor), mx.ones((2, 64))
     with pytest.raises(ValueError, match="wrong shape"):
         kernels.project(x[:, :32], matrix, Norm(mx.ones(64), 0.0))
     mixer = Attention(plan_of(TINY).layers[0].mixer.spec, Norm(mx.ones(64), 0.0), matrix)
-    state = kernels.state(mixer.spec)
+    state = kernels.cache(mixer.spec)
     state.reserve(32)
     for start in (-1, 31):
         with pytest.raises(ValueError, match="do not fit the cache"):
@@ -91,7 +91,7 @@ def test_tiny_values_survive_rounding_and_the_cache(native, instruction_set):
     matrix, product = kernels.load(tensor), tensor.dequantize().sum(axis=1)
     assert relative_error(matrix(x * 1e-20)[0], product * 1e-20) < 1e-5
     mixer = Attention(plan_of(TINY).layers[0].mixer.spec, Norm(mx.ones(64) * 2e-5, 0.0), matrix)
-    state = kernels.state(mixer.spec)
+    state = kernels.cache(mixer.spec)
     state.reserve(1)
     values = np.array(kernels.mix(x, mixer, [state], span(0, 1)))[0, :16]  # Most are subnormal in float16.
     assert relative_error(values, product[96:112] * 2e-5) < 2e-3
@@ -109,8 +109,5 @@ def test_swiglu_is_as_exact_as_float32(native, instruction_set):
 def test_a_swiglu_gives_the_same_bits_inside_the_next_product_as_on_its_own():
     kernels, x = CpuKernels(2), mx.array(np.random.default_rng(0).standard_normal((3, 64), np.float32))
     gate_up = kernels.load(*(random_tensor(name, "Q8_0", (96, 64)) for name in ("gate", "up")))
-    ffn = Ffn(Norm(mx.ones(64), 1e-5), gate_up, kernels.load(random_tensor("down", "Q8_0", (64, 96))))
-    hidden = kernels.glu(x, ffn)
-    inside = np.array(kernels.project_add(hidden, ffn.down, x))
-    mx.eval(hidden)
-    assert np.array_equal(kernels.project_add(hidden, ffn.down, x), inside)
+    ffn = Ffn(Norm(mx.ones(64), 1e-5), gate_up, End(kernels.load(random_tensor("down", "Q8_0", (64, 96)))))
+    assert np.array_equal(kernels.join(kernels.glu(x, ffn), ffn.down, x), kernels.feed(x, ffn, x))

@@ -56,8 +56,8 @@ def test_attention_is_right_when_flat_when_sharp_and_when_long(kernel_set, passe
     frequencies = np.float32(0.9 ** np.arange(32))
     spec = AttentionSpec(1, 1, 64, scale, Rope(tuple(frequencies.tolist()), halves=False))
     norms = (Norm(mx.ones(64), 3.0), Norm(mx.ones(64), 0.25)) if head_norms else None
-    mixer = Attention(spec, Norm(mx.ones(WIDTH), 0.0), kernels.load(*[diagonal(rows=64)] * 3), None, norms)
-    state, ends = kernels.state(spec), np.cumsum(passes).tolist()
+    mixer = Attention(spec, Norm(mx.ones(WIDTH), 0.0), kernels.load(*[diagonal(rows=64)] * 3), None, *(norms or ()))
+    state, ends = kernels.cache(spec), np.cumsum(passes).tolist()
     state.reserve(512)
     parts = [(mx.array(x[end - n : end]), span(end - n, n)) for n, end in zip(passes, ends, strict=True)]
     got = np.concatenate([np.array(kernels.mix(part, mixer, [state], at)) for part, at in parts])

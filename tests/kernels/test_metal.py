@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from metal_decode.catalog import openchat
-from metal_decode.formats.architectures.dense import attention_spec
 from metal_decode.formats.layers import Attention, Ffn, Norm
 from metal_decode.formats.synthetic import random_checkpoint, random_tensor
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.model import Model
-from tests.models import BLOCKY
+from tests.models import BLOCKY, llamas_spec
 from tests.msl.graph import pass_graph
 from tests.sets import greedy_ids, load_model, logits_of, span
 from tests.support import relative_error
@@ -78,10 +77,8 @@ def test_q_k_and_v_fuse_with_rope(kinds, head_size, halves):
     heads = zip("qkv", kinds, (3, 1, 1), strict=True)
     tensors = [random_tensor(name, kind, (count * head_size, 4096)) for name, kind, count in heads]
     x, norm, bias, start = normal(2, 4096), normal(4096), normal(5 * head_size), 77
-    weights = Attention(
-        attention_spec(config, halves), Norm(mx.array(norm), 1e-5), kernels.load(*tensors), mx.array(bias)
-    )
-    q, kv = kernels.qkv(mx.array(x), weights, span(start, 2))
+    weights = Attention(llamas_spec(config, halves), Norm(mx.array(norm), 1e-5), kernels.load(*tensors), mx.array(bias))
+    q, kv, _ = kernels.qkv(mx.array(x), weights, span(start, 2))
 
     plain = np.concatenate([exact(x, tensor, norm) for tensor in tensors], axis=1) + bias
     plain = mx.array(plain.reshape(1, 2, 5, head_size).transpose(0, 2, 1, 3))

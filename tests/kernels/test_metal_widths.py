@@ -8,11 +8,11 @@ import pytest
 
 from metal_decode.engine import race
 from metal_decode.engine.selfcheck import SMALL
-from metal_decode.formats.architectures.dense import attention_spec
 from metal_decode.formats.layers import Attention, Ffn, Norm
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.kernels.metal.tuning import OPTIONAL, ROWS, WIDE_ROWS, Launch, Tuning, key, kind_of
+from tests.models import llamas_spec
 from tests.msl.dispatch import counting_loads
 from tests.msl.graph import pass_graph
 from tests.sets import load_model, span
@@ -30,7 +30,7 @@ def operation(kernel, kind, way=None):
     kernels = MetalKernels(Tuning({key(kernel, *map(kind_of, tensors)): way} if way else {}))
     kernels.cache_dtype = mx.float32  # Rounding to float16 would hide a last bit.
     matrix, norm = kernels.load(*tensors), Norm(mx.array(X[-1]), 1e-5)
-    spec = attention_spec(replace(SMALL, heads=3, kv_heads=1, head_size=6), rope_halves=True)
+    spec = llamas_spec(replace(SMALL, heads=3, kv_heads=1, head_size=6), halves=True)
 
     def run(first, count):
         x = mx.array(X[first : first + count])
@@ -39,7 +39,7 @@ def operation(kernel, kind, way=None):
         if kernel == "swiglu":
             return np.array(kernels.glu(x, Ffn(norm, matrix, None)))
         parts = kernels.qkv(x, Attention(spec, norm, matrix, mx.array(X[-2, :30])), span(first, count))
-        return np.concatenate([np.moveaxis(np.array(part), 2, 0).reshape(count, -1) for part in parts], axis=1)
+        return np.concatenate([np.moveaxis(np.array(part), 2, 0).reshape(count, -1) for part in parts[:2]], axis=1)
 
     return run
 

@@ -22,6 +22,7 @@ from tests.sets import FACTORIES, TOLERANCES, logits_of
 from tests.support import relative_error
 
 TYPES = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+TYPES += ["Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "MXFP4"]
 
 
 def failures(checkpoint, kernels, **options):
@@ -80,8 +81,11 @@ RAGGED = [
     (replace(TINY, width=36, ffn_width=172, heads=6, kv_heads=1, head_size=6, vocab_size=19), kind)
     for kind in ("F32", "F16", "BF16")
 ]
-RAGGED += [(replace(TINY, width=96, ffn_width=160, heads=16, head_size=26, vocab_size=33), k) for k in TYPES[3:8]]
-RAGGED += [(replace(BLOCKY, ffn_width=768, heads=32, kv_heads=32, head_size=8, vocab_size=17), k) for k in TYPES[8:]]
+RAGGED += [
+    (replace(TINY, width=96, ffn_width=160, heads=16, head_size=26, vocab_size=33), k)
+    for k in [*TYPES[3:8], *TYPES[-2:]]
+]
+RAGGED += [(replace(BLOCKY, ffn_width=768, heads=32, kv_heads=32, head_size=8, vocab_size=17), k) for k in TYPES[8:-2]]
 
 
 @pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
@@ -94,7 +98,7 @@ def test_cpu_kernels_take_ragged_shapes(native, instruction_set, config, kind):
 
 def test_one_wrong_row_fails_the_check():
     class Broken(MlxKernels):
-        def glu(self, x, ffn):
+        def glu(self, x, ffn, route=None):
             hidden = super().glu(x, ffn)
             hidden[:, -1] = 0
             return hidden
@@ -103,7 +107,7 @@ def test_one_wrong_row_fails_the_check():
     assert (failed.name, failed.passed) == ("swiglu Q4_K+Q4_K", False)
 
 
-@pytest.mark.parametrize("kind", TYPES[3:10])
+@pytest.mark.parametrize("kind", [*TYPES[3:10], "MXFP4"])
 def test_repacking_keeps_the_files_integers(kind):
     tensor = random_tensor("w", kind, (5, 512))
     matrix = repack.repack([tensor], mx.float32)

@@ -9,15 +9,26 @@ from metal_decode.model import pure_pass
 from tests.msl.dispatch import dispatch
 
 _METAL_KERNEL = mx.fast.metal_kernel
-_VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unflatten"}
+_VIEWS = {"Split", "Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unflatten"}
+_SUM = 2  # Of MLX's kinds of reduction.
 _ELEMENTWISE = {
     "Add": mx.add,
     "Cos": mx.cos,
     "Divide": mx.divide,
+    "Exp": mx.exp,
+    "FloorDivide": mx.floor_divide,
     "LessEqual": mx.less_equal,
+    "Log1p": mx.log1p,
+    "LogAddExp": mx.logaddexp,
+    "Maximum": mx.maximum,
+    "Minimum": mx.minimum,
     "Multiply": mx.multiply,
+    "Negative": mx.negative,
+    "Remainder": mx.remainder,
     "Sigmoid": mx.sigmoid,
     "Sin": mx.sin,
+    "Subtract": mx.subtract,
+    "Tanh": mx.tanh,
     "AsType": lambda x: x,
 }
 
@@ -26,6 +37,10 @@ _tracing = []  # The graph that is being exported, if any.
 
 def is_tracing():
     return bool(_tracing)
+
+
+def _listed(result):
+    return result if isinstance(result, list) else [result]
 
 
 def as_one_node(function):
@@ -41,9 +56,11 @@ def as_one_node(function):
         calls = _tracing[-1].calls
         calls.append((function, others, list(arrays)))
         names = [f"input{index}" for index in range(len(arrays))]
-        marker = _METAL_KERNEL(f"call_{len(calls) - 1}", names, ["out"], "")
-        shapes = {"output_shapes": [result.shape], "output_dtypes": [result.dtype]}
-        return marker(inputs=list(arrays.values()), grid=(1, 1, 1), threadgroup=(1, 1, 1), **shapes)[0]
+        results = _listed(result)
+        marker = _METAL_KERNEL(f"call_{len(calls) - 1}", names, [f"out{i}" for i in range(len(results))], "")
+        shapes = {"output_shapes": [each.shape for each in results], "output_dtypes": [each.dtype for each in results]}
+        marked = marker(inputs=list(arrays.values()), grid=(1, 1, 1), threadgroup=(1, 1, 1), **shapes)
+        return marked if isinstance(result, list) else marked[0]
 
     return call
 
@@ -91,10 +108,12 @@ class Graph:
             function, others, keys = call
             slots = others | dict(zip(keys, inputs, strict=True))
             named = {key: value for key, value in slots.items() if isinstance(key, str)}
-            return [function(*(value for key, value in slots.items() if key not in named), **named)]
+            return _listed(function(*(value for key, value in slots.items() if key not in named), **named))
         if name == "CustomKernel":
             outputs = [output[1:] for output in node["outputs"]]
             return dispatch(*arguments[:2], arguments[3:6], arguments[6:9], inputs, outputs)
+        if name == "Split":
+            return mx.split(inputs[0], *arguments)
         return [_primitive(name, arguments, inputs, shape)]
 
     def dispatches(self):
@@ -128,7 +147,17 @@ def _primitive(name, arguments, inputs, shape):
             return inputs[0][tuple(map(slice, *arguments))]
         case "Transpose":
             return inputs[0].transpose(arguments[0])
-        case "Depends":
+        case "ArgSort":
+            return mx.argsort(inputs[0], *arguments)
+        case "Softmax":
+            return mx.softmax(inputs[0], axis=-1)
+        case "GatherAxis":
+            return mx.take_along_axis(*inputs, *arguments)
+        case "ScatterAxis":
+            return mx.put_along_axis(*inputs, arguments[1])
+        case "Reduce" if arguments[0] == _SUM:
+            return inputs[0].sum(arguments[1], keepdims=True)
+        case "Depends" | "Full":
             return inputs[0]
         case "Arange":
             return mx.arange(*arguments)
@@ -170,7 +199,7 @@ def compile_by_export(function):
 def pass_arguments(model, width=1):
     sequence = model.sequence()
     sequence.reserve(width)
-    return mx.array([1] * width, mx.uint32), mx.array(list(range(width))), [state.storage for state in sequence.states]
+    return mx.array([1] * width, mx.uint32), mx.array(list(range(width))), [state.arrays for state in sequence.states]
 
 
 def pass_graph(model, width=1):

@@ -52,6 +52,13 @@ def pretend(monkeypatch):
     monkeypatch.setattr(mx.fast, "metal_kernel", graph.metal_kernel)
     attention = _query_by_query(_summing_in_float32(mx.fast.scaled_dot_product_attention))
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", graph.as_one_node(attention))
-    monkeypatch.setattr(mx, "quantized_matmul", graph.as_one_node(_summing_in_float32(mx.quantized_matmul)))
-    for module, name in ((mx, "dequantize"), (mx.fast, "rms_norm"), (mx.fast, "rope")):
+    for name in ("quantized_matmul", "gather_qmm", "gather_mm"):
+        monkeypatch.setattr(mx, name, graph.as_one_node(_summing_in_float32(getattr(mx, name))))
+    for module, name in (
+        (mx, "dequantize"),
+        (mx, "contiguous"),
+        (mx.fast, "rms_norm"),
+        (mx.fast, "rope"),
+        (mx.fast, "gated_delta_update"),
+    ):
         monkeypatch.setattr(module, name, graph.as_one_node(getattr(module, name)))

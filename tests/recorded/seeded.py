@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from metal_decode.formats.checkpoint import FLOAT_TYPES, READABLE_TYPES
-from tests import oracles
+from tests import families, oracles
 from tests.models import BLOCKY, TINY, random_blocks, scaled, write_endless, write_gguf
 
 LOGITS, GREEDY = Path(__file__).with_name("logits.npz"), Path(__file__).with_name("greedy.json")
@@ -47,13 +47,15 @@ VARIANTS = {
 }
 TYPES = sorted(READABLE_TYPES)
 SHARP = "attention scores in the hundreds"
-NAMES = [*VARIANTS, *TYPES, SHARP]
+NAMES = [*VARIANTS, *TYPES, SHARP, *families.FAMILIES]
 
 
 def write(name, folder):
     path = folder / "model.gguf"
     if name == SHARP:
         return write_gguf(path, tensors={"blk.0.attn_q.weight": scaled("q", (64, 64), 100)})
+    if name in families.FAMILIES:
+        return families.write(name, path)
     if name in VARIANTS:
         return write_gguf(path, **VARIANTS[name])
     config, ffn = (
@@ -83,7 +85,8 @@ def greedy_cases():
 
 
 def compute_logits(name, folder):
-    tokens, logits = oracles.llama_cpp_logits(oracles.as_f32(write(name, folder)))
+    path = write(name, folder)
+    tokens, logits = oracles.llama_cpp_logits(path if name in families.FAMILIES else oracles.as_f32(path))
     return tokens, sampled(logits)
 
 

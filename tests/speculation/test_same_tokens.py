@@ -307,7 +307,7 @@ def test_the_check_of_attention_fills_the_cache_and_loses_only_the_width_that_fa
     after_a_trial(monkeypatch, each_token=1, same_bits=[1, 2, 4])
     llm, attend = metal_decode.load(small), KvCache.attend
 
-    def faulty(self, q, kv, at):
+    def faulty(self, q, kv, at, sinks=None):
         if at.count > 2 and fault == "refused in float16" and q.dtype == mx.float16:
             raise RuntimeError("Maximum threads per threadgroup")
         seen = (self.storage[0, 0, : at.positions[0].item(), 0] != 0).sum().item()

@@ -6,8 +6,11 @@ from importlib.util import find_spec
 from metal_decode.bench import worker
 from metal_decode.bench.peers.contender import Contender, Setting
 from metal_decode.bench.workload import Measurement
-from metal_decode.errors import SetupError
+from metal_decode.errors import InputError, SetupError
+from metal_decode.formats.plan import slots
 from metal_decode.results.record import OURS
+
+_MLX_LM_FAMILIES = "llama", "qwen2", "qwen3"
 
 
 def _contender(name: str, module: str, setting: Setting) -> Contender:
@@ -30,4 +33,11 @@ def llama_cpp_python(setting: Setting) -> list[Contender]:
 
 
 def mlx_lm(setting: Setting) -> list[Contender]:
+    plan, name = setting.checkpoint.plan, setting.checkpoint.config.architecture
+    if name not in _MLX_LM_FAMILIES or any(ffn.router for layer in plan.layers for ffn in layer.ffns):
+        raise InputError(
+            f"the mlx-lm peer takes dense {', '.join(_MLX_LM_FAMILIES)} models, not {name}; choose another --peer"
+        )
+    if any(slot.rows for slot in slots(plan)):
+        raise InputError("the mlx-lm peer takes no file whose Q, K and V are one tensor; choose another --peer")
     return [_contender("mlx-lm", "peers.mlx_lm_arm", replace(setting, workload=replace(setting.workload, threads=1)))]

@@ -34,12 +34,24 @@ class _Context:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx, params.n_batch, params.n_ubatch = positions, _BATCH, _MICRO_BATCH
         params.n_threads = params.n_threads_batch = workload.threads or 1
+        params.swa_full = False  # As in llama-bench and llama-server.
         params.flash_attn_type = int(flash_attention)
         params.type_k = params.type_v = gguf.GGMLQuantizationType[workload.cache_type.upper()].value
         self.handle: Any = llama_cpp.llama_init_from_model(model, params)
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         if not self.handle:
             raise SetupError("llama-cpp-python could not make a context; lower -d, -p or -n")
+        # Windows and recurrent states cannot always be wound back, so as in llama-bench a copy is restored.
+        recurrent = llama_cpp.llama_model_is_hybrid(model) or llama_cpp.llama_model_is_recurrent(model)
+        self.takes_drafts, self._forgets = not recurrent, recurrent or llama_cpp.llama_model_n_swa(model) > 0
+        self._saved: tuple[int, Any] = -1, None
+
+    def save(self, length: int) -> None:
+        """Let `rewind` return to the present length."""
+        if self._forgets and length:
+            data = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(self.handle, 0))()
+            llama_cpp.llama_state_seq_get_data(self.handle, data, len(data), 0)
+            self._saved = length, data
 
     def time_ns(self, depth: int, tokens: Sequence[int], batch_size: int) -> int:
         """Wind the cache back to `depth`, then feed the tokens, waiting for each batch."""
@@ -54,7 +66,14 @@ class _Context:
 
     def rewind(self, length: int) -> None:
         memory: Any = llama_cpp.llama_get_memory(self.handle)
-        llama_cpp.llama_memory_seq_rm(memory, 0, length, -1)
+        if llama_cpp.llama_memory_seq_pos_max(memory, 0) < length:
+            return
+        saved_length, data = self._saved
+        done = llama_cpp.llama_memory_seq_rm(memory, 0, 0 if length == saved_length else length, -1)
+        if not done or (
+            length == saved_length and not llama_cpp.llama_state_seq_set_data(self.handle, data, len(data), 0)
+        ):
+            raise SetupError("llama-cpp-python could not wind its cache back; upgrade it")
 
     def _decode(self, batch: Any) -> None:
         if llama_cpp.llama_decode(self.handle, batch):
@@ -83,6 +102,7 @@ class _Context:
 def _arm(model: Any, checkpoint: Checkpoint, workload: Workload, depth: int, flash_attention: bool) -> Arm:
     context, tokens = _Context(model, workload, workload.positions(depth), flash_attention), RandomTokens(checkpoint)
     context.time_ns(0, tokens.take(depth), _BATCH)
+    context.save(depth)
     repetitions = range(workload.repetitions)
     context.time_ns(depth, tokens.take(min(2, workload.n_gen)), 1)
     samples = [context.time_ns(depth, tokens.take(workload.n_gen), 1) for _ in repetitions]
@@ -136,13 +156,15 @@ def _answering_arms(
     model: Any, checkpoint: Checkpoint, workload: Workload, prompting: Prompting, flash_attention: bool
 ) -> list[Arm]:
     context, blank = _Context(model, workload, prompting.positions, flash_attention), _blank(workload, flash_attention)
-    lookups = {f"lookup of {n}": LlamaPromptLookupDecoding(num_pred_tokens=n) for n in _DRAFT_TOKENS[blank.device]}
+    lengths = _DRAFT_TOKENS[blank.device] if context.takes_drafts else ()
+    lookups = {f"lookup of {n}": LlamaPromptLookupDecoding(num_pred_tokens=n) for n in lengths}
 
     def start(text: list[int], name: str | None, count: int, tally: Tally) -> Generator[int, None, None]:
         return _answer(context, list(text), lookups.get(name or ""), count, tally)
 
     def prime(prompt: Prompt) -> answers.Primed:
         context.time_ns(0, prompt.tokens, _BATCH)
+        context.save(len(prompt.tokens))
         return partial(start, [*prompt.tokens, context.best(-1)])
 
     blanks = {name: replace(blank, draft=name or "off") for name in (None, *lookups)}

@@ -9,9 +9,10 @@ import importlib
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import mlx.core as mx
@@ -25,7 +26,9 @@ from metal_decode.bench import accuracy, host
 from metal_decode.bench.ours import cache_type
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
 from metal_decode.engine.memory import require_memory
+from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Checkpoint, Tensor
+from metal_decode.formats.layers import AttentionSpec
 from metal_decode.kernels import repack
 from metal_decode.kernels.base import turned
 from metal_decode.kernels.mlx import MlxKernels
@@ -33,6 +36,10 @@ from metal_decode.results.record import Arm
 from metal_decode.runtime.steps import finite
 
 _NATIVE_BITS, _NATIVE_GROUP = (2, 3, 4, 5, 6, 8), 64
+
+
+def _spec(checkpoint: Checkpoint) -> AttentionSpec:
+    return cast(AttentionSpec, checkpoint.plan.layers[0].mixer.spec)
 
 
 def _arguments(checkpoint: Checkpoint) -> dict[str, object]:
@@ -49,14 +56,14 @@ def _arguments(checkpoint: Checkpoint) -> dict[str, object]:
         "max_position_embeddings": config.context_length,
         "rms_norm_eps": config.norm_epsilon,
         "rope_theta": config.rope_base,
-        "rope_traditional": not plan.layers[0].mixer.spec.rope.halves,
+        "rope_traditional": not _spec(checkpoint).rope.halves,
         "tie_word_embeddings": plan.output == plan.embed,
     }
 
 
 def native_bits(checkpoint: Checkpoint) -> int | None:
     """None for a file of floats, which has no other form."""
-    matrices = [tensor for tensor in checkpoint.step_tensors if len(tensor.shape) == 2]
+    matrices = [tensor for tensor, _ in checkpoint.step_matrices]
     if all(tensor.type in FLOAT_TYPES for tensor in matrices):
         return None
     stored = 8 * sum(tensor.data.size for tensor in matrices) / sum(tensor.size for tensor in matrices)
@@ -108,10 +115,11 @@ def build_model(checkpoint: Checkpoint, kernels: MlxKernels, bits: int | None = 
                 module.bias = mx.array(bias.dequantize()).astype(kernels.dtype)
             filled.append((path, module))
     model.update_modules(tree_unflatten(filled))
-    for layer, planned in zip(model.layers, checkpoint.plan.layers, strict=True):
-        layer.self_attn.scale = planned.mixer.spec.scale
-        if config.rope_divisors:  # The file has the factors, and not the settings that mlx-lm derives them from.
-            layer.self_attn.rope = partial(turned, rope=planned.mixer.spec.rope, offset=0)
+    spec, plain = _spec(checkpoint), _spec(replace(checkpoint, plan=plan_of(config)))
+    for layer in model.layers:
+        layer.self_attn.scale = spec.scale
+        if spec.rope != plain.rope:  # The file has the factors, and not the settings that mlx-lm derives them from.
+            layer.self_attn.rope = partial(turned, rope=spec.rope, offset=0)
     mx.eval(model.parameters())
     return model
 

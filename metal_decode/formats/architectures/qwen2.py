@@ -1,14 +1,10 @@
 """Qwen 2: RoPE turns halves."""
 
-from functools import partial
-
-from metal_decode.formats.architectures import dense
-from metal_decode.formats.architectures.dense import read_config
-from metal_decode.formats.config import Config
+from metal_decode.formats.architectures import parts, rope
+from metal_decode.formats.architectures.given import Given
 from metal_decode.formats.plan import Plan
 
-__all__ = ["plan", "read_config"]
 
-
-def plan(config: Config, tied: bool) -> Plan:
-    return dense.network(config, tied, partial(dense.layer, config, dense.attention_spec(config, rope_halves=True)))
+def plan(given: Given) -> Plan:
+    spec = parts.attention_spec(given, rope.read(given, rope.turned_size(given, given.config.head_size), halves=True))
+    return parts.network(given, lambda block, index: block.layer(block.attention(spec), block.ffn("ffn_norm")))

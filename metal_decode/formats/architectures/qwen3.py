@@ -1,21 +1,15 @@
-"""Qwen 3: RoPE turns halves, after a norm of each query and key. There are no biases."""
+"""Qwen 3, dense or with experts: RoPE turns halves, after a norm of each query and key."""
 
-from dataclasses import replace
-
-from metal_decode.formats.architectures import dense
-from metal_decode.formats.architectures.dense import read_config
-from metal_decode.formats.config import Config
+from metal_decode.formats.architectures import parts, rope
+from metal_decode.formats.architectures.given import Given
 from metal_decode.formats.plan import LayerPlan, Plan
 
-__all__ = ["plan", "read_config"]
 
+def plan(given: Given) -> Plan:
+    spec = parts.attention_spec(given, rope.read(given, rope.turned_size(given, given.config.head_size), halves=True))
 
-def plan(config: Config, tied: bool) -> Plan:
-    spec = dense.attention_spec(config, rope_halves=True)
+    def layer(block: parts.Block, index: int) -> LayerPlan:
+        ffn = block.experts if given.config.architecture == "qwen3moe" else block.ffn
+        return block.layer(block.attention(spec, head_norms=True), ffn("ffn_norm"))
 
-    def layer(block: str) -> LayerPlan:
-        plain = dense.layer(config, spec, block)
-        q_norm, k_norm = (dense.norm(config, f"{block}.attn_{name}_norm", spec.head_size) for name in "qk")
-        return replace(plain, mixer=replace(plain.mixer, bias=None, head_norms=(q_norm, k_norm)))
-
-    return dense.network(config, tied, layer)
+    return parts.network(given, layer)

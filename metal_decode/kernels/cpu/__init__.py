@@ -2,21 +2,22 @@
 
 import copy
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar, cast
+from typing import Self, cast
 
 import mlx.core as mx
 import numpy as np
 
 from metal_decode import machine
 from metal_decode.errors import SetupError, first_line
+from metal_decode.formats import layers
 from metal_decode.formats.checkpoint import Tensor
-from metal_decode.formats.layers import AttentionSpec
-from metal_decode.kernels.base import Attention, Ffn, Kernels, Norm
+from metal_decode.formats.layers import Activation, AttentionSpec
+from metal_decode.kernels.base import Attention, DeltaNet, End, Ffn, Kernels, Norm, Route, Router
 from metal_decode.kernels.batch import Batch
-from metal_decode.kernels.cpu.binding import Glu, Mixer, Native, Strips, native
+from metal_decode.kernels.cpu.binding import Bound, Native, Strips, native
 from metal_decode.kernels.matrix import Matrix
 from metal_decode.kernels.state import KvCache, State
 
@@ -25,22 +26,10 @@ _QUEUED_TOKENS = 16
 _LOADING_THREADS = 8
 _BAND_BYTES = 1 << 19  # Read and packed at once, so it stays in a core's cache.
 
-_Bound = TypeVar("_Bound", Glu, Mixer)
 
-
-def _values(norm: Norm | None) -> tuple[object, float]:
-    return (norm.weight.tolist(), norm.epsilon) if norm else ([], 0.0)
-
-
-def _mixer(mixer: Attention) -> Mixer:
-    spec, bias = mixer.spec, [] if mixer.bias is None else mixer.bias.tolist()
-    geometry = spec.heads, spec.kv_heads, spec.head_size, spec.scale, spec.rope.halves, spec.rope.frequencies
-    norms = map(_values, (mixer.norm, *(mixer.head_norms or (None, None))))
-    return cast(Mixer, native().Mixer(mixer.qkv, *geometry, bias, *norms))
-
-
-def _keep(kept: dict[int, _Bound], part: Attention | Ffn, bound: _Bound) -> _Bound:
-    kept[id(part)] = bound
+def _bind(kept: dict[int, Bound], part: object, kind: str) -> Bound:
+    """Its native form, kept by its id for as long as it lives."""
+    kept[id(part)] = bound = cast(Bound, getattr(native(), kind)(part))
     weakref.finalize(part, kept.pop, id(part))
     return bound
 
@@ -51,7 +40,7 @@ class LaneCache(KvCache):
     def reserve(self, positions: int) -> None:
         super().reserve(positions + -positions % native().KEY_BLOCK)
 
-    def attend(self, q: mx.array, kv: mx.array, at: Batch) -> mx.array:
+    def attend(self, q: mx.array, kv: mx.array | None, at: Batch, sinks: mx.array | None = None) -> mx.array:
         raise NotImplementedError("only CpuKernels.mix reads this layout")
 
     def fork(self) -> Self:
@@ -76,10 +65,8 @@ class CpuKernels(Kernels):
         self.wide_pays = self.detail != "portable"  # Those are bound by arithmetic.
         self._types = frozenset(module.TYPES)
         self._project: Callable[[Matrix, mx.array, mx.array, float], mx.array] = module.Strips.project
-        self._project_add: Callable[[Matrix, mx.array, mx.array], mx.array] = module.Strips.project_add
-        # By the id of a layer's part, while it lives. Handing its pieces over at each step costs more than the call.
-        self._mixers: dict[int, Mixer] = {}
-        self._glus: dict[int, Glu] = {}
+        self._bound: dict[int, Bound] = {}
+        self._glus: dict[int, Bound] = {}  # An FFN has a second form.
         try:
             self._native: Native = module.Kernels(self.detail, threads)
         except RuntimeError as error:
@@ -91,29 +78,37 @@ class CpuKernels(Kernels):
 
     def load(self, *tensors: Tensor) -> Strips:
         kinds = [tensor.type if tensor.type in self._types else "Q8_0" for tensor in tensors]
-        heights, strip = [tensor.shape[0] for tensor in tensors], native().STRIP_ROWS
-        weights = self._native.allocate(tensors[0].shape[1], list(zip(kinds, heights, strict=True)))
+        heights, strip = [tensor.shape[-2] for tensor in tensors], native().STRIP_ROWS
+        weights = self._native.allocate(
+            tensors[0].experts, tensors[0].shape[-1], list(zip(kinds, heights, strict=True))
+        )
         bands = [
-            (index, slice(top, top + rows))
+            (index, expert, top, min(rows, heights[index] - top))
             for index, tensor in enumerate(tensors)
-            for rows in [max(1, _BAND_BYTES // (strip * tensor.rows.shape[1])) * strip]
+            for rows in [max(1, _BAND_BYTES // (strip * tensor.row_bytes)) * strip]
+            for expert in range(tensor.experts)
             for top in range(0, heights[index], rows)
         ]
 
-        def fill(some: Sequence[tuple[int, slice]]) -> None:
-            for index, rows in some:
-                band = tensors[index].take(rows)
+        def fill(some: Sequence[tuple[int, int, int, int]]) -> None:
+            for index, expert, top, rows in some:
+                first = expert * heights[index] + top
+                band = tensors[index].take(slice(first, first + rows))
                 if band.type != kinds[index]:
                     band = Tensor.of(band.name, band.dequantize(), kinds[index])
-                weights.fill(index, rows.start, band.data)
+                weights.fill(index, expert, top, band.data)
 
         share = -(-len(bands) // min(self.threads, _LOADING_THREADS))
         with ThreadPoolExecutor(_LOADING_THREADS) as pool:
             deque(pool.map(fill, (bands[at : at + share] for at in range(0, len(bands), share))), maxlen=0)
         return weights
 
-    def state(self, spec: AttentionSpec) -> LaneCache:
-        return LaneCache(spec, self.cache_dtype)
+    def ring(self, spec: AttentionSpec) -> int | None:
+        least = super().ring(spec)
+        return least and least + -least % native().SPAN_POSITIONS
+
+    def cache(self, spec: AttentionSpec) -> LaneCache:
+        return LaneCache(spec, self.cache_dtype, self.ring(spec))
 
     def loaded_bytes(self, *tensors: Tensor) -> int:
         return sum(t.data.size if t.type in self._types else int(t.size * _Q8_0_BYTES_PER_VALUE) for t in tensors)
@@ -127,30 +122,61 @@ class CpuKernels(Kernels):
     def busy_ns(self) -> int:
         return self._native.busy_ns()
 
-    def clocked(self, run: Callable[[], object]) -> list[tuple[int, int]]:
+    def clocked(self, run: Callable[[], object], matrices: Sequence[Matrix | None]) -> list[tuple[int, int]]:
         self._native.record(True)
         try:
             run()
         finally:
             events = self._native.record(False)
-        return events
+        by_matrix: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
+        for address, start_ns, end_ns in events:
+            by_matrix[address].append((start_ns, end_ns))
+        assert len(events) == len(matrices), "a kernel ran that was not asked about"
+        return [by_matrix[0 if matrix is None else cast(Strips, matrix).address()].popleft() for matrix in matrices]
 
     def read(self, data: np.ndarray) -> int:
         """Sum bytes as 32-bit words on all threads, as fast as memory gives them."""
         return self._native.read(data)
 
+    def mix(self, x: mx.array, mixer: Attention | DeltaNet, states: Sequence[State], at: Batch) -> mx.array:
+        if at.count > _QUEUED_TOKENS:
+            mx.eval(x)  # Otherwise MLX allocates the outputs of a dozen layers ahead.
+        if isinstance(mixer, layers.DeltaNet):
+            return super().mix(x, mixer, states, at)
+        return (self._bound.get(id(mixer)) or _bind(self._bound, mixer, "Attention")).run(
+            x, states, at.starts, at.spans
+        )
+
+    def join(self, x: mx.array, end: End, residual: mx.array, route: Route | None = None) -> mx.array:
+        return (self._bound.get(id(end)) or _bind(self._bound, end, "End")).run(x, residual, route)
+
+    def feed(self, x: mx.array, ffn: Ffn, residual: mx.array) -> mx.array:
+        return (self._bound.get(id(ffn)) or _bind(self._bound, ffn, "Ffn")).run(x, residual)
+
     def project(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
         return self._project(matrix, x, norm.weight, norm.epsilon)
 
+    def multiply(self, x: mx.array, matrix: Matrix) -> mx.array:
+        return matrix(x)
+
+    def cap(self, logits: mx.array, limit: float) -> mx.array:
+        return self._native.cap(logits, limit)
+
     def project_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
-        return self._project_add(matrix, x, residual)
+        return self.join(x, layers.End(matrix), residual)
 
-    def glu(self, x: mx.array, ffn: Ffn) -> mx.array:
-        glu = self._glus.get(id(ffn)) or _keep(self._glus, ffn, native().Glu(ffn.gate_up, _values(ffn.norm)))
-        return glu.run(x)
+    def route(self, x: mx.array, router: Router) -> Route:
+        return Route(*(self._bound.get(id(router)) or _bind(self._bound, router, "Router")).run(x))
 
-    def mix(self, x: mx.array, mixer: Attention, states: Sequence[State], at: Batch) -> mx.array:
-        if at.count > _QUEUED_TOKENS:
-            mx.eval(x)  # Otherwise MLX allocates the outputs of a dozen layers ahead.
-        bound = self._mixers.get(id(mixer)) or _keep(self._mixers, mixer, _mixer(mixer))
-        return bound.run(x, states, at.starts, at.spans)
+    def glu(self, x: mx.array, ffn: Ffn, route: Route | None = None) -> mx.array:
+        return (self._glus.get(id(ffn)) or _bind(self._glus, ffn, "Glu")).run(x, route)
+
+    def activate(self, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
+        return self._native.activate(gate, up, activation)
+
+    def recur(self, net: DeltaNet, rows: mx.array, before: Sequence[mx.array]) -> tuple[mx.array, list[mx.array]]:
+        found, *after = (self._bound.get(id(net)) or _bind(self._bound, net, "DeltaNet")).run(rows, *before)
+        return found, after
+
+    def norm(self, x: mx.array, norm: Norm) -> mx.array:
+        return self._native.norm(x, norm.weight, norm.epsilon)

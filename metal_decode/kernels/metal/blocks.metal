@@ -38,11 +38,28 @@ inline ushort4 md_field(ushort4 words, uint shift, ushort mask) {
   return (words >> ushort4(ushort(shift))) & ushort4(mask);
 }
 
+// What a nibble stands for: in the IQ4 types, plus 128; then in MXFP4, twice its float plus 12.
+constant ushort MD_NIBBLE_VALUES[32] = {
+    1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241,
+    12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+inline ushort4 md_values(ushort4 places) {
+  return ushort4(
+      MD_NIBBLE_VALUES[places.x], MD_NIBBLE_VALUES[places.y], MD_NIBBLE_VALUES[places.z], MD_NIBBLE_VALUES[places.w]);
+}
+
+// Low or high nibbles, through the table that starts at `first`.
+inline ushort4 md_looked_up(ushort4 words, bool high, ushort first) {
+  const ushort4 low_bytes = md_values(md_field(words, high ? 4 : 0, 15) + ushort4(first));
+  const ushort4 high_bytes = md_values(md_field(words, high ? 12 : 8, 15) + ushort4(first));
+  return low_bytes | (high_bytes << ushort4(8));
+}
+
 // Q4_K and Q5_K: half d, dmin; 12 bytes of 6-bit scales and minimums for eight groups of 32;
 // [32 bytes, whose bit g is the fifth bit of group g]; 4 x 32 bytes, whose low nibbles are an even
 // group and high nibbles the next. Parts 0-3 take groups 0, 1, 4 and 5, and parts 4-7 the others.
 // They are the primary template because Metal has no derived classes to share them through.
-template <int TYPE>
+template <int TYPE, bool SMALL = (TYPE == 2 || TYPE == 3 || TYPE == 6 || TYPE == 7 || TYPE == 20)>
 struct MdBlock {
   static_assert(TYPE == 12 || TYPE == 13, "no such block type");
   enum { BITS = TYPE == 12 ? 4 : 5, VALUES = 256, BYTES = 16 + 32 * BITS, LANES = 8, RUNS = 4 };
@@ -82,10 +99,12 @@ struct MdBlock {
   }
 };
 
-// Q4_0: half d; 16 bytes whose low nibbles are weights 0-15 and high nibbles 16-31, each plus 8.
-template <>
-struct MdBlock<2> {
-  enum { VALUES = 32, BYTES = 18, LANES = 2, RUNS = 2 };
+// Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL: half d; [half minimum]; [32 fifth bits]; 16 bytes whose low nibbles are weights
+// 0-15 and high nibbles 16-31. Without a minimum, the integers are centred.
+template <int TYPE>
+struct MdBlock<TYPE, true> {
+  enum { MINIMUM = (TYPE == 3 || TYPE == 7) ? 1 : 0, FIFTH = (TYPE == 6 || TYPE == 7) ? 1 : 0 };
+  enum { VALUES = 32, BYTES = 18 + 2 * MINIMUM + 4 * FIFTH, LANES = 2, RUNS = 2 };
 
   static uint start(uint part, uint r) {
     return 16 * r + 8 * part;
@@ -96,11 +115,124 @@ struct MdBlock<2> {
   }
 
   static float dmin(const device uchar* block) {
-    return 8.0f * md_half(block);
+    return MINIMUM == 1 ? -md_half(block + 2) : (TYPE == 20 ? 128.0f : FIFTH == 1 ? 16.0f : 8.0f) * md_half(block);
   }
 
   static MdRun run(const device uchar* block, uint part, uint r) {
-    return md_nibbles(md_loose_words(block + 2 + 8 * part), r == 1, 1.0f, 1.0f);
+    const ushort4 nibbles = md_loose_words(block + (BYTES - 16) + 8 * part);
+    if (TYPE == 20) {
+      return MdRun{md_looked_up(nibbles, r == 1, 0), 1.0f, 1.0f};
+    }
+    if (FIFTH == 0) {
+      return md_nibbles(nibbles, r == 1, 1.0f, 1.0f);
+    }
+    const ushort4 pairs = ushort4(ushort(block[2 + 2 * MINIMUM + 2 * r + part])) >> ushort4(0, 2, 4, 6);
+    const ushort4 fifth = ((pairs & ushort4(1)) << ushort4(4)) | ((pairs & ushort4(2)) << ushort4(11));
+    return MdRun{md_field(nibbles, 4 * r, 0x0f0f) | fifth, 1.0f, 1.0f};
+  }
+};
+
+// MXFP4: a byte of exponent, and nibbles as in Q4_0. A scale below 2^-126 is 0.
+template <>
+struct MdBlock<39> {
+  enum { VALUES = 32, BYTES = 17, LANES = 2, RUNS = 2 };
+
+  static uint start(uint part, uint r) {
+    return 16 * r + 8 * part;
+  }
+
+  static float d(const device uchar* block) {
+    return as_type<float>(uint(max(int(block[0]) - 1, 0)) << 23);
+  }
+
+  static float dmin(const device uchar* block) {
+    return 12.0f * d(block);
+  }
+
+  static MdRun run(const device uchar* block, uint part, uint r) {
+    const device uchar* p = block + 1 + 8 * part;  // At any address.
+    const ushort4 low_bytes = ushort4(ushort(p[0]), ushort(p[2]), ushort(p[4]), ushort(p[6]));
+    const ushort4 high_bytes = ushort4(ushort(p[1]), ushort(p[3]), ushort(p[5]), ushort(p[7]));
+    return MdRun{md_looked_up(low_bytes | (high_bytes << ushort4(8)), r == 1, 16), 1.0f, 1.0f};
+  }
+};
+
+// IQ4_XS: half d; 16 bits, the top two of each group's scale; 4 bytes, their nibbles; for each of eight groups,
+// nibbles as in IQ4_NL. A scale is its six bits less 32. Each part takes a group.
+template <>
+struct MdBlock<23> {
+  enum { VALUES = 256, BYTES = 136, LANES = 8, RUNS = 4 };
+
+  static uint start(uint part, uint r) {
+    return 32 * part + 8 * r;
+  }
+
+  static float d(const device uchar* block) {
+    return md_half(block);
+  }
+
+  static float dmin(const device uchar* block) {
+    return 128.0f * md_half(block);
+  }
+
+  static MdRun run(const device uchar* block, uint part, uint r) {
+    const uint low = (uint(block[4 + part / 2]) >> (part % 2 * 4)) & 15;
+    const uint high = (uint(block[2 + part / 4]) >> (part % 4 * 2)) & 3;
+    const float scale = float(low | (high << 4)) - 32.0f;
+    return MdRun{md_looked_up(md_words(block + 8 + 16 * part + r % 2 * 8), r >= 2, 0), scale, scale};
+  }
+};
+
+// Q2_K: for each 16 weights a byte, whose low nibble is the scale and high nibble the minimum; two halves of
+// 128 weights, as 32 bytes of bit pairs; half d, dmin.
+template <>
+struct MdBlock<10> {
+  enum { VALUES = 256, BYTES = 84, LANES = 8, RUNS = 4 };
+
+  static uint start(uint part, uint r) {
+    return part / 4 * 128 + 32 * r + part % 4 * 8;
+  }
+
+  static float d(const device uchar* block) {
+    return md_half(block + 80);
+  }
+
+  static float dmin(const device uchar* block) {
+    return md_half(block + 82);
+  }
+
+  static MdRun run(const device uchar* block, uint part, uint r) {
+    const uint both = block[start(part, r) / 16];
+    return MdRun{md_field(md_loose_words(block + 16 + 8 * part), 2 * r, 0x0303), float(both & 15), float(both >> 4)};
+  }
+};
+
+// Q3_K: 32 bytes, whose bit g is the third bit of group g; bit pairs as in Q2_K; for each 16 weights a scale, plus 32,
+// as 8 bytes of nibbles and 4 of bit pairs; half d. Each integer is its weight's plus 4.
+template <>
+struct MdBlock<11> {
+  enum { VALUES = 256, BYTES = 110, LANES = 8, RUNS = 4 };
+
+  static uint start(uint part, uint r) {
+    return part / 4 * 128 + 32 * r + part % 4 * 8;
+  }
+
+  static float d(const device uchar* block) {
+    return md_half(block + 108);
+  }
+
+  static float dmin(const device uchar* block) {
+    return 4.0f * md_half(block + 108);
+  }
+
+  static MdRun run(const device uchar* block, uint part, uint r) {
+    const uint span = start(part, r) / 16;
+    const uint nibble = (uint(block[96 + span % 8]) >> (span / 8 * 4)) & 15;
+    const uint pair = (uint(block[104 + span % 4]) >> (span / 4 * 2)) & 3;
+    const float scale = float(nibble | (pair << 4)) - 32.0f;
+    const ushort4 low = md_field(md_loose_words(block + 32 + 8 * part), 2 * r, 0x0303);
+    const ushort4 third = md_field(md_loose_words(block + part % 4 * 8), part / 4 * 4 + r, 0x0101);
+    return MdRun{low | (third << ushort4(2)), scale, scale};
   }
 };
 
@@ -170,7 +302,7 @@ inline MdWeights md_weights(const device uchar* block, uint part, uint r) {
   return MdWeights{float4(even.x, odd.x, even.y, odd.y), float4(even.z, odd.z, even.w, odd.w)};
 }
 
-template <int TYPE, int WIDTH>
-inline const device uchar* md_row(const device ushort* weights, uint row) {
+template <int TYPE, int WIDTH, typename Unit>
+inline const device uchar* md_row(const device Unit* weights, uint row) {
   return (const device uchar*)weights + size_t(row) * (WIDTH / MdBlock<TYPE>::VALUES * MdBlock<TYPE>::BYTES);
 }

@@ -1,4 +1,4 @@
-// out = silu(gate . x) * (up . x), after a norm if NORMED.
+// out = ACTIVATION(gate . x, up . x), after a norm if NORMED.
 // Each simdgroup takes ROWS rows of each matrix, and TOKENS tokens, on the same grid as project.metal.
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
 const uint token = threadgroup_position_in_grid.x * TOKENS;
@@ -20,10 +20,8 @@ md_matvec<TYPE, WIDTH, 2 * ROWS, TOKENS, NORMED>(rows, x, token, tokens - 1, nor
 MD_UNROLL for (uint t = 0; t < TOKENS; t++) {
   MD_UNROLL for (uint i = 0; i < ROWS; i++) {
     if (lane == 0 && token + t < tokens && first + i < uint(HEIGHT)) {
-      const float gated = sums[2 * (t * ROWS + i)];
-      // Fast math makes no promise about infinities, so the exponential must not overflow.
-      const float decay = metal::exp(min(-gated, 80.0f));
-      out[size_t(token + t) * HEIGHT + first + i] = gated / (1.0f + decay) * sums[2 * (t * ROWS + i) + 1];
+      const uint at = 2 * (t * ROWS + i);
+      out[size_t(token + t) * HEIGHT + first + i] = md_activate<ACTIVATION>(sums[at], sums[at + 1]);
     }
   }
 }

@@ -7,8 +7,9 @@ from metal_decode.formats.checkpoint import Tensor
 # For each simdgroup: rows of each matrix, or in `qkv` pairs of rows. More share the loads of x, and take registers.
 ROWS = {"project": (4, 2, 1, 8), "swiglu": (2, 1, 4), "qkv": (2, 1, 4)}
 WIDE_ROWS = {"project": (2, 1, 4), "swiglu": (1, 2), "qkv": (1, 2)}
-# The kernels that only wider passes use. Each has another way to the same result.
-OPTIONAL = (*(f"wide {kernel}" for kernel in ROWS), "tile")
+# The kernels that only some layers use, and those that only wider passes do. Each has another way to the same result.
+FOR_LAYERS = ("experts", "delta", "heads")
+OPTIONAL = (*FOR_LAYERS, *(f"wide {kernel}" for kernel in ROWS), "tile")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def key(kernel: str, *kinds: str) -> str:
 
 
 def kind_of(tensor: Tensor) -> str:
-    return f"{tensor.type}:{tensor.shape[0]}x{tensor.shape[1]}"
+    return f"{tensor.type}:{'x'.join(map(str, tensor.shape))}"
 
 
 @dataclass(frozen=True)

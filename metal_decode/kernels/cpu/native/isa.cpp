@@ -2,6 +2,7 @@
 #include "isa.h"
 
 #include "attention.h"
+#include "delta.h"
 #include "floats.h"
 #include "strip.h"
 
@@ -37,11 +38,35 @@ void quantize(const Activations& x, int token) {
   }
 }
 
-void swiglu(const float* gate, const float* up, int count, float* out) {
-  for (int i = 0; i < count; i += 8) {
-    const F32x8 g = load<F32x8>(gate + i);
-    store(out + i, g / (1.0f + exponential(-g)) * load<F32x8>(up + i));
-  }
+// out = f(a, b), eight at a time. The last few take the same path, so a value's bits do not depend on its place.
+template <class F> MD_INLINE void each_eight(const float* a, const float* b, int count, float* out, F f) {
+  int i = 0;
+  for (; i + 8 <= count; i += 8) store(out + i, f(load<F32x8>(a + i), b ? load<F32x8>(b + i) : splat(1)));
+  if (i == count) return;
+  F32x8 last_a{}, last_b = splat(1);
+  for (int j = i; j < count; j++) last_a[j - i] = a[j], last_b[j - i] = b ? b[j] : 1;
+  const F32x8 last = f(last_a, last_b);
+  for (int j = i; j < count; j++) out[j] = last[j - i];
+}
+
+void activate(Activation kind, const float* gate, const float* up, int count, float* out) {
+  each_eight(gate, up, count, out, [kind](F32x8 g, F32x8 u) {
+    F32x8 z = g;
+    if (kind == Activation::kGelu) z = g * (1.5957691f + 0.07135482f * g * g);  // 1 + tanh(z) is 2 sigmoid(2 z).
+    if (kind == Activation::kSigmoid) g = splat(1);
+    if (kind == Activation::kClipped) {
+      g = lesser(splat(7), g), z = g * 1.702f;
+      u = lesser(splat(7), greater(splat(-7), u)) + 1.0f;
+    }
+    return g / (1.0f + exponential(-z)) * u;
+  });
+}
+
+void cap(const float* x, float limit, int count, float* out) {
+  each_eight(x, nullptr, count, out, [limit](F32x8 value, F32x8) {
+    const F32x8 e = exponential(value * (-2 / limit));
+    return (1.0f - e) / (1.0f + e) * limit + value * 0.0f;  // An infinity must not pass for the limit.
+  });
 }
 
 void to_halves(const float* x, int count, uint16_t* out, int stride) {
@@ -72,6 +97,11 @@ constexpr Format kFormats[] = {
     format<StripFormat<Nibbles<5, false>>>("Q5_0"),
     format<StripFormat<Nibbles<5, true>>>("Q5_1"),
     format<StripFormat<Q8_0>>("Q8_0"),
+    format<StripFormat<IQ4_NL>>("IQ4_NL"),
+    format<StripFormat<IQ4_XS>>("IQ4_XS"),
+    format<StripFormat<MXFP4>>("MXFP4"),
+    format<StripFormat<Q2_K>>("Q2_K"),
+    format<StripFormat<Q3_K>>("Q3_K"),
     format<StripFormat<KNibbles<4>>>("Q4_K"),
     format<StripFormat<KNibbles<5>>>("Q5_K"),
     format<StripFormat<Q6_K>>("Q6_K"),
@@ -82,6 +112,6 @@ constexpr Format kFormats[] = {
 
 #define MD_QUOTE(name) #name
 #define MD_NAME(name) MD_QUOTE(name)
-const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, swiglu, to_halves, attend, read};
+const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, activate, cap, to_halves, attend, recur, read};
 
 }  // namespace md

@@ -46,9 +46,21 @@ struct Span {
   int queries, head_size;
   const uint16_t *keys, *values;
   const float* q[kTileQueries];  // Already scaled.
-  int lengths[kTileQueries];     // How much of the span each sees: at least 1, and ascending.
+  int skips[kTileQueries], lengths[kTileQueries];  // Each sees the positions between these: at least 1. Both ascend.
   // For each query: the values weighted by exp(score - peak) and summed; then the peak; then the sum of the weights.
   float* out[kTileQueries];
+};
+
+// Of a gate and an up. The first three are those of layers.py; then sigmoid(gate) * up.
+enum class Activation { kSilu, kGelu, kClipped, kSigmoid };
+
+// One value head of a delta net, over some tokens. How its matrix lies is known to delta.h alone.
+struct Recurrence {
+  int tokens, size;          // `size` is a multiple of 8.
+  const float *q, *k, *v;    // Each is (tokens, size), as `out` is.
+  const float* rates;        // For each token: the decay, then beta.
+  const float* before;
+  float *after, *out;
 };
 
 struct Isa {
@@ -56,9 +68,11 @@ struct Isa {
   const Format* formats;  // Ends with a null name.
   void (*rms_norm)(const float* x, const float* weight, int width, float epsilon, float* out);
   void (*quantize)(const Activations& x, int token);
-  void (*swiglu)(const float* gate, const float* up, int count, float* out);  // `count` is a multiple of 8.
+  void (*activate)(Activation kind, const float* gate, const float* up, int count, float* out);  // A null `up` is ones.
+  void (*cap)(const float* x, float limit, int count, float* out);
   void (*to_halves)(const float* x, int count, uint16_t* out, int stride);
   void (*attend)(const Span& span);
+  void (*recur)(const Recurrence& head);
   uint64_t (*read)(const uint8_t* bytes, size_t count);  // Touches every byte, to measure bandwidth.
 };
 

@@ -1,10 +1,12 @@
-// The operations of a layer, threaded. They trust their arguments: module.cpp checks every size.
+// The operations of a layer, threaded. They trust their arguments: parts.h and module.cpp check every size.
 // Each output is computed by one thread in a fixed order, so results do not depend on the thread count.
 #pragma once
 
 #include <memory>
 #include <optional>
 #include <span>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "isa.h"
@@ -13,50 +15,103 @@
 
 namespace md {
 
+inline int divide_up(size_t a, size_t b) { return int((a + b - 1) / b); }
+
+// Or a stack of them, one for each expert.
 struct Matrix {
   const Format* format;
   std::shared_ptr<uint8_t> data;
   int rows;
   size_t row_bytes;
 
-  int strips() const { return (rows + kStripRows - 1) / kStripRows; }
-  uint8_t* strip(size_t index) const { return data.get() + index * kStripRows * row_bytes; }
+  int strips() const { return divide_up(rows, kStripRows); }
+  uint8_t* strip(size_t index, size_t expert = 0) const {
+    return data.get() + (expert * strips() + index) * kStripRows * row_bytes;
+  }
 };
 
 // Matrices that read the same input. Their outputs lie side by side.
 struct Projection {
   std::vector<Matrix> matrices;
-  int width = 0, rows = 0;
+  int width = 0, rows = 0, experts = 1;
 };
 
-struct Geometry {
-  int heads, kv_heads, head_size;
-  float scale;
-  bool rope_halves;
-  std::vector<float> rope_frequencies;
-};
+// The parts of layers.py. A null pointer is an absent part.
 
-// There is none where the weight is null.
 struct Norm {
   const float* weight = nullptr;
   float epsilon = 0;
 };
 
+struct Attention {
+  int heads, kv_heads, head_size;
+  float scale;
+  const float* frequencies;
+  int pairs;
+  bool halves;
+  float gain;
+  int window;
+  bool has_keys, has_values, gated;
+  float temperature;
+  int temperature_period;
+  const Projection* qkv;
+  const float *bias, *sinks;
+  Norm norm, q_norm, k_norm, v_norm;
+};
+
+struct DeltaNet {
+  int key_heads, value_heads, head_size, taps;
+  const float *convolution, *rates, *rate_bias;  // The convolution is (taps, channels).
+  Norm unit, out_norm;  // The first gives a head the length 1.
+
+  int width() const { return value_heads * head_size; }
+  int channels() const { return 2 * key_heads * head_size + width(); }
+  int rows() const { return channels() + width() + 2 * value_heads; }
+};
+
+struct End {
+  const Projection* matrix;
+  const float* bias;
+  Norm norm;
+};
+
+struct Router {
+  const Projection* matrix;
+  Norm norm;
+  int used;
+  float gain;
+  const float *bias, *scales;
+};
+
+struct Glu {
+  const Projection *gate_up, *share;
+  Norm norm;
+  Activation activation;
+  const float* bias;
+};
+
+// (tokens, used) of each. By default, every token takes the one matrix that there is.
+struct Route {
+  int used = 1;
+  const uint32_t* experts = nullptr;
+  const float* weights = nullptr;
+};
+
 // `count` tokens of one sequence from position `start` on, and its float16 cache: for each KV head, `capacity` keys;
-// then the values likewise.
-struct Window {
+// then the values likewise. A position past the capacity wraps around.
+struct Run {
   int start, count, capacity;
   uint16_t* cache;
 };
 
-struct Heads {
-  const Geometry& geometry;
-  const float* bias;  // Or null.
-  Norm q_norm, k_norm;
+// A delta net's matrices, and the latest inputs of its convolution.
+struct Memory {
+  float *matrices, *tail;
 };
 
-// A stretch of the steady clock, which is Python's `perf_counter_ns` too.
-using Event = std::pair<int64_t, int64_t>;
+// The address of the matrix that an operation read, or 0; and its stretch of the steady clock, which is Python's
+// `perf_counter_ns` too.
+using Event = std::tuple<uintptr_t, int64_t, int64_t>;
 
 inline int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
@@ -64,35 +119,53 @@ class Ops {
  public:
   Ops(const Isa& isa, int threads) : isa(isa), pool_(threads), own_(threads) {}
 
+  // products.cpp
   void embed(const Projection& table, const uint32_t* tokens, int count, float* out);
-  // `residual` may be null.
-  void project(const float* x, int count, Norm norm, const Projection& p, const float* residual, float* out);
-  void swiglu(const float* x, int count, Norm norm, const Projection& gate_up, float* out);
-  // The windows' tokens lie end to end in `x`.
-  void attention(const float* x, int count, Norm norm, const Projection& qkv, const Heads& heads,
-                 std::span<const Window> windows, float* out);
+  void project(const float* x, int count, Norm norm, const Projection& p, float* out);
+  void route(const float* x, int count, const Router& router, uint32_t* experts, float* weights);
+  void glu(const float* x, int count, const Glu& glu, Route route, float* out);
+  void join(const float* x, int count, const End& end, Route route, const float* residual, float* out);
+  void feed(const float* x, int count, const Router* router, const Glu& glu, const End& end, const float* residual,
+            float* out);
+  // mixers.cpp. The runs' tokens lie end to end in `x`.
+  void attention(const float* x, int count, const Attention& a, std::span<const Run> runs, float* out);
+  void recur(const float* rows, int count, const DeltaNet& net, Memory before, Memory after, float* out);
+  // elements.cpp
+  void norm(const float* x, int count, int width, Norm norm, float* out);
+  void activate(Activation kind, const float* gate, const float* up, size_t count, float* out);
+  void cap(const float* x, float limit, size_t count, float* out);
   uint64_t read(const uint8_t* bytes, size_t count);
 
   const Isa& isa;
-  Scratch between;  // For what one operation hands to the next.
   std::optional<std::vector<Event>> events;  // While there is a list, each operation is added to it.
 
  private:
   struct Timed {
     Ops& ops;
+    const Projection* matrix = nullptr;
     const int64_t start_ns = ops.events ? now_ns() : 0;
     ~Timed() {
-      if (ops.events) ops.events->emplace_back(start_ns, now_ns());
+      if (ops.events) ops.events->emplace_back(uintptr_t(matrix), start_ns, now_ns());
     }
   };
 
-  Activations prepare(const float* x, int count, Norm norm, const Projection& p);
-  void place(float* qkv, size_t stride, const Heads& heads, const Window& window);
-  void attend(const float* qkv, size_t stride, const Geometry& geometry, const Window& window, float* out);
+  // The inputs that one expert takes, and the row of the output for each.
+  struct Share {
+    Activations x;
+    size_t expert;
+    const int* places;
+  };
+
+  void prepare(const float* x, int count, Norm norm, const Projection& p, Route route, int sharing);
+  void multiply(const Projection& p, const float* residual, float* out);
+  void place(float* qkv, const Attention& a, const Run& run);
+  void attend(const float* qkv, const Attention& a, const Run& run, float* out);
 
   Pool pool_;
   std::vector<Scratch> own_;  // One for each thread.
-  Scratch normed_, panels_, qkv_, shared_;
+  std::vector<Share> shares_;
+  std::vector<int> places_, owners_;
+  Scratch normed_, panels_, projected_, shared_, hidden_, experts_, weights_;
 };
 
 }  // namespace md

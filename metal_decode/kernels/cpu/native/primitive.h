@@ -44,27 +44,37 @@ struct Device {
 
 inline constexpr char kOperationName[] = "MetalDecodeCpu";
 
-// `body(ops, inputs, out)` as a primitive, which is evaluated once.
+// What an operation's outputs after the first are: new arrays, or the inputs after the first, which the caller gives up.
+enum class Further { kNew, kInPlace };
+
+// `body(ops, data, out)` as a primitive, which is evaluated once. `data` has the inputs, then any further new outputs.
 template <class Body> class Operation : public mx::Primitive {
  public:
-  Operation(std::shared_ptr<Device> device, Body body)
-      : Primitive(mx::default_stream(mx::Device::cpu)), device_(std::move(device)), body_(std::move(body)) {}
+  Operation(std::shared_ptr<Device> device, Body body, Further further)
+      : Primitive(mx::default_stream(mx::Device::cpu)), device_(std::move(device)), body_(std::move(body)),
+        further_(further) {}
 
   const char* name() const override { return kOperationName; }
-  const Body& body() const { return body_; }
   void eval_gpu(const std::vector<mx::array>&, std::vector<mx::array>&) override { require(false, "no GPU form"); }
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     require(device_ != nullptr, "an operation cannot be replayed");
     outputs[0].set_data(mx::allocator::malloc(outputs[0].nbytes()));
-    // Further outputs are caches, updated in place: the caller gives up the arrays that it passed after x.
-    for (size_t i = 1; i < outputs.size(); i++) outputs[i].copy_shared_buffer(inputs[i]);
     mx::SmallVector<void*, 2> data;
     for (const mx::array& input : inputs) data.push_back(const_cast<void*>(input.data<void>()));
+    std::vector<std::shared_ptr<mx::array::Data>> others;
+    for (size_t i = 1; i < outputs.size(); i++) {
+      if (further_ == Further::kInPlace) {
+        outputs[i].copy_shared_buffer(inputs[i]);
+        continue;
+      }
+      outputs[i].set_data(mx::allocator::malloc(outputs[i].nbytes()));
+      data.push_back(outputs[i].data<void>()), others.push_back(outputs[i].data_shared_ptr());
+    }
     // The task owns all that it uses, and nothing of Python's, so MLX's thread never needs Python's lock.
     // It does not own this primitive: freeing that on another thread would slow the building of the next step.
     auto task = [device = std::move(device_), body = std::move(body_), data = std::move(data),
-                 out = outputs[0].data<float>(), keep = outputs[0].data_shared_ptr()]() mutable {
+                 out = outputs[0].data<float>(), keep = outputs[0].data_shared_ptr(), others = std::move(others)]() mutable {
       const std::lock_guard lock(device->in_use);
       device->clock.toggle();
       const auto stop = [](BusyClock* clock) { clock->toggle(); };
@@ -77,18 +87,21 @@ template <class Body> class Operation : public mx::Primitive {
  private:
   std::shared_ptr<Device> device_;
   Body body_;
+  Further further_;
 };
 
-template <class Body> std::shared_ptr<mx::Primitive> operation(std::shared_ptr<Device> device, Body body) {
-  return std::make_shared<Operation<Body>>(std::move(device), std::move(body));
+template <class Body>
+std::shared_ptr<mx::Primitive> operation(std::shared_ptr<Device> device, Body body, Further further = Further::kNew) {
+  return std::make_shared<Operation<Body>>(std::move(device), std::move(body), further);
 }
 
-// The body that will compute `x`, if it is of this type and is not queued yet.
-template <class Body> const Body* pending(const mx::array& x) {
-  if (x.status() != mx::array::Status::unscheduled || !x.has_primitive()) return nullptr;
-  const auto* producer = dynamic_cast<const Operation<Body>*>(&x.primitive());
-  return producer ? &producer->body() : nullptr;
+// An operation with one output.
+template <class Body>
+mx::array computed(const std::shared_ptr<Device>& device, mx::Shape shape, std::vector<mx::array> inputs, Body body) {
+  return mx::array(std::move(shape), mx::float32, operation(device, std::move(body)), std::move(inputs));
 }
+
+inline float* floats(void* data) { return static_cast<float*>(data); }
 
 // An input of exactly this shape and type, laid out in plain rows.
 inline mx::array checked(const mx::array& x, const mx::Shape& shape, mx::Dtype dtype = mx::float32) {

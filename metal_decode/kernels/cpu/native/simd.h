@@ -56,12 +56,17 @@ MD_INLINE float half_to_float(uint16_t h) { return _cvtsh_ss(h); }
 MD_INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 MD_INLINE F32x8 load_halves(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 MD_INLINE I32x8 widen_words(const void* p) { return I32x8(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
+MD_INLINE I32x8 widen_bytes(const uint8_t* p) { return I32x8(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
 MD_INLINE F32x8 multiply_add(F32x8 a, F32x8 b, F32x8 c) { return _mm256_fmadd_ps(a, b, c); }
 MD_INLINE F32x8 pick(F32x8 x, I32x8 index) { return _mm256_permutevar8x32_ps(x, __m256i(index)); }
 // Byte `i` of each 32-bit lane, copied to each of that lane's bytes where `to` has a 1. The others are zero.
 MD_INLINE U32x8 spread(U8x32 x, int i, uint32_t to) {
   const U32x8 index = (U32x8{0, 4, 8, 12, 0, 4, 8, 12} + uint32_t(i)) * to | (0x01010101 - to) * 0x80;
   return U32x8(_mm256_shuffle_epi8(__m256i(x), __m256i(index)));
+}
+// Each byte, which is below 16, becomes that entry of the table.
+MD_INLINE U8x32 look_up(const int8_t (&table)[16], U8x32 x) {
+  return U8x32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(x)));
 }
 // Sums of neighbouring products: unsigned bytes by signed ones, signed by signed, and words by words.
 MD_INLINE I16x16 pair_products(U8x32 a, I8x32 b) { return I16x16(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
@@ -99,12 +104,14 @@ MD_INLINE uint16_t float_to_half(float x) {
   return sign | (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13;  // To nearest, ties to even.
 }
 MD_INLINE I32x8 widen_words(const void* p) { MD_LANES(I32x8, 8, load<uint16_t>((const char*)p + 2 * i)); }
+MD_INLINE I32x8 widen_bytes(const uint8_t* p) { MD_LANES(I32x8, 8, p[i]); }
 MD_INLINE F32x8 load_halves(const void* p) {
   MD_LANES(F32x8, 8, half_to_float(load<uint16_t>((const char*)p + 2 * i)));
 }
 MD_INLINE F32x8 multiply_add(F32x8 a, F32x8 b, F32x8 c) { return a * b + c; }
 MD_INLINE U32x8 spread(U8x32 x, int i, uint32_t to) { return (U32x8(x) >> 8 * i & 0xff) * to; }
 MD_INLINE F32x8 pick(F32x8 x, I32x8 index) { MD_LANES(F32x8, 8, x[index[i]]); }
+MD_INLINE U8x32 look_up(const int8_t (&table)[16], U8x32 x) { MD_LANES(U8x32, 32, table[x[i]]); }
 MD_INLINE I16x16 even_bytes(I8x32 x) { return I16x16(U16x16(x) << 8) >> 8; }
 MD_INLINE I16x16 pair_products(U8x32 a, I8x32 b) {
   return I16x16(U16x16(a) & 0xff) * even_bytes(b) + I16x16(U16x16(a) >> 8) * (I16x16(b) >> 8);

@@ -89,7 +89,8 @@ struct Ahead {
 template <int Tokens, class Block>
 MD_INLINE void products(const Block& block, unsigned g, const Multipliers* multipliers, const Panel* x, unsigned at,
                         I32x8 (&wide)[Tokens][2]) {
-  constexpr int kRun = Block::kBits == 8 ? 1 : 128 >> Block::kBits;  // Quads whose products add up within a word.
+  // Quads that share a multiplier, and whose products add up within a word.
+  constexpr int kRun = Block::kBits == 8 ? 1 : 128 >> Block::kBits < Block::kSpan / 4 ? 128 >> Block::kBits : Block::kSpan / 4;
   MD_UNROLL for (int run = 0; run < 8; run += kRun) {
     I16x16 words[Tokens][2];
     MD_UNROLL for (int q = run; q < run + kRun; q++) {
@@ -139,7 +140,7 @@ void add_panel(const Block* __restrict block, int, const Panel* __restrict x, Su
       forget_memory();
     }
   }
-  MD_UNROLL_LARGE for (int span = 0; span < kSpans; span++) {
+  MD_UNROLL_LARGE for (int span = 0; span < (Block::kBits < 8 ? kSpans : 0); span++) {
     const Sums minimum = {block->minimum(span, 0), block->minimum(span, 1)};
     MD_UNROLL for (int t = 0; t < Tokens; t++) {
       const F32x8 sum = splat((Block::kSpan == kGroup ? x[t].sums : x[t].half_sums)[span]);

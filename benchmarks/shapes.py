@@ -1,0 +1,117 @@
+"""Files with the layer shapes of published models, and seeded random weights. They are labelled synthetic.
+
+    python -m benchmarks.shapes FOLDER
+
+Where a model has fewer layers than its original, its vocabulary shrinks alike, so that the output keeps its share.
+"""
+
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from metal_decode import files
+from metal_decode.catalog import writing
+from metal_decode.formats import plan, synthetic
+from metal_decode.formats.architectures import plan_of
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.config import Config
+from metal_decode.formats.gguf import SYNTHETIC_KEY
+
+
+@dataclass(frozen=True)
+class Shape:
+    config: Config
+    keys: dict[str, object]
+    tied: bool = False
+    names: list[str] = field(default_factory=list)  # Of the tensors that such a file may lack.
+
+    @property
+    def plan(self) -> plan.Plan:
+        return plan_of(self.config, self.tied, self.keys, self.names)
+
+    def type_of(self, name: str) -> str:
+        """About as Q4_K_M mixes them, and as gpt-oss is published."""
+        if self.config.architecture == "gpt-oss":
+            return "MXFP4" if "_exps" in name else "Q8_0"
+        layer = int(name.split(".")[1]) if name.startswith("blk.") else 0
+        finer = any(part in name for part in ("attn_v", "attn_qkv", "ffn_down")) and layer % 2 == 0
+        return "Q6_K" if finer or name == ("token_embd.weight" if self.tied else "output.weight") else "Q4_K"
+
+
+def _config(architecture: str, *sizes: int) -> Config:
+    width, ffn_width, layers, heads, kv_heads, head_size, vocab_size = sizes
+    return Config(architecture, width, ffn_width, layers, heads, kv_heads, head_size, vocab_size, 32768, 1e-6, 1e6)
+
+
+SHAPES = {
+    # 12 of Qwen3-30B-A3B's 48 layers.
+    "qwen3moe": Shape(
+        _config("qwen3moe", 2048, 6144, 12, 32, 4, 128, 37984),
+        {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768},
+    ),
+    # All of Qwen3.5-4B.
+    "qwen35": Shape(
+        _config("qwen35", 2560, 9216, 32, 16, 4, 256, 248320),
+        {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 32}
+        | {"ssm.inner_size": 4096, "rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0]},
+        tied=True,
+    ),
+    # All of Gemma 4 E2B.
+    "gemma4": Shape(
+        _config("gemma4", 1536, 6144, 35, 8, 1, 512, 262144),
+        {"attention.sliding_window": 512, "attention.sliding_window_pattern": [True, True, True, True, False] * 7}
+        | {"attention.shared_kv_layers": 20, "feed_forward_length": [6144] * 15 + [12288] * 20}
+        | {"attention.key_length_swa": 256, "attention.value_length_swa": 256, "rope.dimension_count_swa": 256}
+        | {"embedding_length_per_layer_input": 256},
+        tied=True,
+        names=[f"blk.{layer}.attn_v.weight" for layer in range(15)],
+    ),
+    # 6 of gpt-oss-20b's 24 layers.
+    "gpt-oss": Shape(
+        _config("gpt-oss", 2880, 2880, 6, 64, 8, 64, 50272),
+        {
+            "expert_count": 32,
+            "expert_used_count": 4,
+            "expert_feed_forward_length": 2880,
+            "attention.sliding_window": 128,
+        },
+    ),
+}
+
+
+def _tensor(shape: Shape, name: str, kind: str, size: tuple[int, ...]) -> Tensor:
+    if name == "rope_freqs.weight":
+        return Tensor.of(name, np.where(np.arange(size[0]) < size[0] // 4, 1.0, 1e30))
+    if name.endswith("layer_output_scale.weight"):
+        return Tensor.of(name, np.ones(1))
+    # A tied table is an output matrix too, and must not give a token's own logit all the weight.
+    made = synthetic.random_tensor(name.replace("token_embd", "output") if shape.tied else name, kind, size)
+    if shape.config.architecture == "gemma4" and "q_norm" in name:  # Its scores have no other scale.
+        return Tensor.of(name, made.dequantize() * size[0] ** -0.5)
+    return replace(made, name=name)
+
+
+def write(name: str, path: Path) -> None:
+    shape = SHAPES[name]
+    writer = writing.start(path, f"{name}-shape (random weights)", shape.config, gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_bool(SYNTHETIC_KEY, True)
+    for key, value in shape.keys.items():
+        writer.kv_data[0].pop(f"{name}.{key}", None)
+        kind = gguf.GGUFValueType.ARRAY if isinstance(value, list) else gguf.GGUFValueType.UINT32
+        writer.add_key_value(f"{name}.{key}", value, kind)
+    writing.add_placeholder_vocabulary(writer, shape.config.vocab_size)
+    types, sizes = (
+        synthetic.types_of(shape.plan, shape.type_of),
+        {slot.name: slot.shape for slot in plan.slots(shape.plan)},
+    )
+    writing.finish(writer, sizes, lambda each: types.get(each, "F32"), lambda *given: _tensor(shape, *given), name)
+
+
+if __name__ == "__main__":
+    for family in SHAPES:
+        if not (target := Path(sys.argv[1], f"{family}-shape.gguf")).exists():
+            with files.replacing(target) as scratch:
+                write(family, scratch)
