@@ -132,23 +132,10 @@ class Kernels(ABC):
 
     # The operations of the forward pass. `x` is (count, width).
 
-    def mix(self, x: mx.array, mixer: Attention | DeltaNet, states: Sequence[State], at: Batch) -> mx.array:
-        """(count, out_width). There is a state for each span, which now holds its tokens too."""
-        spans = zip(states, at.each_span(), strict=True)
-        if isinstance(mixer, layers.DeltaNet):
-            both = self.project(x, mixer.qkv, mixer.norm)
-            if len(states) == 1:
-                return cast(Recurrent, states[0]).run(both)
-            return mx.concatenate([cast(Recurrent, state).run(both[rows]) for state, (rows, _) in spans])
-        q, kv, gate = self.qkv(x, mixer, at)
-        if mixer.spec.temperature:
-            q = (q * at.temperatures(*mixer.spec.temperature)).astype(q.dtype)
-        found = [
-            cast(KvCache, state).attend(q[:, :, rows], None if kv is None else kv[:, :, rows], span, mixer.sinks)
-            for state, (rows, span) in spans
-        ]
-        heads = mx.concatenate(found, axis=2).transpose(0, 2, 1, 3).reshape(at.count, -1)
-        return heads if gate is None else heads * mx.sigmoid(gate.astype(mx.float32))
+    def mix_add(
+        self, x: mx.array, mixer: Attention | DeltaNet, end: End, states: Sequence[State], at: Batch
+    ) -> mx.array:
+        return self.join(self.mix(x, mixer, states, at), end, x)
 
     def join(self, x: mx.array, end: End, residual: mx.array, route: Route | None = None) -> mx.array:
         """With a route, `x` is (count, used, width)."""
@@ -180,6 +167,24 @@ class Kernels(ABC):
         return mx.tanh(logits / limit) * limit
 
     # Their parts.
+
+    def mix(self, x: mx.array, mixer: Attention | DeltaNet, states: Sequence[State], at: Batch) -> mx.array:
+        """(count, out_width). There is a state for each span, which now holds its tokens too."""
+        spans = zip(states, at.each_span(), strict=True)
+        if isinstance(mixer, layers.DeltaNet):
+            both = self.project(x, mixer.qkv, mixer.norm)
+            if len(states) == 1:
+                return cast(Recurrent, states[0]).run(both)
+            return mx.concatenate([cast(Recurrent, state).run(both[rows]) for state, (rows, _) in spans])
+        q, kv, gate = self.qkv(x, mixer, at)
+        if mixer.spec.temperature:
+            q = (q * at.temperatures(*mixer.spec.temperature)).astype(q.dtype)
+        found = [
+            cast(KvCache, state).attend(q[:, :, rows], None if kv is None else kv[:, :, rows], span, mixer.sinks)
+            for state, (rows, span) in spans
+        ]
+        heads = mx.concatenate(found, axis=2).transpose(0, 2, 1, 3).reshape(at.count, -1)
+        return heads if gate is None else heads * mx.sigmoid(gate.astype(mx.float32))
 
     def project_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
         return residual + self.multiply(x, matrix)

@@ -22,9 +22,8 @@ def forward(
     for index, layer in enumerate(weights.layers):
         if index == len(states) and not every_position:  # No later layer remembers anything of the other tokens.
             x, own, at = at.last_rows(x), None if own is None else at.last_rows(own), at.last_tokens()
-        # Norm, then attention over the cache or a delta net.
-        heads = ops.mix(x, layer.mixer, states[index if layer.borrows is None else layer.borrows], at)
-        x = ops.join(heads, layer.mixer_out, x)
+        # Norm, then attention over the cache or a delta net, and its output matrix.
+        x = ops.mix_add(x, layer.mixer, layer.mixer_out, states[index if layer.borrows is None else layer.borrows], at)
         # Norm, then down(activation(gate, up)): of one matrix each, or of the experts that a router chooses.
         total = mx.zeros_like(x) if layer.ffns_norm else x
         for ffn in layer.ffns:

@@ -10,6 +10,7 @@ from metal_decode.bench import capture, process, profile, step_parts
 from metal_decode.engine import chains
 from metal_decode.engine.choice import Choice
 from metal_decode.findings import Step
+from metal_decode.formats.layers import End
 from metal_decode.formats.synthetic import random_tensor
 from tests.sets import FACTORIES
 from tests.support import cli, cli_json, refusal, warning_codes
@@ -120,5 +121,5 @@ def test_what_cannot_be_profiled_is_refused(tiny, tmp_path):
 
 def test_an_unfused_product_waits_for_the_link_before_and_not_only_its_sum():
     kernels = FACTORIES["mlx"]()
-    link = chains.project_add(kernels, mx.ones((1, 64)), kernels.load(random_tensor("w", "Q8_0", (8, 64))), 8)
+    link = chains.join(kernels, mx.ones((1, 64)), End(kernels.load(random_tensor("w", "Q8_0", (8, 64)))), 8)
     assert mx.isnan(link(mx.array([[mx.nan, *[0.0] * 7]]))).all()

@@ -257,7 +257,7 @@ def test_a_width_whose_attention_sums_in_another_order_is_dropped(small, emulate
     foretell(monkeypatch, [])
     attend = KvCache.attend
     monkeypatch.setattr(
-        KvCache, "attend", lambda self, q, kv, at: attend(self, q, kv, at) * (1 + 2e-7 * (at.count > 2))
+        KvCache, "attend", lambda self, q, kv, at, sinks=None: attend(self, q, kv, at) * (1 + 2e-7 * (at.count > 2))
     )
     widths = widths_of(monkeypatch)
     with caplog.at_level(logging.INFO, "metal_decode"):

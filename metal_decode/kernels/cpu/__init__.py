@@ -138,14 +138,22 @@ class CpuKernels(Kernels):
         """Sum bytes as 32-bit words on all threads, as fast as memory gives them."""
         return self._native.read(data)
 
-    def mix(self, x: mx.array, mixer: Attention | DeltaNet, states: Sequence[State], at: Batch) -> mx.array:
+    def mix_add(
+        self, x: mx.array, mixer: Attention | DeltaNet, end: End, states: Sequence[State], at: Batch
+    ) -> mx.array:
         if at.count > _QUEUED_TOKENS:
             mx.eval(x)  # Otherwise MLX allocates the outputs of a dozen layers ahead.
+        if type(mixer) is layers.DeltaNet:
+            return super().mix_add(x, mixer, end, states, at)
+        bound = self._bound
+        attention = bound.get(id(mixer)) or _bind(bound, mixer, "Attention")
+        return attention.run(x, states, at.starts, at.spans, bound.get(id(end)) or _bind(bound, end, "End"))
+
+    def mix(self, x: mx.array, mixer: Attention | DeltaNet, states: Sequence[State], at: Batch) -> mx.array:
         if isinstance(mixer, layers.DeltaNet):
             return super().mix(x, mixer, states, at)
-        return (self._bound.get(id(mixer)) or _bind(self._bound, mixer, "Attention")).run(
-            x, states, at.starts, at.spans
-        )
+        attention = self._bound.get(id(mixer)) or _bind(self._bound, mixer, "Attention")
+        return attention.run(x, states, at.starts, at.spans, None)
 
     def join(self, x: mx.array, end: End, residual: mx.array, route: Route | None = None) -> mx.array:
         return (self._bound.get(id(end)) or _bind(self._bound, end, "End")).run(x, residual, route)

@@ -104,9 +104,12 @@ struct BoundFfn : Bound<Ffn> {
 struct BoundAttention : Bound<Attention> {
   explicit BoundAttention(nb::handle mixer) : Bound(mixer, read_attention) {}
 
-  // Each state's `storage` is replaced by the cache that holds its span's tokens too.
-  mx::array run(const mx::array& x, nb::sequence states, nb::tuple starts, nb::tuple spans) const {
+  // Each state's `storage` is replaced by the cache that holds its span's tokens too. With an end, it joins `x` too.
+  mx::array run(const mx::array& x, nb::sequence states, nb::tuple starts, nb::tuple spans, const BoundEnd* bound) const {
     const Attention& a = *part_;
+    std::shared_ptr<const End> end = bound ? bound->part() : nullptr;
+    require(!end || (end->matrix->width == a.heads * a.head_size && end->matrix->rows == a.qkv->width),
+            "attention's output matrix does not fit");
     const size_t size = spans.size();
     require(nb::len(states) == size && starts.size() == size, "each span needs a state and a start");
     const int count = x.shape(0);
@@ -115,7 +118,7 @@ struct BoundAttention : Bound<Attention> {
     mx::SmallVector<Run, 1> runs;
     inputs.reserve(size + 1), shapes.reserve(size + 1);
     inputs.push_back(checked(x, {count, a.qkv->width}));
-    shapes.push_back({count, a.heads * a.head_size});
+    shapes.push_back({count, end ? a.qkv->width : a.heads * a.head_size});
     int64_t left = count;
     for (size_t i = 0; i < size; i++) {
       const mx::array cache = nb::cast<mx::array>(states[i].attr(storage_));
@@ -130,9 +133,9 @@ struct BoundAttention : Bound<Attention> {
       left -= r.count;
     }
     require(left == 0, "the spans do not add up");
-    auto body = [count, runs, a = part_](Ops& ops, auto& in, float* out) mutable {
+    auto body = [count, runs, a = part_, end = std::move(end)](Ops& ops, auto& in, float* out) mutable {
       for (size_t i = 0; i < runs.size(); i++) runs[i].cache = static_cast<uint16_t*>(in[i + 1]);
-      ops.attention(floats(in[0]), count, *a, {runs.data(), runs.size()}, out);
+      ops.attention(floats(in[0]), count, *a, {runs.data(), runs.size()}, end.get(), out);
     };
     std::vector dtypes(size + 1, mx::float16);
     dtypes[0] = mx::float32;

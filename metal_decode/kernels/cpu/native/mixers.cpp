@@ -122,16 +122,21 @@ void Ops::attend(const float* qkv, const Attention& a, const Run& run, float* ou
   });
 }
 
-void Ops::attention(const float* x, int count, const Attention& a, std::span<const Run> runs, float* out) {
-  float* qkv = projected_.get<float>(size_t(count) * a.qkv->rows);
+void Ops::attention(const float* x, int count, const Attention& a, std::span<const Run> runs, const End* end,
+                    float* out) {
+  const size_t width = a.heads * a.head_size, stride = a.qkv->rows;
+  float *qkv = projected_.get<float>(count * stride), *found = end ? hidden_.get<float>(count * width) : out;
   project(x, count, a.norm, *a.qkv, qkv);
-  const Timed timed{*this};
-  for (const Run& run : runs) {
-    place(qkv, a, run);
-    attend(qkv, a, run, out);
-    qkv += size_t(run.count) * a.qkv->rows;
-    out += size_t(run.count) * a.heads * a.head_size;
+  {
+    const Timed timed{*this};
+    size_t t = 0;
+    for (const Run& run : runs) {
+      place(qkv + t * stride, a, run);
+      attend(qkv + t * stride, a, run, found + t * width);
+      t += run.count;
+    }
   }
+  if (end) join(found, count, *end, {}, x, out);
 }
 
 void Ops::recur(const float* rows, int count, const DeltaNet& net, Memory before, Memory after, float* out) {

@@ -111,7 +111,9 @@ NB_MODULE(_native, m) {
       .def(nb::init<nb::handle>())
       .def("run", &BoundEnd::run, nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<BoundFfn>(m, "Ffn").def(nb::init<nb::handle>()).def("run", &BoundFfn::run);
-  nb::class_<BoundAttention>(m, "Attention").def(nb::init<nb::handle>()).def("run", &BoundAttention::run);
+  nb::class_<BoundAttention>(m, "Attention")
+      .def(nb::init<nb::handle>())
+      .def("run", &BoundAttention::run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<BoundDeltaNet>(m, "DeltaNet").def(nb::init<nb::handle>()).def("run", &BoundDeltaNet::run);
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&, int>())

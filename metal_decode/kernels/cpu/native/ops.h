@@ -127,8 +127,8 @@ class Ops {
   void join(const float* x, int count, const End& end, Route route, const float* residual, float* out);
   void feed(const float* x, int count, const Router* router, const Glu& glu, const End& end, const float* residual,
             float* out);
-  // mixers.cpp. The runs' tokens lie end to end in `x`.
-  void attention(const float* x, int count, const Attention& a, std::span<const Run> runs, float* out);
+  // mixers.cpp. The runs' tokens lie end to end in `x`. With an end, the result is joined to `x`.
+  void attention(const float* x, int count, const Attention& a, std::span<const Run> runs, const End* end, float* out);
   void recur(const float* rows, int count, const DeltaNet& net, Memory before, Memory after, float* out);
   // elements.cpp
   void norm(const float* x, int count, int width, Norm norm, float* out);

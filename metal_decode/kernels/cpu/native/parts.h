@@ -129,6 +129,8 @@ template <class Part> class Bound {
     part_ = {both, &both->second};
   }
 
+  const std::shared_ptr<const Part>& part() const { return part_; }
+
  protected:
   std::shared_ptr<Device> device_;
   std::shared_ptr<const Part> part_;
