@@ -106,7 +106,7 @@ class Tensor:
 class Vocabulary:
     """A tokenizer's data, in GGUF's terms."""
 
-    model: str  # "llama" is SentencePiece, and "gpt2" is byte-level BPE.
+    model: str  # "llama" is SentencePiece, "gpt2" is byte-level BPE, and "gemma4" is a cross of the two.
     tokens: Sequence[str] = field(repr=False)
     types: Sequence[int] = field(repr=False)  # gguf.TokenType
     scores: Sequence[float] = field(default=(), repr=False)

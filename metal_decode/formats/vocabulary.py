@@ -22,6 +22,12 @@ _FILL_TEXTS = {
     "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
     "fim_sep": "<|file_sep|> <|plamo:file_separator|>",
 }
+_SHOWN_TEXTS = (
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+)  # They part gpt-oss's thoughts from its answer.
 _OLD_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 _ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
@@ -45,6 +51,7 @@ def _special_tokens(metadata: Metadata, tokens: list[str], eos: int | None) -> t
         if found and roles[role] is None and roles.get(_OLD_NAMES.get(role, "")) is None:
             roles[role], types[found[0]] = found[0], TokenType.CONTROL
     ends |= {token for token in (eos, *map(roles.get, _ENDING_ROLES)) if token is not None}
+    types |= {ids[text]: TokenType.USER_DEFINED for text in _SHOWN_TEXTS if text in ids}
     # In gpt-oss and Solar, <|end|> only closes one part of an answer. In Gemma 4, </s> is plain text.
     if "<|end|>" in ids and ids.keys() & {"<|call|>", "<|calls|>"} and ids.keys() & {"<|return|>", "<|flush|>"}:
         ends.remove(ids["<|end|>"])
@@ -74,7 +81,7 @@ def read_words(metadata: Metadata) -> tuple[Vocabulary | None, frozenset[int]]:
         pre_tokenizer=metadata.text("tokenizer.ggml.pre", "") or None,
         bos=_token_id(metadata, "bos", len(tokens), 1 if model == "llama" else None),
         eos=eos,
-        add_bos=metadata.flag(add_bos) if add_bos in metadata else None,
+        add_bos=metadata.flag(add_bos) if add_bos in metadata and model != "gemma4" else None,  # Early files deny it.
         add_eos=metadata.flag("tokenizer.ggml.add_eos_token", False),
         add_space_prefix=metadata.flag("tokenizer.ggml.add_space_prefix", True),
         specials_eat_spaces=bool(re.search("phi-?3", metadata.text("general.name", "").lower())),

@@ -31,10 +31,14 @@ class SentencePiece:
         return tokens
 
     def piece(self, token: int) -> bytes:
-        text = self._vocabulary.tokens[token]
-        if self._vocabulary.types[token] == TokenType.BYTE and (byte := _BYTE.fullmatch(text)):
-            return bytes.fromhex(byte[1])
-        return text.replace("▁", " ").encode()
+        return piece(self._vocabulary, token)
+
+
+def piece(vocabulary: Vocabulary, token: int) -> bytes:
+    text = vocabulary.tokens[token]
+    if vocabulary.types[token] == TokenType.BYTE and (byte := _BYTE.fullmatch(text)):
+        return bytes.fromhex(byte[1])
+    return text.replace("▁", " ").encode()
 
 
 def _model(vocabulary: Vocabulary) -> bytes:

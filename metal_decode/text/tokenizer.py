@@ -8,9 +8,14 @@ from gguf import TokenType
 from metal_decode.errors import InputError, ModelError
 from metal_decode.formats.checkpoint import Vocabulary
 from metal_decode.text.byte_level import ByteLevel
+from metal_decode.text.gemma4 import Gemma4
 from metal_decode.text.sentence_piece import SentencePiece
 
-_KINDS: dict[str, type[SentencePiece | ByteLevel]] = {"llama": SentencePiece, "gpt2": ByteLevel}
+_KINDS: dict[str, type[SentencePiece | ByteLevel | Gemma4]] = {
+    "llama": SentencePiece,
+    "gpt2": ByteLevel,
+    "gemma4": Gemma4,
+}
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _PIECE_CHARACTERS = 1 << 16
 _TO_LAST_SPACE = re.compile(r".*\w(?= \w)", re.DOTALL)  # No token spans the start of a lone space between words.
@@ -24,7 +29,7 @@ class Tokenizer:
             )
         if vocabulary.model not in _KINDS:
             raise ModelError(
-                f"the tokenizer {vocabulary.model[:40]} is not supported, only {' and '.join(_KINDS)}; give ids with -T"
+                f"the tokenizer {vocabulary.model[:40]} is not supported, only {', '.join(_KINDS)}; give ids with -T"
             )
         self.vocabulary = vocabulary
         self._words = _KINDS[vocabulary.model](vocabulary)

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from tests.recorded import seeded
+from tests.recorded import seeded, words
 from tests.support import relative_error
 
 
@@ -13,3 +15,7 @@ def test_the_recorded_logits_are_what_llama_cpp_gives(tmp_path, part):
 
 def test_the_recorded_ids_are_what_llama_cpp_gives(tmp_path):
     assert seeded.compute_greedy(tmp_path) == seeded.greedy_cases()
+
+
+def test_the_recorded_digests_are_of_llama_tokenizes_ids(tmp_path):
+    assert words.compute(tmp_path) == json.loads(words.RECORDED.read_text())

@@ -3,17 +3,19 @@ import re
 import subprocess
 from dataclasses import replace
 
-import gguf
 import pytest
 
 from metal_decode import catalog, formats
 from metal_decode.charsets import decode_text
 from metal_decode.errors import InputError, ModelError
 from metal_decode.text import chat
+from metal_decode.text.pre_tokenizers import PRE_TOKENIZERS
 from metal_decode.text.stream import TextStream
 from metal_decode.text.tokenizer import Tokenizer
 from tests.models import TINY, TOKENS, write_gguf
-from tests.support import cli, cli_json, data_file, run_tool, tool
+from tests.recorded import words
+from tests.recorded.words import llama_cpp_ids
+from tests.support import cli, cli_json, data_file, tool
 
 
 def tokenizer_of(path, **changes):
@@ -22,11 +24,6 @@ def tokenizer_of(path, **changes):
 
 def vector_texts(path):
     return path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-
-
-def llama_cpp_ids(path, text, folder, *options):
-    (folder / "text").write_bytes(text.encode())
-    return json.loads(run_tool("llama-tokenize", "-m", path, "-f", folder / "text", "--ids", "--no-escape", *options))
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "phi-3", "starcoder"])
@@ -41,22 +38,18 @@ def test_llama_cpps_vectors_pass(name):
         assert "".join(map(stream.push, tokens)) + stream.finish() == text
 
 
-@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "smollm", "default"])
-def test_each_pre_tokenizer_splits_as_llama_cpp_does(tmp_path, pre):
-    source = data_file("vocab/ggml-vocab-gpt-2.gguf")
-    vocabulary, path = formats.read_vocabulary(source), tmp_path / "vocab.gguf"
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre)
-    writer.add_token_list(vocabulary.tokens)
-    writer.add_token_types([int(kind) for kind in vocabulary.types])
-    writer.add_token_merges(vocabulary.merges)
-    writer.add_bos_token_id(vocabulary.bos)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    text = " ".join(vector_texts(source)) + " HE'LL pay $1234567.\r\n\r\n  x+=2 <|endoftext|> e\u0301 end"
-    assert tokenizer_of(path).encode(text) == llama_cpp_ids(path, text, tmp_path)
+@pytest.mark.parametrize("name", words.NAMES)
+def test_each_tokenizer_gives_llama_cpps_ids_on_hard_text_and_the_text_back(tmp_path, name):
+    tokenizer = tokenizer_of(words.write(name, tmp_path / "vocab.gguf"))
+    tokens, stream = tokenizer.encode(words.TEXT, special=False), TextStream(tokenizer, starts_text=True)
+    assert words.digest(tokens) == json.loads(words.RECORDED.read_text())[name]
+    expected = words.TEXT.replace("▁", " ") if name.startswith("gemma") else words.TEXT
+    assert "".join(map(stream.push, tokens)) + stream.finish() == expected
+
+
+def test_the_hard_text_tells_the_pre_tokenizers_apart():
+    recorded = json.loads(words.RECORDED.read_text())
+    assert len({recorded[name] for name in PRE_TOKENIZERS}) == len(set(PRE_TOKENIZERS.values()))
 
 
 @pytest.mark.parametrize("special", [True, False])
