@@ -30,6 +30,7 @@ def _own_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("METAL_DECODE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("MLX_ENABLE_TF32", "0")
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         for name in ("MODEL_PATH", "LLAMA_BENCH", "LLAMA_CPP_CHECKOUT"):
             patch.delenv(name, raising=False)
         yield

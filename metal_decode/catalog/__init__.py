@@ -1,4 +1,4 @@
-"""What a MODEL argument means: a path, a built-in name, or owner/repo, with or without :QUANT, on Hugging Face.
+"""What a MODEL argument means: a path, a built-in name, a repository on Hugging Face, or a name in Ollama's store.
 
 The modules that download and convert are slow to import, so each is imported where it is needed.
 """
@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 
 from metal_decode import files, formats
-from metal_decode.catalog import cache, openchat
+from metal_decode.catalog import cache, ollama, openchat
 from metal_decode.catalog.source import Source, is_source
 from metal_decode.errors import ModelError
 from metal_decode.formats.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
-_HUB_NAME = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
+_HUB_NAME = re.compile(r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _FILE_SUFFIXES = (".gguf", ".bin", ".safetensors")  # With one of these, owner/repo is a mistyped path.
 _SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors")
 REPOSITORIES = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
@@ -48,6 +48,16 @@ def _openchat_shape() -> Path:
     return cache.made("openchat-shape.gguf", openchat.FILE_BYTES, openchat.write_shape)
 
 
+def _converted_stem(place: Path | str) -> str:
+    where = hashlib.sha256(ascii(str(place.resolve() if isinstance(place, Path) else place)).encode()).hexdigest()[:6]
+    return f"{re.sub(r'[^A-Za-z0-9._-]', '_', Source(place).title)[:80]}-{where}"
+
+
+def conversions(place: Path | str) -> list[Path]:
+    """Those of a folder or a repository that are in the cache."""
+    return list(cache.directory().glob(f"{_converted_stem(place)}??????-Q8_0.gguf"))
+
+
 def _converted(place: Path | str, name: str | None = None) -> Path:
     """A safetensors model in Q8_0. That of a folder is made again when any of its files changes."""
     source = Source(place)
@@ -63,10 +73,9 @@ def _converted(place: Path | str, name: str | None = None) -> Path:
     folder = isinstance(place, Path) and place.resolve()
     parts = sorted(path for path in folder.iterdir() if path.suffix in _SOURCE_SUFFIXES) if folder else []
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in parts if path.exists()]
-    where, version = (hashlib.sha256(ascii(part).encode()).hexdigest()[:6] for part in (str(folder or place), stamps))
-    stem = f"{re.sub(r'[^A-Za-z0-9._-]', '_', source.title)[:80]}-{where}"
-    made = cache.made(f"{stem}{version}-Q8_0.gguf", 0, write)
-    for outdated in set(made.parent.glob(f"{stem}??????-Q8_0.gguf")) - {made}:
+    version = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:6]
+    made = cache.made(f"{_converted_stem(place)}{version}-Q8_0.gguf", 0, write, str(folder or place))
+    for outdated in set(conversions(place)) - {made}:
         with suppress(OSError):
             outdated.unlink()
     return made
@@ -92,14 +101,32 @@ def resolve(spec: Spec) -> Path:
     path = files.expanded(name)
     if name and _exists(path):
         return _converted(path) if path.is_dir() and is_source(path) else path
-    match = _HUB_NAME.fullmatch(name)
-    if match and not match[2] and not path.parent.exists() and path.suffix not in _FILE_SUFFIXES:
-        return _converted(match[1])
-    if match and match[2]:
-        from metal_decode.catalog import hub
+    if named := hub_name(name):
+        return _from_hub(name, *named)
+    if blob := ollama.find(name):
+        return blob
+    raise ModelError(
+        f"there is no file {name!r}; give a path, owner/repo[:QUANT], a model that Ollama holds, or {_NAMES}"
+    )
 
-        return hub.fetch(match[1], match[2])
-    raise ModelError(f"there is no file {name!r}; give a path, owner/repo:QUANT, a safetensors owner/repo, or {_NAMES}")
+
+def hub_name(name: str) -> tuple[str, str | None] | None:
+    """The repository and the tag, if it is such a name and no mistyped path."""
+    match, path = _HUB_NAME.fullmatch(name), files.expanded(name)
+    if match and (match[2] or not (path.parent.exists() or path.suffix in _FILE_SUFFIXES)):
+        return match[1], match[2]
+    return None
+
+
+def _from_hub(name: str, repository: str, tag: str | None) -> Path:
+    """Ollama's names look the same. Its copy comes after our own, and before the network."""
+    from metal_decode.catalog import hub
+
+    if not tag and conversions(repository):
+        return _converted(repository)
+    if ollama.holds(name) and not hub.find(repository, tag) and (blob := ollama.find(name)):
+        return blob
+    return hub.fetch(repository, tag) if tag else hub.fetch_untagged(repository) or _converted(repository)
 
 
 def _exists(path: Path) -> bool:
@@ -122,7 +149,11 @@ def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
         return replace(checkpoint, name=f"{Source(path).title}-Q8_0", known_as=Source(path).title)
     if _exists(path):
         return checkpoint
-    return replace(checkpoint, name=checkpoint.name if ":" in name else f"{path.name}-Q8_0", known_as=name)
+    file = checkpoint.paths[0]
+    if file.name.startswith("sha256-"):  # One of Ollama's blobs.
+        return replace(checkpoint, name=name, known_as=name)
+    is_converted = ":" not in name and file.parent == cache.directory().absolute()
+    return replace(checkpoint, name=f"{path.name}-Q8_0" if is_converted else checkpoint.name, known_as=name)
 
 
 def open_checkpoint(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:

@@ -88,10 +88,30 @@ def digest(checkpoint: Checkpoint) -> str:
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
 
 
-def made(name: str, size_bytes: int, write: Callable[[Path], None]) -> Path:
+def _seal(path: Path) -> Path:
+    return path.with_name(f".{path.name}.json")
+
+
+def made_files() -> dict[Path, str | None]:
+    """With the MODEL that each stands for, where that was noted."""
+    seals = {path: read_note(_seal(path)) for path in sorted(directory().glob("*.gguf")) if path.is_file()}
+    return {
+        path: str(seal["model"]) if seal.get("model") else None for path, seal in seals.items() if seal.get("sha256")
+    }
+
+
+def remove(path: Path) -> None:
+    """One of `made_files`."""
+    with lock(path):
+        path.unlink(missing_ok=True)
+        _seal(path).unlink(missing_ok=True)
+        files.remove_leftovers(path)
+
+
+def made(name: str, size_bytes: int, write: Callable[[Path], None], model: str | None = None) -> Path:
     """The cached file `name`. It is written first unless it is there, with the digest that it was made with."""
     path = directory() / name
-    seal = path.with_name(f".{name}.json")
+    seal = _seal(path)
 
     def is_whole() -> bool:
         expected = read_note(seal).get("sha256")
@@ -108,5 +128,5 @@ def made(name: str, size_bytes: int, write: Callable[[Path], None]) -> Path:
         require_space(path.parent, size_bytes, name)
         with files.replacing(path) as scratch:
             write(scratch)
-        files.write_text(seal, json.dumps({"sha256": sha256(path)}))
+        files.write_text(seal, json.dumps({"sha256": sha256(path), "model": model}))
     return path

@@ -4,17 +4,21 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 
+from metal_decode.catalog import downloads
 from metal_decode.catalog.cache import require_space
 from metal_decode.errors import Error, ModelError, SetupError, first_line
 from metal_decode.formats.gguf import SHARD_SUFFIX
 
 _log = logging.getLogger(__name__)
 _LM_STUDIO_FOLDERS = (".lmstudio/models", ".cache/lm-studio/models")
+DEFAULT_TAGS = "Q4_K_M", "Q8_0"
+_SAFETENSORS = "model.safetensors", "model.safetensors.index.json"
 _QUANT = re.compile(r"(?:^|[-._/])((?:[IT]?Q\d|B?F16|F32|MXFP4)[A-Z0-9_]*)$", re.IGNORECASE)
 # Files that lie beside a model: vision projectors, and drafters for speculation.
 _COMPANION = re.compile(r"(?i:mmproj|(?:^|(?<=/))(?:mtp|draft)(?=[-_./]))|(?:mtp|eagle3|dflash|dspark|draft)(?=-)")
@@ -36,13 +40,23 @@ def _models(names: Iterable[str], repository: str, quant: str) -> list[str]:
     return sorted(name for name in names if name.endswith(".gguf") and wanted(name))
 
 
-def _matching(names: Iterable[str], repository: str, quant: str) -> list[str]:
-    """The files of one model whose name ends in `quant`: a single file, or shards."""
-    ending = re.compile(rf"(?:^|[-._/]){re.escape(_stem(quant))}$", re.IGNORECASE)
-    found = [name for name in _models(names, repository, quant) if ending.search(_stem(name))]
-    # The shortest name is the plain one: model-Q4_K_M before model-UD-Q4_K_M. A whole file comes before shards.
-    best = min(found, key=len, default="")
-    if others := sorted({_stem(name) for name in found} - {_stem(best)}):
+def _tagged(models: list[str], tag: str) -> list[str]:
+    """Those that end in the tag, the shortest first: model-Q4_K_M before model-UD-Q4_K_M. Else those that hold it."""
+    ending = re.compile(rf"(?:^|[-._/]){re.escape(_stem(tag))}$", re.IGNORECASE)
+    inside = re.compile(rf"(?:^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
+    return sorted((name for name in models if ending.search(_stem(name))), key=len) or [*filter(inside.search, models)]
+
+
+def _matching(names: Iterable[str], repository: str, quant: str | None) -> list[str]:
+    """The files of one model: a single file, or shards. With no tag, llama.cpp's choice."""
+    models = _models(names, repository, quant or "")
+    if quant:
+        found = _tagged(models, quant)
+    else:
+        models = [name for name in models if "imatrix" not in name.rpartition("/")[2]]
+        found = next(filter(None, (_tagged(models, tag) for tag in DEFAULT_TAGS)), models)
+    best = found[0] if found else ""
+    if quant and (others := sorted({_stem(name) for name in found} - {_stem(best)})):
         _log.warning("%s matches %s too. Taking %s; give a whole name as the tag for another.", quant, others[0], best)
     return [name for name in found if _stem(name) == _stem(best) and len(name) == len(best)]
 
@@ -52,25 +66,57 @@ def _is_complete(names: list[str]) -> bool:
     return len(names) == (int(shard[2]) if shard else 1)
 
 
-def find(repository: str, quant: str) -> Path | None:
-    """The model's first file, if LM Studio or the Hugging Face cache holds all of it."""
+def _folders(repository: str) -> list[Path]:
+    """LM Studio's, then the snapshots of the Hugging Face cache, the latest first."""
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
     folders = [Path.home() / folder / repository for folder in _LM_STUDIO_FOLDERS]
-    folders += sorted(snapshots.glob("*"), key=lambda folder: folder.stat().st_mtime, reverse=True)
-    for folder in folders:
-        present = (str(path.relative_to(folder)) for path in folder.rglob("*.gguf") if path.is_file())
-        if _is_complete(names := _matching(present, repository, quant)):
+    return folders + sorted(snapshots.glob("*"), key=lambda folder: folder.stat().st_mtime, reverse=True)
+
+
+def _present(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.rglob("*.gguf") if path.is_file()]
+
+
+def find(repository: str, quant: str | None) -> Path | None:
+    """The model's first file, if LM Studio or the Hugging Face cache holds all of it."""
+    for folder in _folders(repository):
+        if _is_complete(names := _matching(_present(folder), repository, quant)):
             return folder / names[0]
     return None
+
+
+def on_disk() -> Iterator[tuple[str, str, list[Path]]]:
+    """Each GGUF model's name, who keeps it, and its files."""
+    cached = (
+        path.name.removeprefix("models--").replace("--", "/", 1)
+        for path in Path(constants.HF_HUB_CACHE).glob("models--*")
+    )
+    studio = ("/".join(path.parts[-2:]) for folder in _LM_STUDIO_FOLDERS for path in (Path.home() / folder).glob("*/*"))
+    for repository in sorted({*cached, *studio}):
+        for index, folder in enumerate(_folders(repository)):
+            present, keeper = _present(folder), "LM Studio" if index < len(_LM_STUDIO_FOLDERS) else "Hugging Face cache"
+            for stem, group in groupby(sorted(_models(present, repository, ""), key=lambda n: (_stem(n), n)), _stem):
+                names, short = list(group), _QUANT.search(stem)
+                unique = short and len({_stem(name) for name in _tagged(present, short[1])}) == 1
+                yield (
+                    f"{repository}:{short[1] if short and unique else Path(stem).name}",
+                    keeper,
+                    [folder / n for n in names],
+                )
+
+
+def listing(repository: str, wanted: str) -> dict[str, int]:
+    """The size of each file."""
+    with _explained(repository, wanted):
+        tree = huggingface_hub.HfApi().list_repo_tree(repository, recursive=True)
+        return {entry.path: getattr(entry, "size", 0) for entry in tree}
 
 
 def fetch(repository: str, quant: str) -> Path:
     """The model's first file, after downloading whatever of it is not on disk."""
     if path := find(repository, quant):
         return path
-    with _explained(repository, f"{repository}:{quant}"):
-        tree = huggingface_hub.HfApi().list_repo_tree(repository, recursive=True)
-        sizes = {entry.path: getattr(entry, "size", 0) for entry in tree}
+    sizes = listing(repository, f"{repository}:{quant}")
     names = _matching(sizes, repository, quant)
     if not names:
         offered = sorted(
@@ -78,17 +124,48 @@ def fetch(repository: str, quant: str) -> Path:
         )
         remedy = f"choose one of {', '.join(offered)}" if offered else "name a repository of GGUF files"
         raise ModelError(f"{repository} has no GGUF file of the quantization {quant}; {remedy}")
-    needed = sum(sizes[name] for name in names if not _cached(repository, name))
-    require_space(Path(constants.HF_HUB_CACHE), needed, f"{repository}:{quant}")
-    paths = [download(repository, name) for name in names]
+    return _download_all(repository, {name: sizes[name] for name in names})
+
+
+def fetch_untagged(repository: str) -> Path | None:
+    """llama.cpp's choice among its GGUF files. None where it has none, or is a safetensors model too."""
+    if any(_cached(repository, name) for name in _SAFETENSORS):
+        return None
+    if path := find(repository, DEFAULT_TAGS[0]):
+        return path
+    try:
+        sizes = listing(repository, repository)
+    except SetupError:
+        if path := find(repository, None):
+            _log.warning("Hugging Face cannot be reached, so %s means %s, which is on disk.", repository, path.name)
+        return path
+    names = [] if sizes.keys() & set(_SAFETENSORS) and "config.json" in sizes else _matching(sizes, repository, None)
+    if not names:
+        return None
+    held = (folder / names[0] for folder in _folders(repository) if all((folder / name).is_file() for name in names))
+    return next(held, None) or _download_all(repository, {name: sizes[name] for name in names})
+
+
+def _download_all(repository: str, sizes: dict[str, int]) -> Path:
+    needed = sum(size for name, size in sizes.items() if not _cached(repository, name))
+    require_space(Path(constants.HF_HUB_CACHE), needed, f"{next(iter(sizes))} of {repository}")
+    paths = [download(repository, name) for name in sizes]
     return paths[0]
 
 
 def download(repository: str, name: str) -> Path:
-    if path := _cached(repository, name):
-        return path
     with _explained(repository, f"{name} of {repository}"):
-        return Path(huggingface_hub.hf_hub_download(repository, name))
+        return _cached(repository, name) or _download(repository, name)
+
+
+def _download(repository: str, name: str) -> Path:
+    """A file is ours unless its bytes were there already, under another name or revision."""
+    blobs = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "blobs")
+    before = {blob.resolve() for blob in blobs.glob("*")}
+    path = Path(huggingface_hub.hf_hub_download(repository, name))
+    if path.resolve() not in before:
+        downloads.remember(repository, path)
+    return path
 
 
 def download_if_there(repository: str, name: str) -> Path | None:
@@ -97,7 +174,7 @@ def download_if_there(repository: str, name: str) -> Path | None:
         return Path(known) if isinstance(known, str) else None
     with _explained(repository, f"{name} of {repository}"):
         try:
-            return Path(huggingface_hub.hf_hub_download(repository, name))
+            return _download(repository, name)
         except errors.RemoteEntryNotFoundError:
             return None
 

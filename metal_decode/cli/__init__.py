@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import click
 
-from metal_decode.cli import benchmarks, diagnostics, generating, quality, reporting, streams
+from metal_decode.cli import benchmarks, diagnostics, generating, models, quality, reporting, streams
 from metal_decode.errors import Error, first_line
 
 
@@ -48,8 +48,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Decode GGUF models on Apple MLX, and compare the speed with llama.cpp.
 
-    MODEL is a file, owner/repo:QUANT on Hugging Face, a safetensors folder or owner/repo, or one of smollm2,
-    smollm2-1.7b, openchat and openchat-shape.
+    MODEL is a file, a safetensors folder, owner/repo[:QUANT] on Hugging Face, a name in Ollama's store, or one of
+    smollm2, smollm2-1.7b, openchat and openchat-shape.
     """
     # Being told to end cleans up as Ctrl-C does. A signal that nohup ignores stays ignored.
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -62,5 +62,6 @@ for _command in (
     *(generating.generate, generating.tokenize),
     *(quality.verify, quality.perplexity),
     *(diagnostics.inspect, diagnostics.doctor, diagnostics.profile),
+    models.models,
 ):
     main.add_command(_command)

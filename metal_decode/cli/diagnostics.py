@@ -7,17 +7,43 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metal_decode.cli import options
-from metal_decode.errors import CheckError, InputError, ModelError
+from metal_decode.errors import CheckError, InputError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
     from metal_decode.bench.doctor import SetReport
     from metal_decode.bench.profile import Operation, Profile
+    from metal_decode.formats.checkpoint import Checkpoint
 
 # These are public, whatever becomes of `Config`.
 _CONFIG_KEYS = (
     *("architecture", "width", "ffn_width", "layers", "heads", "kv_heads", "head_size", "vocab_size"),
     *("context_length", "norm_epsilon", "rope_base"),
 )
+
+
+def _facts(checkpoint: "Checkpoint") -> dict[str, Any]:
+    from metal_decode.bench.workload import model_facts
+    from metal_decode.formats.plan import bytes_per_position
+
+    plan, vocabulary = checkpoint.plan, checkpoint.vocabulary
+    facts = {key: value for key, value in asdict(model_facts(checkpoint)).items() if key not in ("file", "sha256")}
+    facts |= {key: getattr(checkpoint.config, key) for key in _CONFIG_KEYS}
+    router = next((ffn.router for layer in plan.layers for ffn in layer.ffns if ffn.router), None)
+    facts |= {
+        "experts": router and router.matrix.slots[0].height,
+        "experts_used": router and router.used,
+        "window": plan.window,
+        "kv_bytes_per_position": bytes_per_position(plan, item_bytes=2),
+        "tokenizer": vocabulary and vocabulary.model,
+        "end_tokens": sorted(checkpoint.end_tokens),
+        "path": str(checkpoint.paths[0]),
+        "cannot_run": None,
+    }
+    try:
+        checkpoint.require_readable()
+    except ModelError as error:
+        facts["cannot_run"] = str(error)
+    return facts
 
 
 @click.command(cls=options.Command)
@@ -27,35 +53,27 @@ _CONFIG_KEYS = (
 def inspect(model: str | None, tokenizer: Path | None, as_json: bool) -> None:
     """Show a model's shape, types and cost for each token. Only the header is read."""
     from metal_decode import catalog
-    from metal_decode.bench.workload import model_facts
     from metal_decode.cli import console
-    from metal_decode.formats.plan import bytes_per_position
+    from metal_decode.formats import outline
 
-    checkpoint = catalog.describe(model, tokenizer)
-    config, vocabulary = checkpoint.config, checkpoint.vocabulary
-    facts = {key: value for key, value in asdict(model_facts(checkpoint)).items() if key not in ("file", "sha256")}
-    facts |= {key: getattr(config, key) for key in _CONFIG_KEYS}
-    facts |= {
-        "kv_bytes_per_position": bytes_per_position(checkpoint.plan, item_bytes=2),
-        "tokenizer": vocabulary and vocabulary.model,
-        "end_tokens": sorted(checkpoint.end_tokens),
-        "path": str(checkpoint.paths[0]),
-    }
+    try:
+        facts = _facts(catalog.describe(model, tokenizer))
+    except UnsupportedError as error:
+        facts = outline.read(catalog.resolve(model)) | {"cannot_run": str(error)}
     if as_json:
         console.show_json(facts)
     else:
-        facts["tensor_types"] = ", ".join(f"{count} {kind}" for kind, count in checkpoint.tensor_types.items())
+        shown = facts | {"tensor_types": ", ".join(f"{count} {kind}" for kind, count in facts["tensor_types"].items())}
         forms = {int: ",", float: "g"}
         console.show_lines(
             [
                 f"{key:24}{value:{forms[type(value)]}}" if type(value) in forms else f"{key:24}{value}"
-                for key, value in facts.items()
+                for key, value in shown.items()
+                if value is not None and key != "cannot_run"
             ]
         )
-    try:
-        checkpoint.require_readable()
-    except ModelError as error:
-        console.warn(f"this model cannot run: {error}")
+    if facts["cannot_run"]:
+        console.warn(f"this model cannot run: {facts['cannot_run']}")
 
 
 def _show_set(report: "SetReport") -> None:

@@ -1,78 +1,14 @@
-"""owner/repo:QUANT, against a stand-in for Hugging Face on 127.0.0.1."""
+"""owner/repo, with and without a tag."""
 
-import hashlib
-import json
-import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from metal_decode.catalog import hub as catalog_hub
+from tests.catalog.conftest import inspect
 from tests.catalog.test_convert import write_source
-from tests.models import write_gguf
 from tests.support import start
-
-
-class Hub(BaseHTTPRequestHandler):
-    def log_message(self, *arguments):
-        pass
-
-    def do_GET(self):
-        self.server.requests.append(self.path)
-        route, files = self.path.partition("?")[0], self.server.files
-        if route == "/api/models/owner/repo/tree/main":
-            entries = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
-            self.answer(200, json.dumps(entries).encode())
-        elif (name := route.removeprefix("/owner/repo/resolve/main/")) in files:
-            headers = {"ETag": f'"{hashlib.sha256(files[name]).hexdigest()}"', "X-Repo-Commit": "a" * 40}
-            self.answer(200, files[name], headers, cut=self.server.cut)
-        elif name != route:
-            self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": "a" * 40})
-        else:
-            self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers=(), cut=False):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[: len(body) // 2] if cut else body)
-            if cut:
-                self.server.began.set()
-                self.server.released.wait(30)
-
-
-@pytest.fixture
-def hub(tmp_path, tiny):
-    write_gguf(tmp_path / "m-Q8_0.gguf", kind="Q8_0", split_max_tensors=12)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = {f"Q8_0/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
-        server.files |= {"m.F16.gguf": tiny.read_bytes(), "m.BF16.gguf": b"", "mmproj-F16.gguf": b""}
-        server.requests, server.cut, server.began, server.released = [], False, threading.Event(), threading.Event()
-        server.environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "hf"),
-            "HOME": str(tmp_path),
-            "NO_PROXY": "127.0.0.1",
-        }
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.released.set()
-        server.shutdown()
-
-
-def inspect(hub, *model, status=0, **variables):
-    with start("inspect", *model, "--json", env=hub.environment | variables, text=True) as process:
-        output, errors = process.communicate()
-    assert process.returncode == status, errors
-    assert "Traceback" not in errors
-    return errors.splitlines()[-1] if status else json.loads(output)
 
 
 def test_a_quant_downloads_once_and_then_needs_no_network(hub, tiny):
@@ -135,10 +71,45 @@ def test_a_drafter_is_not_taken_for_the_model(tmp_path, monkeypatch, repository,
 
 def test_a_safetensors_repository_is_converted_once(hub, tmp_path, empty_cache):
     hub.environment["METAL_DECODE_CACHE"] = str(empty_cache)
-    assert "owner/repo:QUANT" in inspect(hub, "owner/repo", status=1, HF_HOME=str(tmp_path / "other"))
+    held, hub.files = hub.files, {}
+    assert "has no config.json" in inspect(hub, "owner/repo", status=1, HF_HOME=str(tmp_path / "other"))
+    hub.files = held
     write_source(tmp_path / "source", shards=2)
     hub.files |= {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}
     assert inspect(hub, "owner/repo")["tensor_types"] == {"Q8_0": 16, "F32": 5}
     hub.requests.clear()
     assert (inspect(hub, "owner/repo")["name"], hub.requests) == ("repo-Q8_0", [])
     assert "there is no file" in inspect(hub, "models/typo.gguf", status=1)
+
+
+@pytest.mark.parametrize(
+    ("tag", "names", "expected"),
+    [
+        (None, "a-F16 b-Q8_0 c-Q4_K_M", "c-Q4_K_M"),
+        (None, "a-F16 b-Q8_0", "b-Q8_0"),
+        (None, "imatrix mmproj-F16 t-IQ2_M t-Q6_K", "t-IQ2_M"),
+        (None, "a-F16 t.q4_k_m.imat", "t.q4_k_m.imat"),
+        ("q4_0", "t-Q4_0-qat t-Q8_0", "t-Q4_0-qat"),
+        ("Q4_0", "t-Q4_0-qat t-Q4_0", "t-Q4_0"),
+        ("F16", "t-BF16-big", None),
+        ("Q4_K", "t-Q4_K_M", None),
+        ("Q8_0", "t-Q8_0-x-00001-of-00002 t-Q8_0-x-00002-of-00002", "t-Q8_0-x-00001-of-00002"),
+    ],
+)
+def test_a_name_resolves_as_in_llama_cpps_common_download(tmp_path, monkeypatch, tag, names, expected):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (folder := tmp_path / ".lmstudio/models/acme/tiny-GGUF").mkdir(parents=True)
+    for name in names.split():
+        (folder / f"{name}.gguf").touch()
+    assert catalog_hub.find("acme/tiny-GGUF", tag) == (expected and folder / f"{expected}.gguf")
+
+
+def test_with_no_tag_the_hubs_best_comes_before_what_is_on_disk_unless_it_cannot_be_reached(hub, tiny):
+    inspect(hub, "owner/repo:F16")
+    assert inspect(hub, "owner/repo", HF_HUB_OFFLINE="1")["name"] == "m.F16"
+    hub.files |= {"config.json": b"{}"}  # Many repositories of GGUF files have one.
+    assert inspect(hub, "owner/repo")["name"] == "m-Q8_0"
+    hub.files |= {"m-Q4_K_M.gguf": tiny.read_bytes()}
+    assert inspect(hub, "hf.co/owner/repo")["name"] == "m-Q4_K_M"
+    hub.requests.clear()
+    assert (inspect(hub, "owner/repo")["name"], hub.requests) == ("m-Q4_K_M", [])
