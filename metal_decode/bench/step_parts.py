@@ -85,7 +85,7 @@ class _Lister:
         q = self._values(1, spec.heads, 1, spec.head_size).astype(dtype)
         kv = None if spec.projects == "q" else self._values(2, spec.kv_heads, 1, spec.head_size).astype(dtype)
         size = state_bytes(spec, self._sequence.length + 1, dtype.size)
-        yield Part(("attention", cache_type(dtype)), size, q, lambda last: cache.attend(last, kv, at, mixer.sinks))
+        yield Part(("attention", cache_type(dtype)), size, q, chains.attend(cache, q, kv, at, mixer.sinks))
 
     def _delta_net(self, group: Group, net: DeltaNet, state: State) -> Iterator[Part]:
         yield self._part(

@@ -1,5 +1,6 @@
 """Timing operations that are too short to time alone."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from metal_decode.formats.checkpoint import Tensor
 from metal_decode.kernels.base import Attention, DeltaNet, End, Ffn, Kernels, Norm, Route, Router
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.matrix import Matrix
+from metal_decode.kernels.state import KvCache
 
 SHORTEST_S = 0.05  # A GPU needs tens of milliseconds to raise its clocks, and each wait for it has a latency.
 _TIMES = 5
@@ -57,11 +59,11 @@ def chain_s(links: list[Link], start: mx.array, haste: int = 1) -> float:
     return seconds_each(prepare, haste)
 
 
-def _shaped(last: mx.array, shape: tuple[int, ...]) -> mx.array:
+def _shaped(last: mx.array, shape: tuple[int, ...], dtype: mx.Dtype = mx.float32) -> mx.array:
     """An input from the last link's output: a view of it, where it is large enough."""
-    size = shape[0] * shape[1]
+    size = math.prod(shape)
     flat = last.reshape(-1) if last.size >= size else mx.tile(last.reshape(-1), -(-size // last.size))
-    return flat[:size].reshape(shape).astype(mx.float32)
+    return flat[:size].reshape(shape).astype(dtype)
 
 
 def _after(last: mx.array, x: mx.array) -> mx.array:
@@ -88,6 +90,10 @@ def glu(kernels: Kernels, x: mx.array, ffn: Ffn, route: Route | None = None) -> 
 
 def route(kernels: Kernels, x: mx.array, router: Router) -> Link:
     return lambda last: kernels.route(_shaped(last, x.shape), router).weights
+
+
+def attend(cache: KvCache, q: mx.array, kv: mx.array | None, at: Batch, sinks: mx.array | None) -> Link:
+    return lambda last: cache.attend(_shaped(last, q.shape, q.dtype), kv, at, sinks)
 
 
 def recur(kernels: Kernels, rows: mx.array, net: DeltaNet, before: Sequence[mx.array]) -> Link:

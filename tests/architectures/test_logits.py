@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from metal_decode import catalog, engine
+from metal_decode.engine import selfcheck
 from metal_decode.formats.layers import Attention, AttentionSpec, End, Ffn, Layer, Network, Rope, Router
 from metal_decode.kernels.reference import ReferenceKernels
 from metal_decode.model import Model
@@ -127,3 +128,29 @@ def test_the_oracle_notices_a_key_that_is_not_heeded(name, keys, tmp_path):
         load_model(families.write(name, tmp_path / "m.gguf", keys=keys), "reference"),
     )
     assert np.abs(seeded.sampled(logits_of(model, tokens)) - right).max() > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "changes"),
+    [
+        ("gemma3", AttentionSpec, {"window": None}),
+        ("gemma4", Layer, {"scale": None}),
+        ("gemma4", Layer, {"inlet": None}),
+        ("gemma4", Network, {"cap": None}),
+        ("gemma4 with experts", Layer, {"ffns_norm": None}),
+        ("qwen35moe", Ffn, {"share": None}),
+        ("mistral3", AttentionSpec, {"temperature": None}),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else getattr(value, "__name__", None),
+)
+def test_the_check_before_timing_runs_the_models_own_kinds_of_layer(native, name, kind, changes, tmp_path, monkeypatch):
+    checkpoint, load = catalog.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0")), Model.load
+
+    def faulty(small, kernels):
+        return load(
+            replace(small, plan=without(small.plan, kind, changes)) if kernels.name == "cpu" else small, kernels
+        )
+
+    monkeypatch.setattr(Model, "load", faulty)
+    assert not selfcheck.check_steps(FACTORIES["cpu"](), checkpoint).passed
+    assert selfcheck.check_steps(FACTORIES["cpu"]()).passed

@@ -17,6 +17,7 @@ from metal_decode.bench import host, runs
 from metal_decode.bench.peers.contender import Contender
 from metal_decode.bench.workload import Measurement, Workload
 from metal_decode.kernels.mlx import MlxKernels
+from tests import families
 from tests.fakes import calls_of, fake_llama_bench
 from tests.models import BLOCKY, write_gguf
 from tests.records import HOST, OPENCHAT, arm
@@ -163,6 +164,28 @@ def test_llama_cpp_python_runs_with_and_without_flash_attention(mixed):
     assert [each["flash_attention"] for each in record["arms"]] == [None, False, True]
     assert [pair["reason"] for pair in record["comparisons"]] == [None] * 4
     assert all(0 < each["mean_kl"] < 1e-2 and each["peak_memory_bytes"] for each in record["arms"])
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="llama-cpp-python is not installed")
+def test_llama_cpp_python_goes_back_to_its_depth_on_windows_and_recurrent_states(tmp_path):
+    import llama_cpp
+
+    from metal_decode.bench.peers.llama_cpp_arm import _Context
+
+    for name in ("qwen35", "gpt-oss"):
+        path = families.write(name, tmp_path / "m.gguf")
+        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        context, text = _Context(model, Workload(), 2048, False), list(range(260, 300)) * 25
+        context.time_ns(0, text[:20], 20)
+        context.save(20)
+        context.time_ns(20, text, len(text))
+        context.time_ns(20, [7], 1)
+        assert relative_error(context.logits(-1), logits_of(load_model(path, "reference"), [*text[:20], 7])[-1]) < 1e-2
+
+
+def test_the_mlx_lm_peer_refuses_a_family_that_it_would_not_build(tmp_path):
+    for name, said in (("gemma3", "not gemma3"), ("mixtral", "takes dense")):
+        assert said in refusal("compare", families.write(name, tmp_path / "m.gguf"), *QUICK, "--peer", "mlx-lm")
 
 
 def test_mlx_lms_native_arm_is_the_same_model_quantized_again(tmp_path):

@@ -12,6 +12,7 @@ from metal_decode.engine.choice import Choice
 from metal_decode.findings import Step
 from metal_decode.formats.layers import End
 from metal_decode.formats.synthetic import random_tensor
+from tests import families
 from tests.sets import FACTORIES
 from tests.support import cli, cli_json, refusal, warning_codes
 
@@ -123,3 +124,29 @@ def test_an_unfused_product_waits_for_the_link_before_and_not_only_its_sum():
     kernels = FACTORIES["mlx"]()
     link = chains.join(kernels, mx.ones((1, 64)), End(kernels.load(random_tensor("w", "Q8_0", (8, 64)))), 8)
     assert mx.isnan(link(mx.array([[mx.nan, *[0.0] * 7]]))).all()
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "gemma4"])
+def test_every_kind_of_layer_has_its_rows_and_only_chosen_experts_count(fast_set, name, monkeypatch, tmp_path):
+    on(fast_set, monkeypatch)
+    monkeypatch.setattr(engine.Engine, "checked", lambda *given: [])
+    rows = cli_json("profile", families.write(name, tmp_path / "m.gguf", "Q8_0"), "-d", "9")["operations"]
+    calls = {row["name"]: row["calls"] for row in rows}
+    if name == "gemma4":
+        assert [calls[each] for each in ("layer embed", "layer projection", "inlet", "attention", "cap")] == [
+            1,
+            1,
+            4,
+            4,
+            1,
+        ]
+    else:
+        assert [calls[each] for each in ("delta net", "router", "experts' swiglu", "shared expert's gate")] == [
+            2,
+            3,
+            3,
+            3,
+        ]
+    if (name, fast_set) == ("qwen35moe", "cpu"):
+        (down,) = (row for row in rows if row["name"] == "experts' ffn_down")
+        assert down["gb_per_s"] * down["ms"] * 1e6 == pytest.approx(3 * 2 * 64 * 34)  # Layers, chosen, rows, bytes.

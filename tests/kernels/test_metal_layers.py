@@ -1,0 +1,170 @@
+"""The Metal kernels for experts, delta nets and normed heads, in float32 at published sizes; and their trial."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from metal_decode import catalog, engine
+from metal_decode.engine import race, sample, trial
+from metal_decode.formats.layers import Attention, AttentionSpec, DeltaNet, DeltaSpec, End, Ffn, Norm, Rope
+from metal_decode.formats.synthetic import random_tensor
+from metal_decode.kernels.base import Route
+from metal_decode.kernels.metal import MetalKernels, launch, source
+from metal_decode.kernels.reference import ReferenceKernels
+from tests import families
+from tests.msl.dispatch import counting_loads
+from tests.msl.graph import pass_graph
+from tests.sets import load_model, logits_of, span
+from tests.support import relative_error
+
+pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("gpu")]
+REAL_COMPILE = mx.compile
+
+
+def normal(*shape, scale=1.0):
+    return mx.array(np.random.default_rng(shape).standard_normal(shape, np.float32) * scale)
+
+
+def both(compute):
+    """What the Metal kernels give, and what `reference` does."""
+    kernels = MetalKernels()
+    kernels.cache_dtype = mx.float32
+    with mx.stream(mx.cpu):
+        expected = compute(ReferenceKernels())
+    return compute(kernels), expected
+
+
+ROUTE = Route(mx.array([[6, 0, 3], [2, 6, 5]], mx.uint32), normal(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "width", "activation"),
+    [
+        (("Q4_K",) * 2, 768, "silu"),
+        (("MXFP4",) * 2, 96, "clipped"),
+        (("IQ4_NL",) * 2, 704, "gelu"),
+        (("Q3_K", "Q2_K"), 256, "silu"),
+    ],
+)
+def test_the_chosen_experts_gate_and_up_take_their_own_biases(kinds, width, activation):
+    stacks = [random_tensor(str(index), kind, (7, 11, width)) for index, kind in enumerate(kinds)]
+    norm, x, bias = Norm(normal(width), 1e-5), normal(2, width), normal(7, 22, scale=6)
+    assert (
+        relative_error(*both(lambda ops: ops.glu(x, Ffn(norm, ops.load(*stacks), None, activation, bias, True), ROUTE)))
+        < 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "normed"), [("Q6_K", 512, False), ("MXFP4", 2880, False), ("Q5_1", 704, True)]
+)
+def test_the_chosen_experts_are_weighed_and_added(kind, width, normed):
+    stack, x, norm = (
+        random_tensor("w", kind, (7, 11, width)),
+        normal(2, 3, width),
+        Norm(normal(11), 1e-5) if normed else None,
+    )
+    assert (
+        relative_error(*both(lambda ops: ops.join(x, End(ops.load(stack), normal(7, 11), norm), normal(2, 11), ROUTE)))
+        < 1e-4
+    )
+
+
+@pytest.mark.usefixtures("emulated_gpu")
+def test_only_the_chosen_experts_are_read_and_none_outside_the_stack():
+    def weight_bytes(experts, chosen):
+        kernels, stack = MetalKernels(), random_tensor("w", "Q4_K", (experts, 8, 256))
+        route = Route(mx.array([chosen], mx.uint32), mx.ones((1, len(chosen))))
+        with counting_loads() as loaded:
+            kernels.join(normal(1, len(chosen), 256), End(kernels.load(stack)), normal(1, 8), route)
+            kernels.glu(
+                normal(1, 256), Ffn(Norm(normal(256), 0.0), kernels.load(stack, stack), None, router=True), route
+            )
+        return loaded["weights"] + loaded["gate"] + loaded["up"]
+
+    assert weight_bytes(40, [39, 7]) == weight_bytes(2, [1, 99]) == 2 * weight_bytes(2, [0]) > 0
+
+
+@pytest.mark.parametrize(("size", "counts"), [(128, (1, 2)), (40, (2, 9, 1))])
+def test_the_delta_net_follows_reference_through_several_passes(size, counts):
+    spec = DeltaSpec(key_heads=2, value_heads=4, head_size=size, taps=4)
+    rates, rate_bias = -mx.array([0.01, 0.3, 2.0, 50.0]), mx.array([0.0, 100.0, -100.0, -4.0])
+    net = DeltaNet(spec, None, None, normal(spec.channels, 4, scale=0.1), rates, rate_bias, Norm(normal(size), 1e-3))
+
+    def run(ops):
+        state = ops.state(net)
+        return mx.concatenate([state.run(normal(count, sum(spec.heights))) for count in counts])
+
+    assert relative_error(*both(run)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("size", "pairs", "changes"),
+    [(256, 32, {"gated": True}), (512, 256, {"projects": "qk", "value_epsilon": 1e-2}), (40, 20, {"projects": "q"})],
+)
+def test_heads_are_normed_and_turned(size, pairs, changes):
+    spec = AttentionSpec(4, 2, size, 1.0, Rope(tuple(np.geomspace(1, 1e-4, pairs).tolist()), True, gain=1.3), **changes)
+    tensors = [random_tensor(str(index), "Q8_0", (height, 32)) for index, height in enumerate(spec.heights)]
+    q_norm, k_norm = Norm(normal(size), 1e-2), Norm(normal(size) + 1, 1e-2) if "k" in spec.projects else None
+
+    def run(ops):
+        mixer = Attention(spec, Norm(normal(32) / 8, 1e-5), ops.load(*tensors), None, q_norm, k_norm)
+        return mx.concatenate(
+            [part.reshape(-1) for part in ops.qkv(normal(3, 32), mixer, span(77, 3)) if part is not None]
+        )
+
+    assert relative_error(*both(run)) < 1e-4
+
+
+@pytest.mark.usefixtures("emulated_gpu")
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("qwen35moe", {"recur": 2, "expert_glu": 3, "heads": 1}), ("gemma4", {"heads": 4})]
+)
+def test_a_whole_step_is_one_graph_with_our_kernels_in_it(name, kernels, tmp_path):
+    """A graph cannot be traced if routing asks the host for a value."""
+    dispatches = pass_graph(load_model(families.write(name, tmp_path / "m.gguf", "Q8_0"), "metal")).dispatches()
+    assert {kernel: dispatches[kernel] for kernel in kernels} == kernels
+
+
+def test_the_mlx_step_survives_the_real_compiler(tmp_path, monkeypatch):
+    path, tokens = families.write("qwen35moe", tmp_path / "m.gguf"), list(range(260, 270))
+    compiled = load_model(path, "mlx")
+    monkeypatch.setattr(mx, "compile", REAL_COMPILE)
+    assert relative_error(logits_of(compiled, tokens, steps=3), logits_of(load_model(path, "reference"), tokens)) < 2e-2
+
+
+@pytest.mark.usefixtures("empty_cache", "emulated_gpu")
+@pytest.mark.parametrize(
+    ("kernel", "lost"), [(None, None), ("expert_sum", "experts"), ("recur", "delta"), ("heads", "heads")]
+)
+def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost, tmp_path, monkeypatch):
+    run = source.Library.run
+
+    def faulty(self, name, *given):
+        return [output * (-1 if name == kernel else 1) for output in run(self, name, *given)]
+
+    monkeypatch.setattr(source.Library, "run", faulty)
+    monkeypatch.setattr(race, "launch_s", lambda *given: 1.0)
+    monkeypatch.setattr(race, "pass_ms", lambda *given: 1.0)
+    monkeypatch.setattr(race, "same_bits", lambda *given: [1])
+    monkeypatch.setattr(trial, "OPTIONAL", trial.FOR_LAYERS)
+    monkeypatch.setattr(launch, "TYPES", ())  # Another test has their checks.
+    monkeypatch.setattr(trial.selfcheck, "check_steps", lambda *given: trial.selfcheck.Check("none", 0, 1, True))
+    path = families.write("qwen35moe fused", tmp_path / "m.gguf", "Q8_0", {"expert_used_count": families.EXPERTS})
+    loaded = engine.load(catalog.open_checkpoint(path), "metal")
+    assert (loaded.kernels.name, loaded.kernels.tuning.off) == ("metal", {lost} - {None})
+    assert [f"without the {lost} kernel" in notice.message for notice in loaded.notices] == [True] * bool(lost)
+    tokens = list(range(260, 265))
+    assert relative_error(logits_of(loaded.model, tokens, 2), logits_of(load_model(path, "reference"), tokens)) < 2e-2
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "gemma4 with experts"])
+def test_the_trials_sample_keeps_each_layers_role_and_only_some_experts(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "_STACK_WEIGHTS", 3 * 32 * families.W)
+    whole = catalog.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0"))
+    some = sample.of(whole)
+    assert [(each.mixer.spec, each.borrows) for each in some.plan.layers] == [
+        (each.mixer.spec, each.borrows) for each in whole.plan.layers
+    ]
+    assert {t.experts for group in some.matrices() for t in group} == {1, 1 if name == "gemma4" else 3}
+    assert np.isfinite(logits_of(engine.Model.load(some, ReferenceKernels()), [1, sample.TOKENS - 1])).all()
