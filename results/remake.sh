@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Makes the records and reports in this folder again: `make results`. It takes about an hour on two cores.
-# Arguments choose among the parts: speculation, steps, quality, and report, which is always made.
-# It needs llama-quantize on the PATH, the test data, and 14 GB of disk. MODELS may name a folder that keeps the 1.7B files.
+# Makes the records and reports in this folder again: `make results`. It takes about 80 minutes on two cores.
+# Arguments choose among the parts: speculation, steps, families, quality, and report, which is always made.
+# It needs llama-quantize on the PATH, the test data, and 30 GB of disk. MODELS may name a folder that keeps the files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,7 +13,7 @@ peer=(--peer llama-cpp-python)
 types=(Q8_0 Q4_K_M Q4_K_S Q4_0)
 real=$models/smollm2-1.7b-Q4_K_S.gguf
 
-for type in "${types[@]}"; do
+for type in "${types[@]}" IQ4_XS Q3_K_M; do
   [ -e "$models/smollm2-1.7b-$type.gguf" ] && continue
   [ -e "$scratch/f16.gguf" ] || python - "$scratch/f16.gguf" <<'PYTHON'
 import sys
@@ -56,6 +56,13 @@ steps() {
   keep profile/openchat-shape profile openchat-shape -d 128
 }
 
+families() {
+  python -m benchmarks.shapes "$models"
+  for name in {qwen3moe,qwen35,gemma4,gpt-oss}-shape smollm2-1.7b-{IQ4_XS,Q3_K_M}; do
+    measure "$name" compare "$models/$name.gguf" "${peer[@]}" -n 32 -r 1 -p 128 --rounds 6
+  done
+}
+
 quality() {
   local files=()
   for type in "${types[@]}"; do
@@ -67,14 +74,15 @@ quality() {
   measure smollm2-1.7b-types bench "${files[@]}" -n 32 -r 8 --mode sync
 }
 
-[ $# -gt 0 ] || set -- speculation steps quality
+[ $# -gt 0 ] || set -- speculation steps families quality
 for part in "$@"; do
   case $part in
   speculation) speculation ;;
   steps) steps ;;
+  families) families ;;
   quality) quality ;;
   report) ;;
-  *) echo "error: there is no part $part; give speculation, steps, quality or report" >&2 && exit 2 ;;
+  *) echo "error: there is no part $part; give speculation, steps, families, quality or report" >&2 && exit 2 ;;
   esac
 done
 

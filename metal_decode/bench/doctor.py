@@ -109,6 +109,8 @@ def _examine_set(kernels: Kernels, types: tuple[str, ...]) -> SetReport:
                 report.checks.extend(selfcheck.check_type(kernels, kind))
                 advance(1)
             report.checks.append(selfcheck.check_steps(kernels))
+            hybrid = selfcheck.check_steps(kernels, selfcheck.hybrid())
+            report.checks.append(replace(hybrid, name="whole steps with experts and a delta net"))
             for case in _CASES:
                 report.speeds.append(_speed(kernels, *case))
                 mx.clear_cache()

@@ -1,6 +1,7 @@
 """Checks of a kernel set that need no model file: they make small random ones."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from metal_decode.engine import miniature
 from metal_decode.engine.check import PASSES, check_operations, measure
 from metal_decode.errors import CheckError
 from metal_decode.findings import Check
+from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.config import Config
 from metal_decode.formats.layers import Attention
@@ -38,6 +40,20 @@ _PROMPT_TOKENS, _WIDE_TOKENS, _STEPS = 10, 3, 4
 def mixed_type(name: str) -> str:
     """Types as a Q4_K_S file mixes them."""
     return "Q6_K" if name == "output.weight" else "Q5_K" if "attn_v" in name or "ffn_down" in name else "Q4_K"
+
+
+def hybrid() -> Checkpoint:
+    """With the kinds of layer that have kernels of their own: a delta net, normed heads and experts."""
+    keys = {
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": 64,
+        "ssm.group_count": 2,
+        "ssm.time_step_rank": 4,
+        "ssm.inner_size": 256,
+    }
+    keys |= {"rope.dimension_sections": 8, "full_attention_interval": 2, "expert_count": 4, "expert_used_count": 1}
+    config = replace(SMALL, architecture="qwen35moe")
+    return random_checkpoint(config, mixed_type, plan=plan_of(config, keys=keys))
 
 
 def check_type(kernels: Kernels, kind: str, passes: tuple[int, ...] = PASSES) -> list[Check]:

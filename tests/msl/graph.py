@@ -133,7 +133,9 @@ class Graph:
             name = node["name"]
             if name == "CustomKernel":
                 call = self._call_of(node)
-                counts[call[0].__name__ if call else re.search(r"_md_((?:expert_)?[a-z]+)", node["arguments"][0])[1]] += 1
+                counts[
+                    call[0].__name__ if call else re.search(r"_md_((?:expert_)?[a-z]+)", node["arguments"][0])[1]
+                ] += 1
             elif name not in _VIEWS and not (name in _ELEMENTWISE and feeds_only_elementwise(node)):
                 # A dynamic update first computes its offset, and a concatenation copies each input.
                 counts[name] += {"DynamicSliceUpdate": 2, "Concatenate": len(node["inputs"])}.get(name, 1)

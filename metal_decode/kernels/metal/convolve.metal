@@ -31,7 +31,8 @@ MD_UNROLL for (uint j = 0; j < (SIZE + 31) / 32; j++) {
     mixed[token * CHANNELS + channel] = values[j] * scale;
     for (uint i = 0; token == 0 && i < KEPT; i++) {
       const uint at = uint(token_count) + i;
-      next_tail[i * CHANNELS + channel] = at < KEPT ? tail[at * CHANNELS + channel] : rows[(at - KEPT) * STRIDE + channel];
+      next_tail[i * CHANNELS + channel] =
+          at < KEPT ? tail[at * CHANNELS + channel] : rows[(at - KEPT) * STRIDE + channel];
     }
   }
 }

@@ -70,7 +70,8 @@ template <int Queries> void attend_some(const Span& span) {
     score<Queries, kBlocks>(span, from, scores);
   }
   if (from < longest) score<Queries, 1>(span, from, scores);
-  for (int i = 0; i < Queries; i++) weigh(scores[i], first, span.skips[i], span.lengths[i], longest, span.out[i] + size);
+  for (int i = 0; i < Queries; i++)
+    weigh(scores[i], first, span.skips[i], span.lengths[i], longest, span.out[i] + size);
   for (; d + 8 * kVectors <= size; d += 8 * kVectors) mix<Queries, kVectors>(span, scores, longest, d);
   for (; d + 8 <= size; d += 8) mix<Queries, 1>(span, scores, longest, d);
   for (; d < size; d++) {

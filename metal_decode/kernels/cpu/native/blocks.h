@@ -77,7 +77,9 @@ struct IQ4_NL {
   Words<4> words;
 
   void take(int row, const uint8_t* block) { d.take(row, block), words.take(row, block + 2); }
-  MD_METHOD I8x32 quad(int, int q, int h) const { return I8x32(look_up(kIq4Values, bits(words(q % 4, h), q / 4 * 4, 0, 15))); }
+  MD_METHOD I8x32 quad(int, int q, int h) const {
+    return I8x32(look_up(kIq4Values, bits(words(q % 4, h), q / 4 * 4, 0, 15)));
+  }
   MD_METHOD F32x8 scale(int h) const { return d(h); }
   MD_METHOD F32x8 minimum(int, int) const { return F32x8{}; }
 };
@@ -136,7 +138,9 @@ struct Q2_K {
     fields.take(row, block), words.take(row, block + 16), d.take(row, block + 80), dmin.take(row, block + 82);
   }
   MD_METHOD U8x32 quad(unsigned g, int q, int h) const { return bits(words(g / 4 * 8 + q, h), g % 4 * 2, 0, 3); }
-  MD_METHOD I16x16 multiplier(int span, int h) const { return I16x16(spread(fields(span / 4, h) & 15, span % 4, 0x00010001)); }
+  MD_METHOD I16x16 multiplier(int span, int h) const {
+    return I16x16(spread(fields(span / 4, h) & 15, span % 4, 0x00010001));
+  }
   MD_METHOD F32x8 minimum(int span, int h) const {
     return to_float(I32x8(spread(bits(fields(span / 4, h), 4, 0, 15), span % 4, 1)));
   }
@@ -147,8 +151,9 @@ struct Q2_K {
 // 32 bytes, whose bit g is the third bit of group g; bit pairs as in Q2_K; 12 bytes of 6-bit scales, each plus 32, for
 // each 16 values; half d. Each integer is its weight's plus 4.
 //
-// Here a group's eight quads are regrouped into three words, so that most take one mask: word i has quads i and i + 3 in
-// bits 0-2 and 3-5. Bits 6-7 of the first two words are the low bits of quads 6 and 7, and those of the third their high.
+// Here a group's eight quads are regrouped into three words, so that most take one mask: word i has quads i and i + 3
+// in bits 0-2 and 3-5. Bits 6-7 of the first two words are the low bits of quads 6 and 7, and those of the third their
+// high.
 struct Q3_K {
   static constexpr int kGroups = 8, kSpan = 16, kBits = 3, kPeriod = 1;
   Words<3> fields;

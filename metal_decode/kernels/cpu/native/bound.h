@@ -1,4 +1,5 @@
-// A layer's parts as operations on MLX's arrays. Handing a part's pieces over at each step would cost more than the call.
+// A layer's parts as operations on MLX's arrays. Handing a part's pieces over at each step would cost more than the
+// call.
 #pragma once
 
 #include <nanobind/stl/optional.h>
@@ -16,7 +17,8 @@ using GivenRoute = std::optional<std::pair<mx::array, mx::array>>;  // Experts a
 inline int add_route(const GivenRoute& route, int count, std::vector<mx::array>& inputs) {
   if (!route) return 0;
   const int used = route->first.shape(-1);
-  inputs.push_back(checked(route->first, {count, used}, mx::uint32)), inputs.push_back(checked(route->second, {count, used}));
+  inputs.push_back(checked(route->first, {count, used}, mx::uint32)),
+      inputs.push_back(checked(route->second, {count, used}));
   return used;
 }
 
@@ -37,8 +39,9 @@ struct BoundRouter : Bound<Router> {
       ops.route(floats(data[0]), count, *router, static_cast<uint32_t*>(data[1]), weights);
     };
     const mx::Shape shape{count, part_->used};
-    const auto both = mx::array::make_arrays({shape, shape}, {mx::float32, mx::uint32}, operation(device_, std::move(body)),
-                                             {checked(x, {count, part_->matrix->width})});
+    const auto both =
+        mx::array::make_arrays({shape, shape}, {mx::float32, mx::uint32}, operation(device_, std::move(body)),
+                               {checked(x, {count, part_->matrix->width})});
     return {both[1], both[0]};
   }
 };
@@ -105,7 +108,8 @@ struct BoundAttention : Bound<Attention> {
   explicit BoundAttention(nb::handle mixer) : Bound(mixer, read_attention) {}
 
   // Each state's `storage` is replaced by the cache that holds its span's tokens too. With an end, it joins `x` too.
-  mx::array run(const mx::array& x, nb::sequence states, nb::tuple starts, nb::tuple spans, const BoundEnd* bound) const {
+  mx::array run(const mx::array& x, nb::sequence states, nb::tuple starts, nb::tuple spans,
+                const BoundEnd* bound) const {
     const Attention& a = *part_;
     std::shared_ptr<const End> end = bound ? bound->part() : nullptr;
     require(!end || (end->matrix->width == a.heads * a.head_size && end->matrix->rows == a.qkv->width),
@@ -158,7 +162,8 @@ struct BoundDeltaNet : Bound<DeltaNet> {
     const int count = rows.shape(0);
     const mx::Shape all{net.value_heads, net.head_size, net.head_size}, kept{net.taps - 1, net.channels()};
     auto body = [count, net = part_](Ops& ops, auto& data, float* out) {
-      ops.recur(floats(data[0]), count, *net, {floats(data[1]), floats(data[2])}, {floats(data[3]), floats(data[4])}, out);
+      ops.recur(floats(data[0]), count, *net, {floats(data[1]), floats(data[2])}, {floats(data[3]), floats(data[4])},
+                out);
     };
     return mx::array::make_arrays({{count, net.width()}, all, kept}, std::vector(3, mx::float32),
                                   operation(device_, std::move(body)),

@@ -17,7 +17,8 @@ template <int Vectors> void recur_columns(const Recurrence& head, size_t column)
     const float decay = head.rates[2 * t], beta = head.rates[2 * t + 1];
     F32x8 change[Vectors] = {}, found[Vectors] = {};
     for (size_t row = 0; row < size; row++) {
-      if (t == 0) __builtin_prefetch(to + row * 8 * Vectors, 1), __builtin_prefetch(to + row * 8 * Vectors + 4 * Vectors, 1);
+      if (t == 0)
+        __builtin_prefetch(to + row * 8 * Vectors, 1), __builtin_prefetch(to + row * 8 * Vectors + 4 * Vectors, 1);
       MD_UNROLL for (int i = 0; i < Vectors; i++) {
         change[i] = multiply_add(load<F32x8>(from + (row * Vectors + i) * 8), splat(k[row]), change[i]);
       }

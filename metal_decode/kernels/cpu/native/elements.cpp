@@ -5,7 +5,8 @@ namespace md {
 namespace {
 
 template <class Body> void in_pieces(Pool& pool, size_t count, size_t piece, Body body) {
-  pool.for_each(divide_up(count, piece), [&](int item, int) { body(item * piece, std::min(piece, count - item * piece)); });
+  pool.for_each(divide_up(count, piece),
+                [&](int item, int) { body(item * piece, std::min(piece, count - item * piece)); });
 }
 
 constexpr size_t kValues = 1 << 13;
@@ -14,12 +15,14 @@ constexpr size_t kValues = 1 << 13;
 
 void Ops::norm(const float* x, int count, int width, Norm norm, float* out) {
   in_pieces(pool_, count, divide_up(kValues, width), [&](size_t first, size_t rows) {
-    for (size_t at = first * width; rows--; at += width) isa.rms_norm(x + at, norm.weight, width, norm.epsilon, out + at);
+    for (size_t at = first * width; rows--; at += width)
+      isa.rms_norm(x + at, norm.weight, width, norm.epsilon, out + at);
   });
 }
 
 void Ops::activate(Activation kind, const float* gate, const float* up, size_t count, float* out) {
-  in_pieces(pool_, count, kValues, [&](size_t at, int size) { isa.activate(kind, gate + at, up + at, size, out + at); });
+  in_pieces(pool_, count, kValues,
+            [&](size_t at, int size) { isa.activate(kind, gate + at, up + at, size, out + at); });
 }
 
 void Ops::cap(const float* x, float limit, size_t count, float* out) {

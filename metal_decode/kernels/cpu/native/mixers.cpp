@@ -141,11 +141,14 @@ void Ops::attention(const float* x, int count, const Attention& a, std::span<con
 
 void Ops::recur(const float* rows, int count, const DeltaNet& net, Memory before, Memory after, float* out) {
   const Timed timed{*this};
-  const size_t size = net.head_size, channels = net.channels(), stride = net.rows(), tokens = count, kept = net.taps - 1;
+  const size_t size = net.head_size, channels = net.channels(), stride = net.rows(), tokens = count,
+               kept = net.taps - 1;
   float* mixed = shared_.get<float>(tokens * channels);  // A head at a time: (heads, tokens, size).
   pool_.for_each(channels / size, [&](int head, int) {
     const size_t at = head * size;
-    const auto input = [&](size_t i) { return (i < kept ? before.tail + i * channels : rows + (i - kept) * stride) + at; };
+    const auto input = [&](size_t i) {
+      return (i < kept ? before.tail + i * channels : rows + (i - kept) * stride) + at;
+    };
     for (size_t t = 0; t < tokens; t++) {
       float* __restrict to = mixed + (head * tokens + t) * size;
       std::fill_n(to, size, 0.0f);

@@ -50,7 +50,9 @@ class Kernels {
 
   mx::array norm(const mx::array& x, const mx::array& weight, float epsilon) const {
     const int count = x.shape(0), width = x.shape(-1);
-    auto body = [=](Ops& ops, auto& in, float* out) { ops.norm(floats(in[0]), count, width, {floats(in[1]), epsilon}, out); };
+    auto body = [=](Ops& ops, auto& in, float* out) {
+      ops.norm(floats(in[0]), count, width, {floats(in[1]), epsilon}, out);
+    };
     return computed(device_, x.shape(), {checked(x, {count, width}), checked(weight, {width})}, body);
   }
 

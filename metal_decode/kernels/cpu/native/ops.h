@@ -113,7 +113,9 @@ struct Memory {
 // `perf_counter_ns` too.
 using Event = std::tuple<uintptr_t, int64_t, int64_t>;
 
-inline int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+inline int64_t now_ns() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 class Ops {
  public:

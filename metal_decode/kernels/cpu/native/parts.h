@@ -71,24 +71,28 @@ inline Attention read_attention(Owner& owner, nb::handle part) {
   a.bias = owner.vector(part.attr("bias"), a.qkv->rows), a.sinks = owner.vector(part.attr("sinks"), a.heads);
   a.norm = owner.norm(part.attr("norm"), a.qkv->width);
   a.q_norm = owner.norm(part.attr("q_norm"), a.head_size), a.k_norm = owner.norm(part.attr("k_norm"), a.head_size);
-  if (const float epsilon = get<float>(spec, "value_epsilon")) a.v_norm = {owner.vector(std::vector(a.head_size, 1.0f)), epsilon};
+  if (const float epsilon = get<float>(spec, "value_epsilon"))
+    a.v_norm = {owner.vector(std::vector(a.head_size, 1.0f)), epsilon};
   return a;
 }
 
 inline DeltaNet read_delta_net(Owner& owner, nb::handle part) {
   const nb::object spec = part.attr("spec");
-  DeltaNet net{get<int>(spec, "key_heads"), get<int>(spec, "value_heads"), get<int>(spec, "head_size"), get<int>(spec, "taps")};
+  DeltaNet net{get<int>(spec, "key_heads"), get<int>(spec, "value_heads"), get<int>(spec, "head_size"),
+               get<int>(spec, "taps")};
   require(net.key_heads > 0 && net.value_heads > 0 && net.head_size > 0 && net.head_size % 8 == 0 && net.taps > 1,
           "a delta net's sizes are out of range");
   const Projection* qkv = owner.matrix(part.attr("qkv"));
-  require(qkv && qkv->rows == 2 * (int64_t(net.key_heads) + net.value_heads) * net.head_size + 2 * int64_t(net.value_heads),
-          "the projections do not fit the heads");
+  require(
+      qkv && qkv->rows == 2 * (int64_t(net.key_heads) + net.value_heads) * net.head_size + 2 * int64_t(net.value_heads),
+      "the projections do not fit the heads");
   net.convolution = owner.vector(part.attr("convolution").attr("T"), int64_t(net.taps) * net.channels());
   net.rates = owner.vector(part.attr("rates"), net.value_heads);
   net.rate_bias = owner.vector(part.attr("rate_bias"), net.value_heads);
   net.out_norm = owner.norm(part.attr("out_norm"), net.head_size);
   require(net.convolution && net.rates && net.rate_bias && net.out_norm.weight, "a delta net lacks a part");
-  net.unit = {owner.vector(std::vector(net.head_size, 1 / std::sqrt(float(net.head_size)))), net.out_norm.epsilon / net.head_size};
+  net.unit = {owner.vector(std::vector(net.head_size, 1 / std::sqrt(float(net.head_size)))),
+              net.out_norm.epsilon / net.head_size};
   return net;
 }
 
@@ -114,7 +118,8 @@ inline Activation activation_of(const std::string& name) {
 inline Glu read_glu(Owner& owner, nb::handle ffn) {
   const Projection *p = owner.matrix(ffn.attr("gate_up")), *share = owner.matrix(ffn.attr("share"));
   require(p && p->matrices.size() == 2 && p->matrices[0].rows == p->matrices[1].rows, "gate and up differ in shape");
-  require(!share || (share->rows == 1 && share->width == p->width && ffn.attr("router").is_none()), "a share does not fit");
+  require(!share || (share->rows == 1 && share->width == p->width && ffn.attr("router").is_none()),
+          "a share does not fit");
   return {p, share, owner.norm(ffn.attr("norm"), p->width), activation_of(get<std::string>(ffn, "activation")),
           owner.vector(ffn.attr("bias"), int64_t(p->experts) * p->rows)};
 }

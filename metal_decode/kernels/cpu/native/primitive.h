@@ -44,7 +44,8 @@ struct Device {
 
 inline constexpr char kOperationName[] = "MetalDecodeCpu";
 
-// What an operation's outputs after the first are: new arrays, or the inputs after the first, which the caller gives up.
+// What an operation's outputs after the first are: new arrays, or the inputs after the first, which the caller gives
+// up.
 enum class Further { kNew, kInPlace };
 
 // `body(ops, data, out)` as a primitive, which is evaluated once. `data` has the inputs, then any further new outputs.
@@ -74,7 +75,8 @@ template <class Body> class Operation : public mx::Primitive {
     // The task owns all that it uses, and nothing of Python's, so MLX's thread never needs Python's lock.
     // It does not own this primitive: freeing that on another thread would slow the building of the next step.
     auto task = [device = std::move(device_), body = std::move(body_), data = std::move(data),
-                 out = outputs[0].data<float>(), keep = outputs[0].data_shared_ptr(), others = std::move(others)]() mutable {
+                 out = outputs[0].data<float>(), keep = outputs[0].data_shared_ptr(),
+                 others = std::move(others)]() mutable {
       const std::lock_guard lock(device->in_use);
       device->clock.toggle();
       const auto stop = [](BusyClock* clock) { clock->toggle(); };

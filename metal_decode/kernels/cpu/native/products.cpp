@@ -30,7 +30,9 @@ void Ops::embed(const Projection& table, const uint32_t* tokens, int count, floa
 // Sorts the inputs into a share for each expert. So many of the route's places in a row read the same row of `x`.
 void Ops::prepare(const float* x, int count, Norm norm, const Projection& p, Route route, int sharing) {
   const size_t inputs = size_t(count) * route.used, width = p.width, panels_each = divide_up(width, kPanel);
-  const auto expert = [&](int place) { return route.experts ? std::min<size_t>(route.experts[place], p.experts - 1) : 0; };
+  const auto expert = [&](int place) {
+    return route.experts ? std::min<size_t>(route.experts[place], p.experts - 1) : 0;
+  };
   const bool quantized = std::ranges::any_of(p.matrices, [](auto& m) { return m.format->block_values > 1; });
   const bool copied = norm.weight || route.experts;
   float* normed = normed_.get<float>(copied ? inputs * width : 0);
@@ -114,7 +116,8 @@ void Ops::glu(const float* x, int count, const Glu& glu, Route route, float* out
   const Projection& p = *glu.gate_up;
   prepare(x, count, glu.norm, p, route, route.used);
   const int strips = p.matrices[0].strips(), width = p.matrices[0].rows;
-  const int height = strips_per_item(p, shares_.size(), places_.size(), pool_.threads()), items = divide_up(strips, height);
+  const int height = strips_per_item(p, shares_.size(), places_.size(), pool_.threads()),
+            items = divide_up(strips, height);
   pool_.for_each(items * int(shares_.size()), [&](int item, int thread) {
     const Share& share = shares_[item / items];
     const int first = item % items * height, own = std::min(height, strips - first), size = share.x.tokens * kStripRows;

@@ -56,7 +56,9 @@ MD_INLINE float half_to_float(uint16_t h) { return _cvtsh_ss(h); }
 MD_INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 MD_INLINE F32x8 load_halves(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 MD_INLINE I32x8 widen_words(const void* p) { return I32x8(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
-MD_INLINE I32x8 widen_bytes(const uint8_t* p) { return I32x8(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
+MD_INLINE I32x8 widen_bytes(const uint8_t* p) {
+  return I32x8(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));
+}
 MD_INLINE F32x8 multiply_add(F32x8 a, F32x8 b, F32x8 c) { return _mm256_fmadd_ps(a, b, c); }
 MD_INLINE F32x8 pick(F32x8 x, I32x8 index) { return _mm256_permutevar8x32_ps(x, __m256i(index)); }
 // Byte `i` of each 32-bit lane, copied to each of that lane's bytes where `to` has a 1. The others are zero.

@@ -35,13 +35,16 @@ struct Strips {
 
   mx::array multiply(const mx::array& x) const {
     const int count = x.shape(0);
-    auto body = [count, p = projection](Ops& ops, auto& in, float* out) { ops.project(floats(in[0]), count, {}, *p, out); };
+    auto body = [count, p = projection](Ops& ops, auto& in, float* out) {
+      ops.project(floats(in[0]), count, {}, *p, out);
+    };
     return computed(device, {count, projection->rows}, {checked(x, {count, projection->width})}, std::move(body));
   }
 
   // Packs some of the file's rows of one matrix, from row `top` on. Threads may fill different rows at once.
   void fill(size_t index, int expert, int top, const Bytes& bytes) const {
-    require(index < projection->matrices.size() && expert >= 0 && expert < projection->experts, "there is no such matrix");
+    require(index < projection->matrices.size() && expert >= 0 && expert < projection->experts,
+            "there is no such matrix");
     const Matrix& m = projection->matrices[index];
     const size_t rows = bytes.size() / m.row_bytes;
     require(top >= 0 && top % kStripRows == 0, "the rows do not start a strip");

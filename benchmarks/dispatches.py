@@ -1,0 +1,67 @@
+"""The Metal dispatches of one step of each family, counted from its exported graph.
+
+Run it on Linux, from the repository's root:  python -m benchmarks.dispatches
+
+The count depends on a model's layers and types, and not on its sizes, so these have published layers at width 256.
+"""
+
+from dataclasses import replace
+from typing import cast
+
+import pytest
+
+from benchmarks.shapes import SHAPES, Shape
+from metal_decode.engine.selfcheck import SMALL
+from metal_decode.formats.plan import Group, Plan, mapped
+from metal_decode.formats.synthetic import random_checkpoint
+from metal_decode.kernels.metal import MetalKernels
+from metal_decode.kernels.mlx import MlxKernels
+from metal_decode.model import Model
+from tests.msl import graph, mac
+
+_EXPERTS: dict[str, object] = {"expert_count": 8, "expert_used_count": 2, "expert_feed_forward_length": 256}
+_DELTA = SHAPES["qwen35"].keys | {"ssm.group_count": 1, "ssm.time_step_rank": 2, "ssm.inner_size": 256}
+_DELTA |= {"rope.dimension_count": 16}
+_E2B = {key: value for key, value in SHAPES["gemma4"].keys.items() if "_swa" not in key and "feed" not in key}
+_WINDOW: dict[str, object] = {"attention.sliding_window": 128}
+_A4B = _EXPERTS | _WINDOW | {"attention.sliding_window_pattern": 6}
+
+
+def _shape(architecture: str, layers: int, keys: dict[str, object], *names: str) -> Shape:
+    """`names` are tensors that every layer has."""
+    config = replace(SMALL, architecture=architecture, layers=layers)
+    return Shape(config, keys, names=[f"blk.{layer}.{name}.weight" for layer in range(layers) for name in names])
+
+
+MODELS = {
+    "Mixtral 8x7B": _shape("llama", 32, _EXPERTS),
+    "Qwen3-8B": _shape("qwen3", 36, {}),
+    "Qwen3-30B-A3B": _shape("qwen3moe", 48, _EXPERTS),
+    "Qwen3.5-4B": _shape("qwen35", 32, _DELTA),
+    "Qwen3.5-35B-A3B": _shape("qwen35moe", 40, _DELTA | _EXPERTS),
+    "Gemma 3 4B": _shape("gemma3", 34, _WINDOW),
+    "Gemma 4 E2B": _shape("gemma4", 35, _E2B, "attn_v"),
+    "Gemma 4 26B-A4B": _shape("gemma4", 30, _A4B, "attn_v", "ffn_gate_inp"),
+    "gpt-oss-20b": _shape("gpt-oss", 24, _EXPERTS | _WINDOW),
+    "Ministral 3 8B": _shape("mistral3", 34, {"attention.temperature_scale": 0.1}),
+    "Phi-3 mini": _shape("phi3", 32, {}, "attn_qkv"),
+}
+
+
+def count(shape: Shape, factory: type[MetalKernels | MlxKernels]) -> int:
+    with_optional = shape.config.architecture in ("gpt-oss", "gemma4")  # Their biases and scales.
+    plan = mapped(shape.plan, _required) if with_optional else shape.plan
+    checkpoint = random_checkpoint(shape.config, shape.type_of, plan=cast(Plan, plan))
+    return graph.pass_graph(Model.load(checkpoint, factory())).dispatches().total()
+
+
+def _required(group: Group) -> Group:
+    return replace(group, slots=tuple(replace(slot, optional=False) for slot in group.slots))
+
+
+if __name__ == "__main__":
+    with pytest.MonkeyPatch.context() as patch:
+        mac.pretend(patch)
+        for name, each in MODELS.items():
+            counts = (count(each, factory) for factory in (MetalKernels, MlxKernels))
+            print(f"{name}: {each.config.layers} layers; metal {next(counts)}, mlx {next(counts)}")
