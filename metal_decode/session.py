@@ -90,6 +90,7 @@ class Session:
             count=count,
             at_count="length" if count == request.max_tokens else "context",
             end_tokens=self.engine.checkpoint.end_tokens,
+            suppressed=vocabulary.suppressed if (vocabulary := self.engine.checkpoint.vocabulary) else (),
             stream=stream,
             speculation=self.drafting.speculation,
         )

@@ -32,7 +32,7 @@ Spec = str | os.PathLike[str] | None
 def find_openchat() -> Path | None:
     from metal_decode.catalog import hub
 
-    return hub.find(openchat.REPOSITORY, openchat.QUANT)
+    return hub.find(openchat.REPOSITORY, openchat.QUANT, surely=True)
 
 
 def _openchat() -> Path:
@@ -55,7 +55,7 @@ def _converted_stem(place: Path | str) -> str:
 
 def conversions(place: Path | str) -> list[Path]:
     """Those of a folder or a repository that are in the cache."""
-    return list(cache.directory().glob(f"{_converted_stem(place)}??????-Q8_0.gguf"))
+    return list(cache.place().glob(f"{_converted_stem(place)}??????-Q8_0.gguf"))
 
 
 def _converted(place: Path | str, name: str | None = None) -> Path:
@@ -124,7 +124,7 @@ def _from_hub(name: str, repository: str, tag: str | None) -> Path:
 
     if not tag and conversions(repository):
         return _converted(repository)
-    if ollama.holds(name) and not hub.find(repository, tag) and (blob := ollama.find(name)):
+    if ollama.holds(name) and not hub.find(repository, tag, surely=True) and (blob := ollama.find(name)):
         return blob
     return hub.fetch(repository, tag) if tag else hub.fetch_untagged(repository) or _converted(repository)
 
@@ -152,7 +152,7 @@ def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
     file = checkpoint.paths[0]
     if file.name.startswith("sha256-"):  # One of Ollama's blobs.
         return replace(checkpoint, name=name, known_as=name)
-    is_converted = ":" not in name and file.parent == cache.directory().absolute()
+    is_converted = ":" not in name and file.parent == cache.place().absolute()
     return replace(checkpoint, name=f"{path.name}-Q8_0" if is_converted else checkpoint.name, known_as=name)
 
 

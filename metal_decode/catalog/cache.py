@@ -19,9 +19,14 @@ from metal_decode.formats.checkpoint import Checkpoint
 _log = logging.getLogger(__name__)
 
 
-def directory() -> Path:
+def place() -> Path:
+    """For reading: it need not exist."""
     chosen = os.environ.get("METAL_DECODE_CACHE")
-    path = files.expanded(chosen) if chosen else platformdirs.user_cache_path("metal-decode")
+    return files.expanded(chosen) if chosen else platformdirs.user_cache_path("metal-decode")
+
+
+def directory() -> Path:
+    path = place()
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -49,7 +54,7 @@ def read_note(path: Path) -> dict[str, object]:
     """A small JSON entry. A damaged one is as good as none."""
     try:
         note = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return note if isinstance(note, dict) else {}
 
@@ -94,7 +99,7 @@ def _seal(path: Path) -> Path:
 
 def made_files() -> dict[Path, str | None]:
     """With the MODEL that each stands for, where that was noted."""
-    seals = {path: read_note(_seal(path)) for path in sorted(directory().glob("*.gguf")) if path.is_file()}
+    seals = {path: read_note(_seal(path)) for path in sorted(place().glob("*.gguf")) if path.is_file()}
     return {
         path: str(seal["model"]) if seal.get("model") else None for path, seal in seals.items() if seal.get("sha256")
     }

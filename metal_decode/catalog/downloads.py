@@ -30,7 +30,7 @@ def remember(repository: str, path: Path) -> None:
 
 def ours() -> dict[Path, str]:
     """With each one's repository. A file that has been replaced since is someone else's."""
-    notes = map(cache.read_note, sorted((cache.directory() / "downloads").glob("*.json")))
+    notes = map(cache.read_note, sorted((cache.place() / "downloads").glob("*.json")))
     found = ((Path(str(note.get("path"))), note) for note in notes)
     return {path: str(note.get("repository")) for path, note in found if _stamp(path) == note.get("stamp", ())}
 

@@ -40,11 +40,14 @@ def _models(names: Iterable[str], repository: str, quant: str) -> list[str]:
     return sorted(name for name in names if name.endswith(".gguf") and wanted(name))
 
 
+def _ends_in(name: str, tag: str) -> bool:
+    return bool(re.search(rf"(?:^|[-._/]){re.escape(_stem(tag))}$", _stem(name), re.IGNORECASE))
+
+
 def _tagged(models: list[str], tag: str) -> list[str]:
     """Those that end in the tag, the shortest first: model-Q4_K_M before model-UD-Q4_K_M. Else those that hold it."""
-    ending = re.compile(rf"(?:^|[-._/]){re.escape(_stem(tag))}$", re.IGNORECASE)
     inside = re.compile(rf"(?:^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
-    return sorted((name for name in models if ending.search(_stem(name))), key=len) or [*filter(inside.search, models)]
+    return sorted((name for name in models if _ends_in(name, tag)), key=len) or [*filter(inside.search, models)]
 
 
 def _matching(names: Iterable[str], repository: str, quant: str | None) -> list[str]:
@@ -70,17 +73,23 @@ def _folders(repository: str) -> list[Path]:
     """LM Studio's, then the snapshots of the Hugging Face cache, the latest first."""
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
     folders = [Path.home() / folder / repository for folder in _LM_STUDIO_FOLDERS]
-    return folders + sorted(snapshots.glob("*"), key=lambda folder: folder.stat().st_mtime, reverse=True)
+    return folders + sorted(
+        filter(Path.is_dir, snapshots.glob("*")), key=lambda folder: folder.stat().st_mtime, reverse=True
+    )
 
 
 def _present(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in folder.rglob("*.gguf") if path.is_file()]
 
 
-def find(repository: str, quant: str | None) -> Path | None:
-    """The model's first file, if LM Studio or the Hugging Face cache holds all of it."""
+def find(repository: str, quant: str | None, surely: bool = False) -> Path | None:
+    """The model's first file, if LM Studio or the Hugging Face cache holds all of it.
+
+    `surely` leaves out one that only holds the tag: the repository may have another that ends in it.
+    """
     for folder in _folders(repository):
-        if _is_complete(names := _matching(_present(folder), repository, quant)):
+        present = [name for name in _present(folder) if not surely or _ends_in(name, quant or DEFAULT_TAGS[0])]
+        if _is_complete(names := _matching(present, repository, quant)):
             return folder / names[0]
     return None
 
@@ -114,9 +123,14 @@ def listing(repository: str, wanted: str) -> dict[str, int]:
 
 def fetch(repository: str, quant: str) -> Path:
     """The model's first file, after downloading whatever of it is not on disk."""
-    if path := find(repository, quant):
+    if path := find(repository, quant, surely=True):
         return path
-    sizes = listing(repository, f"{repository}:{quant}")
+    try:
+        sizes = listing(repository, f"{repository}:{quant}")
+    except SetupError:
+        if path := _offline(repository, quant):
+            return path
+        raise
     names = _matching(sizes, repository, quant)
     if not names:
         offered = sorted(
@@ -131,22 +145,28 @@ def fetch_untagged(repository: str) -> Path | None:
     """llama.cpp's choice among its GGUF files. None where it has none, or is a safetensors model too."""
     if any(_cached(repository, name) for name in _SAFETENSORS):
         return None
-    if path := find(repository, DEFAULT_TAGS[0]):
+    if path := find(repository, None, surely=True):
         return path
     try:
         sizes = listing(repository, repository)
     except SetupError:
-        if path := find(repository, None):
-            _log.warning("Hugging Face cannot be reached, so %s means %s, which is on disk.", repository, path.name)
-        return path
+        return _offline(repository, None)
     names = [] if sizes.keys() & set(_SAFETENSORS) and "config.json" in sizes else _matching(sizes, repository, None)
-    if not names:
-        return None
-    held = (folder / names[0] for folder in _folders(repository) if all((folder / name).is_file() for name in names))
-    return next(held, None) or _download_all(repository, {name: sizes[name] for name in names})
+    return _download_all(repository, {name: sizes[name] for name in names}) if names else None
+
+
+def _offline(repository: str, quant: str | None) -> Path | None:
+    if path := find(repository, quant):
+        _log.warning(
+            "Hugging Face cannot be reached, so %s is taken from disk, though it may have a better match.", path.name
+        )
+    return path
 
 
 def _download_all(repository: str, sizes: dict[str, int]) -> Path:
+    for folder in _folders(repository):
+        if all((folder / name).is_file() for name in sizes):
+            return folder / next(iter(sizes))
     needed = sum(size for name, size in sizes.items() if not _cached(repository, name))
     require_space(Path(constants.HF_HUB_CACHE), needed, f"{next(iter(sizes))} of {repository}")
     paths = [download(repository, name) for name in sizes]
@@ -162,7 +182,12 @@ def _download(repository: str, name: str) -> Path:
     """A file is ours unless its bytes were there already, under another name or revision."""
     blobs = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "blobs")
     before = {blob.resolve() for blob in blobs.glob("*")}
-    path = Path(huggingface_hub.hf_hub_download(repository, name))
+    # In the store that repositories share, removing our entry would not free its bytes.
+    shared, constants.HF_HUB_DISABLE_SHARED_BLOBS = getattr(constants, "HF_HUB_DISABLE_SHARED_BLOBS", False), True
+    try:
+        path = Path(huggingface_hub.hf_hub_download(repository, name))
+    finally:
+        constants.HF_HUB_DISABLE_SHARED_BLOBS = shared
     if path.resolve() not in before:
         downloads.remember(repository, path)
     return path

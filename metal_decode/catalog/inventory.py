@@ -49,7 +49,8 @@ def entries() -> Iterator[Entry]:
 
 def _named(name: str, listed: list[Entry]) -> list[Entry]:
     """Nothing is downloaded or made to tell."""
-    if exact := [entry for entry in listed if entry.name == name]:
+    exact = [entry for entry in listed if entry.name == name]
+    if any(entry.ours for entry in exact):
         return exact
     path, named = files.expanded(name), catalog.hub_name(name)
     if name == "openchat":
@@ -57,12 +58,14 @@ def _named(name: str, listed: list[Entry]) -> list[Entry]:
     if name not in catalog.BUILT_IN and path.exists():
         wanted = catalog.conversions(path) if path.is_dir() else [path]
     elif named:
-        converted, found = [] if named[1] else catalog.conversions(named[0]), hub.find(*named)
+        converted, found = [] if named[1] else catalog.conversions(named[0]), hub.find(*named, surely=bool(named[1]))
         wanted = converted or ([found] if found else [])
     else:
         wanted = []
     places = {each.parent.resolve() / each.name for each in wanted}
-    return [entry for entry in listed if any(each.parent.resolve() / each.name in places for each in entry.files)]
+    return exact + [
+        entry for entry in listed if any(each.parent.resolve() / each.name in places for each in entry.files)
+    ]
 
 
 def remove(name: str) -> list[Path]:

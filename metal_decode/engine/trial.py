@@ -17,12 +17,12 @@ from metal_decode import files, progress
 from metal_decode.catalog import cache as disk
 from metal_decode.engine import race, selfcheck
 from metal_decode.engine import sample as samples
-from metal_decode.engine.check import PASSES, check_operations
+from metal_decode.engine.check import check_operations
 from metal_decode.errors import CheckError, Error, SetupError, first_line
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.layers import Attention
 from metal_decode.kernels import apple
-from metal_decode.kernels.metal import MetalKernels, attention_kernel, launch, source
+from metal_decode.kernels.metal import MATVEC_TOKENS, MetalKernels, attention_kernel, launch, source
 from metal_decode.kernels.metal.tuning import FOR_LAYERS, OPTIONAL, Tuning
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
@@ -30,6 +30,7 @@ from metal_decode.model import Model
 _log = logging.getLogger(__name__)
 
 _ROUNDS = 3
+_LAYERS = "kernels for layers"
 _TUNED = "tuned step"  # Optional too: without it, steps keep their default launches.
 # Token counts that take each form of an optional kernel, full and ragged.
 _WIDE_PASSES, _TILE_PASSES = (2, 5, 7), (13, 37)
@@ -69,7 +70,7 @@ def note_path(checkpoint: Checkpoint, part: str = "") -> Path:
 
 def outcome(checkpoint: Checkpoint, retry_failure: bool) -> Outcome:
     try:
-        notes = {part: note_path(checkpoint, part) for part in ("", "file", _TUNED, *OPTIONAL)}
+        notes = {part: note_path(checkpoint, part) for part in ("", "file", _LAYERS, _TUNED, *OPTIONAL)}
         if known := _remembered([notes[""], notes["file"]], retry_failure):
             return known
         held = disk.lock(notes[""])
@@ -102,17 +103,19 @@ def _remember(path: Path | None, result: Outcome | None) -> None:
 
 def _trial(checkpoint: Checkpoint, notes: dict[str, Path], retry_failure: bool) -> Outcome:
     _log.info("Checking and tuning the metal kernels on this GPU. It takes about a minute, once for each model shape.")
-    result, sample = _attempt(partial(_check_types, checkpoint), notes.get("")), samples.of(checkpoint)
-    if not result.failure:
-        result = _attempt(partial(_check_own_tensors, sample), notes.get("file"))
+    sample, needed = samples.of(checkpoint), _layer_kernels(checkpoint)
+    plain = Outcome(tuning=Tuning(off=frozenset(OPTIONAL) - (set(FOR_LAYERS) - needed)))
+    result = None
+    if needed:  # All at once first: that repacks no experts, and does not depend on the fallbacks.
+        hopeful = Outcome(tuning=Tuning(off=plain.tuning.off - needed))
+        known = _remembered([notes[_LAYERS]], retry_failure) if notes else None
+        result = known or _check_required(checkpoint, sample, hopeful, notes.get(_LAYERS), notes.get(_LAYERS))
+    if result is None or result.failure:
+        result = _check_required(checkpoint, sample, plain, notes.get(""), notes.get("file"))
     if result.failure:
         return result
-    needed = _layer_kernels(checkpoint)
-    result = replace(result, tuning=Tuning(off=result.tuning.off - (set(FOR_LAYERS) - needed)))
-    # The kernels for layers come first: without them, experts are repacked for each stage.
-    for name in sorted(
-        (_TUNED, *(name for name in OPTIONAL if name in result.tuning.off)), key=lambda n: n not in needed
-    ):
+    untried = (_TUNED, *(name for name in OPTIONAL if name in result.tuning.off))
+    for name in sorted(untried, key=lambda name: name not in needed):
         known = _remembered([notes[name]], retry_failure) if notes else None
         stage = (
             partial(_tune_steps, checkpoint, sample, result)
@@ -122,9 +125,17 @@ def _trial(checkpoint: Checkpoint, notes: dict[str, Path], retry_failure: bool) 
         tried = known or _attempt(stage, notes.get(name))
         result = replace(result, lost=result.lost | {name: tried.failure}) if tried.failure else tried
     result = _attempt(partial(_race_sets, sample, result), notes.get("file"))
-    if not result.failure:
+    # A kernel that was lost to a full or busy GPU has no note of its own, and gets another try.
+    if not result.failure and all(name in notes and notes[name].exists() for name in result.lost):
         _remember(notes.get(""), result)
     return result
+
+
+def _check_required(
+    checkpoint: Checkpoint, sample: Checkpoint, start: Outcome, note: Path | None, files_note: Path | None
+) -> Outcome:
+    result = _attempt(partial(_check_types, checkpoint, start), note)
+    return result if result.failure else _attempt(partial(_check_own_tensors, sample, start), files_note)
 
 
 def _attempt(stage: Callable[[], Outcome], note: Path | None) -> Outcome:
@@ -161,15 +172,15 @@ def _layer_kernels(checkpoint: Checkpoint) -> set[str]:
     return {name for name in FOR_LAYERS if name in used}
 
 
-def _check_types(checkpoint: Checkpoint) -> Outcome:
+def _check_types(checkpoint: Checkpoint, start: Outcome) -> Outcome:
     """The model's types and kinds of layer, on small models of our own, so that a failure is the kernels'."""
-    kernels, kinds = MetalKernels(Outcome().tuning), [kind for kind in launch.TYPES if kind in checkpoint.tensor_types]
+    kernels, kinds = MetalKernels(start.tuning), [kind for kind in launch.TYPES if kind in checkpoint.tensor_types]
     with progress.task("Checking each tensor type", len(kinds)) as advance:
         for kind in kinds:
             selfcheck.require_passed("metal", selfcheck.check_type(kernels, kind))
             advance(1)
     selfcheck.require_passed("metal", [selfcheck.check_steps(kernels, checkpoint)])
-    return Outcome()
+    return start
 
 
 def _check_tuning(sample: Checkpoint, tuning: Tuning, passes: tuple[int, ...]) -> None:
@@ -177,9 +188,17 @@ def _check_tuning(sample: Checkpoint, tuning: Tuning, passes: tuple[int, ...]) -
     selfcheck.require_passed("metal", check_operations(sample, model.kernels, model.weights, passes))
 
 
-def _check_own_tensors(sample: Checkpoint) -> Outcome:
-    _check_tuning(sample, Outcome().tuning, (13, 2, 1))
-    return Outcome()
+def _prompt_passes(sample: Checkpoint) -> tuple[int, ...]:
+    """Long enough for the experts' stacks to be written out; then a short pass, and a step."""
+    routed = (
+        (ffn.gate_up.experts, ffn.router.used) for layer in sample.plan.layers for ffn in layer.ffns if ffn.router
+    )
+    return max([13, *(MATVEC_TOKENS * experts // used + 1 for experts, used in routed)]), 2, 1
+
+
+def _check_own_tensors(sample: Checkpoint, start: Outcome) -> Outcome:
+    _check_tuning(sample, start.tuning, _prompt_passes(sample))
+    return start
 
 
 def _tune_steps(checkpoint: Checkpoint, sample: Checkpoint, so_far: Outcome) -> Outcome:
@@ -191,9 +210,8 @@ def _tune_steps(checkpoint: Checkpoint, sample: Checkpoint, so_far: Outcome) -> 
 def _add(name: str, checkpoint: Checkpoint, sample: Checkpoint, so_far: Outcome) -> Outcome:
     """Turn one optional kernel on."""
     tuning = race.tune_optional(checkpoint, replace(so_far.tuning, off=so_far.tuning.off - {name}), name)
-    _check_tuning(
-        sample, tuning, _WIDE_PASSES if name.startswith("wide") else _TILE_PASSES if name == "tile" else PASSES
-    )
+    passes = _prompt_passes(sample) if name in FOR_LAYERS else _TILE_PASSES if name == "tile" else _WIDE_PASSES
+    _check_tuning(sample, tuning, passes)
     selfcheck.require_passed("metal", [selfcheck.check_steps(MetalKernels(tuning), checkpoint)])
     return replace(so_far, tuning=tuning)
 

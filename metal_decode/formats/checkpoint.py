@@ -119,6 +119,7 @@ class Vocabulary:
     add_space_prefix: bool = True
     specials_eat_spaces: bool = False  # Phi-3 drops the white space after a special token.
     chat_template: str | None = None
+    suppressed: tuple[int, ...] = ()  # Tokens that are never to be chosen.
 
 
 @dataclass(frozen=True)

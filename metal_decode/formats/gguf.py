@@ -18,7 +18,7 @@ from metal_decode.formats.vocabulary import read_words
 SYNTHETIC_KEY = "metal_decode.synthetic"
 SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
-_OLLAMA_KEYS = "rope.global.freq_base", "mm.tokens_per_image", "vision.block_count", "ssm.v_head_reordered"
+_OLLAMA_KEYS, _OLLAMA_TENSORS = ("rope.global.freq_base", "ssm.v_head_reordered"), ("v.", "mm.", "mtp.")
 _SUPPORTED = f"use a model of one of these architectures: {', '.join(ARCHITECTURES)}"
 
 
@@ -84,7 +84,10 @@ def _shards(given: Header) -> list[Header]:
 
 def _config(metadata: Metadata, tensors: dict[str, Tensor]) -> Config:
     path, name = metadata.path, metadata.text("general.architecture")
-    if name == "gptoss" or (name in ARCHITECTURES and any(f"{name}.{key}" in metadata for key in _OLLAMA_KEYS)):
+    marks = [f"{name}.{key}" in metadata for key in _OLLAMA_KEYS] + [
+        each.startswith(_OLLAMA_TENSORS) for each in tensors
+    ]
+    if name == "gptoss" or (name in ARCHITECTURES and any(marks)):
         raise UnsupportedError(
             f"{path} is Ollama's own conversion of {name}, whose keys and tensors are not llama.cpp's; "
             "use a GGUF of this model from Hugging Face, as owner/repo:QUANT"

@@ -72,6 +72,13 @@ class Metadata:
             raise self.invalid(key, "a list of strings")
         return value
 
+    def ids(self, key: str, limit: int) -> tuple[int, ...]:
+        """Those of a list that are below the limit."""
+        value = self._get(key, np.zeros(0, int))
+        if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu":
+            raise self.invalid(key, "a list of ids")
+        return tuple(each for each in value.tolist() if 0 <= each < limit)
+
     def numbers(self, key: str, count: int, default: float) -> list[Any]:
         if key not in self:
             return [default] * count

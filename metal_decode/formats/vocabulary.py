@@ -86,6 +86,7 @@ def read_words(metadata: Metadata) -> tuple[Vocabulary | None, frozenset[int]]:
         add_space_prefix=metadata.flag("tokenizer.ggml.add_space_prefix", True),
         specials_eat_spaces=bool(re.search("phi-?3", metadata.text("general.name", "").lower())),
         chat_template=metadata.text("tokenizer.chat_template", "") or None,
+        suppressed=metadata.ids("tokenizer.ggml.suppress_tokens", len(tokens)),
     )
     return vocabulary, ends
 

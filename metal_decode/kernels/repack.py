@@ -169,25 +169,29 @@ def _pack(integers: np.ndarray, bits: int) -> np.ndarray:
 def _narrowed(parts: Sequence[np.ndarray], dtype: mx.Dtype) -> list[mx.array]:
     """As arrays of `dtype`, unless a value would overflow it."""
     fits = dtype == mx.float32 or all(max(part.max(), -part.min()) <= _FLOAT16_MAX for part in parts)
-    return [mx.array(part).astype(dtype if fits else mx.float32) for part in parts]
+    return [mx.array(part.astype("f2" if fits and dtype == mx.float16 else "f4")) for part in parts]
 
 
 def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Affine | Dense:
     """Stack tensors that have the same `bits_of` and `dtype_of` into one matrix."""
     bits, dtype = bits_of(tensors[0]), dtype_of(tensors[0], preferred)
     pieces: list[list[mx.array]] = []
-    for tensor in tensors:
-        for band in tensor.bands():
-            height = band.shape[0]
-            if bits:
-                with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
-                    integers, scales, biases = _affine(band)
-                weight = mx.array(_pack(integers, bits).view(np.uint32).reshape(height, -1))
-                pieces.append([weight, *_narrowed([scales.reshape(height, -1), biases.reshape(height, -1)], dtype)])
-            else:
-                pieces.append(_narrowed([band.dequantize()], dtype))
+    # The integers are written in place, so that a large matrix is never in memory twice.
+    weight = mx.zeros((sum(tensor.row_count for tensor in tensors), tensors[0].shape[-1] * bits // 32), mx.uint32)
+    mx.eval(weight)
+    words, top = np.asarray(weight), 0
+    for band in (band for tensor in tensors for band in tensor.bands()):
+        height = band.shape[0]
+        if bits:
+            with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
+                integers, scales, biases = _affine(band)
+            words[top : top + height] = _pack(integers, bits).view(np.uint32).reshape(height, -1)
+            pieces.append(_narrowed([scales.reshape(height, -1), biases.reshape(height, -1)], dtype))
+        else:
+            pieces.append(_narrowed([band.dequantize()], dtype))
+        top += height
     # One band that needs float32 promotes the whole matrix.
-    arrays = [mx.concatenate(list(column)) for column in zip(*pieces, strict=True)]
+    arrays = [weight] * bool(bits) + [mx.concatenate(list(column)) for column in zip(*pieces, strict=True)]
     arrays = [array.reshape(*tensors[0].shape[:-2], -1, array.shape[1]) for array in arrays]
     mx.eval(arrays)
     return Affine(arrays[0], arrays[1], arrays[2], bits) if bits else Dense(arrays[0])

@@ -14,7 +14,7 @@ from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
 from metal_decode.runtime import steps
 from metal_decode.runtime.prefixes import Prefixes
-from metal_decode.runtime.sampling import Sampler, Sampling, make_sampler
+from metal_decode.runtime.sampling import Sampler, Sampling, make_sampler, suppressing
 from metal_decode.runtime.speculation import Speculation, Tally, speculative_steps
 from metal_decode.text.stream import TextStream
 
@@ -27,6 +27,7 @@ class Rules:
     count: int  # The most tokens to generate,
     at_count: Stop  # and what it means to reach that.
     end_tokens: Set[int]
+    suppressed: tuple[int, ...]
     stream: TextStream | None  # None where there is no tokenizer.
     speculation: Speculation | None
 
@@ -83,7 +84,7 @@ def decode(
 def generate(model: Model, prefixes: Prefixes, rules: Rules, run: Transcript) -> Iterator[str]:
     """Yield the text that each token completes, which may be none, and keep `run` up to date."""
     machine.claim_mlx()
-    sampler, stream = make_sampler(rules.sampling), rules.stream
+    sampler, stream = suppressing(make_sampler(rules.sampling), rules.suppressed), rules.stream
     stop = rules.at_count
     with prefixes.lend(run.prompt_tokens) as sequence:
         run.reused, start = sequence.length, time.perf_counter()

@@ -2,11 +2,13 @@
 
 import importlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import mlx.core as mx
+import numpy as np
 
 from metal_decode.errors import InputError
 
@@ -37,6 +39,18 @@ class Sampling:
             raise InputError(
                 f"{self} is out of range; temp, top-k and seed start at 0, and top-p (above 0) and min-p end at 1"
             )
+
+
+def suppressing(sampler: Sampler, tokens: Sequence[int]) -> Sampler:
+    """One that never chooses these."""
+    if not tokens:
+        return sampler
+
+    @cache
+    def barred(size: int) -> mx.array:
+        return mx.array(np.isin(np.arange(size), tokens).tolist())
+
+    return lambda logits: sampler(mx.where(barred(logits.shape[-1]), -mx.inf, logits))
 
 
 def make_sampler(sampling: Sampling) -> Sampler:

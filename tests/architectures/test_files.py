@@ -86,3 +86,22 @@ def test_inspect_describes_a_file_that_we_cannot_run(tiny, tmp_path, changes, na
     shown = cli("inspect", path)
     assert ("F32" in shown.stdout, named in shown.stderr) == (True, True)
     assert named in refusal("generate", path, "-T", "1")
+
+
+def test_ollamas_conversion_is_told_by_its_tensors_and_not_by_keys_that_googles_files_have_too(tmp_path):
+    keys = {"mm.tokens_per_image": 256, "vision.block_count": 27}
+    assert cli_json("inspect", families.write("gemma3", tmp_path / "m.gguf", keys=keys))["cannot_run"] is None
+    path = families.write("gemma3", tmp_path / "m.gguf", keys=keys, tensors={"v.blk.0.attn_q.weight": np.ones(4)})
+    assert "Ollama's own" in cli_json("inspect", path)["cannot_run"]
+
+
+@pytest.mark.parametrize("options", [(), ("--temp", "1", "--seed", "1", "--top-k", "3")])
+def test_tokens_that_the_header_suppresses_are_never_chosen(tmp_path, options):
+    def tokens(words, *more):
+        path = families.write("gemma4", tmp_path / "m.gguf", words=words)
+        return cli_json("generate", path, "-T", "1,270", "-n", "30", *options, *more)["tokens"]
+
+    usual = sorted(set(tokens({})))
+    words = {"tokenizer.ggml.suppress_tokens": [*usual, 2, VOCAB - 1, 99999]}
+    assert (len(tokens(words)), set(tokens(words)) & set(usual)) == (30, set())
+    assert tokens(words) == tokens(words, "--draft", "off")

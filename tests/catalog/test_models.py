@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from metal_decode.catalog import hub as catalog_hub
 from tests.catalog.conftest import inspect, run
 from tests.catalog.test_convert import write_source
 from tests.support import cli, cli_json, refusal
@@ -122,3 +123,39 @@ def test_a_conversion_goes_with_what_was_downloaded_for_it_and_never_with_a_fold
     assert listed(hub) == {}
     assert large_files(tmp_path / "hf") + large_files(tmp_path / "cache") == []
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == hub.files
+
+
+def test_a_file_that_only_holds_the_tag_is_neither_run_nor_removed_for_one_that_ends_in_it(hub, tiny):
+    hub.files |= {"m-Q4_K_M.gguf": tiny.read_bytes(), "m-Q4_K_M-imat.gguf": tiny.read_bytes() + bytes(32)}
+    run(hub, "models", "pull", "owner/repo:Q4_K_M-imat")
+    assert inspect(hub, "owner/repo:Q4_K_M", HF_HUB_OFFLINE="1")["name"] == "m-Q4_K_M-imat"
+    assert "no model that" in run(hub, "models", "rm", "owner/repo:Q4_K_M", status=1)
+    assert inspect(hub, "owner/repo:Q4_K_M")["name"] == "m-Q4_K_M"
+
+
+def test_our_copy_is_removed_though_ollama_has_one_of_the_same_name(hub, tiny, tmp_path):
+    run(hub, "models", "pull", "hf.co/owner/repo:F16")
+    put_in_ollama(tmp_path / ".ollama/models", "hf.co/owner/repo/F16", tiny)
+    run(hub, "models", "rm", "hf.co/owner/repo:F16")
+    assert listed(hub) == {"hf.co/owner/repo:F16": ("Ollama", False)}
+
+
+def test_a_download_stays_out_of_the_store_that_repositories_share(empty_cache, tmp_path, monkeypatch):
+    from huggingface_hub.utils import _shared_blobs as shared
+
+    seen = []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *given: seen.append(shared.shared_blobs_enabled()) or tmp_path
+    )
+    catalog_hub.download("owner/absent", "m.gguf")
+    assert (seen, shared.shared_blobs_enabled()) == ([False], True)
+
+
+def test_damage_elsewhere_does_not_stop_the_list(hub, tiny, tmp_path):
+    run(hub, "models", "pull", "owner/repo:F16")
+    (tmp_path / "hf/hub/models--owner--repo/snapshots/gone").symlink_to("nowhere")
+    put_in_ollama(tmp_path / ".ollama/models", f"{LIBRARY}/tiny/latest", tiny)
+    (tmp_path / ".ollama/models/manifests" / LIBRARY / "tiny/latest").write_text("[" * 100_000)
+    hub.environment["METAL_DECODE_CACHE"] = str(tiny / "not a folder")
+    assert list(listed(hub)) == ["owner/repo:F16"]

@@ -35,7 +35,7 @@ def race(emulated_gpu, monkeypatch):
     monkeypatch.setattr(racing, "pass_ms", lambda model, width: timed.append(width) or times[model.kernels.name])
     monkeypatch.setattr(racing, "launch_s", lambda case, kernels, count: 1.0)
     monkeypatch.setattr(racing, "same_bits", lambda model, size: [1])
-    monkeypatch.setattr(trial, "_check_types", lambda checkpoint: trial.Outcome())
+    monkeypatch.setattr(trial, "_check_types", lambda checkpoint, start: start)
     monkeypatch.setattr(trial, "OPTIONAL", ())
     return times, timed
 
@@ -103,7 +103,7 @@ def test_a_broken_kernel_means_mlx_with_the_reason(small, gpu, monkeypatch, body
 def test_a_trial_that_ends_the_process_is_not_repeated(small, gpu, monkeypatch):
     note, left = trial.note_path(catalog.open_checkpoint(small)), []
 
-    def interrupted(checkpoint):
+    def interrupted(*given):
         left.append(note.read_bytes())
         raise KeyboardInterrupt
 

@@ -75,7 +75,7 @@ def test_a_failure_of_a_wide_kernel_costs_only_that_kernel(small, monkeypatch, h
     monkeypatch.setattr(race, "launch_s", lambda *given: 1.0)
     monkeypatch.setattr(race, "pass_ms", lambda *given: 1.0)
     monkeypatch.setattr(race, "same_bits", lambda *given: [1])
-    monkeypatch.setattr(trial, "_check_types", lambda checkpoint: trial.Outcome())
+    monkeypatch.setattr(trial, "_check_types", lambda checkpoint, start: start)
     monkeypatch.setattr(trial.selfcheck, "check_steps", lambda *given: trial.selfcheck.Check("none", 0, 1, True))
     if how == "crash":
         with pytest.raises(KeyboardInterrupt):
@@ -116,7 +116,7 @@ def test_a_launch_that_fails_in_the_race_or_a_rival_that_fails_leaves_metal_runn
         race, "pass_ms", lambda model, width: 1.0 if (model.kernels.name, width) == ("metal", 1) else refused()
     )
     monkeypatch.setattr(race, "same_bits", refused)
-    monkeypatch.setattr(trial, "_check_types", lambda checkpoint: trial.Outcome())
+    monkeypatch.setattr(trial, "_check_types", lambda checkpoint, start: start)
     monkeypatch.setattr(trial, "OPTIONAL", ())
     loaded = engine.load(small)
     assert (loaded.kernels.name, loaded.kernels.tuning.launches) == ("metal", {})

@@ -133,6 +133,15 @@ def test_the_mlx_step_survives_the_real_compiler(tmp_path, monkeypatch):
     assert relative_error(logits_of(compiled, tokens, steps=3), logits_of(load_model(path, "reference"), tokens)) < 2e-2
 
 
+def quick_trial(monkeypatch):
+    monkeypatch.setattr(race, "launch_s", lambda *given: 1.0)
+    monkeypatch.setattr(race, "pass_ms", lambda *given: 1.0)
+    monkeypatch.setattr(race, "same_bits", lambda *given: [1])
+    monkeypatch.setattr(trial, "OPTIONAL", trial.FOR_LAYERS)
+    monkeypatch.setattr(launch, "TYPES", ())  # Another test has their checks.
+    monkeypatch.setattr(trial.selfcheck, "check_steps", lambda *given: trial.selfcheck.Check("none", 0, 1, True))
+
+
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
 @pytest.mark.parametrize(
     ("kernel", "lost"), [(None, None), ("expert_sum", "experts"), ("recur", "delta"), ("heads", "heads")]
@@ -144,12 +153,7 @@ def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost,
         return [output * (-1 if name == kernel else 1) for output in run(self, name, *given)]
 
     monkeypatch.setattr(source.Library, "run", faulty)
-    monkeypatch.setattr(race, "launch_s", lambda *given: 1.0)
-    monkeypatch.setattr(race, "pass_ms", lambda *given: 1.0)
-    monkeypatch.setattr(race, "same_bits", lambda *given: [1])
-    monkeypatch.setattr(trial, "OPTIONAL", trial.FOR_LAYERS)
-    monkeypatch.setattr(launch, "TYPES", ())  # Another test has their checks.
-    monkeypatch.setattr(trial.selfcheck, "check_steps", lambda *given: trial.selfcheck.Check("none", 0, 1, True))
+    quick_trial(monkeypatch)
     path = families.write("qwen35moe fused", tmp_path / "m.gguf", "Q8_0", {"expert_used_count": families.EXPERTS})
     loaded = engine.load(catalog.open_checkpoint(path), "metal")
     assert (loaded.kernels.name, loaded.kernels.tuning.off) == ("metal", {lost} - {None})
@@ -168,3 +172,27 @@ def test_the_trials_sample_keeps_each_layers_role_and_only_some_experts(name, tm
     ]
     assert {t.experts for group in some.matrices() for t in group} == {1, 1 if name == "gemma4" else 3}
     assert np.isfinite(logits_of(engine.Model.load(some, ReferenceKernels()), [1, sample.TOKENS - 1])).all()
+
+
+@pytest.mark.usefixtures("empty_cache", "emulated_gpu")
+def test_experts_that_were_lost_to_a_full_gpu_are_tried_again_and_need_no_working_fallback(tmp_path, monkeypatch):
+    def full(*given):
+        raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
+
+    quick_trial(monkeypatch)
+    checkpoint = catalog.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
+    with monkeypatch.context() as patch:
+        patch.setattr(launch.Launcher, "expert_glu", full)
+        assert list(trial.outcome(checkpoint, retry_failure=False).lost) == ["experts"]
+    monkeypatch.setattr(mx, "gather_qmm", full)
+    again = trial.outcome(checkpoint, retry_failure=False)
+    assert (again.failure, again.lost) == (None, {})
+
+
+@pytest.mark.usefixtures("empty_cache", "emulated_gpu")
+def test_the_trial_checks_a_prompt_that_is_long_enough_to_write_the_models_own_experts_out(tmp_path, monkeypatch):
+    quick_trial(monkeypatch)
+    gather_mm = mx.gather_mm
+    monkeypatch.setattr(mx, "gather_mm", lambda *given, **how: -gather_mm(*given, **how))
+    checkpoint = catalog.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
+    assert list(trial.outcome(checkpoint, retry_failure=False).lost) == ["experts"]

@@ -118,3 +118,11 @@ def test_repacking_keeps_the_files_integers(kind):
 def test_a_matrix_past_float16_stays_in_float32():
     tensor = Tensor.of("w", np.full((2, 32), 1e5), "BF16")
     assert np.array(repack.repack([tensor], mx.float16).weight).max() == tensor.dequantize().max() > 65504
+
+
+def test_repacking_holds_a_matrix_once():
+    tensor = random_tensor("w", "Q4_K", (8192, 2048))
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    repack.repack([tensor], mx.float16)
+    assert mx.get_peak_memory() - before < 1.3 * repack.repacked_bytes(tensor, mx.float16)

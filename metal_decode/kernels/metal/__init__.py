@@ -45,6 +45,7 @@ class BlockMatrix:
     def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
         blocks = self.blocks
         if not _is_routed(experts.size, blocks.experts):
+            mx.eval(x)  # MLX would otherwise encode several layers ahead, and hold all their stacks at once.
             return repack.Dense(self._written_out(x).reshape(-1, blocks.height, blocks.width)).chosen(x, experts)
         each = mx.broadcast_to(x, (*experts.shape, blocks.width)).reshape(-1, 1, blocks.width)
         alone = Route(experts.reshape(-1, 1), mx.ones((experts.size, 1)))

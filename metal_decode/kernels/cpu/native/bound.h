@@ -1,5 +1,4 @@
-// A layer's parts as operations on MLX's arrays. Handing a part's pieces over at each step would cost more than the
-// call.
+// A layer's parts as operations on MLX's arrays. Handing over their pieces at each step would cost more than the call.
 #pragma once
 
 #include <nanobind/stl/optional.h>
@@ -17,8 +16,8 @@ using GivenRoute = std::optional<std::pair<mx::array, mx::array>>;  // Experts a
 inline int add_route(const GivenRoute& route, int count, std::vector<mx::array>& inputs) {
   if (!route) return 0;
   const int used = route->first.shape(-1);
-  inputs.push_back(checked(route->first, {count, used}, mx::uint32)),
-      inputs.push_back(checked(route->second, {count, used}));
+  inputs.push_back(checked(route->first, {count, used}, mx::uint32));
+  inputs.push_back(checked(route->second, {count, used}));
   return used;
 }
 

@@ -44,8 +44,7 @@ struct Device {
 
 inline constexpr char kOperationName[] = "MetalDecodeCpu";
 
-// What an operation's outputs after the first are: new arrays, or the inputs after the first, which the caller gives
-// up.
+// What an operation's outputs after the first are: new arrays, or the inputs after the first, updated in place.
 enum class Further { kNew, kInPlace };
 
 // `body(ops, data, out)` as a primitive, which is evaluated once. `data` has the inputs, then any further new outputs.

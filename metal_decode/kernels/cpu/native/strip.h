@@ -90,9 +90,8 @@ template <int Tokens, class Block>
 MD_INLINE void products(const Block& block, unsigned g, const Multipliers* multipliers, const Panel* x, unsigned at,
                         I32x8 (&wide)[Tokens][2]) {
   // Quads that share a multiplier, and whose products add up within a word.
-  constexpr int kRun = Block::kBits == 8                        ? 1
-                       : 128 >> Block::kBits < Block::kSpan / 4 ? 128 >> Block::kBits
-                                                                : Block::kSpan / 4;
+  constexpr int kFit = Block::kBits == 8 ? 1 : 128 >> Block::kBits;
+  constexpr int kRun = kFit < Block::kSpan / 4 ? kFit : Block::kSpan / 4;
   MD_UNROLL for (int run = 0; run < 8; run += kRun) {
     I16x16 words[Tokens][2];
     MD_UNROLL for (int q = run; q < run + kRun; q++) {
