@@ -11,8 +11,9 @@ from typing import TypeVar
 import mlx.core as mx
 
 from metal_decode import engine, progress
-from metal_decode.bench import host, ours, step_parts
-from metal_decode.bench.step_parts import ORCHESTRATION, Kind, Span
+from metal_decode.bench import host, ours, step_parts, step_timing
+from metal_decode.bench.step_parts import Kind
+from metal_decode.bench.step_timing import ORCHESTRATION, Span
 from metal_decode.bench.watch import Watch
 from metal_decode.bench.workload import RandomTokens, Workload
 from metal_decode.engine.choice import choose
@@ -131,10 +132,10 @@ def _rounds(
     with progress.task("Profiling", 1):
         while len(rounds) < _WARM_UP + _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.monotonic() < deadline):
             plain = step(loaded, sequence)
-            spans = step_parts.by_clocks(loaded, parts, lambda: mx.eval(loaded.model((sequence, [0]))))
+            spans = step_timing.by_clocks(loaded, parts, lambda: mx.eval(loaded.model((sequence, [0]))))
             sequence.rewind(depth)
             if spans is None:
-                chains = chains or step_parts.Chains(loaded, parts)
+                chains = chains or step_timing.Chains(loaded, parts)
                 spans = chains.spans(plain.build_ns)
             steps_ns.append(plain.total_ns)
             rounds.append(spans)

@@ -1,7 +1,6 @@
-"""The operations of one step, in order, and two ways to time them."""
+"""The operations of one step, in order."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -14,7 +13,6 @@ from metal_decode.bench.ours import cache_type
 from metal_decode.engine import chains
 from metal_decode.formats import layers
 from metal_decode.formats.plan import Group, LayerPlan, state_bytes
-from metal_decode.kernels import apple
 from metal_decode.kernels.base import Attention, DeltaNet, End, Ffn, Layer, Route
 from metal_decode.kernels.batch import Batch, positions_of
 from metal_decode.kernels.matrix import Matrix
@@ -22,7 +20,6 @@ from metal_decode.kernels.state import KvCache, State
 from metal_decode.model.sequence import TokenSequence
 
 Kind = tuple[str, str]  # An operation's name, and its tensors' types.
-ORCHESTRATION: Kind = ("orchestration", "")
 
 
 @dataclass(frozen=True)
@@ -32,13 +29,6 @@ class Part:
     start: mx.array
     link: chains.Link
     matrix: Matrix | None = None
-
-
-@dataclass(frozen=True)
-class Span:
-    kind: Kind
-    start_ns: int
-    ns: int
 
 
 class _Lister:
@@ -150,60 +140,3 @@ class _Lister:
 def parts(loaded: engine.Engine, sequence: TokenSequence) -> Iterator[Part]:
     """Of the step after this sequence, on the loaded weights."""
     return _Lister(loaded, sequence).step()
-
-
-def by_clocks(loaded: engine.Engine, each: Sequence[Part], step: Callable[[], object]) -> list[Span] | None:
-    """One real step, cut up by the kernels' own clocks. Orchestration is every moment when none of them runs."""
-    ends_ns = []
-
-    def run() -> None:
-        ends_ns.append(time.perf_counter_ns())
-        step()
-        ends_ns.append(time.perf_counter_ns())
-
-    if (events := loaded.kernels.clocked(run, [part.matrix for part in each])) is None:
-        return None
-    spans, idle_ns = [], ends_ns[0]
-    for part, (start_ns, end_ns) in sorted(zip(each, events, strict=True), key=lambda pair: pair[1]):
-        spans += [Span(ORCHESTRATION, idle_ns, start_ns - idle_ns), Span(part.kind, start_ns, end_ns - start_ns)]
-        idle_ns = end_ns
-    return [*spans, Span(ORCHESTRATION, idle_ns, ends_ns[1] - idle_ns)]
-
-
-class Chains:
-    """Each kind of operation over all layers, in one command buffer. The kinds take turns, so none stays in a cache."""
-
-    def __init__(self, loaded: engine.Engine, each: Sequence[Part]) -> None:
-        self._kernels, self._chains = loaded.kernels, {}
-        for kind in dict.fromkeys(part.kind for part in each):
-            own = [part for part in each if part.kind == kind]
-            links = [part.link for part in own]
-
-            def chain(x: mx.array, links: list[chains.Link] = links) -> mx.array:
-                return chains.through(links, x)
-
-            with mx.stream(self._kernels.stream):
-                start = own[0].start * 1  # A trace may not take in an array that it also holds as a constant.
-                mx.eval(start, chain(start))  # What the links share is then no part of it.
-            # A cache cannot be written from inside a trace, and none of these has anything to fuse.
-            fuses = self._kernels.compiles and kind[0] not in ("embed", "layer embed", "attention")
-            self._chains[kind] = partial(mx.compile(chain) if fuses else chain, start)
-        self._small = mx.array([1.0])
-
-    def spans(self, build_ns: int) -> list[Span]:
-        """A step pays the latency of an evaluation once, so that is moved from each chain to orchestration."""
-        with mx.stream(self._kernels.stream):
-            timed = {kind: self._time(chain) for kind, chain in self._chains.items()}
-            start_ns, latency_ns = self._time(lambda: self._small + self._small)
-        spans = [Span(kind, start, max(ns - latency_ns, 0)) for kind, (start, ns) in timed.items()]
-        return [*spans, Span(ORCHESTRATION, start_ns, build_ns + latency_ns)]
-
-    def _time(self, chain: Callable[[], mx.array]) -> tuple[int, int]:
-        mx.synchronize()  # Until the last buffer lets go of a cache, an update would copy it.
-        end = chain()
-        with apple.one_command_buffer():
-            if self._kernels.device == "gpu":
-                mx.async_eval(end)  # It is committed only once all of it is encoded.
-            start_ns = time.perf_counter_ns()
-            mx.eval(end)
-            return start_ns, time.perf_counter_ns() - start_ns

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from metal_decode import catalog, engine
-from metal_decode.bench import capture, process, profile, step_parts
+from metal_decode.bench import capture, process, profile, step_parts, step_timing
 from metal_decode.engine import chains
 from metal_decode.engine.choice import Choice
 from metal_decode.findings import Step
@@ -77,7 +77,7 @@ def test_on_a_gpu_each_chain_is_one_command_buffer_whose_links_depend_on_each_ot
     parts = list(step_parts.parts(loaded, sequence))
     for part in parts[1:]:
         assert not mx.array_equal(part.link(part.start), part.link(part.start[..., ::-1])), part.kind
-    timed, caps, submit = step_parts.Chains(loaded, parts), [], mx.async_eval
+    timed, caps, submit = step_timing.Chains(loaded, parts), [], mx.async_eval
     monkeypatch.setattr(
         mx, "async_eval", lambda a: caps.append(mx.config.get("MLX_MAX_OPS_PER_BUFFER", 0)) or submit(a)
     )
