@@ -135,10 +135,8 @@ class Recurrent:
 
     def _recent(self) -> list[_Pass]:
         if self.arrays[2:]:
-            self._passes, self.arrays = (
-                [*self._passes[:-1], replace(self._passes[-1], rows=self.arrays[2])],
-                self.arrays[:2],
-            )
+            self._passes = [*self._passes[:-1], replace(self._passes[-1], rows=self.arrays[2])]
+            self.arrays = self.arrays[:2]
         return self._passes
 
     def begin(self, start: int, end: int, reach: int) -> None:

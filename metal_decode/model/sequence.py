@@ -77,8 +77,10 @@ class TokenSequence:
     def snapshot(self) -> None:
         """Make the present length one that a rewind can return to, in place of the earliest such."""
         if self._forgetful:
-            self._snapshots = dict([*self._snapshots.items()][1 - SNAPSHOTS :])
-            self._snapshots[self.length] = [self.states[index].fork() for index in self._forgetful]
+            length, states = self.length, [self.states[index].fork() for index in self._forgetful]
+            for state in states:
+                state.begin(length, length, reach=0)  # An empty pass, so that it lets go of what came before.
+            self._snapshots = dict([*self._snapshots.items()][1 - SNAPSHOTS :]) | {length: states}
 
     def rewind(self, length: int) -> int:
         """Forget the later tokens. Return how many are left: past a state's reach, those of a snapshot, or none."""

@@ -1,7 +1,9 @@
 """Windows and recurrent states keep the promises of a plain cache: the same bits, rewinds, prefixes and drafts."""
 
+import gc
 from functools import cache
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
@@ -186,3 +188,14 @@ def test_each_repetition_of_a_benchmark_starts_at_its_depth(native, path_of, nam
 
 def test_a_pass_too_wide_for_a_window_is_refused(native, path_of):
     assert "at most 128 tokens" in refusal("bench", path_of("gemma4"), "--width", "300", "--mode", "sync")
+
+
+def test_a_delta_net_holds_no_more_states_than_are_counted_for_it(native, path_of):
+    model, size = load_model(path_of("qwen35"), "cpu"), 2 * 4 * (6 * 16 * 16 + 3 * 160)
+    sequence = model.sequence()
+    sequence.reserve(60)
+    gc.collect()
+    before, sequence.marks = mx.get_active_memory(), {10, 20, 30}
+    steps.prefill(model, sequence, TEXT[:60])
+    mx.synchronize()
+    assert 3 * size < mx.get_active_memory() - before < 4.5 * size
