@@ -195,6 +195,7 @@ def test_a_delta_net_holds_no_more_states_than_are_counted_for_it(native, path_o
     sequence = model.sequence()
     sequence.reserve(60)
     gc.collect()
+    mx.synchronize()
     before, sequence.marks = mx.get_active_memory(), {10, 20, 30}
     steps.prefill(model, sequence, TEXT[:60])
     mx.synchronize()
