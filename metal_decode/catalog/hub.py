@@ -69,9 +69,13 @@ def _is_complete(names: list[str]) -> bool:
     return len(names) == (int(shard[2]) if shard else 1)
 
 
+def _cache_folder(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+
+
 def _folders(repository: str) -> list[Path]:
     """LM Studio's, then the snapshots of the Hugging Face cache, the latest first."""
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+    snapshots = _cache_folder(repository) / "snapshots"
     folders = [Path.home() / folder / repository for folder in _LM_STUDIO_FOLDERS]
     return folders + sorted(
         filter(Path.is_dir, snapshots.glob("*")), key=lambda folder: folder.stat().st_mtime, reverse=True
@@ -180,7 +184,7 @@ def download(repository: str, name: str) -> Path:
 
 def _download(repository: str, name: str) -> Path:
     """A file is ours unless its bytes were there already, under another name or revision."""
-    blobs = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "blobs")
+    blobs = _cache_folder(repository) / "blobs"
     before = {blob.resolve() for blob in blobs.glob("*")}
     # In the store that repositories share, removing our entry would not free its bytes.
     shared, constants.HF_HUB_DISABLE_SHARED_BLOBS = getattr(constants, "HF_HUB_DISABLE_SHARED_BLOBS", False), True
