@@ -104,9 +104,8 @@ def qkv(kernels: Kernels, x: mx.array, mixer: Attention, at: Batch) -> Link:
     def run(last: mx.array) -> mx.array:
         q, *rest = kernels.qkv(_shaped(last, x.shape), mixer, at)
         assert q is not None
-        return mx.depends([q], [each for each in rest if each is not None])[
-            0
-        ]  # Or, unfused, those would not be finished.
+        others = [each for each in rest if each is not None]
+        return mx.depends([q], others)[0]  # Or, unfused, those would not be finished.
 
     return run
 
