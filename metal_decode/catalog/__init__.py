@@ -14,15 +14,16 @@ from functools import partial
 from pathlib import Path
 
 from metal_decode import files, formats
-from metal_decode.catalog import cache, ollama, openchat
-from metal_decode.catalog.source import Source, is_source
-from metal_decode.errors import ModelError
+from metal_decode.catalog import cache, generated, ollama, openchat
+from metal_decode.catalog.source import TEMPLATE_FOLDER, Source, is_source
+from metal_decode.errors import ModelError, SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(?:hf\.co/|huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _FILE_SUFFIXES = (".gguf", ".bin", ".safetensors")  # With one of these, owner/repo is a mistyped path.
 _SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors")
+_CONVERTER_VERSION = 1  # Raise it when a fix changes what the converter writes.
 REPOSITORIES = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 _NAMES = "smollm2 (145 MB), smollm2-1.7b, openchat (a 4.1 GB download) or openchat-shape (random weights, made here)"
 
@@ -38,14 +39,11 @@ def find_openchat() -> Path | None:
 def _openchat() -> Path:
     from metal_decode.catalog import hub
 
-    path = hub.fetch(openchat.REPOSITORY, openchat.QUANT)
-    if cache.sha256(path) != openchat.SHA256:
-        _log.warning("%s does not have the published sha256; if it misbehaves, delete it and run again", path)
-    return path
+    return openchat.of_published_size(hub.fetch(openchat.REPOSITORY, openchat.QUANT))
 
 
 def _openchat_shape() -> Path:
-    return cache.made("openchat-shape.gguf", openchat.FILE_BYTES, openchat.write_shape)
+    return generated.made("openchat-shape.gguf", openchat.FILE_BYTES, openchat.write_shape)
 
 
 def _converted_stem(place: Path | str) -> str:
@@ -55,34 +53,50 @@ def _converted_stem(place: Path | str) -> str:
 
 def conversions(place: Path | str) -> list[Path]:
     """Those of a folder or a repository that are in the cache."""
-    return list(cache.place().glob(f"{_converted_stem(place)}??????-Q8_0.gguf"))
+    return list(generated.listed(f"{_converted_stem(place)}??????-Q8_0.gguf"))
 
 
-def _converted(place: Path | str, name: str | None = None) -> Path:
-    """A safetensors model in Q8_0. That of a folder is made again when any of its files changes."""
-    source = Source(place)
-
+def _conversion(source: Source, name: str, model: str | None = None, version: int = 0) -> Path:
     def write(path: Path) -> None:
         from metal_decode.catalog import convert
 
-        _log.info("Converting %s to Q8_0, once", place)
+        _log.info("Converting %s to Q8_0, once", source.place)
         convert.write(source, path)
 
-    if name:
-        return cache.made(f"{name}-Q8_0.gguf", 0, write)
-    folder = isinstance(place, Path) and place.resolve()
+    return generated.made(f"{name}-Q8_0.gguf", 0, write, model, version)
+
+
+def _converted(place: Path | str) -> Path:
+    """A safetensors model in Q8_0. It is converted again when a folder's files or the converter's output change."""
+    source, folder = Source(place), isinstance(place, Path) and place.resolve()
     parts = sorted(path for path in folder.iterdir() if path.suffix in _SOURCE_SUFFIXES) if folder else []
+    parts += sorted(folder.glob(f"{TEMPLATE_FOLDER}/*.jinja")) if folder else []
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in parts if path.exists()]
-    version = hashlib.sha256(ascii(stamps).encode()).hexdigest()[:6]
-    made = cache.made(f"{_converted_stem(place)}{version}-Q8_0.gguf", 0, write, str(folder or place))
+    name = _converted_stem(place) + hashlib.sha256(ascii(stamps).encode()).hexdigest()[:6]
+    if current := generated.find(f"{name}-Q8_0.gguf", _CONVERTER_VERSION):
+        return current
+    if (earlier := generated.find(f"{name}-Q8_0.gguf")) and not (source.has_weights() and source.is_complete()):
+        _log.warning(
+            "%s was converted without some of its tokenizer's settings, and its files are not at hand to convert again. "
+            "With the network up, run `metal-decode models rm` and `models pull` on it.",
+            place,
+        )
+        return earlier
+    if not (is_complete := source.is_complete()):
+        _log.warning("Hugging Face cannot be reached, so %s is converted from the files on disk, for now.", place)
+    made = _conversion(source, name, str(folder or place), _CONVERTER_VERSION if is_complete else 0)
     for outdated in set(conversions(place)) - {made}:
-        with suppress(OSError):
-            outdated.unlink()
+        with suppress(OSError, SetupError):
+            generated.remove(outdated)
     return made
 
 
+def _built_in_conversion(name: str) -> Path:
+    return _conversion(Source(REPOSITORIES[name]), name)
+
+
 BUILT_IN: dict[str, Callable[[], Path]] = {"openchat": _openchat, "openchat-shape": _openchat_shape}
-BUILT_IN |= {name: partial(_converted, repository, name) for name, repository in REPOSITORIES.items()}
+BUILT_IN |= {name: partial(_built_in_conversion, name) for name in REPOSITORIES}
 
 
 def _spelled(spec: Spec) -> str | None:
@@ -94,7 +108,7 @@ def resolve(spec: Spec) -> Path:
     name = _spelled(spec)
     if name is None:
         if path := find_openchat():
-            return path
+            return openchat.of_published_size(path)
         raise ModelError(f"no model was named, and the openchat file is not on disk; give a path, or {_NAMES}")
     if name in BUILT_IN and not isinstance(spec, os.PathLike):
         return BUILT_IN[name]()
@@ -114,7 +128,7 @@ def hub_name(name: str) -> tuple[str, str | None] | None:
     """The repository and the tag, if it is such a name and no mistyped path."""
     match, path = _HUB_NAME.fullmatch(name), files.expanded(name)
     if match and (match[2] or not (path.parent.exists() or path.suffix in _FILE_SUFFIXES)):
-        return match[1], match[2]
+        return match[1], None if (match[2] or "").lower() == "latest" else match[2]  # Ollama's tag for the default.
     return None
 
 
@@ -143,6 +157,9 @@ def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
     """The model's header, whether or not its tensors can be read."""
     checkpoint, name = formats.read_checkpoint(resolve(spec), tokenizer), _spelled(spec) or "openchat"
     if name in BUILT_IN and not isinstance(spec, os.PathLike):
+        if name == "openchat" and cache.sha256(checkpoint.paths[0]) != openchat.SHA256:
+            _log.warning("%s lacks openchat's published sha256, so it runs under its file's name.", checkpoint.paths[0])
+            return checkpoint
         return replace(checkpoint, name=name if spec else checkpoint.name, known_as=name)
     path = files.expanded(name)
     if path.is_dir():
@@ -152,8 +169,10 @@ def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
     file = checkpoint.paths[0]
     if file.name.startswith("sha256-"):  # One of Ollama's blobs.
         return replace(checkpoint, name=name, known_as=name)
-    is_converted = ":" not in name and file.parent == cache.place().absolute()
-    return replace(checkpoint, name=f"{path.name}-Q8_0" if is_converted else checkpoint.name, known_as=name)
+    is_converted = file.parent == cache.place().absolute()
+    return replace(
+        checkpoint, name=f"{path.name.partition(':')[0]}-Q8_0" if is_converted else checkpoint.name, known_as=name
+    )
 
 
 def open_checkpoint(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:

@@ -1,11 +1,10 @@
-"""Files that we make once and keep, safely against other processes, kills and damage."""
+"""The cache folder: its locks, its small JSON notes, and the digests of model files."""
 
 import hashlib
 import json
 import logging
 import os
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,9 +37,13 @@ def _unusable(path: Path, error: OSError) -> SetupError:
     return SetupError(f"cannot write in {path}: {error.strerror}; set METAL_DECODE_CACHE to a writable folder")
 
 
+def lock_of(path: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(path.with_name(f".{path.name}.lock"))
+
+
 def lock(path: Path) -> filelock.AcquireReturnProxy:
     """Wait until no other process is working on this cache entry."""
-    guard = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    guard = lock_of(path)
     try:
         with suppress(filelock.Timeout):
             return guard.acquire(timeout=1)
@@ -67,71 +70,30 @@ def require_space(folder: Path, needed_bytes: int, what: str) -> None:
         )
 
 
-def sha256(path: Path) -> str:
-    """The file's digest, remembered for as long as the file is not touched."""
-    stat = path.stat()
-    stamp = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
-    key = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]
-    with suppress(SetupError):  # With no cache to use, the digest only takes longer.
-        note = read_note(directory() / "digests" / f"{key}.json")
-        if note.get("stamp") == stamp and isinstance(known := note.get("sha256"), str):
-            return known
+def hashed(path: Path, title: str) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file, progress.task(f"Hashing {path.name}", stat.st_size) as advance:
+    with path.open("rb") as file, progress.task(f"Hashing {title}", path.stat().st_size) as advance:
         while chunk := file.read(1 << 22):
             digest.update(chunk)
             advance(len(chunk))
-    with suppress(SetupError):
-        note = {"stamp": stamp, "sha256": digest.hexdigest()}
-        files.write_text(directory() / "digests" / f"{key}.json", json.dumps(note))
     return digest.hexdigest()
+
+
+def sha256(path: Path, known: str | None = None) -> str:
+    """The file's digest, remembered for as long as the file is not touched. `known` saves hashing a new file."""
+    stat = path.stat()
+    stamp = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+    note_path = place() / "digests" / f"{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]}.json"
+    note = read_note(note_path)
+    if note.get("stamp") == stamp and isinstance(remembered := note.get("sha256"), str):
+        return remembered
+    digest = known or hashed(path, path.name)
+    with suppress(SetupError):  # With no cache to use, the digest only takes longer.
+        files.write_text(note_path, json.dumps({"stamp": stamp, "sha256": digest}))
+    return digest
 
 
 def digest(checkpoint: Checkpoint) -> str:
     """Shards get the digest of their digests, joined in order."""
     digests = [sha256(path) for path in checkpoint.paths]
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
-
-
-def _seal(path: Path) -> Path:
-    return path.with_name(f".{path.name}.json")
-
-
-def made_files() -> dict[Path, str | None]:
-    """With the MODEL that each stands for, where that was noted."""
-    seals = {path: read_note(_seal(path)) for path in sorted(place().glob("*.gguf")) if path.is_file()}
-    return {
-        path: str(seal["model"]) if seal.get("model") else None for path, seal in seals.items() if seal.get("sha256")
-    }
-
-
-def remove(path: Path) -> None:
-    """One of `made_files`."""
-    with lock(path):
-        path.unlink(missing_ok=True)
-        _seal(path).unlink(missing_ok=True)
-        files.remove_leftovers(path)
-
-
-def made(name: str, size_bytes: int, write: Callable[[Path], None], model: str | None = None) -> Path:
-    """The cached file `name`. It is written first unless it is there, with the digest that it was made with."""
-    path = directory() / name
-    seal = _seal(path)
-
-    def is_whole() -> bool:
-        expected = read_note(seal).get("sha256")
-        return bool(expected) and path.is_file() and sha256(path) == expected
-
-    if is_whole():  # Before the lock, which a read-only cache cannot give.
-        return path
-    with lock(path):
-        if is_whole():
-            return path
-        if path.exists():
-            _log.warning("%s is damaged or unfinished, so it is being made again", path)
-        files.remove_leftovers(path)
-        require_space(path.parent, size_bytes, name)
-        with files.replacing(path) as scratch:
-            write(scratch)
-        files.write_text(seal, json.dumps({"sha256": sha256(path), "model": model}))
-    return path

@@ -22,6 +22,7 @@ from metal_decode.formats.config import Config
 _FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _REMEDY = "convert it with llama.cpp's convert_hf_to_gguf.py, or download a GGUF"
 _MOST_LAYERS = 4096
+_LARGEST = {"F32": float(np.finfo(np.float32).max), "F16": 65504.0, "Q8_0": 127 * 65504.0}
 
 
 @contextmanager
@@ -146,11 +147,17 @@ def write(source: Source, path: Path, kind: str = "Q8_0") -> None:
 
         def convert(name: str, kind: str, shape: tuple[int, ...]) -> Tensor:
             try:
-                return Tensor.of(name, np.array(weights.pop(name).astype(mx.float32)), kind)
+                values = np.array(weights.pop(name).astype(mx.float32))
             except RuntimeError as error:
                 raise ModelError(f"{source.place} is damaged ({first_line(error)}); download it again") from None
             finally:
                 mx.clear_cache()
+            if not max(values.max(), -values.min()) <= _LARGEST[kind]:  # A NaN fails the comparison too.
+                raise ModelError(
+                    f"{source.place}: the tensor {name} has weights that are not finite, or too large for {kind}; "
+                    "download the model again, or use another checkpoint"
+                )
+            return Tensor.of(name, values, kind)
 
         order = plans.slots(plan_of(config, tied=OUTPUT not in weights))
         shapes = {slot.name: slot.shape for slot in order if slot.name in weights}

@@ -15,16 +15,9 @@ def _note(path: Path) -> Path:
     return cache.directory() / "downloads" / f"{hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:32]}.json"
 
 
-def _stamp(path: Path) -> list[int] | None:
-    with suppress(OSError):
-        status = path.stat()
-        return [status.st_size, status.st_mtime_ns, status.st_ino]
-    return None
-
-
 def remember(repository: str, path: Path) -> None:
     with suppress(SetupError):  # With no cache to use, the file is only never ours to remove.
-        note = {"repository": repository, "path": str(path.absolute()), "stamp": _stamp(path)}
+        note = {"repository": repository, "path": str(path.absolute()), "stamp": files.stamp(path)}
         files.write_text(_note(path), json.dumps(note))
 
 
@@ -32,7 +25,7 @@ def ours() -> dict[Path, str]:
     """With each one's repository. A file that has been replaced since is someone else's."""
     notes = map(cache.read_note, sorted((cache.place() / "downloads").glob("*.json")))
     found = ((Path(str(note.get("path"))), note) for note in notes)
-    return {path: str(note.get("repository")) for path, note in found if _stamp(path) == note.get("stamp", ())}
+    return {path: str(note.get("repository")) for path, note in found if files.stamp(path) == note.get("stamp", ())}
 
 
 def remove(path: Path) -> None:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -73,13 +73,18 @@ def _cache_folder(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
 
 
+def _main_snapshot(repository: str) -> Path | None:
+    """The cache's folder for the commit that the branch main had when the hub was last asked."""
+    with suppress(OSError, ValueError):
+        return _cache_folder(repository) / "snapshots" / (_cache_folder(repository) / "refs/main").read_text().strip()
+    return None
+
+
 def _folders(repository: str) -> list[Path]:
-    """LM Studio's, then the snapshots of the Hugging Face cache, the latest first."""
-    snapshots = _cache_folder(repository) / "snapshots"
+    """LM Studio's, then the snapshots of the Hugging Face cache: that of main first, and then the newest."""
+    snapshots, main = filter(Path.is_dir, _cache_folder(repository).glob("snapshots/*")), _main_snapshot(repository)
     folders = [Path.home() / folder / repository for folder in _LM_STUDIO_FOLDERS]
-    return folders + sorted(
-        filter(Path.is_dir, snapshots.glob("*")), key=lambda folder: folder.stat().st_mtime, reverse=True
-    )
+    return folders + sorted(snapshots, key=lambda folder: (folder == main, folder.stat().st_mtime), reverse=True)
 
 
 def _present(folder: Path) -> list[str]:
@@ -147,7 +152,7 @@ def fetch(repository: str, quant: str) -> Path:
 
 def fetch_untagged(repository: str) -> Path | None:
     """llama.cpp's choice among its GGUF files. None where it has none, or is a safetensors model too."""
-    if any(_cached(repository, name) for name in _SAFETENSORS):
+    if has_safetensors(repository):
         return None
     if path := find(repository, None, surely=True):
         return path
@@ -173,23 +178,25 @@ def _download_all(repository: str, sizes: dict[str, int]) -> Path:
             return folder / next(iter(sizes))
     needed = sum(size for name, size in sizes.items() if not _cached(repository, name))
     require_space(Path(constants.HF_HUB_CACHE), needed, f"{next(iter(sizes))} of {repository}")
-    paths = [download(repository, name) for name in sizes]
-    return paths[0]
+    first, *rest = sizes
+    with _explained(repository, f"{first} of {repository}"):
+        path = _download(repository, first)
+        for name in rest:  # Every shard comes from the commit of the first.
+            _download(repository, name, _commit_of(path, first))
+    return path
 
 
-def download(repository: str, name: str) -> Path:
-    with _explained(repository, f"{name} of {repository}"):
-        return _cached(repository, name) or _download(repository, name)
+def _commit_of(path: Path, name: str) -> str:
+    return path.parents[name.count("/")].name
 
 
-def _download(repository: str, name: str) -> Path:
+def _download(repository: str, name: str, commit: str | None = None) -> Path:
     """A file is ours unless its bytes were there already, under another name or revision."""
-    blobs = _cache_folder(repository) / "blobs"
-    before = {blob.resolve() for blob in blobs.glob("*")}
+    before = {path.resolve() for path in _cache_folder(repository).rglob("*")}
     # In the store that repositories share, removing our entry would not free its bytes.
     shared, constants.HF_HUB_DISABLE_SHARED_BLOBS = getattr(constants, "HF_HUB_DISABLE_SHARED_BLOBS", False), True
     try:
-        path = Path(huggingface_hub.hf_hub_download(repository, name))
+        path = Path(huggingface_hub.hf_hub_download(repository, name, revision=commit))
     finally:
         constants.HF_HUB_DISABLE_SHARED_BLOBS = shared
     if path.resolve() not in before:
@@ -197,15 +204,29 @@ def _download(repository: str, name: str) -> Path:
     return path
 
 
-def download_if_there(repository: str, name: str) -> Path | None:
-    known = huggingface_hub.try_to_load_from_cache(repository, name)
+def has_safetensors(repository: str) -> bool:
+    return any(_cached(repository, name) for name in _SAFETENSORS)
+
+
+def source_commit(repository: str) -> str | None:
+    """The one commit that a conversion reads: that of the cached weights, or else the hub's newest.
+
+    None if the repository has no config.json.
+    """
+    if has_safetensors(repository) and (snapshot := _main_snapshot(repository)):
+        return snapshot.name
+    with _explained(repository, f"config.json of {repository}"), suppress(errors.RemoteEntryNotFoundError):
+        return _commit_of(_download(repository, "config.json"), "config.json")
+    return None
+
+
+def download_if_there(repository: str, name: str, commit: str) -> Path | None:
+    known = huggingface_hub.try_to_load_from_cache(repository, name, revision=commit)
     if known is not None:  # The cache also remembers which files there are not.
         return Path(known) if isinstance(known, str) else None
-    with _explained(repository, f"{name} of {repository}"):
-        try:
-            return _download(repository, name)
-        except errors.RemoteEntryNotFoundError:
-            return None
+    with _explained(repository, f"{name} of {repository}"), suppress(errors.RemoteEntryNotFoundError):
+        return _download(repository, name, commit)
+    return None
 
 
 def _cached(repository: str, name: str) -> Path | None:
@@ -224,6 +245,10 @@ def _explained(repository: str, wanted: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ModelError(f"Hugging Face has no repository {repository}; check the name, or set HF_TOKEN") from None
     except Exception as error:  # The client lets its HTTP library's errors through, and that library varies.
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise SetupError(
+                f"Hugging Face refused the access token for {wanted}; set HF_TOKEN to a valid one, or run `hf auth logout`"
+            ) from None
         raise SetupError(
             f"{wanted} is not on disk, and downloading it failed ({first_line(error)}); "
             "check the network and the free disk space, or give the path of a local file"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metal_decode import catalog, files
-from metal_decode.catalog import cache, downloads, hub, ollama, openchat
+from metal_decode.catalog import downloads, generated, hub, ollama, openchat
 from metal_decode.errors import InputError, SetupError
 
 MADE = "metal-decode"
@@ -31,8 +31,8 @@ class Entry:
 def entries() -> Iterator[Entry]:
     downloaded = downloads.ours()
     sources = {path: repository for path, repository in downloaded.items() if path.suffix != ".gguf"}
-    for path, model in cache.made_files().items():
-        built_in = path.stem.removesuffix("-Q8_0")
+    for path, model in generated.listed().items():
+        built_in = generated.entry_name(path).removesuffix(".gguf").removesuffix("-Q8_0")
         name = model or (built_in if built_in in catalog.BUILT_IN else str(path))
         own = [path, *(each for each, origin in sources.items() if origin == catalog.REPOSITORIES.get(name, name))]
         sources = {each: origin for each, origin in sources.items() if each not in own}
@@ -70,7 +70,7 @@ def _named(name: str, listed: list[Entry]) -> list[Entry]:
 
 def remove(name: str) -> list[Path]:
     """The files that are gone."""
-    found = _named(name, list(entries()))
+    leftovers, found = generated.remove_leftovers(), _named(name, list(entries()))
     if not (own := [(entry, path) for entry in found for path in entry.ours]):
         keeper = found[0].kept_by if found else "Ollama" if ollama.holds(name) else None
         if keeper:
@@ -78,7 +78,7 @@ def remove(name: str) -> list[Path]:
         raise InputError(f"{name} is no model that metal-decode made or downloaded; see `metal-decode models list`")
     try:
         for entry, path in own:
-            (cache.remove if entry.kept_by == MADE and path == entry.files[0] else downloads.remove)(path)
+            (generated.remove if entry.kept_by == MADE and path == entry.files[0] else downloads.remove)(path)
     except OSError as error:
         raise SetupError(f"cannot remove {error.filename}: {error.strerror}; check its permissions") from None
-    return [path for _, path in own]
+    return leftovers + [path for _, path in own]

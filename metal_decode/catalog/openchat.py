@@ -5,6 +5,7 @@ from pathlib import Path
 import gguf
 
 from metal_decode.catalog import writing
+from metal_decode.errors import ModelError
 from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.config import Config
 from metal_decode.formats.gguf import SYNTHETIC_KEY
@@ -51,6 +52,15 @@ KNOWN_ANSWERS = (
     ),
 )
 # fmt: on
+
+
+def of_published_size(path: Path) -> Path:
+    if (size := path.stat().st_size) != FILE_BYTES:
+        raise ModelError(
+            f"{path} has {size:,} bytes, and the published openchat file has {FILE_BYTES:,}; "
+            "move it away so that openchat can be downloaded, or give its path to run it under its own name"
+        )
+    return path
 
 
 def matrix_type(name: str) -> str:

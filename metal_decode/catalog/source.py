@@ -1,11 +1,17 @@
 """A model as its publisher keeps it: config.json and safetensors, in a folder or on Hugging Face."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from metal_decode.errors import ModelError
+from metal_decode.errors import ModelError, SetupError
+
+TEMPLATE_FOLDER = "additional_chat_templates"
+# By transformers' name for each template.
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": f"{TEMPLATE_FOLDER}/tool_use.jinja"}
+_OPTIONAL = "generation_config.json", *TEMPLATE_FILES.values()
 
 
 def is_source(folder: Path) -> bool:
@@ -15,17 +21,45 @@ def is_source(folder: Path) -> bool:
 @dataclass(frozen=True)
 class Source:
     place: Path | str  # A folder, or owner/repo.
+    _unreachable: set[str] = field(default_factory=set, compare=False)
 
     @property
     def title(self) -> str:
         return self.place.resolve().name if isinstance(self.place, Path) else self.place.partition("/")[2]
 
+    @cached_property
+    def _commit(self) -> str | None:
+        from metal_decode.catalog import hub
+
+        return hub.source_commit(str(self.place))
+
     def find(self, name: str) -> Path | None:
+        """All files of a repository come from one commit."""
         if isinstance(self.place, Path):
             return self.place / name if (self.place / name).is_file() else None
         from metal_decode.catalog import hub
 
-        return hub.download_if_there(self.place, name)
+        if name in self._unreachable or not (commit := self._commit):
+            return None
+        try:
+            return hub.download_if_there(self.place, name, commit)
+        except SetupError:
+            if name not in _OPTIONAL:
+                raise
+            self._unreachable.add(name)
+            return None
+
+    def has_weights(self) -> bool:
+        """Whether the weights are on disk."""
+        from metal_decode.catalog import hub
+
+        return isinstance(self.place, Path) or hub.has_safetensors(self.place)
+
+    def is_complete(self) -> bool:
+        """Whether each optional file is on disk or known not to exist. Without the network, that may be unknown."""
+        for name in _OPTIONAL:
+            self.find(name)
+        return not self._unreachable
 
     def file(self, name: str) -> Path:
         if path := self.find(name):
