@@ -1,13 +1,16 @@
 """Reading text of a bounded size, and writing files so that nothing is lost."""
 
-import glob
+import codecs
+import io
+import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from metal_decode.charsets import decode_pieces, decode_text
 from metal_decode.errors import InputError, SetupError
 
 MAX_TEXT_BYTES = 256 << 20
@@ -22,7 +25,7 @@ def read_stream(stream: BinaryIO, source: str) -> str:
     data = stream.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         raise InputError(f"{source} is past the limit of {MAX_TEXT_BYTES >> 20} MiB for text; give a smaller file")
-    return decode_text(data, source)
+    return "".join(stream_pieces(io.BytesIO(data), source))
 
 
 @contextmanager
@@ -40,8 +43,17 @@ def read_text(path: Path) -> str:
 
 
 def stream_pieces(stream: BinaryIO, source: str) -> Iterator[str]:
-    """A text of any size, a little at a time."""
-    return decode_pieces(iter(lambda: stream.read(_PIECE_BYTES), b""), source)
+    """Decode a text of any size, a little at a time. Every line ending becomes a line feed."""
+    first, newlines = stream.read(_PIECE_BYTES), io.IncrementalNewlineDecoder(None, translate=True)
+    pieces = chain([first], iter(lambda: stream.read(_PIECE_BYTES), b""))
+    try:
+        for text in codecs.iterdecode(pieces, json.detect_encoding(first)):
+            if "\0" in text:  # UTF-16 without a BOM can be valid UTF-8.
+                raise UnicodeError
+            yield newlines.decode(text)
+    except UnicodeError:
+        raise InputError(f"{source} is not UTF-8 text, or UTF-16 text with a BOM; save it as UTF-8") from None
+    yield newlines.decode("", final=True)
 
 
 def read_pieces(path: Path) -> Iterator[str]:
@@ -50,7 +62,8 @@ def read_pieces(path: Path) -> Iterator[str]:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's error into one of ours that names `path`."""
     try:
         yield
     except OSError as error:
@@ -59,36 +72,43 @@ def _writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _scratch_prefix(path: Path) -> str:
-    return f".{path.name[:48]}."  # The name itself may be as long as a name can be.
+@contextmanager
+def scratch_beside(path: Path, name: str | None = None) -> Iterator[Path]:
+    """Yield a path in the folder of `path`, and delete whatever is still there when the block ends."""
+    scratch = path.with_name(name or f".{path.name[:48]}.{secrets.token_hex(4)}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+        finally:
+            scratch.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb") as written:
+        os.fsync(written.fileno())
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block ends without an error."""
     path = Path(os.path.realpath(path))  # Write through a symlink, not over it.
-    scratch = path.with_name(f"{_scratch_prefix(path)}{os.getpid()}.partial")
-    with _writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield scratch
-            with scratch.open("rb") as written:
-                os.fsync(written.fileno())
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
-
-
-def remove_leftovers(path: Path) -> None:
-    """Delete what killed writers of `path` left behind. The caller must be its only writer."""
-    for scratch in path.parent.glob(f"{glob.escape(_scratch_prefix(path))}*.partial"):
-        scratch.unlink()
+    with scratch_beside(path) as scratch:
+        yield scratch
+        flush(scratch)
+        scratch.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:
-    with _writing(path):
-        if path.exists() and not path.is_file() and not path.is_dir():
-            path.write_text(text, "utf-8", "replace")  # A pipe or a device, which must not be replaced.
-            return
+    """For the package's own files. A file that the user names is written by `cli.outputs.Output`."""
     with replacing(path) as scratch:
         scratch.write_text(text, "utf-8", "replace")
+
+
+def stamp(path: Path) -> list[int] | None:
+    """A value that changes when the file is edited or replaced. None if there is no file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ino]

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
@@ -18,12 +19,12 @@ SUFFIX = ".gputrace"
 _TIMEOUT_S = 3600
 
 
-def write(checkpoint: Checkpoint, kernels: str, depth: int, path: Path) -> None:
-    """A capture is a folder, and Metal will not write over one."""
+def write(checkpoint: Checkpoint, kernels: str, depth: int, folder: Path, claim: Callable[[], Path]) -> None:
+    """Capture in a scratch folder, since Metal will not write over a capture. `claim` then gives the final path."""
     gc.collect()  # The other process needs the memory of the model that was profiled.
     mx.clear_cache()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
         fresh = Path(scratch, f"step{SUFFIX}").absolute()
         command = [sys.executable, "-P", "-m", __name__, str(checkpoint.paths[0]), kernels, str(depth), str(fresh)]
         # Metal reads this once, when the process first uses the GPU.
@@ -32,7 +33,7 @@ def write(checkpoint: Checkpoint, kernels: str, depth: int, path: Path) -> None:
         )
         if finished.status or not fresh.exists():
             raise SetupError(f"the Metal capture {finished.failure}; check the disk and Xcode, or give -o a .json name")
-        if path.exists():
+        if (path := claim()).exists():
             shutil.move(path, Path(scratch, "replaced"))
         fresh.rename(path)
 

@@ -44,6 +44,10 @@ def _require_same_files(checkpoint: Checkpoint) -> None:
         file.require_in_place()
 
 
+def _unfinished(done: int, total: int, what: str) -> list[Notice]:
+    return [Notice("incomplete", f"Only {done} of {total} {what} finished.")] if done < total else []
+
+
 def _chosen(checkpoint: Checkpoint, workload: Workload, part: Checkpoint | None) -> Kernels:
     workload.require_fit(checkpoint)
     kernels = choose(workload.kernels, checkpoint, workload.threads, workload.most_positions, part).kernels
@@ -62,24 +66,23 @@ class Run:
             self._our_threads.append(kernels.threads)
         self._device, self._cache_type = kernels.device, ours.cache_type(kernels.cache_dtype)
 
-    def bench(self) -> Record:
+    def bench(self) -> Iterator[Record]:
+        """Yield the record so far after each workload. One that is not the last says so in a warning."""
         threads = [workload.threads or machine.cores() for workload in self._workloads]
         facts, machine_facts = _facts(self._checkpoint), host.describe(self._device, *threads)
         watch, arms, notices = Watch(max(threads) * (self._device == "cpu")), [], []
+        words = [*workload_options(self._workloads), *(["--distributed"] if self._cluster else [])]
         # Kernels that ignore -t run once, with the count that gets them to say so.
         by_threads = sorted(zip(self._workloads, self._our_threads, strict=True), key=lambda each: each[0].threads or 0)
-        for workload in {replace(workload, threads=own): workload for workload, own in by_threads}.values():
+        workloads = {replace(workload, threads=own): workload for workload, own in by_threads}.values()
+        for number, workload in enumerate(workloads, 1):
             measured = ours.measure(self._checkpoint, workload, self._cluster)
             watch.look()
             arms += measured.arms
             notices += measured.notices
-        record = assess(facts, machine_facts, arms, notices + watch.notices)
-        return _stamped(
-            record,
-            "bench",
-            self._checkpoint,
-            [*workload_options(self._workloads), *["--distributed"] * bool(self._cluster)],
-        )
+            unfinished = _unfinished(number, len(workloads), "settings of the sweep")
+            record = assess(facts, machine_facts, arms, notices + watch.notices + unfinished)
+            yield _stamped(record, "bench", self._checkpoint, words)
 
     def compare(self, peers: Sequence[str], rounds: int, options: PeerOptions) -> Iterator[Record]:
         """Yield the record so far after each round. One that is not the last says so in a warning."""
@@ -147,7 +150,7 @@ def interleave(
             fresh = [replace(arm, rounds=[number] * len(arm.samples_ns)) for arm in measured.arms]
             arms[index] = _joined(arms[index], fresh, contenders[index].name) if number else fresh
             notices += measured.notices
-        cut_short = [Notice("incomplete", f"Only {number + 1} of {rounds} rounds finished.")] * (number + 1 < rounds)
+        cut_short = _unfinished(number + 1, rounds, "rounds")
         yield assess(model, machine_facts, chain.from_iterable(arms), notices + noticed + cut_short)
 
 

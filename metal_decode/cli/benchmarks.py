@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -12,6 +12,7 @@ import click
 
 from metal_decode.bench.peers import PEERS
 from metal_decode.cli import options, values
+from metal_decode.cli.outputs import Output
 from metal_decode.errors import InputError, SetupError
 from metal_decode.results.record import OURS
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 def _numbers(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
     words = re.split(r"[,\s]+", ",".join(values).strip(", ")) if values else []
+    if any(re.fullmatch(r"0\d+", word) for word in words):
+        raise click.BadParameter("a comma separates the numbers of a list, so write 1000 and not 1,000")
     try:
         return tuple(dict.fromkeys(map(int, words)))
     except ValueError:
@@ -118,35 +121,61 @@ def _show(records: Sequence["Record"], models: int, as_json: bool) -> None:
 
 
 def _keep_and_show(
-    series: Sequence[Iterable["Record"]], path: Callable[[], Path | None], rounds: int, must_save: bool, as_json: bool
+    series: Sequence[Iterable["Record"]], output: Output | None, rounds: int, must_save: bool, as_json: bool
 ) -> None:
     """In each model's series, a record replaces the one before. What cannot be saved is still shown."""
-    from metal_decode import files
     from metal_decode.cli import console
 
     records: list[Record] = []
-    failure, where, finished = None, "", False
+    failure, finished, number = None, False, 0
+
+    def save(to: Output) -> SetupError | None:
+        try:
+            to.update(_json(records, len(series)))
+        except SetupError as error:
+            return error
+        return None
+
     try:
         for index, each in enumerate(series):
-            for number, record in enumerate(each, 1):
+            for number, record in enumerate(each, 1):  # noqa: B007 (the closing message gives the number)
                 records[index:] = [record]
-                try:
-                    if place := path():
-                        files.write_text(place, _json(records, len(series)))
-                        models = f" of model {index + 1} of {len(series)}, and those before," * (len(series) > 1)
-                        failure, where = None, f"The record of {number} of {rounds} rounds{models} is in {place}"
-                except SetupError as error:
-                    failure = error
+                if output and not output.is_stream:
+                    failure = save(output)
         finished = True
     finally:
-        if records and (finished or failure or not where):
+        if records and output and (output.is_stream or not finished):  # A pipe cannot be rewritten, so it gets one.
+            failure = save(output)
+        if records and (finished or failure or not output):
             _show(records, len(series), as_json)
-        if where and (rounds or not finished):
-            console.say(where if rounds else f"The records of {len(records)} of {len(series)} models are in {path()}")
+        if records and output and not failure and (rounds or not finished):
+            console.say(f"{_saved_part(len(records), len(series), number, rounds)} in {output.path}")
     if failure and must_save:
         raise failure
     if failure:
         console.warn(f"The record was not saved: {failure}, with -o.")
+    elif output:
+        output.require_own_name()
+
+
+def _saved_part(model: int, models: int, done: int, rounds: int) -> str:
+    if not rounds:
+        return f"The records so far, of {model} of {models} models, are" if models > 1 else "The record so far is"
+    of_model = f" of model {model} of {models}, and those before," if models > 1 else ""
+    return f"The record of {done} of {rounds} rounds{of_model} is"
+
+
+def _default_output() -> Output | None:
+    """A comparison takes long, so its record is kept in the cache even without -o."""
+    from metal_decode.catalog import cache
+    from metal_decode.cli import console
+
+    name = f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
+    try:
+        return Output(cache.directory() / "records" / name, force=None)
+    except (SetupError, InputError) as error:
+        console.warn(f"The record is not saved: {error}, or give -o.")
+        return None
 
 
 @click.command(cls=options.Command)
@@ -157,12 +186,11 @@ def bench(models: tuple[str, ...], modes: Any, output: Path | None, force: bool,
 
     Options that take N,... sweep over a list, and may be repeated.
     """
-    from metal_decode.bench.runs import Run
     from metal_decode.bench.workload import MODES
 
-    options.require_free(output, force)
-    series = [map(Run.bench, [run]) for run in _runs(models, dict.fromkeys(modes or MODES), asked)]
-    _keep_and_show(series, lambda: output, 0, True, as_json)
+    target = Output(output, force) if output else None
+    series = [run.bench() for run in _runs(models, dict.fromkeys(modes or MODES), asked)]
+    _keep_and_show(series, target, 0, True, as_json)
 
 
 @click.command(cls=options.Command)
@@ -190,7 +218,6 @@ def compare(models: tuple[str, ...], modes: Any, output: Path | None, force: boo
     """Run our engine and its peers in interleaved rounds. By default, only the modes that the peers need."""
     from metal_decode.bench.peers.contender import PeerOptions
     from metal_decode.bench.workload import MODES
-    from metal_decode.catalog import cache
 
     peers, rounds = list(dict.fromkeys(asked["peers"])), asked["rounds"]
     if asked["peer_python"] and OURS not in peers:
@@ -205,8 +232,7 @@ def compare(models: tuple[str, ...], modes: Any, output: Path | None, force: boo
     needed = set(modes)
     if needed != {"speculative"}:
         needed |= {*(PEERS[peer].mode for peer in peers), *["sync"] * (asked["widths"] != (1,))}
-    options.require_free(output, force)
+    target = Output(output, force) if output else None
     runs = _runs(models, [mode for mode in (*MODES, "speculative") if mode in needed], asked)
-    name = f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
     series = [run.compare(peers, rounds, peer_options) for run in runs]
-    _keep_and_show(series, lambda: output or cache.directory() / "records" / name, rounds, bool(output), as_json)
+    _keep_and_show(series, target or _default_output(), rounds, bool(output), as_json)

@@ -1,7 +1,6 @@
 """The chat in a terminal."""
 
 import json
-import os
 import random
 import re
 import sys
@@ -19,6 +18,7 @@ from metal_decode import files
 from metal_decode.asking import Chat, Request
 from metal_decode.cli import console, streams
 from metal_decode.cli.answers import Printer
+from metal_decode.cli.outputs import Output
 from metal_decode.errors import ContextError, InputError, SetupError, Terminated
 from metal_decode.session import Session
 from metal_decode.text.messages import Message
@@ -84,7 +84,7 @@ class Conversation:
         self._session, self._opening, self._request = session, opening, request
         self._messages: list[Message] = list(opening.messages)
         self._asked: list[Message] = []  # What /retry answers: the latest question, even if it got no answer.
-        self._saved: set[Path] = set()
+        self._saved: dict[Path, Output] = {}
 
     def hold(self) -> None:
         self._session.asking.dialect  # noqa: B018 (what is wrong with the template shows before anything is typed)
@@ -157,8 +157,7 @@ class Conversation:
 
     def _save(self, name: str) -> None:
         path = files.expanded(name.strip("'\""))
-        if path not in self._saved and os.path.lexists(path):
-            raise InputError(f"{path} exists; choose another name")
-        files.write_text(path, json.dumps(self._messages, ensure_ascii=False, indent=1) + "\n")
-        self._saved.add(path)
+        output = self._saved.pop(path, None) or Output(path, force=None)
+        output.write(json.dumps(self._messages, ensure_ascii=False, indent=1) + "\n")
+        self._saved[path] = output
         console.say(f"Saved {len(self._messages)} messages to {path}.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metal_decode.cli import options, values
+from metal_decode.cli.outputs import Output
 from metal_decode.errors import CheckError, InputError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ def _show_profile(found: "Profile") -> None:
 @options.as_json
 def profile(model: str | None, depth: int, output: Path | None, force: bool, as_json: bool, **given: Any) -> None:
     """Show where a step's time goes, by operation and tensor type."""
-    from metal_decode import catalog, files
+    from metal_decode import catalog
     from metal_decode.bench import capture
     from metal_decode.bench.profile import measure
     from metal_decode.cli import console
@@ -156,7 +157,7 @@ def profile(model: str | None, depth: int, output: Path | None, force: bool, as_
     captures = output is not None and output.suffix == capture.SUFFIX
     if captures and not apple.has_gpu():
         raise InputError("a Metal capture needs an Apple GPU; give -o a .json name, for a trace that Perfetto opens")
-    options.require_free(output, force, is_folder=captures)
+    target = Output(output, force, is_folder=captures) if output else None
     checkpoint = catalog.open_checkpoint(model, given["tokenizer"])
     found, trace = measure(checkpoint, given["kernels"], given["threads"], depth)
     if as_json:
@@ -165,7 +166,8 @@ def profile(model: str | None, depth: int, output: Path | None, force: bool, as_
         _show_profile(found)
     for warning in found.warnings:
         console.warn(warning.message)
-    if output and captures:
-        capture.write(checkpoint, given["kernels"], depth, output)
-    elif output:
-        files.write_text(output, trace)
+    if target and captures:
+        capture.write(checkpoint, given["kernels"], depth, target.path.parent, target.claim)
+        target.require_own_name()
+    elif target:
+        target.write(trace)

@@ -10,6 +10,7 @@ import click
 
 from metal_decode import files
 from metal_decode.cli import options, streams, values
+from metal_decode.cli.outputs import Output
 from metal_decode.errors import InputError, first_line
 
 _text_file = click.option(
@@ -87,7 +88,7 @@ def generate(model: str, as_json: bool, **given: Any) -> None:
     from metal_decode.text import trace
 
     _require_sense(given)
-    options.require_free(given["trace"], given["force"], trace.is_trace)
+    trace_file = given["trace"] and Output(given["trace"], given["force"], trace.is_trace)
     ids = None if given["tokens"] is None else trace.parse_ids(given["tokens"])
     text = None if ids else _text(given["prompt"] if given["words"] is None else given["words"], given["file"])
     if not (ids or given["chat"]) and text is None:
@@ -115,10 +116,8 @@ def generate(model: str, as_json: bool, **given: Any) -> None:
     try:
         Printer(session.asking, as_json, parts_thoughts=schema is not None).stream(run, pieces, reader)
     finally:
-        if given["trace"] and run.first_logits is not None:
-            files.write_text(
-                given["trace"], trace.format_trace(run.prompt_tokens, run.chosen, run.first_logits.tolist())
-            )
+        if trace_file and run.first_logits is not None:
+            trace_file.write(trace.format_trace(run.prompt_tokens, run.chosen, run.first_logits.tolist()))
     is_chat_model = (words := session.engine.checkpoint.vocabulary) and words.chat_template
     if is_chat_model and text and not reader and run.stop == "eos" and not run.text.strip():
         console.say("This chat model ended the bare prompt at once. To have it answer, add --chat.")

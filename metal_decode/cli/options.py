@@ -1,18 +1,15 @@
 """Arguments and options that several commands share."""
 
 import logging
-import os
-import stat
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import wraps
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from metal_decode import files, kernels
+from metal_decode import kernels
 from metal_decode.cli import streams, values
 from metal_decode.errors import InputError
 
@@ -59,36 +56,6 @@ def together(*decorators: Decorator) -> Decorator:
         return command
 
     return apply
-
-
-def require_free(
-    path: Path | None, force: bool, is_ours: Callable[[str], bool] | None = None, is_folder: bool = False
-) -> None:
-    """Check an output before the work is done. A file whose text `is_ours` can be made again, and may be replaced."""
-    if path is None:
-        return
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        status = None
-    except OSError as error:
-        raise InputError(f"cannot write {str(path)[:300]}: {error.strerror}; choose another place") from None
-    if str(path) == "-" or (status and stat.S_ISDIR(status.st_mode) and not is_folder):
-        raise InputError(f"{path} is not a file name; give one")
-    if status and not (stat.S_ISREG(status.st_mode) or is_folder):
-        return  # A pipe or a device.
-    if status and status.st_size and not force and not (is_ours and _holds(path, is_ours)):
-        raise InputError(f"{path} exists; choose another name, or add --force to replace it")
-    folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write in {folder}; choose another place")
-
-
-def _holds(path: Path, is_ours: Callable[[str], bool]) -> bool:
-    try:
-        return is_ours(files.read_text(path))
-    except InputError:
-        return False
 
 
 force = click.option("--force", is_flag=True, help="Replace an existing output file.")

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metal_decode.cli import options, values
+from metal_decode.cli.outputs import Output
 from metal_decode.errors import CheckError, InputError
 from metal_decode.results import render
+from metal_decode.results.render import seal
 
 if TYPE_CHECKING:
     from metal_decode.results.gate import Change, Gate
@@ -54,12 +56,11 @@ def report(paths: tuple[Path, ...], form: str | None, output: Path | None, basel
 
     Without --baseline, --strict and --tolerance hold a record of `compare --peer metal-decode` to that peer.
     """
-    from metal_decode import files
     from metal_decode.cli import console
     from metal_decode.results import storage
     from metal_decode.results.gate import has_other_install, judge
 
-    options.require_free(output, given["force"], render.is_report)
+    target = Output(output, given["force"], seal.is_sealed) if output else None
     records, is_enforced = storage.load(paths), bool(baseline or given["strict"] or options.is_given("tolerance"))
     gate = None
     if is_enforced or has_other_install(records):
@@ -70,8 +71,8 @@ def report(paths: tuple[Path, ...], form: str | None, output: Path | None, basel
         options.warn_if_given(["tolerance"], "without --baseline")
     if not form and output and not (form := render.form_of(output.suffix)) and output.suffix:
         console.warn(f"{output.suffix} is not a report's suffix, so the report is Markdown. Choose with --format.")
-    if output:
-        files.write_text(output, render.render(records, form or "md", gate))
+    if target:
+        target.write(render.render(records, form or "md", gate))
     elif given["as_json"]:
         options.warn_if_given(["form"], "with --json and no -o")
     else:

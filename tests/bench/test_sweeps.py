@@ -76,7 +76,7 @@ def test_a_failure_keeps_the_models_that_finished(tiny, mixed, tmp_path, monkeyp
         calls.append(run)
         if len(calls) > 1:
             raise SetupError("it broke; mend it")
-        return bench(run)
+        yield from bench(run)
 
     monkeypatch.setattr(runs.Run, "bench", once)
     assert "1 of 2 models" in cli("bench", tiny, mixed, "-n", "2", "-o", tmp_path / "r.json", status=1).stderr

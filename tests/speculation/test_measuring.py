@@ -15,6 +15,7 @@ from metal_decode import catalog
 from metal_decode.bench import answers, prompting
 from metal_decode.results import render, storage
 from metal_decode.results.record import Answer
+from metal_decode.results.render import seal
 from metal_decode.runtime import speculation
 from tests.models import write_gguf
 from tests.records import arm, record, saved
@@ -50,7 +51,7 @@ def test_bench_times_each_drafter_against_plain_answers(native, target, junior, 
     assert storage.to_data(storage.load([tmp_path / "r.json"])[0]) == result
     for form in render.FORMATS:
         text = cli("report", tmp_path / "r.json", "--format", form).stdout
-        assert "junior.gguf" in text and render.is_report(text)
+        assert "junior.gguf" in text and seal.is_sealed(text)
 
 
 def test_the_built_in_set_is_balanced_and_labelled(native, target):

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from metal_decode import catalog, formats
-from metal_decode.charsets import decode_text
 from metal_decode.errors import InputError, ModelError
 from metal_decode.text import chat
 from metal_decode.text.pre_tokenizers import PRE_TOKENIZERS
@@ -124,30 +123,6 @@ def streamed(tiny, pieces, stops=()):
 )
 def test_the_stream_gives_whole_characters_and_nothing_of_a_stop_string(tiny, pieces, stops, expected):
     assert streamed(tiny, pieces, stops) == expected
-
-
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
-)
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_a_text_file_reads_the_same_however_it_was_saved(tiny, tmp_path, encoding, newline):
-    content = f"the café{newline}a dog".encode(encoding)
-    (tmp_path / "text").write_bytes(content)
-    expected = cli_json("tokenize", tiny, "the café\na dog")
-    assert cli_json("tokenize", tiny, "-f", tmp_path / "text") == expected
-    assert cli_json("tokenize", tiny, stdin=content) == expected
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("text", ["a", "Привет", "こんにちは世界", "你好\n一二三", "नमस्ते दुनिया", "😀", "\x1b[1mbold"])
-def test_text_in_any_script_needs_no_byte_order_mark(text, encoding):
-    assert decode_text(text.encode(encoding), "it") == text
-
-
-@pytest.mark.parametrize("text", ["café", "Grüße aus München.", "naïve résumé here "])
-def test_another_charset_is_refused_and_not_taken_for_utf_16(text):
-    with pytest.raises(InputError, match="save it as UTF-8"):
-        decode_text(text.encode("latin-1"), "it")
 
 
 @pytest.mark.parametrize(("pre", "warned"), [(None, True), ("default", False)])

@@ -1,4 +1,4 @@
-"""Report formats. Each is a module with `render(records, gate)` and `is_report(text)`, imported on use."""
+"""Report formats. Each is a module with `render(records, gate)`, imported on use."""
 
 import importlib
 from collections.abc import Sequence
@@ -26,8 +26,3 @@ def form_of(suffix: str) -> str | None:
 
 def render(records: Sequence[Record], form: str, gate: "Gate | None" = None) -> str:
     return _module(form).render(records, gate)
-
-
-def is_report(text: str) -> bool:
-    """Whether this is one of our reports and no more, so that it can be made again."""
-    return any(_module(form).is_report(text) for form in FORMATS)

@@ -21,7 +21,7 @@ def _row(cells: Sequence[str]) -> str:
 
 def _table(table: Table) -> Iterator[str]:
     rule = "| --- |" + " ---: |" * (len(table.headers) - 1)
-    yield f"### {table.title}"
+    yield f"### {_escape(table.title)}"
     yield "\n".join([_row(table.headers), rule, *map(_row, table.rows)])
     yield from map(_escape, table.notes)
 
@@ -52,28 +52,7 @@ def _section(section: Section, report: Content) -> Iterator[str]:
 def render(records: Sequence[Record], gate: Gate | None) -> str:
     report, blocks = content(records, gate), []
     if overview := report.overview:
-        blocks += [f"## {overview.title}", _escape(overview.headline), *_table(overview.table)]
+        blocks += [f"## {_escape(overview.title)}", _escape(overview.headline), *_table(overview.table)]
         blocks += [*(_table(report.gate) if report.gate else ()), *_key(report)]
     blocks += (block for section in report.sections for block in _section(section, report))
     return seal.sealed("\n\n".join(blocks) + "\n\n")
-
-
-# Each kind of line in a report of a release that did not seal them.
-_LINE = re.compile(
-    r"|## .*|> \*\*Thread-count asymmetry: .*|\|.*\||- .*|```|\$ .*|Device time: .*|The gains add up to the gap .*"
-    r"|### (Decode|Passes|Prefill|As llama-bench printed it|metal-decode against each peer|Each step|Warnings|What ran)"
-)
-
-
-def is_report(text: str) -> bool:
-    return seal.is_sealed(text) or _is_earlier_report(text)
-
-
-def _is_earlier_report(text: str) -> bool:
-    sections = [section.splitlines() for section in re.split(r"^(?=## )", text, flags=re.MULTILINE)]
-    return not sections[0] and all(
-        any(line.startswith("> ") for line in lines[2:3])
-        and "### What ran" in lines
-        and all(map(_LINE.fullmatch, lines))
-        for lines in sections[1:]
-    )

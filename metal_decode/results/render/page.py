@@ -7,25 +7,14 @@ import jinja2
 
 from metal_decode.results.gate import Gate
 from metal_decode.results.record import Record
-from metal_decode.results.render import seal
+from metal_decode.results.render import charts, seal
 from metal_decode.results.render.content import content
 
 
 def render(records: Sequence[Record], gate: Gate | None) -> str:
-    from metal_decode.results.render import charts  # Slow to import, and `is_report` needs none.
-
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, keep_trailing_newline=True)
     report = content(records, gate)
     across = charts.across(records, [section.title for section in report.sections]) if report.overview else []
     sections = zip(report.sections, map(charts.of_record, records), strict=True)
     return seal.sealed(template.render(report=report, across=across, sections=list(sections)))
-
-
-def is_report(text: str) -> bool:
-    return seal.is_sealed(text) or _is_earlier_report(text)
-
-
-def _is_earlier_report(text: str) -> bool:
-    marked = "\n<title>metal-decode: " in text[:400] and '<p class="asymmetry">Thread-count asymmetry: ' in text
-    return marked and text.startswith("<!doctype html>") and text.endswith("</section>\n</body>\n</html>\n")

@@ -1,15 +1,18 @@
-"""A last line by which a report shows that nobody has added to it."""
+"""A digest at the end of a report, which shows that nobody has edited it. Only such a report is ever replaced."""
 
 import hashlib
 
+COMMENT = "<!-- metal-decode report {} -->\n"
+LAST_CELL = "md-{}\n"  # The prefix keeps a spreadsheet from reading the digest as a number.
 
-def _line(text: str) -> str:
-    return f"<!-- metal-decode report {hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]} -->\n"
+
+def _ending(text: str, form: str) -> str:
+    return form.format(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16])
 
 
-def sealed(text: str) -> str:
-    return text + _line(text)
+def sealed(text: str, form: str = COMMENT) -> str:
+    return text + _ending(text, form)
 
 
 def is_sealed(text: str) -> bool:
-    return text == sealed(text[: -len(_line(""))])
+    return any(text == sealed(text[: -len(_ending("", form))], form) for form in (COMMENT, LAST_CELL))

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from metal_decode.results.comparison import PHASES
 from metal_decode.results.gate import Change, Gate
 from metal_decode.results.record import Arm, Comparison, Record
+from metal_decode.results.render import seal
 from metal_decode.results.render.tables import plain, verdict_text
 
 _ARM_FIELDS = (
@@ -34,6 +35,7 @@ _HEADER = (
     *("date", "commit", "sha256", "rounds", "build", "mean_kl", "reason"),
     *(f"{phase}gate_{name}" for phase in ("", "prefill_") for name in _GATE_FIELDS),
     *("ranks", "wire_ms"),
+    "report_digest",  # Filled in the last row alone.
 )
 
 
@@ -50,7 +52,7 @@ def _rows(record: Record, changes: Sequence[Change]) -> Iterator[list[object]]:
         decodes, prefills = ([c for c in record.comparisons if (c.peer, c.phase) == (index, phase)] for phase in PHASES)
         own = {change.phase: change for change in changes if change.arm == index}
         gate = [getattr(own.get(phase), name, None) for phase in PHASES for name in _GATE_FIELDS]
-        last = [*gate, len(arm.ranks) or None, arm.wire_ms]
+        last = [*gate, len(arm.ranks) or None, arm.wire_ms, None]
         yield from (_row(record, arm, pairs) + last for pairs in list(zip_longest(decodes, prefills)) or [(None, None)])
 
 
@@ -77,16 +79,4 @@ def render(records: Sequence[Record], gate: Gate | None) -> str:
     for number, record in enumerate(records):
         changes = [change for change in (gate.changes if gate else ()) if change.record == number]
         writer.writerows(map(_cell, row) for row in _rows(record, changes))
-    return text.getvalue()
-
-
-def is_report(text: str) -> bool:
-    """Columns are only ever added at the end, so an earlier release's header is a start of ours."""
-    statement = _HEADER.index("thread_asymmetry")
-    try:
-        header, *rows = csv.reader(io.StringIO(text))
-    except (csv.Error, ValueError):
-        return False
-    if len(header) <= statement or tuple(header) != _HEADER[: len(header)]:
-        return False
-    return all(len(row) == len(header) and row[statement].startswith("Thread-count asymmetry: ") for row in rows)
+    return seal.sealed(text.getvalue().removesuffix("\n"), seal.LAST_CELL)
