@@ -111,13 +111,16 @@ class LLM:
         json_schema: Mapping[str, Any] | None = None,
         tools: Sequence[Message] | None = None,
         template_vars: Mapping[str, Any] | None = None,
+        parse_special: bool = False,
     ) -> Generation:
         """Answer as the assistant. What these messages share with the last chat is not computed again.
 
         With tools or a schema the text is the message's content alone. Otherwise it has the thoughts too.
+        A control token that a message or a tool spells is plain text, unless `parse_special`.
         """
         request = Request(max_tokens, sampling, stop, logprobs, json_schema)
-        run, pieces, reader = self._session.chat(Chat(messages, tools or (), template_vars or {}), request)
+        chat = Chat(messages, tools or (), template_vars or {}, parse_special=parse_special)
+        run, pieces, reader = self._session.chat(chat, request)
         bare = bool(tools) or json_schema is not None
         read = ((piece, reader.push(piece, last=run.stop is not None)) for piece in pieces)
         return Generation(

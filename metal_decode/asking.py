@@ -13,12 +13,12 @@ from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.replies.calls import FORMATS
 from metal_decode.replies.dialect import Dialect
 from metal_decode.replies.lark import SPACE, Grammar
-from metal_decode.replies.masks import Lexicon
+from metal_decode.replies.masks import Lexicon, Masks
 from metal_decode.replies.reader import Reader
 from metal_decode.replies.tools import Schema, Tool, read_tools
 from metal_decode.runtime import steps
 from metal_decode.runtime.generation import Rules, Transcript
-from metal_decode.runtime.sampling import Allowed, Sampling
+from metal_decode.runtime.sampling import Sampling
 from metal_decode.runtime.scores import MOST_ALTERNATIVES, Score
 from metal_decode.text.chat import Prompt, Template
 from metal_decode.text.messages import Message, as_data
@@ -63,6 +63,7 @@ class Chat:
     must_call: bool = False
     callable: Sequence[str] | None = None  # The names of the only tools that may be called.
     one_call: bool = False
+    parse_special: bool = False  # Whether control tokens that the messages spell are parsed.
 
 
 class Asking:
@@ -94,26 +95,47 @@ class Asking:
         return tokens
 
     def completion(self, prompt: str | Sequence[int], request: Request) -> Transcript:
-        tokens, stream, allowed = self.ids(prompt), None, None
+        return self.completion_choices([self.ids(prompt)], [request])[0]
+
+    def completion_choices(self, prompts: Sequence[list[int]], requests: Sequence[Request]) -> list[Transcript]:
+        """One run for each request on each prompt. The requests differ only in their seeds."""
+        first, masks = requests[0], None
+        if (schema := first.schema) is not None:
+            rules = Grammar()
+            masks = self._masks(rules.text(f"{SPACE} {rules.json(schema)}"), {})
+        return [
+            self._run(tokens, request, self._stream(tokens, request), masks)
+            for tokens in prompts
+            for request in requests
+        ]
+
+    def _stream(self, tokens: list[int], request: Request) -> TextStream | None:
         try:
-            stream = TextStream(self.tokenizer, request.stops, starts_text=tokens == [self.tokenizer.vocabulary.bos])
+            return TextStream(self.tokenizer, request.stops, starts_text=tokens == [self.tokenizer.vocabulary.bos])
         except ModelError as error:
-            if request.stop or request.json_schema is not None:
+            if request.stop:
                 raise
             _log.warning("There will be ids but no text: %s.", str(error).partition(";")[0])
-        if (schema := request.schema) is not None:
-            rules = Grammar()
-            allowed = self._allowed(rules.text(f"{SPACE} {rules.json(schema)}"), {})
-        return self._run(tokens, request, stream, allowed)
+            return None
 
     def chat(self, chat: Chat, request: Request) -> tuple[Transcript, Reader]:
-        tools, dialect = self._tools(chat), self.dialect
-        prompt = self.template.render(chat.messages, [tool.offered for tool in tools], chat.template_vars)
-        tokens, shown = self.ids(prompt.tokens), dict(dialect.shown)
-        stream = TextStream(self.tokenizer, [*request.stops, *self.template.stops], not prompt.started, shown)
-        grammar = self._grammar(chat, prompt, tools, request.schema)
-        run = self._run(tokens, request, stream, self._allowed(grammar, shown) if grammar else None)
-        return run, Reader(dialect, prompt, tools, chat.one_call)
+        return self.chat_choices(chat, [request])[0]
+
+    def chat_choices(self, chat: Chat, requests: Sequence[Request]) -> list[tuple[Transcript, Reader]]:
+        """The requests differ only in their seeds, so the prompt is rendered once and the grammar compiled once."""
+        tools, dialect, first = self._tools(chat), self.dialect, requests[0]
+        offered = [tool.offered for tool in tools]
+        prompt = self.template.render(chat.messages, offered, chat.template_vars, chat.parse_special, dialect.thoughts)
+        tokens, shown, stops = self.ids(prompt.tokens), dict(dialect.shown), [*first.stops, *self.template.stops]
+        grammar = self._grammar(chat, prompt, tools, first.schema)
+        masks = self._masks(grammar, shown) if grammar else None
+        return [
+            (
+                self._run(tokens, request, TextStream(self.tokenizer, stops, not prompt.started, shown), masks),
+                Reader(dialect, prompt, tools, chat.one_call),
+            )
+            for request in requests
+        ]
 
     def described(self, score: Score) -> dict[str, Any]:
         """In the form of OpenAI's chat, with llama-server's ids. Without a tokenizer, a token has no text."""
@@ -149,17 +171,15 @@ class Asking:
             raise InputError("a started answer cannot be held to a schema or a tool; end with the user's message")
         return self.dialect.grammar(prompt, schema, chosen, chat.must_call)
 
-    def _allowed(self, grammar: str, shown: Mapping[int, str]) -> Allowed:
+    def _masks(self, grammar: str, shown: Mapping[int, str]) -> Masks:
         if (key := tuple(shown)) not in self._lexicons:
             size, ends = self._checkpoint.config.vocab_size, self._checkpoint.end_tokens
             self._lexicons[key] = Lexicon(self.tokenizer, size, ends, shown)
-        return self._lexicons[key].masks(grammar).after
+        return self._lexicons[key].masks(grammar)
 
-    def _run(
-        self, prompt: list[int], request: Request, stream: TextStream | None, allowed: Allowed | None
-    ) -> Transcript:
+    def _run(self, prompt: list[int], request: Request, stream: TextStream | None, masks: Masks | None) -> Transcript:
         checkpoint, room = self._checkpoint, self.context_length - len(prompt) + 1  # The last token is never fed back.
-        if request.ignore_eos and allowed:
+        if request.ignore_eos and masks:
             raise InputError("an answer that is held to a schema or a tool must end; leave out ignore_eos")
         steps.require_ids(checkpoint.config, request.bias)
         suppressed = checkpoint.vocabulary.suppressed if checkpoint.vocabulary else ()
@@ -171,7 +191,7 @@ class Asking:
             at_count="length" if count == request.max_tokens else "context",
             end_tokens=checkpoint.end_tokens,
             bias={**request.bias, **barred},
-            allowed=allowed,
+            allowed=masks.copy().after if masks else None,
             alternatives=request.logprobs,
             stream=stream,
         )

@@ -77,7 +77,7 @@ def _converted(place: Path | str) -> Path:
         return current
     if (earlier := generated.find(f"{name}-Q8_0.gguf")) and not (source.has_weights() and source.is_complete()):
         _log.warning(
-            "%s was converted without some of its tokenizer's settings, and its files are not at hand to convert again. "
+            "%s was converted without some of its tokenizer's settings, and its source files are not on disk. "
             "With the network up, run `metal-decode models rm` and `models pull` on it.",
             place,
         )
@@ -168,7 +168,8 @@ def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
         return checkpoint
     file = checkpoint.paths[0]
     if file.name.startswith("sha256-"):  # One of Ollama's blobs.
-        return replace(checkpoint, name=name, known_as=name)
+        vocabulary = checkpoint.vocabulary and replace(checkpoint.vocabulary, modelfile=ollama.modelfile(name))
+        return replace(checkpoint, name=name, known_as=name, vocabulary=vocabulary)
     is_converted = file.parent == cache.place().absolute()
     return replace(
         checkpoint, name=f"{path.name.partition(':')[0]}-Q8_0" if is_converted else checkpoint.name, known_as=name

@@ -9,9 +9,12 @@ import gguf
 import tokenizers
 from gguf import TokenType
 
-from metal_decode.catalog.source import Source
+from metal_decode import files
+from metal_decode.catalog.source import TEMPLATE_FILES, Source
 from metal_decode.errors import first_line
+from metal_decode.formats.vocabulary import END_TOKENS_KEY, NORMALIZER_KEY
 from metal_decode.text import byte_level
+from metal_decode.text.pre_tokenizers import PRE_TOKENIZERS
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source, size: int) -> None:
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     writer.add_token_list(tokens)
     writer.add_token_types(types)
+    implied_normalizer = "none"
     if model.get("byte_fallback"):
         # SentencePiece makes the piece with the best score first, and tokenizer.json lists its merges in that order.
         ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
@@ -45,31 +49,54 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source, size: int) -> None:
         writer.add_add_space_prefix(theirs.encode("a", add_special_tokens=False).tokens[0].startswith("▁"))
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(
-            byte_level.name_of(theirs.pre_tokenizer, bool(model.get("ignore_merges"))) or "unknown"
-        )
+        name = byte_level.name_of(theirs.pre_tokenizer, bool(model.get("ignore_merges")))
+        implied_normalizer = PRE_TOKENIZERS[name].normalizer if name else "none"
+        writer.add_tokenizer_pre(name or "unknown")
         writer.add_token_merges([" ".join(merge) for merge in merges])
+    if (normalizer := "+".join(_normalizers(described.get("normalizer"))) or "none") != implied_normalizer:
+        writer.add_string(NORMALIZER_KEY, normalizer)
     _add_special_tokens(writer, source, theirs)
+    _add_chat_templates(writer, source)
+
+
+def _normalizers(described: dict[str, Any] | None) -> list[str]:
+    """The type of each step, except for those that spell spaces as SentencePiece does."""
+    if not described or "▁" in (described.get("prepend"), described.get("content")):
+        return []
+    if described["type"] == "Sequence":
+        return [kind for step in described["normalizers"] for kind in _normalizers(step)]
+    return [described["type"]]
 
 
 def _add_special_tokens(writer: gguf.GGUFWriter, source: Source, theirs: Any) -> None:
-    settings, config = source.json("tokenizer_config.json", required=False), source.json("config.json")
+    settings = source.json("tokenizer_config.json", required=False)
+    configs = source.json("config.json"), source.json("generation_config.json", required=False)
 
     def ids_of(role: str) -> list[int]:
-        text, listed = settings.get(f"{role}_token"), config.get(f"{role}_token_id")
+        text = settings.get(f"{role}_token")
         text = text.get("content") if isinstance(text, dict) else text
-        found = [theirs.token_to_id(text) if text else None, *(listed if isinstance(listed, list) else [listed])]
+        found = [theirs.token_to_id(text) if text else None]
+        for listed in (config.get(f"{role}_token_id") for config in configs):
+            found += listed if isinstance(listed, list) else [listed]
         return list(dict.fromkeys(token for token in found if isinstance(token, int) and token >= 0))
 
-    bos = ids_of("bos")[:1]
+    bos, ends = ids_of("bos")[:1], ids_of("eos")
     adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, token in [*zip([writer.add_bos_token_id], bos, strict=False), *zip(adders, ids_of("eos"), strict=False)]:
+    for add, token in [*zip([writer.add_bos_token_id], bos, strict=False), *zip(adders, ends, strict=False)]:
         add(token)
+    if len(ends) > len(adders):
+        writer.add_array(END_TOKENS_KEY, ends)
     writer.add_add_bos_token(bool(bos) and (theirs.encode("a").ids[:1] == bos or settings.get("add_bos_token") is True))
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = next((each["template"] for each in template if each["name"] == "default"), None)
-    if not template and (path := source.find("chat_template.jinja")):
-        template = path.read_text(encoding="utf-8")
-    if template:
-        writer.add_chat_template(str(template))
+
+
+def _add_chat_templates(writer: gguf.GGUFWriter, source: Source) -> None:
+    """As in transformers, template files take the place of all the templates in tokenizer_config.json."""
+    templates = {name: files.read_text(path) for name, file in TEMPLATE_FILES.items() if (path := source.find(file))}
+    if not templates and (given := source.json("tokenizer_config.json", required=False).get("chat_template")):
+        templates = {"default": given} if isinstance(given, str) else given
+        if isinstance(given, list):
+            templates = {each["name"]: each["template"] for each in given}
+    if default := templates.get("default"):
+        writer.add_chat_template(str(default))
+    if tool_use := templates.get("tool_use"):
+        writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="tool_use"), str(tool_use))

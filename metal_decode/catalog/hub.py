@@ -247,7 +247,8 @@ def _explained(repository: str, wanted: str) -> Iterator[None]:
     except Exception as error:  # The client lets its HTTP library's errors through, and that library varies.
         if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
             raise SetupError(
-                f"Hugging Face refused the access token for {wanted}; set HF_TOKEN to a valid one, or run `hf auth logout`"
+                f"Hugging Face refused the access token for {wanted}; "
+                "set HF_TOKEN to a valid token, or run `hf auth logout`"
             ) from None
         raise SetupError(
             f"{wanted} is not on disk, and downloading it failed ({first_line(error)}); "

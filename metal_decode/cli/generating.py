@@ -54,7 +54,7 @@ def _require_sense(given: dict[str, Any]) -> None:
         raise click.UsageError("the prompt is given twice, as an argument and with -p; quote one of several words")
     if given["tokens"] is not None and (given["chat"] or given["file"] or {given["words"], given["prompt"]} != {None}):
         raise click.UsageError("-T bypasses the tokenizer, so it cannot go with a prompt, --file or --chat")
-    for name in ("system", "template", "template_var"):
+    for name in ("system", "template", "template_var", "parse_special"):
         if options.is_given(name) and not given["chat"]:
             raise click.UsageError(f"--{name.replace('_', '-')} needs --chat")
 
@@ -101,7 +101,7 @@ def generate(model: str, as_json: bool, **given: Any) -> None:
     if not given["cluster"]:  # The launcher's stdin is always an open pipe.
         _warn_of_unread_stdin()
     system = [] if given["system"] is None else [{"role": "system", "content": given["system"]}]
-    chat, reader = Chat(system, template_vars=dict(given["template_var"])), None
+    chat, reader = Chat(system, template_vars=dict(given["template_var"]), parse_special=given["parse_special"]), None
     if not given["chat"]:
         run, pieces = session.generate(ids or text or "", request)
     elif text is not None:

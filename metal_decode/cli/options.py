@@ -90,6 +90,7 @@ template = together(
         multiple=True,
         help="A variable for the chat template, such as enable_thinking=false. Repeatable.",
     ),
+    click.option("--parse-special", is_flag=True, help="Parse the control tokens that chat messages and tools spell."),
 )
 sampling = together(
     click.option("--temp", default=0.0, help="0 is greedy."),

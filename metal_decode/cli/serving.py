@@ -34,7 +34,7 @@ def serve(model: str, host: str, port: int, api_key: str | None, cache_ram: int 
 
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise click.UsageError("--api-key is empty, or has space around it")
-    defaults = Defaults(options.sampling_of(given), dict(given["template_var"]))
+    defaults = Defaults(options.sampling_of(given), dict(given["template_var"]), given["parse_special"])
     warn_of_idle_filters(defaults.sampling)
     settings = server.Settings(given["parallel"], cache_ram and cache_ram << 20, api_key, defaults)
     with server.listen(host, port) as listener:

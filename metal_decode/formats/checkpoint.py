@@ -103,6 +103,16 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class Modelfile:
+    """What an Ollama model adds to every chat."""
+
+    system: str = ""  # The system message of a chat that has none.
+    messages: tuple[tuple[str, str], ...] = ()  # The role and content of each message that opens a chat.
+    stops: tuple[str, ...] = ()
+    template: str = ""  # In Go's template language.
+
+
+@dataclass(frozen=True)
 class Vocabulary:
     """A tokenizer's data, in GGUF's terms."""
 
@@ -112,6 +122,7 @@ class Vocabulary:
     scores: Sequence[float] = field(default=(), repr=False)
     merges: Sequence[str] = field(default=(), repr=False)
     pre_tokenizer: str | None = None
+    normalizer: str | None = None  # A Unicode form such as "NFC", or "none". None leaves it to the pre-tokenizer.
     bos: int | None = None
     eos: int | None = None
     add_bos: bool | None = None  # None leaves it to the kind of tokenizer.
@@ -122,6 +133,7 @@ class Vocabulary:
     tool_template: str | None = None  # Some models have another for a chat with tools.
     named: tuple[tuple[str, int], ...] = ()  # Other tokens that a template may ask for, by transformers' names.
     suppressed: tuple[int, ...] = ()  # Tokens that are never to be chosen.
+    modelfile: Modelfile = field(default_factory=Modelfile)
 
 
 @dataclass(frozen=True)

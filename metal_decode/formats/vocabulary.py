@@ -7,6 +7,10 @@ from gguf import TokenType
 from metal_decode.formats.checkpoint import Checkpoint, Vocabulary
 from metal_decode.formats.metadata import Metadata
 
+# Our converter writes these keys for settings that GGUF has no key for.
+NORMALIZER_KEY = "metal_decode.tokenizer.normalizer"
+END_TOKENS_KEY = "metal_decode.tokenizer.end_token_ids"
+
 # Each of these ends a text, whatever the header names as its end token.
 _END_TEXTS = frozenset(
     """<|eot_id|> <|eot|> <|eom_id|> <|im_end|> <|end|> <|return|> <|call|> <|flush|> <|calls|> <end_of_turn> </s>
@@ -80,6 +84,7 @@ def read_words(metadata: Metadata) -> tuple[Vocabulary | None, frozenset[int]]:
         scores=metadata.numbers("tokenizer.ggml.scores", len(tokens), 0.0),
         merges=metadata.strings("tokenizer.ggml.merges"),
         pre_tokenizer=metadata.text("tokenizer.ggml.pre", "") or None,
+        normalizer=metadata.text(NORMALIZER_KEY, "") or None,
         bos=_token_id(metadata, "bos", len(tokens), 1 if model == "llama" else None),
         eos=eos,
         add_bos=metadata.flag(add_bos) if add_bos in metadata and model != "gemma4" else None,  # Early files deny it.
@@ -95,7 +100,7 @@ def read_words(metadata: Metadata) -> tuple[Vocabulary | None, frozenset[int]]:
         ),
         suppressed=metadata.ids("tokenizer.ggml.suppress_tokens", len(tokens)),
     )
-    return vocabulary, ends
+    return vocabulary, ends.union(metadata.ids(END_TOKENS_KEY, len(tokens)))
 
 
 def difference(first: Checkpoint, second: Checkpoint) -> str | None:

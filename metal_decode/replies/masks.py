@@ -18,8 +18,12 @@ def _unusable(reason: str) -> InputError:
 
 class Masks:
     def __init__(self, matcher: LLMatcher, words: LLTokenizer) -> None:
-        self._matcher, self._fed = matcher, 0
+        self._matcher, self._words, self._fed = matcher, words, 0
         self._ends, self._size = frozenset(words.eos_tokens), words.vocab_size
+
+    def copy(self) -> "Masks":
+        """For another answer. The copy shares the compiled grammar."""
+        return Masks(self._matcher.deep_copy(), self._words)
 
     def after(self, tokens: Sequence[int]) -> np.ndarray:
         """A flag for each token of the vocabulary. `tokens` is the whole answer so far."""

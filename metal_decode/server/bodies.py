@@ -42,6 +42,7 @@ class Defaults:
 
     sampling: Sampling
     template_vars: Mapping[str, object]
+    parse_special: bool = False
 
 
 class _StreamOptions(Struct):
@@ -178,7 +179,8 @@ class ChatBody(Body, kw_only=True):
             raise RefusalError(400, f"a message has no known role; give one of {', '.join(_ROLES)}", "messages")
         variables = {**defaults.template_vars, **self._effort(asking), **self.chat_template_kwargs}
         choice, one_call = self.tool_choice, not self.parallel_tool_calls
-        chat = Chat(self.messages, self.tools * (choice != "none"), variables, choice == "required", None, one_call)
+        tools = [] if choice == "none" else self.tools
+        chat = Chat(self.messages, tools, variables, choice == "required", None, one_call, defaults.parse_special)
         if isinstance(choice, _Function):
             return replace(chat, must_call=True, callable=[choice.function.name], one_call=True)
         if isinstance(choice, _AllowedTools):

@@ -1,15 +1,12 @@
 """Byte-level BPE, which GGUF calls `gpt2`, with the pre-tokenizer that the file names."""
 
-import logging
-
+from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from metal_decode.errors import ModelError
 from metal_decode.formats.checkpoint import Vocabulary
-from metal_decode.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
-
-_log = logging.getLogger(__name__)
+from metal_decode.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, inferred_name
 
 _BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 _HARD_TEXT = (
@@ -32,7 +29,8 @@ def name_of(theirs: pre_tokenizers.PreTokenizer | None, whole_words: bool) -> st
 
 
 def bpe(vocabulary: Vocabulary, **options: bool) -> Tokenizer:
-    ids = {text: token for token, text in enumerate(vocabulary.tokens)}
+    """Control tokens are left out, so that no merge of plain text can give one."""
+    ids = {text: token for token, text in enumerate(vocabulary.tokens) if vocabulary.types[token] != TokenType.CONTROL}
     pairs = (
         (merge[:1] + first, second) for merge in vocabulary.merges for first, _, second in [merge[1:].partition(" ")]
     )
@@ -47,15 +45,14 @@ class ByteLevel:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokens = vocabulary.tokens
-        if vocabulary.pre_tokenizer is None:
-            _log.warning(
-                "The model names no pre-tokenizer, so text is split by llama.cpp's default, which may not be how it "
-                "was trained. Convert it again with a current llama.cpp."
+        if not (name := vocabulary.pre_tokenizer or inferred_name(vocabulary.tokens)):
+            raise ModelError(
+                "the GGUF names no pre-tokenizer, and its vocabulary is not one that we know; "
+                "convert the model again with a current llama.cpp, or give ids with -T"
             )
-        pre = PRE_TOKENIZERS.get(name := vocabulary.pre_tokenizer or "default")
-        if pre is None:
+        if not (pre := PRE_TOKENIZERS.get(name)):
             raise ModelError(f"the pre-tokenizer {name[:40]} is not supported; give ids with -T")
-        self.adds_bos = pre.adds_bos
+        self.adds_bos, self.normalizer = pre.adds_bos, pre.normalizer
         self._tokenizer = bpe(vocabulary, ignore_merges=pre.whole_words)
         self._tokenizer.pre_tokenizer = _splitter(pre)
 

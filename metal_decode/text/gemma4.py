@@ -10,6 +10,7 @@ from metal_decode.text.byte_level import bpe
 class Gemma4:
     adds_bos = True
     adds_space = False
+    normalizer = "none"
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

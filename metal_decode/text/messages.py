@@ -1,14 +1,16 @@
 """Chat messages as OpenAI's clients write them, made into what templates expect."""
 
 import json
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Container, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from metal_decode.errors import InputError, first_line
 
 Message = Mapping[str, Any]
 
+MAX_NESTING = 128  # docs/chat.md states this limit.
 _FORM = 'give a list of {"role": ..., "content": ...}'
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -18,11 +20,24 @@ def _fields(value: Any) -> object:
     return dict(value) if isinstance(value, Mapping) else getattr(value, "__dict__", None) or str(value)
 
 
+def _require_shallow(data: Any, what: str) -> None:
+    level = [data]
+    for _ in range(MAX_NESTING + 1):
+        containers = (
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        )
+        if not (level := [item for container in containers for item in container]):
+            return
+    raise InputError(f"{what} are nested more than {MAX_NESTING} levels deep; flatten them")
+
+
 def as_data(value: object, what: str) -> Any:
     try:
-        return json.loads(json.dumps(value, default=_fields))
+        data = json.loads(json.dumps(value, default=_fields))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{what} are not plain data ({first_line(error)}); give what JSON can hold") from None
+    _require_shallow(data, what)
+    return data
 
 
 def _text(content: object) -> str:
@@ -49,6 +64,7 @@ def _call(call: Any) -> dict[str, Any]:
         arguments = None
     if not isinstance(arguments, dict):
         raise InputError(f"the arguments of a call of {function['name'][:64]} are not a JSON object; give one")
+    _require_shallow(arguments, "a call's arguments")
     named = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
     return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
@@ -88,56 +104,98 @@ def with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
     return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
+class _Merger:
+    """Builds a list of messages, and joins the texts of merged ones once, at the end."""
+
+    def __init__(self) -> None:
+        self._messages: list[dict[str, Any]] = []
+        self._texts: list[list[str]] = []
+
+    @property
+    def last(self) -> Message:
+        return self._messages[-1] if self._messages else {"role": None}
+
+    def append(self, message: dict[str, Any]) -> None:
+        self._messages.append(message)
+        self._texts.append([message["content"]])
+
+    def merge(self, text: str, fields: dict[str, Any] | None = None) -> None:
+        """Add a line to the last message. `fields` replace that message's other fields."""
+        self._texts[-1].append(text)
+        self._messages[-1] = fields or self._messages[-1]
+
+    def result(self) -> list[dict[str, Any]]:
+        return [each | {"content": "\n".join(texts)} for each, texts in zip(self._messages, self._texts, strict=True)]
+
+
 def folded(messages: list[dict[str, Any]], role: str, first: int = 0) -> list[dict[str, Any]]:
-    """From `first` on, what `role` says is the user's, in one turn with its neighbours. Or it joins its own."""
-    result, joins = messages[:first], False
-    for message in messages[first:]:
-        moved, last = message["role"] == role, result[-1]["role"] if result else None
-        if (moved and last in (role, "user")) or (joins and message["role"] == last == "user"):
-            result[-1] = result[-1] | {"content": f"{result[-1]['content']}\n{message['content']}"}
+    """From index `first` on, merge each message of `role` into a neighbouring user message, or make it one."""
+    merger, follows_moved = _Merger(), False
+    for index, message in enumerate(messages):
+        moved, last = index >= first and message["role"] == role, merger.last["role"]
+        if (moved and last in (role, "user")) or (follows_moved and message["role"] == last == "user"):
+            merger.merge(message["content"])
         else:
-            result.append({"role": "user", "content": message["content"]} if moved else message)
-        joins = moved
-    return result
+            merger.append({"role": "user", "content": message["content"]} if moved else message)
+        follows_moved = moved
+    return merger.result()
 
 
 def one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each call has a message of its own, and then its result: the one with its id, or else the next."""
+    """Give each call a message of its own, followed by its result: the one with its id, or else the next one."""
     result, rest = [], deque(messages)
     while rest:
-        message, answers = rest.popleft(), []
-        while "tool_calls" in message and rest and rest[0]["role"] == "tool":
-            answers.append(rest.popleft())
-        for index, call in enumerate(message.get("tool_calls", ())):
+        if "tool_calls" not in (message := rest.popleft()):
+            result.append(message)
+            continue
+        answers: OrderedDict[int, dict[str, Any]] = OrderedDict()
+        by_id: defaultdict[str, deque[int]] = defaultdict(deque)
+        while rest and rest[0]["role"] == "tool":
+            by_id[str(rest[0].get("tool_call_id"))].append(len(answers))
+            answers[len(answers)] = rest.popleft()
+        for index, call in enumerate(message["tool_calls"]):
             result.append(({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]})
+            matching = by_id[str(call.get("id"))]
+            while matching and matching[0] not in answers:
+                matching.popleft()
             if answers:
-                at = next((at for at, each in enumerate(answers) if each.get("tool_call_id") == call.get("id")), 0)
-                result.append(answers.pop(at))
-        result += answers if "tool_calls" in message else [message]
+                result.append(answers.pop(matching[0] if matching else next(iter(answers))))
+        result += answers.values()
     return result
 
 
-def text_before_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def text_before_calls(messages: list[dict[str, Any]], indices: Container[int]) -> list[dict[str, Any]]:
+    """Move the text beside the calls of these messages into an assistant message of its own."""
     result = []
-    for message in messages:
-        if "tool_calls" in message and message["content"]:
+    for index, message in enumerate(messages):
+        if index in indices and "tool_calls" in message and message["content"]:
             result.append({"role": "assistant", "content": message["content"]})
             message = message | {"content": ""}
         result.append(message)
     return result
 
 
+def text_into_results(messages: list[dict[str, Any]], indices: Container[int]) -> list[dict[str, Any]]:
+    """Move the text beside the calls of these messages to the start of the first result."""
+    result = list(messages)
+    for index, (message, following) in enumerate(pairwise(messages)):
+        if index in indices and "tool_calls" in message and following["role"] == "tool":
+            result[index] = message | {"content": ""}
+            result[index + 1] = following | {"content": f"{message['content']}\n{following['content']}"}
+    return result
+
+
 def alternating(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The user speaks first, nobody twice in a row, and no answer is empty."""
-    result: list[dict[str, Any]] = []
+    merger = _Merger()
     for message in messages:
         if message["role"] == "assistant" and not (message["content"] or "tool_calls" in message):
             continue
-        last = result[-1] if result else {"role": "system"}
-        if message["role"] == "assistant" and last["role"] == "system":
-            result.append({"role": "user", "content": ""})
+        last = merger.last
+        if message["role"] == "assistant" and last["role"] in ("system", None):
+            merger.append({"role": "user", "content": ""})
         if message["role"] == last["role"] in ("user", "assistant") and "tool_calls" not in last:
-            result[-1] = message | {"content": f"{last['content']}\n{message['content']}"}
+            merger.merge(message["content"], message)
         else:
-            result.append(message)
-    return result
+            merger.append(message)
+    return merger.result()

@@ -1,6 +1,7 @@
 """The chat formats that a name stands for, as llama.cpp's `--chat-template` writes them."""
 
 import json
+from collections.abc import Collection
 from typing import NamedTuple
 
 
@@ -68,3 +69,20 @@ NAMED = {
     "vicuna": Turns("{}\n\n", "USER: {}\n", "ASSISTANT: {}</s>\n", "ASSISTANT:"),
     "zephyr": _alike("<|ROLE|>\n{}<|endoftext|>\n"),
 }
+
+# The first format whose control tokens a vocabulary has is the model's. Fine-tunes add the first two to other formats.
+_CONTROL_TOKENS = {
+    "chatml": ("<|im_start|>", "<|im_end|>"),
+    "openchat": ("<|end_of_turn|>",),
+    "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+    "gemma": ("<start_of_turn>", "<end_of_turn>"),
+    "phi3": ("<|user|>", "<|assistant|>", "<|end|>"),
+    "mistral-v7": ("[SYSTEM_PROMPT]", "[INST]"),
+    "mistral-v3": ("[INST]", "[/INST]"),
+}
+
+
+def inferred_name(control_texts: Collection[str], is_tekken: bool) -> str | None:
+    """The chat format of a model that has no template, if its control tokens tell."""
+    name = next((name for name, texts in _CONTROL_TOKENS.items() if set(texts) <= set(control_texts)), None)
+    return f"{name}-tekken" if is_tekken and f"{name}-tekken" in NAMED else name

@@ -1,5 +1,9 @@
-"""How byte-level BPE cuts a text into words, by llama.cpp's name for each way, and as its build 9222 does."""
+"""How byte-level BPE cuts a text into words, by llama.cpp's name for each way.
 
+The patterns are llama.cpp's, except where llama.cpp only approximates the publisher's tokenizer.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -8,10 +12,11 @@ class PreTokenizer:
     patterns: tuple[str, ...]  # Each one splits the pieces that the one before it left.
     whole_words: bool = False  # A word that is a token skips the merges.
     adds_bos: bool = False
+    normalizer: str = "none"  # A GGUF does not record the Unicode normalization that the publisher applies.
 
 
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
-_ENDING = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SIGNS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
@@ -24,10 +29,7 @@ _CASED = (
     r"\x{a790}-\x{ab6f}\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df96}]]"
 )
 _DEEPSEEK_SIGNS = r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3001}\x{3002}]+"
-_NOT_WORDS = r"[[\p{P}\p{S}]&&[^~]]"  # To llama.cpp, a tilde is no symbol.
-_DEEPSEEK_3 = (
-    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}{_NOT_WORDS}]?[\p{{L}}\p{{M}}]+| ?{_NOT_WORDS}+[\r\n]*|{_SPACES}"
-)
+_DEEPSEEK_3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
 _IN_HALVES = "|".join([r"\s*[\r\n]+", *(rf"\s{{{1 << n}}}(?!\S)" for n in range(9, 1, -1)), r"\s{1,2}(?!\S)|\s"])
 
 
@@ -37,25 +39,25 @@ def _words(digits: str, letters: str = r"\p{L}+", signs: str = _SIGNS + r"[\r\n]
 
 
 def _by_case(digits: str, ending: str = "") -> str:
-    """A capital starts a word. As in llama.cpp, only ASCII letters have a case."""
-    upper, lower = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
+    """A capital starts a word. Combining marks, and letters that have no case, count as both cases."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     words = (f"{_LEAD}{upper}{first}{lower}{second}{ending}" for first, second in ("*+", "+*"))
     return "|".join([*words, digits, _SIGNS + r"[\r\n/]*", _SPACES])
 
 
-# "default" is what llama.cpp applies to a file that names none.
 _BY_NAMES = {
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": PreTokenizer((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((_DIGIT, _GPT2)),
-    "qwen2 deepseek-r1-qwen kormo f2llmv2 megrez stablelm2 hunyuan solar-open grok-2": PreTokenizer((_words(_DIGIT),)),
+    "qwen2 deepseek-r1-qwen": PreTokenizer((_words(_DIGIT),), normalizer="NFC"),
+    "kormo f2llmv2 megrez stablelm2 hunyuan solar-open grok-2": PreTokenizer((_words(_DIGIT),)),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2": PreTokenizer(
         (_words(_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe glm4": PreTokenizer((_words(_THREE_DIGITS),)),
-    "qwen35": PreTokenizer((_words(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)),
+    "qwen35": PreTokenizer((_words(_DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),), normalizer="NFC"),
     "tekken": PreTokenizer((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
-    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_by_case(_THREE_DIGITS, f"(?:{_ENDING})?"),)),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_by_case(_THREE_DIGITS, f"{_ENDING}?"),)),
     "deepseek-llm": PreTokenizer((r"[\r\n]", rf"\s?{_CASED}+", _DEEPSEEK_SIGNS, r"\s+\z", _EASTERN, r"\p{N}+")),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT)),
     "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer((_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_3)),
@@ -68,3 +70,20 @@ _BY_NAMES = {
     "exaone-moe": PreTokenizer((_words(_DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+", _SIGNS + r"[\r\n/]?"),)),
 }
 PRE_TOKENIZERS = {name: pre for names, pre in _BY_NAMES.items() for name in names.split()}
+
+# Vocabularies that were converted before GGUF named the pre-tokenizer, by the id of a token that is peculiar to each.
+_DEEPSEEK_BOS = "<\uff5cbegin▁of▁sentence\uff5c>"
+_BY_TOKEN_ID = {
+    "qwen2": (151643, "<|endoftext|>"),
+    "gpt-2": (50256, "<|endoftext|>"),
+    "starcoder": (1, "<fim_prefix>"),
+    "deepseek-coder": (32013, _DEEPSEEK_BOS),
+    "deepseek-llm": (100000, _DEEPSEEK_BOS),
+}
+
+
+def inferred_name(tokens: Sequence[str]) -> str | None:
+    """The pre-tokenizer of a well-known vocabulary, for a GGUF that names none."""
+    if "<|begin_of_text|>" in tokens and "<|start_header_id|>" in tokens:
+        return "llama-bpe"
+    return next((name for name, (at, text) in _BY_TOKEN_ID.items() if at < len(tokens) and tokens[at] == text), None)

@@ -14,6 +14,7 @@ _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 class SentencePiece:
     adds_bos = True
+    normalizer = "none"
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

@@ -1,9 +1,11 @@
 """A model's tokenizer, with special tokens parsed as llama.cpp parses them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 from gguf import TokenType
+from tokenizers import normalizers
 
 from metal_decode.errors import ContextError, InputError, ModelError
 from metal_decode.formats.checkpoint import Vocabulary
@@ -17,6 +19,9 @@ _KINDS: dict[str, type[SentencePiece | ByteLevel | Gemma4]] = {
     "gemma4": Gemma4,
 }
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
+# Some GGUFs type these as user-defined, so that they show in the output, although they delimit turns.
+_DELIMITER = re.compile("<[|\uff5c].+[|\uff5c]>|<start_of_turn>")
+_NORMALIZERS = {"NFC": normalizers.NFC, "NFD": normalizers.NFD, "NFKC": normalizers.NFKC, "NFKD": normalizers.NFKD}
 _PIECE_CHARACTERS = 1 << 16
 _TO_LAST_SPACE = re.compile(r".*\w(?= \w)", re.DOTALL)  # No token spans the start of a lone space between words.
 
@@ -33,6 +38,9 @@ class Tokenizer:
             )
         self.vocabulary = vocabulary
         self._words = _KINDS[vocabulary.model](vocabulary)
+        if (normalizer := vocabulary.normalizer or self._words.normalizer) not in ("none", *_NORMALIZERS):
+            raise ModelError(f"the tokenizer's normalizer {normalizer[:40]} is not supported; give ids with -T")
+        self._normalize = str if normalizer == "none" else _NORMALIZERS[normalizer]().normalize_str
         adds_bos = self._words.adds_bos if vocabulary.add_bos is None else vocabulary.add_bos
         self.prefix = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
         self._suffix = [vocabulary.eos] if vocabulary.add_eos and vocabulary.eos is not None else []
@@ -48,18 +56,42 @@ class Tokenizer:
 
     def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
         """`add_bos` adds the BOS and EOS that the model asks for. `special` parses control tokens in the text."""
+        tokens = self._encode_parts(self._split_at(text, self._specials_in(text, special)))
+        return [*self.prefix, *tokens, *self._suffix] if add_bos else tokens
+
+    def encode_segments(self, segments: Sequence[str]) -> list[int]:
+        """Encode the joined segments. Special tokens are parsed in the first, third and so on; the others are text."""
+        parts: list[str | int] = []
+        present = self._specials_in("".join(segments), special=True)
+        for index, segment in enumerate(segments):
+            parts += [segment] if index % 2 else self._split_at(segment, present)
+        return self._encode_parts(parts)
+
+    def _specials_in(self, text: str, special: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid UTF-8 (at character {error.start}); save it as UTF-8") from None
-        parts: list[str | int] = [text]
-        for token in self._specials:
-            if self.vocabulary.tokens[token] in text and (special or self.vocabulary.types[token] not in _CONTROL):
-                parts = [piece for part in parts for piece in self._split(part, token)]
-        tokens = [
-            t for part in parts if part != "" for t in ([part] if isinstance(part, int) else self._words.encode(part))
+        tokens, types = self.vocabulary.tokens, self.vocabulary.types
+        return [
+            token for token in self._specials if (special or types[token] not in _CONTROL) and tokens[token] in text
         ]
-        return [*self.prefix, *tokens, *self._suffix] if add_bos else tokens
+
+    def _split_at(self, text: str, specials: list[int]) -> list[str | int]:
+        parts: list[str | int] = [text]
+        for token in specials:
+            if self.vocabulary.tokens[token] in text:
+                parts = [piece for part in parts for piece in self._split(part, token)]
+        return parts
+
+    def _encode_parts(self, parts: list[str | int]) -> list[int]:
+        tokens: list[int] = []
+        for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+            if not is_text:
+                tokens += map(int, group)
+            elif text := "".join(map(str, group)):
+                tokens += self._words.encode(self._normalize(text))
+        return tokens
 
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[int]:
         """The ids of a plain text of any length, with its BOS. Only one with no spaces is cut inside a word."""
@@ -106,6 +138,11 @@ class Tokenizer:
                 raise ContextError(
                     f"the prompt has about {about} tokens and the model's context holds {context_length}; shorten it"
                 )
+
+    def control_texts(self) -> list[str]:
+        """The spelling of each token that could forge a turn if a message's text became that token."""
+        texts = ((token, self.vocabulary.tokens[token]) for token in self._specials)
+        return [text for token, text in texts if self.is_control(token) or _DELIMITER.fullmatch(text)]
 
     def controls_in(self, text: str) -> dict[int, str]:
         """The control tokens that the text spells, longest first."""
