@@ -12,6 +12,7 @@ from metal_decode.engine.memory import require_memory
 from metal_decode.engine.trial import Costs
 from metal_decode.errors import CheckError, InputError
 from metal_decode.findings import Check, Notice
+from metal_decode.formats import zeros
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
 from metal_decode.model import Model
@@ -89,6 +90,7 @@ def load(
     choice, held = choose(kernels, checkpoint, threads, positions, part), part or checkpoint
     chosen = choice.kernels
     require_memory(held, chosen, positions)
+    zeros.require_downloaded(checkpoint)
     notices = (*choice.notices, *_notices(held, chosen, threads))
     return Engine(checkpoint, Model.load(held, chosen), notices, choice.costs, part)
 
@@ -99,6 +101,7 @@ def load_beside(first: Engine, checkpoint: Checkpoint, positions: int = 0) -> En
     require_memory(checkpoint, kernels, positions, beside=first.part or first.checkpoint)
     if kernels.device == "gpu":  # Its shapes need a trial of their own.
         return load(checkpoint, "mlx" if kernels.name == "mlx" else "auto", positions=positions)
+    zeros.require_downloaded(checkpoint)
     # Two pools of threads would take each other's cores.
     return Engine(checkpoint, Model.load(checkpoint, kernels), tuple(_notices(checkpoint, kernels, None)))
 
@@ -114,8 +117,12 @@ def announced(engine: Engine) -> Engine:
 def _notices(checkpoint: Checkpoint, kernels: Kernels, threads: int | None) -> Iterator[Notice]:
     if threads not in (None, kernels.threads):
         yield Notice("ignored_option", f"The thread count has no effect on the {kernels.name} kernels, which use one.")
-    if zeros := checkpoint.zeroed_part():
-        yield Notice("zero_tensors", zeros)
+    if blank := zeros.blank_tensors(checkpoint):
+        yield Notice(
+            "zero_tensors",
+            f"{len(blank)} of the tensors of {checkpoint.name} hold only zeros, the first being {blank[0]}. "
+            "That is usual only in a merged model.",
+        )
     if rounded := [tensor for group in checkpoint.matrices() for tensor in kernels.requantizes(*group)]:
         types = ", ".join(sorted({tensor.type for tensor in rounded}))
         before, after = sum(tensor.data.size for tensor in rounded), kernels.loaded_bytes(*rounded)

@@ -23,6 +23,29 @@ READABLE_TYPES = frozenset({"F32", "F16", *(kind.name for kind in gguf.quants._t
 
 
 @dataclass(frozen=True, eq=False)
+class Transform:
+    """What turns a matrix's dequantized values into its weights, where the file keeps more than the blocks."""
+
+    stored_type: str
+    scales: np.ndarray  # One for each of that many equal runs of rows: the whole matrix, each expert, or each row.
+    hadamard_size: int = 1  # Each row was multiplied by `signs`, and then rotated in blocks of this size.
+    signs: np.ndarray | None = None
+
+    def of_rows(self, rows: np.ndarray, row_count: int) -> "Transform":
+        return replace(self, scales=self.scales[rows // (row_count // self.scales.size)])
+
+    def applied(self, values: np.ndarray) -> np.ndarray:
+        """`values` has the shape (rows, columns). The normalized Walsh-Hadamard transform is its own inverse."""
+        shape = values.shape
+        for level in range(self.hadamard_size.bit_length() - 1):
+            low, high = values.reshape(-1, 2, 1 << level).swapaxes(0, 1)
+            values = np.stack([low + high, low - high], axis=1)
+        factors = self.scales[:, None] * np.float32(self.hadamard_size**-0.5)
+        values = (values.reshape(self.scales.size, -1) * factors).reshape(shape)
+        return values if self.signs is None else values * self.signs
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
     """A vector, a matrix of shape (rows, columns), or a stack of matrices, as the file stores it."""
 
@@ -32,6 +55,7 @@ class Tensor:
     # Flat bytes. Those of a file are for their size, and may be evenly spaced runs: `read` gives them safely.
     data: np.ndarray = field(repr=False)
     mapped_at: tuple[MappedFile, int] | None = field(default=None, repr=False)
+    transform: Transform | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, name: str, values: np.ndarray, kind: str = "F32") -> "Tensor":
@@ -70,7 +94,8 @@ class Tensor:
     def part(self, rows: plans.Rows) -> "Tensor":
         """One of the matrices that it holds. Nothing is read."""
         size = self.row_bytes
-        data = self.data.reshape(-1, rows.period * size)[:, rows.start * size : rows.stop * size]
+        used = self.data[: rows.periods * rows.period * size] if rows.periods else self.data
+        data = used.reshape(-1, rows.period * size)[:, rows.start * size : rows.stop * size]
         shape = (*self.shape[:-2], data.size // size // self.experts, self.shape[-1])
         if self.mapped_at is None:
             return replace(self, shape=shape, data=data.reshape(-1))
@@ -84,7 +109,9 @@ class Tensor:
             data = self.read(slice(top * size, bottom * size))
         else:
             data = np.concatenate([self.read(slice(row * size, (row + 1) * size)) for row in rows.tolist()])
-        return replace(self, shape=(data.size // size, self.shape[-1]), data=data, mapped_at=None)
+        taken = np.arange(top, bottom) if isinstance(rows, slice) else rows
+        transform = self.transform and self.transform.of_rows(taken, self.row_count)
+        return replace(self, shape=(data.size // size, self.shape[-1]), data=data, mapped_at=None, transform=transform)
 
     def expert(self, index: int) -> "Tensor":
         return self.take(slice(index * self.shape[-2], (index + 1) * self.shape[-2]))
@@ -96,9 +123,9 @@ class Tensor:
 
     def dequantize(self) -> np.ndarray:
         with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
-            values = gguf.quants.dequantize(
-                self.read().reshape(self.row_count, -1), gguf.GGMLQuantizationType[self.type]
-            )
+            kind = gguf.GGMLQuantizationType[self.transform.stored_type if self.transform else self.type]
+            values = gguf.quants.dequantize(self.read().reshape(self.row_count, -1), kind)
+            values = self.transform.applied(values) if self.transform else values
         return values.reshape(self.shape)
 
 
@@ -150,6 +177,7 @@ class Checkpoint:
     synthetic: bool = False
     format: str = "gguf"
     known_as: str | None = None  # The built-in or hub name that it was asked for by.
+    transforms: Mapping[str, Transform] = field(default_factory=dict, repr=False)  # By the matrix's name.
 
     @property
     def paths(self) -> list[Path]:
@@ -163,6 +191,9 @@ class Checkpoint:
     def tensors_of(self, group: plans.Group) -> tuple[Tensor, ...]:
         def shaped(slot: plans.Slot) -> Tensor:
             tensor = self.tensors[slot.name]
+            if transform := self.transforms.get(slot.name):  # No kernel knows this type, so each dequantizes it.
+                how = "rotated" if transform.hadamard_size > 1 else "scaled"
+                tensor = replace(tensor, type=f"{how} {tensor.type}", transform=transform)
             if len(tensor.shape) != len(slot.shape):
                 tensor = replace(tensor, shape=slot.shape)
             return tensor.part(slot.rows) if slot.rows else tensor
@@ -210,24 +241,6 @@ class Checkpoint:
         for tensor in self.tensors.values():
             if tensor.name not in self.plan.skipped:
                 require_readable(tensor)
-
-    def zeroed_part(self) -> str | None:
-        """A warning about the zeros that an unfinished download leaves in a file of full length, if any."""
-        weights = [tensor for tensor in self.tensors.values() if tensor.name.endswith(".weight")]
-        blank = [t.name for t in weights if not t.read(slice(256)).any() and _is_zero(t, 0)]
-        if blank:
-            return self._unfinished(f"{len(blank)} of its tensors hold only zeros, the first being {blank[0]}")
-        last = weights[-1]
-        if len(last.shape) > 1 and _is_zero(last, last.data.size * 15 // 16):
-            return self._unfinished(f"its last tensor, {last.name}, ends in zeros")
-        return None
-
-    def _unfinished(self, sign: str) -> str:
-        return f"{self.name} looks like an unfinished download: {sign}. Download it again."
-
-
-def _is_zero(tensor: Tensor, start: int) -> bool:
-    return not any(tensor.read(slice(at, at + (1 << 20))).any() for at in range(start, tensor.data.size, 1 << 20))
 
 
 def require_readable(tensor: Tensor) -> None:

@@ -2,9 +2,11 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from metal_decode.errors import ModelError, UnsupportedError
+from metal_decode.formats import transforms
 from metal_decode.formats.architectures import ARCHITECTURES
 from metal_decode.formats.architectures.given import EMBEDDING, Given, read_config
 from metal_decode.formats.checkpoint import Checkpoint, Tensor, Vocabulary
@@ -41,6 +43,8 @@ def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
     metadata = Metadata.of(headers[0])
     config = _config(metadata, tensors)
     plan = ARCHITECTURES[config.architecture](Given(config, metadata.within(config.architecture), tensors, tensors))
+    transformed, scale_names = transforms.read(metadata, plan, tensors)
+    plan = replace(plan, skipped=plan.skipped | scale_names)
     _check_tensors(path, config, plan, tensors)
     vocabulary, end_tokens = read_words(metadata)
     if vocabulary and len(vocabulary.tokens) > config.vocab_size:
@@ -57,6 +61,7 @@ def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
         vocabulary=vocabulary,
         end_tokens=end_tokens,
         synthetic=metadata.flag(SYNTHETIC_KEY, False),
+        transforms=transformed,
     )
 
 

@@ -183,7 +183,7 @@ class Network(Generic[M, V]):
     cap: float | None = None  # Logits become cap tanh(logits / cap).
     rope_factors: tuple[V, ...] = ()  # Already in each layer's frequencies.
     is_part: bool = False  # Some of the layers. Only the part that has the first also has the tables and the output.
-    skipped: frozenset[str] = frozenset()  # Tensors that llama.cpp does not read either.
+    skipped: frozenset[str] = frozenset()  # Tensors that fill no slot: MTP blocks, and the scales of matrices.
 
     @property
     def mixers(self) -> list[Attention[M, V] | DeltaNet[M, V]]:

@@ -28,6 +28,9 @@ class Metadata:
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self._values
 
+    def names(self) -> set[str]:
+        return {key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix)}
+
     def is_list(self, key: str) -> bool:
         return isinstance(self._get(key, None), np.ndarray)
 

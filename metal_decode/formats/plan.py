@@ -23,6 +23,7 @@ class Rows:
     start: int
     stop: int
     period: int
+    periods: int | None = None  # If it is given, only so many periods, at the start of the tensor, are used.
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Slot:
     @property
     def height(self) -> int:
         """As a matrix, or each of a stack."""
-        whole = self.shape[-2]
-        return whole // self.rows.period * (self.rows.stop - self.rows.start) if self.rows else whole
+        whole, rows = self.shape[-2], self.rows
+        return (rows.periods or whole // rows.period) * (rows.stop - rows.start) if rows else whole
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,11 @@
 import json
 from collections.abc import Iterable
 
+from metal_decode.errors import InputError
 from metal_decode.replies.tools import Schema
 
+# The time for a token's mask grows with the square of this, and other requests wait for it. docs/chat.md states it.
+MAX_BRANCHES = 1024
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,4}/?"
 # Unbounded white space would let a small model go on for ever. Setting this also shuts out a schema's own options.
@@ -17,6 +20,21 @@ def literal(text: str) -> str:
 
 def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices)})"
+
+
+def _require_narrow(schema: object) -> None:
+    if isinstance(schema, dict):
+        properties, required = schema.get("properties"), schema.get("required")
+        counts = [len(each) for key in ("anyOf", "oneOf") if isinstance(each := schema.get(key), list)]
+        if isinstance(properties, dict):
+            counts.append(len(properties.keys() - map(str, required if isinstance(required, list) else ())))
+        if max(counts, default=0) > MAX_BRANCHES:
+            raise InputError(
+                f"the JSON schema has more than {MAX_BRANCHES:,} optional properties or alternatives in one place; "
+                "split that object or union"
+            )
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        _require_narrow(part)
 
 
 class Grammar:
@@ -40,6 +58,7 @@ class Grammar:
 
     def json(self, schema: Schema, strict: bool = True) -> str:
         """If it is not strict, what cannot be enforced is left free."""
+        _require_narrow(schema)
         options = _OPTIONS | {"lenient": not strict, "coerce_one_of": not strict}
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
 

@@ -2,13 +2,22 @@
 
 import json
 from collections.abc import Mapping, Sequence, Set
+from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from metal_decode.errors import InputError, ModelError, first_line
+from metal_decode.replies.lark import MAX_BRANCHES
 from metal_decode.text import sandbox
 from metal_decode.text.tokenizer import Tokenizer
+
+# llguidance's defaults end an answer in the middle once an object has about 500 optional properties.
+_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 64 * MAX_BRANCHES,
+    "step_max_items": 5_000_000,
+    "step_lexer_fuel": 5_000_000,
+}
 
 
 def _unusable(reason: str) -> InputError:
@@ -64,7 +73,7 @@ class Lexicon:
         self._words = LLTokenizer(TokenizerWrapper(_Pieces(pieces, ends)), eos_token=sorted(ends))
 
     def masks(self, grammar: str) -> Masks:
-        reply = sandbox.ask(json.dumps({"grammar": grammar}))
+        reply = sandbox.ask_grammar(json.dumps({"grammar": grammar, "limits": _LIMITS}))
         if problem := reply.get("refused") or reply.get("failed"):
             raise _unusable(problem)
-        return Masks(LLMatcher(self._words, grammar, log_level=0), self._words)
+        return Masks(LLMatcher(self._words, grammar, log_level=0, limits=LLParserLimits(**_LIMITS)), self._words)

@@ -1,8 +1,11 @@
 """Not computing again what a prompt shares with an earlier one."""
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
+from weakref import WeakKeyDictionary
 
 from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
@@ -16,7 +19,7 @@ MOST_KEPT = 32  # Idle sequences. Each prompt is compared with them all.
 def shared_length(known: Sequence[int], prompt: Sequence[int]) -> int:
     """Short of the prompt's last token, whose logits are needed."""
     most = max(min(len(known), len(prompt) - 1), 0)
-    return next((at for at in range(most) if known[at] != prompt[at]), most)
+    return next(compress(range(most), map(operator.ne, known, prompt)), most)
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,16 @@ class Prefixes:
         self._model, self._budget = model, budget
         self.kept: list[TokenSequence] = []  # The latest last. It has the lent ones too.
         self._lent: set[TokenSequence] = set()
+        self._owners: WeakKeyDictionary[TokenSequence, Hashable] = WeakKeyDictionary()
 
     @contextmanager
-    def lend(self, prompt: Sequence[int], reuse: bool = True) -> Iterator[TokenSequence]:
-        """A sequence that holds a start of the prompt, for the caller alone. It comes back however the block ends."""
-        sequence, shared = self._start(prompt if reuse else ())
+    def lend(self, prompt: Sequence[int], reuse: bool = True, owner: Hashable = None) -> Iterator[TokenSequence]:
+        """A sequence that holds a start of the prompt, for the caller alone. It comes back however the block ends.
+
+        Only the sequences that were lent to the same `owner` are reused.
+        """
+        sequence, shared = self._start(prompt if reuse else (), owner)
+        self._owners[sequence] = owner
         if sequence.forgets:  # The next prompt is likely to part from this one where this did, or near its end.
             sequence.marks = {len(prompt) - _ENDING, shared * (shared > sequence.length + WORTH_A_PASS)}
         self.kept = [*(each for each in self.kept if self._budget and each is not sequence), sequence]
@@ -53,9 +61,10 @@ class Prefixes:
             self._lent.remove(sequence)
             self.kept.sort(key=lambda each: each is sequence)
 
-    def _start(self, prompt: Sequence[int]) -> tuple[TokenSequence, int]:
+    def _start(self, prompt: Sequence[int], owner: Hashable) -> tuple[TokenSequence, int]:
         """And the most that the prompt shares with any."""
-        shares = {each: shared_length(each.tokens, prompt) for each in reversed(self.kept)}
+        own = (each for each in reversed(self.kept) if self._owners[each] == owner)
+        shares = {each: shared_length(each.tokens, prompt) for each in own}
         best = max(shares, key=lambda each: (each.reachable(shares[each]), each not in self._lent), default=None)
         most, shared = max(shares.values(), default=0), shares[best] if best else 0
         if best is None or not best.reachable(shared):

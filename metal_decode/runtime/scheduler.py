@@ -1,7 +1,7 @@
 """Several generations on one model: their steps share a pass, and prompts are read a piece at a time between them."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
@@ -32,6 +32,8 @@ class Job:
     tell: Callable[[Update | Exception], None]  # It ends with an update that has a stop, or with an error.
     reuses: bool = True
     prompt_scores: list[Score] | None = None  # If it is a list, it gets each token's but the first's.
+    owner: Hashable = None  # Only the jobs of one owner share cached prefixes.
+    request: Hashable = field(default_factory=object)  # It is equal for the choices of one request.
     cancelled: bool = False  # Any thread may set it.
 
 
@@ -41,6 +43,7 @@ class _Place:
     sequence: TokenSequence
     writer: Writer
     held: ExitStack = field(repr=False)
+    shared: dict[Job, int] = field(default_factory=dict)  # How many prompt tokens each waiting job has in common.
 
     @property
     def is_reading(self) -> bool:
@@ -55,6 +58,7 @@ class Scheduler:
         self._places: list[_Place] = []  # The oldest first.
         self._alone: Generator[int, None, None] | None = None  # The steps of the only place, which may speculate.
         self._turn = 0
+        self._draft_owner: Hashable = None  # Whose tokens are in the draft model's KV cache.
 
     @property
     def is_idle(self) -> bool:
@@ -67,10 +71,11 @@ class Scheduler:
         self._admit()
         while len(self._places) > 1 and self._used_bytes() > self._budget.total:
             full = SetupError("the other requests left no memory for this one; try again, or lower --parallel")
-            self._leave(self._places[-1], full)
+            self._leave(self._by_priority()[-1], full)
         self.prefixes.trim(self._used_bytes())
-        reading = [place for place in self._places if place.is_reading]
-        if writing := [place for place in self._places if not place.is_reading]:
+        running = self._by_priority()[: self._most]  # Any others are paused.
+        reading = [place for place in running if place.is_reading]
+        if writing := [place for place in running if not place.is_reading]:
             with self._answering_for(writing):
                 self._write_alone(writing[0]) if len(self._places) == 1 else self._write_together(writing)
         if reading:
@@ -93,25 +98,41 @@ class Scheduler:
             self._budget.size(max(own.capacity, len(run.prompt_tokens) + len(run.chosen) + 1)) for own, run in runs
         )
 
+    def _by_priority(self) -> list[_Place]:
+        """The oldest place of every request, then the second oldest of every request, and so on."""
+        counts, ranks = Counter[Hashable](), {}
+        for place in self._places:
+            ranks[place] = counts[place.job.request]
+            counts[place.job.request] += 1
+        return sorted(self._places, key=ranks.__getitem__)
+
     def _admit(self) -> None:
+        """Requests take turns. One that has fewer places than another may pause a choice of that other."""
         self.waiting = deque(job for job in self.waiting if not job.cancelled)
-        for job in list(self.waiting):
-            needed_bytes = self._budget.size(len(job.run.prompt_tokens) + 1)
-            if self._places and (
-                len(self._places) >= self._most or self._used_bytes() + needed_bytes > self._budget.total
-            ):
-                return
-            if not self._follows(job):
-                self.waiting.remove(job)
-                self._enter(job)
+        while job := self._next_waiting():
+            self.waiting.remove(job)
+            self.waiting = deque(sorted(self.waiting, key=lambda each: each.request == job.request))
+            self._enter(job)
+
+    def _next_waiting(self) -> Job | None:
+        counts = Counter(place.job.request for place in self._places)
+        ready = (job for job in self.waiting if not self._follows(job))
+        job = min(ready, key=lambda each: counts[each.request], default=None)
+        if job is None or not self._places:
+            return job
+        ahead = sum(min(count, counts[job.request] + 1) for count in counts.values())
+        needed_bytes = self._budget.size(len(job.run.prompt_tokens) + 1)
+        return job if ahead < self._most and self._used_bytes() + needed_bytes <= self._budget.total else None
 
     def _follows(self, job: Job) -> bool:
-        """Whether another is about to read much of its prompt."""
-        return job.reuses and any(
-            shared_length(place.job.run.prompt_tokens, job.run.prompt_tokens) > place.sequence.length + WORTH_A_PASS
-            for place in self._places
-            if place.is_reading
-        )
+        """Whether another job of the same owner is about to prefill much of this job's prompt."""
+        for place in self._places:
+            if job.reuses and place.is_reading and place.job.owner == job.owner:
+                if job not in place.shared:
+                    place.shared[job] = shared_length(place.job.run.prompt_tokens, job.run.prompt_tokens)
+                if place.shared[job] > place.sequence.length + WORTH_A_PASS:
+                    return True
+        return False
 
     def _enter(self, job: Job) -> None:
         if self._alone:
@@ -119,7 +140,7 @@ class Scheduler:
                 self._stop_alone()
         try:
             with ExitStack() as held:
-                sequence = held.enter_context(self.prefixes.lend(job.run.prompt_tokens, job.reuses))
+                sequence = held.enter_context(self.prefixes.lend(job.run.prompt_tokens, job.reuses, job.owner))
                 job.run.reused, writer = sequence.length, Writer(job.run)
                 writer.start_prompt()
                 self._places.append(_Place(job, sequence, writer, held.pop_all()))
@@ -164,6 +185,9 @@ class Scheduler:
 
     def _write_alone(self, place: _Place) -> None:
         if self._alone is None:
+            if self._speculation and self._speculation.draft and self._draft_owner != place.job.owner:
+                self._speculation.draft.prefixes.kept.clear()
+            self._draft_owner = place.job.owner
             run, sequence, sampler = place.job.run, place.sequence, place.writer.sampler
             logits, left = self._model((sequence, run.chosen[-1:])), run.rules.count - len(run.chosen)
             self._alone = decode(self._model, sequence, logits, sampler, left, self._speculation, run.tally)

@@ -20,6 +20,7 @@ from metal_decode.server.bodies import Defaults
 from metal_decode.server.guard import Guard
 from metal_decode.server.worker import Worker
 from metal_decode.session import Session
+from metal_decode.text.chat import NoTemplateError
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +59,10 @@ class Server:
             _log.warning("The server is open to the network, and anyone there can use it. Add --api-key.")
         for name in settings.defaults.template_vars:
             session.warn_if_unused(name)
-        session.asking.dialect  # noqa: B018 (a model that cannot chat fails now, and not in each request)
+        try:
+            session.asking.dialect  # noqa: B018 (an unusable tokenizer or template fails now, and not in each request)
+        except NoTemplateError as error:
+            _log.warning("Only /v1/completions will work: %s.", error)
         sampling.import_filters()
         session.asking.context_length, budget = memory.share(session, settings.cache_bytes)
         engine = session.engine
@@ -69,11 +73,11 @@ class Server:
                 engine.kernels.name,
             )
         self.worker = Worker(Scheduler(engine.model, session.drafting.speculation, settings.parallel, budget))
-        routes = app.Routes(
+        self._routes = app.Routes(
             session.asking, engine.checkpoint.spelling, self.worker, settings.parallel, settings.defaults
         )
         config = uvicorn.Config(
-            Guard(routes.app, settings.api_key, is_local),
+            Guard(self._routes.app, settings.api_key, is_local),
             log_config=None,
             log_level="critical",
             access_log=False,
@@ -102,6 +106,7 @@ class Server:
         finally:
             self._http.should_exit = True
             thread.join(_FAREWELL_S + 1)
+            self._routes.close()
 
     @contextmanager
     def stopped_by_signals(self) -> Iterator[None]:

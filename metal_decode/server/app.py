@@ -1,12 +1,13 @@
 """The routes, and the life of a request."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -19,7 +20,8 @@ from metal_decode.server.bodies import Body, ChatBody, CompletionBody, Defaults
 from metal_decode.server.exchange import Exchange
 from metal_decode.server.failures import RefusalError
 from metal_decode.server.shapes import Answer, ChatChoice, Choice, Object, TextChoice, json_response
-from metal_decode.server.worker import Worker
+from metal_decode.server.worker import Worker, stopping
+from metal_decode.text import sandbox
 
 _log = logging.getLogger(__name__)
 
@@ -63,6 +65,7 @@ class Routes:
         self._asking, self._worker, self._defaults = asking, worker, defaults
         self.model = model.encode(errors="replace").decode()
         self._free, self._started = parallel + MOST_WAITING, int(time.time())
+        self._preparing = ThreadPoolExecutor(self._free, "prepare")
         routes = [
             Route("/health", self._health),
             Route("/v1/models", self._models),
@@ -96,19 +99,36 @@ class Routes:
 
     def _chat(self, data: bytes) -> tuple[Body, list[Choice]]:
         body, asking = bodies.read(data, ChatBody), self._asking
-        chat = body.chat(self._defaults, asking)
-        return body, [
-            ChatChoice(asking, *asking.chat(chat, each)) for each in body.requests(self._defaults, body.alternatives)
-        ]
+        chat, requests = body.chat(self._defaults, asking), body.requests(self._defaults, body.alternatives)
+        return body, [ChatChoice(asking, run, reader) for run, reader in asking.chat_choices(chat, requests)]
 
     def _completion(self, data: bytes) -> tuple[Body, list[Choice]]:
-        body, asking, choices = bodies.read(data, CompletionBody), self._asking, list[Choice]()
-        requests = body.requests(self._defaults, body.alternatives, _COMPLETION_TOKENS)
-        for prompt in body.prompts:
-            tokens = asking.ids(prompt)
-            echo = None if not body.echo else prompt if isinstance(prompt, str) else asking.tokenizer.decode(tokens)
-            choices += [TextChoice(asking, asking.completion(tokens, each), echo) for each in requests]
-        return body, choices
+        body, asking = bodies.read(data, CompletionBody), self._asking
+        requests, prompts = body.requests(self._defaults, body.alternatives, _COMPLETION_TOKENS), body.prompts
+        runs = asking.completion_choices([asking.ids(prompt) for prompt in prompts], requests)
+        echoes = [
+            None if not body.echo else prompt if isinstance(prompt, str) else asking.tokenizer.decode(prompt)
+            for prompt in prompts
+        ]
+        return body, [TextChoice(asking, run, echoes[index // body.n]) for index, run in enumerate(runs)]
+
+    @cached_property
+    def _worker_closed(self) -> asyncio.Future[None]:
+        return asyncio.wrap_future(self._worker.closed)
+
+    async def _prepared(self, prepare: Prepare, data: bytes) -> tuple[Body, list[Choice]]:
+        """Render, tokenize and compile on another thread. A server that is stopping does not wait to refuse."""
+        if not self._worker.closed.done():
+            work = asyncio.wrap_future(self._preparing.submit(prepare, data))
+            await asyncio.wait([work, self._worker_closed], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            if not work.cancel():
+                return work.result()
+        raise stopping()
+
+    def close(self) -> None:
+        """Wait for the threads that prepare requests. One that is in native code when Python exits would crash it."""
+        with sandbox.closed():
+            self._preparing.shutdown(cancel_futures=True)
 
     async def answer(self, prepare: Prepare, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -119,7 +139,7 @@ class Routes:
                 )
             self._free -= 1
             try:
-                body, choices = await run_in_threadpool(prepare, data)
+                body, choices = await self._prepared(prepare, data)
                 _require_few_scores(choices)
                 del data
                 await Exchange(body, Answer(self.model, choices, body.n), scope, receive, send).run(self._worker)

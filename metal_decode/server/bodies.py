@@ -1,5 +1,6 @@
 """Requests' bodies. Each field is honoured, refused, or known not to change the answer."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -78,6 +79,7 @@ class Body(Struct, forbid_unknown_fields=True, kw_only=True):
     response_format: _Format | None = None
     ignore_eos: bool = False
     cache_prompt: bool = True
+    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
 
     def requests(self, defaults: Defaults, logprobs: int | None, max_tokens: int | None = None) -> list[Request]:
         """One for each of `n`."""
@@ -212,7 +214,7 @@ B = TypeVar("B", bound=Body)
 
 def read(data: bytes, kind: type[B]) -> B:
     try:
-        given = msgspec.json.decode(data, type=Object)
+        given = msgspec.json.decode(data.decode(json.detect_encoding(data)), type=Object)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RefusalError(400, f"the body is not a JSON object ({first_line(error)}); send one") from None
     fields = {name: value for name, value in given.items() if value is not None and name not in _HARMLESS}

@@ -6,12 +6,14 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from metal_decode.runtime.scheduler import Job, Update
 from metal_decode.server.bodies import Body
 from metal_decode.server.failures import RefusalError
+from metal_decode.server.guard import api_key
 from metal_decode.server.shapes import Answer, Object, as_json, json_response
 from metal_decode.server.worker import Worker
 
@@ -22,12 +24,15 @@ class Exchange:
     def __init__(self, body: Body, answer: Answer, scope: Scope, receive: Receive, send: Send) -> None:
         self._body, self._answer, self._connection = body, answer, (scope, receive, send)
         self._news: asyncio.Queue[tuple[int, Update | Exception]] = asyncio.Queue()
+        owner, request = (api_key(Headers(scope=scope)), body.cache_salt), object()
         self._jobs = [
             Job(
                 choice.run,
                 partial(_tell, asyncio.get_running_loop(), self._news, index),
                 reuses=body.cache_prompt and choice.prompt_scores is None,
                 prompt_scores=choice.prompt_scores,
+                owner=owner,
+                request=request,
             )
             for index, choice in enumerate(answer.choices)
         ]
@@ -59,12 +64,14 @@ class Exchange:
     async def _chunks(self) -> AsyncIterator[Object]:
         answer, left = self._answer, len(self._jobs)
         while left:
+            await asyncio.sleep(0)  # A queue that is not empty never lets the event loop serve another request.
             index, update = await self._news.get()
             if isinstance(update, Exception):
                 raise update
             if (choice := answer.choices[index]).finish:
                 continue
-            if new := choice.advance(update):
+            scores_prompt = choice.prompt_scores is not None and not choice.count  # That can take seconds.
+            if new := await asyncio.to_thread(choice.advance, update) if scores_prompt else choice.advance(update):
                 yield answer.chunk({"index": index} | new)
             if choice.finish:
                 self._jobs[index].cancelled, left = True, left - 1

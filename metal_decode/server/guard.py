@@ -23,6 +23,12 @@ def _is_no_site(host: str) -> bool:
     return True
 
 
+def api_key(headers: Headers) -> tuple[str, ...]:
+    """What identifies a client, whether or not the server checks it: each header that clients put a key in."""
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return scheme.lower(), key.strip(), headers.get("x-api-key", ""), headers.get("api-key", "")
+
+
 class Guard:
     def __init__(self, app: ASGIApp, key: str | None, is_local: bool) -> None:
         self._app, self._is_local = app, is_local
@@ -34,8 +40,8 @@ class Guard:
 
     def _refusal(self, path: str, headers: Headers) -> RefusalError | None:
         if self._key and path != "/health":
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            if not (scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key)):
+            scheme, key, *_ = api_key(headers)
+            if not (scheme == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._key)):
                 message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
                 return RefusalError(401, message, code="invalid_api_key")
         host, origin = headers.get("host", "localhost"), headers.get("origin")

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import json
+from msgspec import Raw, json
 from starlette.responses import Response
 
 from metal_decode.asking import Asking
@@ -60,6 +60,7 @@ class ChatChoice(Choice):
     def __init__(self, asking: Asking, run: Transcript, reader: Reader) -> None:
         super().__init__(asking, run)
         self._reader = reader
+        self._entries: list[Raw] = []  # Encoding them as they come keeps the last step short.
 
     def _take(self, text: str, scores: list[Score]) -> Object:
         new, calls = self._reader.push(text, last=bool(self.finish)), self._reader.reply.calls
@@ -68,13 +69,15 @@ class ChatChoice(Choice):
         indexed = [{"index": at} | call.as_data() for at, call in enumerate(new.calls, len(calls) - len(new.calls))]
         parts = {"reasoning_content": new.reasoning, "content": new.content, "tool_calls": indexed}
         delta = {key: value for key, value in parts.items() if value}
-        return {"delta": delta, "logprobs": self._logprobs(scores)} if delta or scores else {}
+        entries = [Raw(json.encode(self._asking.described(score))) for score in scores]
+        self._entries += entries
+        return {"delta": delta, "logprobs": self._logprobs(entries)} if delta or scores else {}
 
     def whole(self) -> Object:
-        return {"message": self._reader.reply.message(), "logprobs": self._logprobs(self.run.scores[: self.count])}
+        return {"message": self._reader.reply.message(), "logprobs": self._logprobs(self._entries)}
 
-    def _logprobs(self, scores: list[Score]) -> Object | None:
-        return None if self.run.rules.alternatives is None else {"content": list(map(self._asking.described, scores))}
+    def _logprobs(self, entries: list[Raw]) -> Object | None:
+        return None if self.run.rules.alternatives is None else {"content": entries}
 
 
 class TextChoice(Choice):
@@ -106,7 +109,7 @@ class TextChoice(Choice):
         spelling, top = self._asking.tokenizer.spelling, dict[str, float]()
         for each, logprob in [*score.top, (token, score.logprob)] if score else ():
             top.setdefault(spelling(each), logprob)  # Two tokens may be spelt alike.
-        row = (spelling(token), score and score.logprob, top or None, self._offset)
+        row = (spelling(token), score and score.logprob, Raw(json.encode(top or None)), self._offset)
         for column, value in zip(self._logprobs.values(), row, strict=True):
             column.append(value)
         self._offset += len(self._offsets.push(token))

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 
 from metal_decode.errors import SetupError
@@ -14,12 +15,13 @@ class Worker:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._inbox: SimpleQueue[Sequence[Job]] = SimpleQueue()
-        self._stops, self._closed, self._lock = False, False, threading.Lock()
+        self._stops, self._lock = False, threading.Lock()
+        self.closed: Future[None] = Future()  # It is done once the worker takes no more jobs.
 
     def submit(self, jobs: Sequence[Job]) -> None:
         with self._lock:
-            if self._closed:
-                raise _stopping()
+            if self.closed.done():
+                raise stopping()
             self._inbox.put(jobs)
 
     def stop(self) -> None:
@@ -34,9 +36,9 @@ class Worker:
                 self.scheduler.step()
         finally:
             with self._lock:
-                self._closed = True
+                self.closed.set_result(None)
             self._collect(wait=False)
-            self.scheduler.close(_stopping())
+            self.scheduler.close(stopping())
 
     def _collect(self, wait: bool) -> None:
         try:
@@ -47,5 +49,5 @@ class Worker:
             return
 
 
-def _stopping() -> SetupError:
+def stopping() -> SetupError:
     return SetupError("the server is stopping; try again when it is back")

@@ -127,4 +127,4 @@ class JinjaTemplate:
 
     def _ask(self, messages: Messages, variables: Mapping[str, object]) -> dict[str, str]:
         given = {**self._defined, **variables, "messages": messages}
-        return sandbox.ask(json.dumps({"source": self.source, "variables": given}))
+        return sandbox.ask_template(json.dumps({"source": self.source, "variables": given}))

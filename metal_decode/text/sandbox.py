@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ MAX_SECONDS = 3
 MAX_CHARACTERS = 16 << 20
 MAX_MEMORY_BYTES = 512 << 20
 _POLL_S = 0.01
+_closed = threading.Event()
 
 
 class _Worker:
@@ -31,6 +33,8 @@ class _Worker:
 
     def ask(self, request: str) -> dict[str, str]:
         with self._lock:
+            if _closed.is_set():
+                return {"failed": "the program is stopping"}
             try:
                 if self._process is None or self._process.poll() is not None:
                     self._stop()
@@ -82,5 +86,17 @@ def _exchange(process: subprocess.Popen[bytes], request: str) -> dict[str, str]:
     return {"failed": f"its process ended with status {process.returncode}"}
 
 
-# A job of sandbox_worker.py, as JSON -> its "text", or why it was "refused" or "failed".
-ask = _Worker().ask
+@contextmanager
+def closed() -> Iterator[None]:
+    """Fail the jobs that are waiting for a worker, so that their threads end soon."""
+    _closed.set()
+    try:
+        yield
+    finally:
+        _closed.clear()
+
+
+# Each takes a job of sandbox_worker.py as JSON, and returns its "text", or why it was "refused" or "failed".
+# There are two processes, so that a slow schema does not hold up the chats that have none.
+ask_template = _Worker().ask
+ask_grammar = _Worker().ask

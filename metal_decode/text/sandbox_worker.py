@@ -57,10 +57,10 @@ def _render(source: str, variables: dict[str, Any], most_characters: int) -> dic
     return {"text": "".join(pieces)}
 
 
-def _try_grammar(grammar: str) -> dict[str, str]:
-    from llguidance import LLMatcher, LLTokenizer
+def _try_grammar(grammar: str, limits: dict[str, Any]) -> dict[str, str]:
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LLParserLimits(**limits))
     matcher.compute_logit_bias()
     return {"refused": matcher.get_error()[:1000]} if matcher.is_error() else {"text": ""}
 
@@ -70,7 +70,7 @@ def _reply(request: dict[str, Any], most_characters: int) -> dict[str, str]:
         return _render(**request, most_characters=most_characters)
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_try_grammar, request["grammar"]).result()
+        return pool.submit(_try_grammar, request["grammar"], request["limits"]).result()
 
 
 def _main() -> None:

@@ -2,13 +2,14 @@
 
 from metal_decode import formats
 from metal_decode.errors import Error
+from metal_decode.formats import zeros
 from metal_decode.text.tokenizer import Tokenizer
 
 
 def _read_model(path):
     checkpoint = formats.read_checkpoint(path)
     checkpoint.require_readable()
-    checkpoint.zeroed_part()
+    zeros.require_downloaded(checkpoint)
     for tensor in checkpoint.tensors.values():
         assert tensor.dequantize().shape == tensor.shape
 

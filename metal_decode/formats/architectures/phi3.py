@@ -1,4 +1,7 @@
-"""Phi-3 and Phi-4: fused matrices, RoPE on part of a head, and LongRoPE. As in llama.cpp, there is no window."""
+"""Phi-3 and Phi-4: fused matrices, RoPE on part of a head, and LongRoPE.
+
+The sliding window is applied, as in transformers. llama.cpp ignores it.
+"""
 
 from dataclasses import replace
 
@@ -10,7 +13,8 @@ from metal_decode.formats.plan import LayerPlan, Plan
 def plan(given: Given) -> Plan:
     config = given.config
     turning = rope.read(given, halves=True, factors=rope.LONG_ROPE)
-    spec = parts.attention_spec(given, turning)
+    window = given.keys.integer("attention.sliding_window", 0, low=0, high=2**32)
+    spec = replace(parts.attention_spec(given, turning), window=window if 0 < window < config.context_length else None)
 
     def layer(block: parts.Block, index: int) -> LayerPlan:
         gate_up = block.fused("ffn_up", config.width, (config.ffn_width, config.ffn_width))

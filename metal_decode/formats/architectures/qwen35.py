@@ -52,11 +52,15 @@ def _delta_net(block: parts.Block, spec: DeltaSpec) -> DeltaNet[Group, Group]:
 
 
 def _attention(block: parts.Block, spec: AttentionSpec) -> Attention[Group, Group]:
-    """In `attn_q`, each head's query is followed by its gate."""
+    """Each head's query is followed by its gate, in `attn_q` or at the start of a fused `attn_qkv`."""
     plain, size = block.attention(spec, head_norms=True), spec.head_size
-    both, *kv = plain.qkv.slots
-    both = replace(both, shape=(2 * both.height, both.shape[1]))
-    q, gate = (replace(both, rows=Rows(start, start + size, 2 * size)) for start in (0, size))
+    width, (queries, keys, values, _) = block.given.config.width, spec.heights
+    if block.has("attn_qkv.weight"):
+        both, *kv = block.fused("attn_qkv", width, (2 * queries, keys, values)).slots
+    else:
+        both, *kv = block.matrices(width, {"attn_q": 2 * queries, "attn_k": keys, "attn_v": values}).slots
+    periods = spec.heads if both.rows else None
+    q, gate = (replace(both, rows=Rows(start, start + size, 2 * size, periods)) for start in (0, size))
     return replace(plain, qkv=Group((q, *kv, gate)))
 
 
