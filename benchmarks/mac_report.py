@@ -23,6 +23,10 @@ from metal_decode import files
 from metal_decode.catalog import cache
 
 MODELS = ("smollm2", "openchat")  # The small one first, so that a failed download still leaves figures.
+# These keys describe the machine and our code. A user named Max must not change an "Apple M1 Max".
+PUBLIC_KEYS = frozenset(
+    "chip other_host system versions engine kernels mode device phase verdict code type architecture".split()  # noqa: SIM905
+)
 
 
 def private_words() -> Iterator[str]:
@@ -36,7 +40,7 @@ def private_words() -> Iterator[str]:
 def scrubbed(value: Any) -> Any:
     """Text, or the texts in JSON's values."""
     if isinstance(value, dict):
-        return {key: scrubbed(item) for key, item in value.items()}
+        return {key: item if key in PUBLIC_KEYS else scrubbed(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(scrubbed, value))
     if not isinstance(value, str):
@@ -44,7 +48,8 @@ def scrubbed(value: Any) -> Any:
     if len(home := str(Path.home())) > 1:
         value = re.sub(rf"{re.escape(home)}(?!\w)", "~", value)
     words = "|".join(map(re.escape, sorted(filter(None, private_words()), key=len, reverse=True)))
-    return re.sub(rf"(?i)(?<![^\W_])(?:{words})(?![^\W_])", "NAME", value)
+    private = rf"(Apple M\d+(?: Pro| Max| Ultra)?|metal-decode|llama-bench)|(?i:(?<![^\W_])(?:{words})(?![^\W_]))"
+    return re.sub(private, lambda match: match[1] or "NAME", value)
 
 
 def steps(models: Sequence[str], options: Sequence[str]) -> Iterator[tuple[str, list[str]]]:

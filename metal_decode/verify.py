@@ -190,12 +190,17 @@ def against_trace(loaded: engine.Engine, trace: Trace, prompt: Sequence[int] | N
     """Passes only if every id is equal. The prompt is the one given, else the trace's own, else BOS."""
     prompt, tokens = list(prompt or trace.prompt or []), trace.tokens
     if not prompt:
-        if trace.first_step > 1:
+        if trace.first_step:
             raise InputError(
                 f"the trace starts at step {trace.first_step} and does not hold its prompt; give it with -T"
             )
         vocabulary = loaded.checkpoint.vocabulary
         prompt = [1 if vocabulary is None or vocabulary.bos is None else vocabulary.bos]
+    if trace.first_step not in (0, len(prompt) - 1):
+        raise InputError(
+            f"the trace starts at step {trace.first_step}, but the first step after its prompt is {len(prompt) - 1}; "
+            "give the whole trace, with the prompt that it was made from"
+        )
     if trace.first_step == 0 and len(tokens) >= len(prompt) and tokens[: len(prompt) - 1] == prompt[1:]:
         tokens = tokens[len(prompt) - 1 :]  # Like llama2.c, the other engine also listed the prompt's steps.
     with apple.exact_float32():

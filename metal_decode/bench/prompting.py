@@ -12,7 +12,7 @@ from metal_decode import files
 from metal_decode.catalog import cache
 from metal_decode.engine import drafting
 from metal_decode.errors import InputError, ModelError
-from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.formats.checkpoint import Checkpoint, Modelfile
 from metal_decode.text import chat
 from metal_decode.text.tokenizer import Tokenizer
 
@@ -77,7 +77,9 @@ def prepare(
     entries = list(_entries(files.read_text(path) if path else built_in.read_text(encoding="utf-8"), source))
     if not entries:
         raise InputError(f"{source} has no prompts; {_FORM}")
-    tokenizer, context = Tokenizer(checkpoint.vocabulary), checkpoint.config.context_length
+    # Every engine is given the GGUF alone, so an Ollama model's Modelfile is no part of a benchmark.
+    vocabulary = checkpoint.vocabulary and replace(checkpoint.vocabulary, modelfile=Modelfile())
+    tokenizer, context = Tokenizer(vocabulary), checkpoint.config.context_length
     if tokenizer.vocabulary.chat_template is None:
         raise ModelError(
             f"{checkpoint.name} has no chat template for the prompts; use an instruct model, or another mode"
@@ -123,9 +125,10 @@ def _drafter(spec: str | os.PathLike[str], target: Checkpoint) -> Drafter:
 
 def _entries(text: str, source: str) -> Iterator[tuple[str, str]]:
     """Each category and prompt, from JSON lines. Indented objects, or a list of them, will do too."""
-    decoder, at = json.JSONDecoder(strict=False), 0
+    decoder, at, line, counted = json.JSONDecoder(strict=False), 0, 1, 0
     while (at := _skip(text, at)) < len(text):
-        where = f"line {text.count(chr(10), 0, at) + 1} of {source}"
+        line, counted = line + text.count("\n", counted, at), at
+        where = f"line {line} of {source}"
         try:
             value, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError):

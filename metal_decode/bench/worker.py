@@ -32,7 +32,7 @@ def run(name: str, job: Job, timeout_s: float) -> Measurement:
     finished = process.run([sys.executable, "-P", "-m", __name__], timeout_s, name, msgspec.json.encode(job).decode())
     if finished.status:
         raise errors.SetupError(f"{name} {finished.failure}; check that it runs this model on its own")
-    reply = msgspec.json.decode(finished.stdout.splitlines()[-1], type=Reply)
+    reply = msgspec.json.decode(finished.stdout.rstrip("\n").rpartition("\n")[2], type=Reply)
     if reply.measurement is None:
         raise getattr(errors, reply.error_type)(reply.error)
     return reply.measurement

@@ -100,8 +100,12 @@ def _runs(models: Sequence[str], modes: Collection[str], asked: dict[str, Any]) 
 
 
 def _json(records: Sequence["Record"], models: int) -> str:
+    from metal_decode.findings import Notice
     from metal_decode.results import storage
 
+    if len(records) < models:
+        missing = Notice("incomplete", f"Only {len(records)} of {models} models have a record.")
+        records = [*records[:-1], replace(records[-1], warnings=[*records[-1].warnings, missing])]
     return storage.list_to_json(records) if models > 1 else storage.to_json(records[0])
 
 
@@ -225,7 +229,9 @@ def compare(models: tuple[str, ...], modes: Any, output: Path | None, force: boo
     chosen = {name: asked[name] for name in ("llama_bench", "require_pin", "flash_attention")}
     if "llama-bench" not in peers:
         options.warn_if_given(list(chosen), "without --peer llama-bench")
-    peer_options = PeerOptions(timeout_s=asked["timeout"], peer_python=asked["peer_python"], **chosen)
+    peer_options = PeerOptions(
+        timeout_s=asked["timeout"], peer_python=asked["peer_python"], tokenizer=asked["tokenizer"], **chosen
+    )
     if "speculative" in modes and (unable := [peer for peer in peers if not PEERS[peer].takes_prompts]):
         able = " or ".join(name for name, peer in PEERS.items() if peer.takes_prompts)
         raise InputError(f"{unable[0]} cannot take prompts, so it has no speculative mode; use --peer {able}")

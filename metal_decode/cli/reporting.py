@@ -19,12 +19,9 @@ TOLERANCE = 0.03
 
 def _describe(change: "Change", old: str) -> str:
     if change.speedup is None:
-        return f"{change.title}: nothing valid to compare with"
+        return f"{change.title}: cannot tell ({change.reason})"
     interval = "{:.3f} to {:.3f}".format(*change.interval) if change.interval else "no interval"
-    seen = (
-        "no slowdown" if change.smallest_slowdown is None else f"a slowdown of {change.smallest_slowdown:.1%} or more"
-    )
-    return f"{change.title}: {change.speedup:.3f}x {old} speed ({interval}), {change.verdict}; it could show {seen}"
+    return f"{change.title}: {change.speedup:.3f}x {old} speed ({interval}), {change.outcome}"
 
 
 def _enforce(gate: "Gate", baseline: Path | None) -> None:
@@ -36,9 +33,11 @@ def _enforce(gate: "Gate", baseline: Path | None) -> None:
         old = baseline or "--peer metal-decode"
         raise CheckError(f"significantly slower than {old}; find the cause, or accept it with a new baseline")
     if gate.outcome == "cannot tell":
-        cause = f"the samples could not have shown a slowdown of {gate.tolerance:.1%} in every timing"
+        reason = next(change.reason for change in gate.changes if change.reason)
+        cause = f"a slowdown beyond {gate.tolerance:.1%} is not ruled out in every timing ({reason})"
         if gate.strict:
-            raise CheckError(f"{cause}; run more --rounds on a quiet machine, or raise --tolerance")
+            remedy = "measure both sides in full with one file on one quiet machine, and with more --rounds"
+            raise CheckError(f"{cause}; {remedy}")
         console.warn(f"The gate cannot tell: {cause}. With --strict, that fails.")
 
 
@@ -48,7 +47,7 @@ def _enforce(gate: "Gate", baseline: Path | None) -> None:
 @click.option("-o", "--output", type=values.FILE, help="Write the report here.")
 @click.option("--baseline", type=values.FILE, help="An earlier record: exit 1 on a significant slowdown from it.")
 @click.option("--tolerance", type=values.Between(0, 1), default=TOLERANCE, help="The slowdown that the gate accepts.")
-@click.option("--strict", is_flag=True, help="Exit 1 too if the samples could not have shown a slowdown of that size.")
+@click.option("--strict", is_flag=True, help="Exit 1 too if a larger slowdown cannot be ruled out.")
 @options.force
 @options.as_json
 def report(paths: tuple[Path, ...], form: str | None, output: Path | None, baseline: Path | None, **given: Any) -> None:

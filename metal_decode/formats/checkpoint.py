@@ -193,7 +193,8 @@ class Checkpoint:
             tensor = self.tensors[slot.name]
             if transform := self.transforms.get(slot.name):  # No kernel knows this type, so each dequantizes it.
                 how = "rotated" if transform.hadamard_size > 1 else "scaled"
-                tensor = replace(tensor, type=f"{how} {tensor.type}", transform=transform)
+                scales = transform.scales[: tensor.experts]  # A Mac's trial keeps only the first experts.
+                tensor = replace(tensor, type=f"{how} {tensor.type}", transform=replace(transform, scales=scales))
             if len(tensor.shape) != len(slot.shape):
                 tensor = replace(tensor, shape=slot.shape)
             return tensor.part(slot.rows) if slot.rows else tensor

@@ -17,7 +17,14 @@ DERIVED = frozenset(
     {"invalid", "not_interleaved", "too_few_rounds", "unpinned", "no_gpu", "unknown_instructions"}
     | {"high_cov", "outliers", "drift", "synthetic", "other_host", "no_samples", "peer_bytes", "other_tokens"}
 )
-_ADVICE = {"was built without": "Build it natively.", "exceed the machine's cores": "Lower -t."}
+_ADVICE = {
+    "was built without": "Build it natively.",
+    "exceed the machine's cores": "Lower -t.",
+    "debug build": "Build it with -DCMAKE_BUILD_TYPE=Release.",
+    "RPC back end": "Run it without --rpc, through `metal-decode compare`.",
+    "even with -ngl 0": "Give it -dev none.",
+    "built with are unknown": "Build llama-cli or llama-completion beside it, which print them.",
+}
 
 
 def assess(model: ModelFacts, host: Host, arms: Iterable[Arm], notices: Iterable[Notice] = ()) -> Record:
@@ -75,7 +82,7 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
         yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pin, {PIN[:9]}. Say so when you quote it.")
     if arm.engine == "llama-bench" and arm.device == "cpu":
         yield Notice("no_gpu", f"{arm.label} ran on the CPU: there was no GPU behind -ngl. These are not GPU figures.")
-    if arm.engine.startswith("llama") and arm.device == "cpu" and arm.missing_instructions is None:
+    if arm.engine.startswith("llama") and arm.device == "cpu" and arm.missing_instructions is None and not arm.command:
         yield Notice(
             "unknown_instructions",
             f"It is not known whether {arm.label} was built with this CPU's vector instructions. Use "

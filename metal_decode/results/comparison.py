@@ -7,6 +7,7 @@ from metal_decode.results import stats
 from metal_decode.results.record import OURS, Arm, Comparison, Host, Phase, Verdict
 
 PHASES: tuple[Phase, ...] = ("decode", "prefill")
+_OFFLOADED_BATCH = 32  # With -ngl 0, llama.cpp still multiplies batches of so many tokens on the GPU.
 
 
 def are_interleaved(arm: Arm, peer: Arm) -> bool:
@@ -109,6 +110,12 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
         yield f"{OURS} ran on the {arm.device.upper()} and {peer.engine} on the {peer.device.upper()}"
     if peer.partly_on_cpu:
         yield f"{peer.engine} kept some layers or its cache on the CPU"
+    if peer.offloads_prefill and phase == "prefill" and peer.n_prompt >= _OFFLOADED_BATCH:
+        yield f"{peer.engine} offloads a prefill to the GPU even with -ngl 0"
+    if peer.debug_build:
+        yield f"{peer.engine} is a debug build"
+    if peer.uses_rpc:
+        yield f"{peer.engine} had the RPC back end, so its work may have crossed a network"
     if peer.other_file:
         yield f"the files differ ({peer.engine} ran {peer.other_file})"
     if peer.other_settings:
@@ -122,6 +129,8 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
         yield "our speculation changed tokens"
     if peer.device == "cpu" and peer.missing_instructions:
         yield f"{peer.engine} was built without this CPU's {', '.join(peer.missing_instructions)}"
+    if peer.device == "cpu" and peer.engine == "llama-bench" and peer.command and peer.missing_instructions is None:
+        yield f"the instruction sets that {peer.engine} was built with are unknown"
 
 
 def _host_faults(arm: Arm, peer: Arm, host: Host, loaded: bool) -> Iterator[str]:

@@ -1,8 +1,9 @@
 """Our arms against an earlier record's, or against another install's, to catch a slowdown."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
@@ -24,6 +25,7 @@ class Change:
     arm: int | None = None
     phase: Phase
     outcome: Outcome
+    reason: str | None = None  # Why the gate cannot tell.
     # These are None where nothing can be compared.
     speedup: float | None = None  # The old time over the new.
     interval: tuple[float, float] | None = None
@@ -41,95 +43,141 @@ class Gate:
     changes: list[Change]
 
 
-# What a gate is made from: a timing of ours by its record, arm and phase; and its speed-up, if there is one.
-_Found = tuple[int, int, Phase, stats.Estimate | None]
+@dataclass(frozen=True)
+class _Timing:
+    """One phase of one of our arms."""
+
+    record: Record
+    record_index: int
+    arm_index: int
+    phase: Phase
+
+    @property
+    def arm(self) -> Arm:
+        return self.record.arms[self.arm_index]
+
+    @property
+    def title(self) -> str:
+        return f"{self.record.model.name}, {self.arm.title}, {self.phase}"
+
+    @property
+    def work(self) -> Hashable:
+        """It is equal for timings of equal work, whatever the model."""
+        arm, phase = self.arm, self.phase
+        where = arm.device, arm.threads, len(arm.ranks)
+        width = arm.width if phase == "decode" else 1
+        return phase, arm.mode, width, arm.depth, arm.tokens(phase), where, arm.draft, arm.prompts
+
+    def has_file_of(self, other: "_Timing") -> bool:
+        own, theirs = self.record.model, other.record.model
+        if own.sha256 and theirs.sha256:
+            return own.sha256 == theirs.sha256
+        return (own.name, own.tensor_bytes) == (theirs.name, theirs.tensor_bytes)
+
+    def untold(self, reason: str) -> Change:
+        place = {"record": self.record_index, "arm": self.arm_index}
+        return Change(title=self.title, **place, phase=self.phase, outcome="cannot tell", reason=reason)
 
 
-def _timings(records: Sequence[Record]) -> Iterator[tuple[Hashable, int, int, Phase]]:
-    """Each timing of ours, after a key that is equal for equal work."""
-    for (number, record), phase in product(enumerate(records), PHASES):
-        for index, arm in enumerate(record.arms):
-            if arm.is_ours and arm.samples(phase):
-                yield (record.model.name, record.model.tensor_bytes, _work(arm, phase)), number, index, phase
+def _timings(records: Sequence[Record]) -> list[_Timing]:
+    return [
+        _Timing(record, record_index, arm_index, phase)
+        for (record_index, record), phase in product(enumerate(records), PHASES)
+        for arm_index, arm in enumerate(record.arms)
+        if arm.is_ours and arm.samples(phase)
+    ]
 
 
-def _work(arm: Arm, phase: Phase) -> Hashable:
-    width = arm.width if phase == "decode" else 1
-    where = arm.device, arm.threads, len(arm.ranks)
-    return phase, arm.mode, width, arm.depth, arm.tokens(phase), where, arm.draft, arm.prompts
+def _has_warning(record: Record, code: str) -> bool:
+    return any(notice.code == code for notice in record.warnings)
 
 
-def _title(record: Record, index: int, phase: Phase) -> str:
-    return f"{record.model.name}, {record.arms[index].title}, {phase}"
+def _change(new: _Timing, estimate: stats.Estimate, tolerance: float) -> Change:
+    """It passes only if the whole interval is at or above 1 minus the tolerance."""
+    verdict, interval = verdict_of(estimate), estimate.interval
+    change = replace(
+        new.untold(
+            f"its interval allows a slowdown of {1 - interval[0]:.1%}" if interval else "one side has one sample"
+        ),
+        speedup=estimate.value,
+        interval=interval,
+        verdict=verdict,
+        smallest_slowdown=1 - estimate.value / interval[1] if interval else None,
+    )
+    if verdict == "slower" and estimate.value < 1 - tolerance:
+        return replace(change, outcome="slower", reason=None)
+    return replace(change, outcome="passed", reason=None) if interval and interval[0] >= 1 - tolerance else change
 
 
-def _against_baselines(records: Sequence[Record], baselines: Sequence[Record]) -> list[_Found]:
-    before: dict[Hashable, list[tuple[Record, Arm]]] = {}
-    for key, number, index, _ in _timings(baselines):
-        before.setdefault(key, []).append((baselines[number], baselines[number].arms[index]))
-    found: list[_Found] = []
-    for key, number, index, phase in _timings(records):
-        record, estimate = records[number], None
-        arm, title = record.arms[index], _title(record, index, phase)
-        if key in before:  # In a sweep, the arm of the same setting; and of equals, the latest.
-            old_record, old = min(
-                reversed(before[key]), key=lambda each: (each[1].n_gen != arm.n_gen, each[1].n_prompt != arm.n_prompt)
-            )
-            if (then := f"{old.kernels} on {old_record.host.chip}") != (now := f"{arm.kernels} on {record.host.chip}"):
-                _log.warning("%s ran %s, and its baseline %s.", title, now, then)
-            estimate = stats.unpaired_speedup(arm, old, phase)
-        else:
-            _log.warning("The baseline has nothing to compare with %s.", title)
-        found.append((number, index, phase, estimate))
-    if not any(estimate and estimate.interval for *_, estimate in found):
-        raise InputError(
-            "the baseline has no metal-decode arm with the same model, mode, depth, token count, device, threads and "
-            "ranks, or one side has a single sample; make both records with the same command"
-        )
+def _obstacles(new: _Timing, old: _Timing) -> Iterator[str]:
+    """The reasons why a difference between these timings would say nothing about the code."""
+    if not new.has_file_of(old):
+        model = old.record.model
+        digest = f", with sha256 {model.sha256[:8]}" if model.sha256 else ""
+        yield f"the baseline ran another file ({model.file or model.name}{digest})"
+    if new.arm.draft_sha256 != old.arm.draft_sha256:
+        yield "the baseline ran another file as its draft model"
+    if new.record.host.chip != old.record.host.chip:
+        yield f"the baseline ran on another chip ({old.record.host.chip}, not {new.record.host.chip})"
+    for timing, name in ((old, "the baseline"), (new, "this run")):
+        if _has_warning(timing.record, "loaded_host"):
+            yield f"other programs kept the host loaded during {name}"
+
+
+def _against_baseline(new: _Timing, same_work: Sequence[_Timing], tolerance: float) -> Change:
+    def distance(old: _Timing) -> tuple[int, ...]:
+        other_setting = old.arm.n_gen != new.arm.n_gen, old.arm.n_prompt != new.arm.n_prompt
+        return not new.has_file_of(old), len(list(_obstacles(new, old))), *other_setting
+
+    if not same_work:
+        return new.untold("the baseline has no timing of the same work")
+    old = min(reversed(same_work), key=distance)  # Of equals, the latest.
+    if obstacles := list(_obstacles(new, old)):
+        return new.untold(", and ".join(obstacles))
+    if old.arm.kernels != new.arm.kernels:
+        _log.warning("%s ran the %s kernels, and its baseline %s.", new.title, new.arm.kernels, old.arm.kernels)
+    return _change(new, stats.unpaired_speedup(new.arm, old.arm, new.phase), tolerance)
+
+
+def _by_work(timings: Sequence[_Timing]) -> defaultdict[Hashable, list[_Timing]]:
+    found = defaultdict(list)
+    for timing in timings:
+        found[timing.work].append(timing)
     return found
 
 
-def _gone(records: Sequence[Record], baselines: Sequence[Record]) -> list[Change]:
-    """What only the baseline timed, as when a sweep was cut short."""
-    timed = {key for key, *_ in _timings(records)}
-    return [
-        Change(
-            title=f"{_title(baselines[number], index, phase)} (only in the baseline)",
-            phase=phase,
-            outcome="cannot tell",
+def _against_baselines(records: Sequence[Record], baselines: Sequence[Record], tolerance: float) -> list[Change]:
+    now, before = _timings(records), _timings(baselines)
+    new_by_work, old_by_work = _by_work(now), _by_work(before)
+    if new_by_work.keys().isdisjoint(old_by_work):
+        raise InputError(
+            "the baseline has no metal-decode arm with the same mode, depth, token count, device, threads and ranks; "
+            "make both records with the same command"
         )
-        for key, number, index, phase in _timings(baselines)
-        if key not in timed
+    gone = [
+        replace(old.untold("it is only in the baseline"), record=None, arm=None)
+        for old in before
+        if not any(map(old.has_file_of, new_by_work[old.work]))
     ]
+    return [_against_baseline(new, old_by_work[new.work], tolerance) for new in now] + gone
 
 
-def _against_twins(records: Sequence[Record]) -> list[_Found]:
+def _against_twins(records: Sequence[Record], tolerance: float) -> list[Change]:
+    changes = []
+    for index, record in enumerate(records):
+        for pair in (pair for pair in record.comparisons if record.arms[pair.peer].engine == OURS):
+            timing, estimate = _Timing(record, index, pair.arm, pair.phase), stats.Estimate(pair.speedup, pair.interval)
+            changes.append(timing.untold(pair.reason) if pair.reason else _change(timing, estimate, tolerance))
+    return changes
+
+
+def _missing_parts(records: Sequence[Record]) -> list[Change]:
+    """A slowdown may be in the part of a file or a run that is missing."""
+    messages = (notice.message for record in records for notice in record.warnings if notice.code == "incomplete")
     return [
-        (number, pair.arm, pair.phase, None if pair.reason else stats.Estimate(pair.speedup, pair.interval))
-        for number, record in enumerate(records)
-        for pair in record.comparisons
-        if record.arms[pair.peer].engine == OURS
+        Change(title="The rest of the run", phase="decode", outcome="cannot tell", reason=message.rstrip("."))
+        for message in dict.fromkeys(messages)
     ]
-
-
-def _change(records: Sequence[Record], found: _Found, tolerance: float) -> Change:
-    number, index, phase, estimate = found
-    title = _title(records[number], index, phase)
-    if estimate is None:
-        return Change(title=title, record=number, arm=index, phase=phase, outcome="cannot tell")
-    verdict, smallest = verdict_of(estimate), 1 - estimate.value / estimate.interval[1] if estimate.interval else None
-    is_slower = verdict == "slower" and estimate.value < 1 - tolerance
-    return Change(
-        title=title,
-        record=number,
-        arm=index,
-        phase=phase,
-        outcome="slower" if is_slower else "cannot tell" if smallest is None or smallest > tolerance else "passed",
-        speedup=estimate.value,
-        interval=estimate.interval,
-        verdict=verdict,
-        smallest_slowdown=smallest,
-    )
 
 
 def has_other_install(records: Sequence[Record]) -> bool:
@@ -139,10 +187,13 @@ def has_other_install(records: Sequence[Record]) -> bool:
 
 def judge(records: Sequence[Record], baselines: Sequence[Record] | None, tolerance: float, strict: bool) -> Gate | None:
     """Without baselines, against the records' own --peer metal-decode. None if they have none."""
-    found = _against_twins(records) if baselines is None else _against_baselines(records, baselines)
-    if not found:
+    if baselines is None:
+        changes = _against_twins(records, tolerance)
+    else:
+        changes = _against_baselines(records, baselines, tolerance)
+    if not changes:
         return None
-    changes = [_change(records, each, tolerance) for each in found] + _gone(records, baselines or [])
+    changes += _missing_parts([*records, *(baselines or [])])
     outcome = min((change.outcome for change in changes), key=_WORST_FIRST.index)
     return Gate(
         against="the baseline" if baselines else "--peer metal-decode",

@@ -33,10 +33,15 @@ _DEFAULTS: dict[str, tuple[object, ...]] = {
     "tensor_buft_overrides": ("none",),
     "defrag_thold": (-1,),
     "load_mode": ("auto", "mmap"),
-    **dict.fromkeys(("use_mmap", "f16_kv", "mul_mat_q"), (1,)),
+    "lazy_mode": ("auto",),
+    **dict.fromkeys(("use_mmap", "f16_kv", "mul_mat_q", "repack"), (1,)),
     **dict.fromkeys(("cpu_strict", "n_cpu_moe", "main_gpu", "tensor_split", "use_direct_io", "embeddings"), (0,)),
     **dict.fromkeys(("no_op_offload", "no_host", "fit_target", "fit_min_ctx", "rpc"), (0,)),
 }
+_KEEP_OFF_THE_GPU = {"devices": "none", "no_op_offload": 1}  # These are fair settings for a run on the CPU.
+_FIRST_BUILD_TO_HIDE_IDLE_RPC = 7000  # Earlier builds may list the RPC back end although no server is in use.
+_RPC_SERVER = re.compile(r"[\w\]]:\d{2,5}(?:,|$)|\bRPC")
+_ABSOLUTE_PATH = re.compile(r"[/~]|[A-Za-z]:[\\/]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,35 +57,53 @@ class Row:
     n_gen: int
     samples_ns: list[int]
     n_depth: int = 0
-    n_gpu_layers: int = 0
+    n_gpu_layers: int | None = 0  # None where a table does not say.
     no_kv_offload: bool | int = False
     cpu_info: str = ""
     gpu_info: str = ""
     backends: str = ""
     type_k: str = "f16"
     type_v: str = "f16"
-    flash_attn: bool | int = False  # Later builds write -1 for "auto".
+    flash_attn: bool | int | None = False  # -1 is "auto". None where a table does not say.
     test_time: str | None = None
     rest: Mapping[str, object] = field(default_factory=dict)
     printed: Printed | None = None  # From a table or CSV, which has no samples.
+    debug_build: bool = False  # llama-bench says so on stderr, and not in a row.
 
     @property
     def file(self) -> str:
         return PureWindowsPath(self.model_filename).name  # It takes either kind of slash.
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether it is a -pg test, which times a prefill and decoding together."""
+        return bool(self.n_prompt and self.n_gen)
+
+    @property
     def backend_names(self) -> str:
         return self.backends or ",".join(name for name in _BACKEND_FLAGS if _plain(self.rest.get(name))) or "CPU"
 
     @property
-    def on_gpu(self) -> bool:
+    def has_gpu(self) -> bool:
         """`n_gpu_layers` only echoes the option, even in a build with no GPU back end."""
         if self.backends:  # They are only registered. A table names no chips, and so cannot show more than that.
             registered = _GPU_BACKENDS & set(re.findall(r"[a-z]+", self.backends.lower()))
             found = bool(registered and (self.gpu_info or (self.printed and not self.cpu_info)))
         else:
             found = self.backend_names not in ("CPU", "blas")
-        return found and self.n_gpu_layers != 0 and self.rest.get("devices") != "none"
+        return found and self.rest.get("devices") != "none"
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.has_gpu and self.n_gpu_layers != 0
+
+    def may_use_rpc(self, is_our_run: bool) -> bool:
+        """An early build's row does not tell. We know of our own runs that they had no --rpc."""
+        if _RPC_SERVER.search(self.gpu_info) or _plain(self.rest.get("rpc")) or self.rest.get("rpc_servers"):
+            return True
+        number = _plain(self.rest.get("build_number"))
+        listed_only_in_use = isinstance(number, int | float) and number >= _FIRST_BUILD_TO_HIDE_IDLE_RPC
+        return "RPC" in self.backends.upper() and (listed_only_in_use or not is_our_run)
 
     @property
     def chip(self) -> str:
@@ -101,11 +124,12 @@ class Row:
     def other_settings(self, unknown_are_defaults: bool) -> list[str]:
         known = {key: value for key, value in self.rest.items() if key in _DEFAULTS or not unknown_are_defaults}
         return [
-            f"{key}={value}"[:80]
+            f"{key}={PureWindowsPath(str(value)).name if _ABSOLUTE_PATH.match(str(value)) else value}"[:80]
             for key, value in sorted(known.items())
             if key not in _BACKEND_FLAGS
             and not _NOT_SETTINGS.fullmatch(key)
             and _plain(value) not in _DEFAULTS.get(key, ())
+            and (self.on_gpu or (key, _plain(value)) not in _KEEP_OFF_THE_GPU.items())
         ]
 
 
@@ -114,6 +138,10 @@ def _plain(value: object) -> object:
     with suppress(ValueError):
         return float(value) if isinstance(value, str) else value
     return value
+
+
+def warns_of_debug_build(log: str) -> bool:
+    return bool(re.search(r"warning: (?:asserts enabled|debug build|sanitizer enabled)", log))
 
 
 def model_facts(row: Row) -> ModelFacts:
@@ -137,7 +165,7 @@ def label(commit: str, flash_attention: bool | None) -> str:
 
 def _settings(row: Row, model: ModelFacts, chip: str | None) -> Arm:
     flash = None if row.flash_attn == -1 else bool(row.flash_attn)
-    batches = [f" {flag} {row.rest[key]}" for flag, key in (("-b", "n_batch"), ("-ub", "n_ubatch")) if key in row.rest]
+    options = {"-ngl": row.n_gpu_layers, "-b": row.rest.get("n_batch"), "-ub": row.rest.get("n_ubatch")}
     others = row.other_settings(unknown_are_defaults=chip is None)
     return Arm(
         engine=ENGINE,
@@ -149,13 +177,16 @@ def _settings(row: Row, model: ModelFacts, chip: str | None) -> Arm:
         depth=row.n_depth,
         samples_ns=[],
         label=label(row.build_commit, flash),
-        detail=f"-ngl {row.n_gpu_layers}{''.join(batches)}",
+        detail=" ".join(f"{flag} {value}" for flag, value in options.items() if value is not None),
         cache_type=row.type_k if row.type_k == row.type_v else f"{row.type_k}/{row.type_v}",
         build=row.build_commit or None,
         pinned=is_pin(row.build_commit) if row.build_commit else None,
-        flash_attention=flash,
+        flash_attention=None if row.flash_attn is None else flash,
         missing_instructions=_SSE3_BUILDS.get(row.build_commit) if re.search("AMD|Intel", row.cpu_info) else None,
-        partly_on_cpu=row.on_gpu and bool(row.no_kv_offload or 0 < row.n_gpu_layers <= (model.layers or 0)),
+        partly_on_cpu=row.on_gpu and bool(row.no_kv_offload or 0 < (row.n_gpu_layers or 0) <= (model.layers or 0)),
+        offloads_prefill=row.has_gpu and not row.on_gpu and not _plain(row.rest.get("no_op_offload")),
+        debug_build=row.debug_build,
+        uses_rpc=row.may_use_rpc(is_our_run=chip is None),
         other_file=None if row.ran(model) else f"{row.file}, with {row.model_size:,} bytes of tensors",
         other_host=None if chip is None or row.ran_on(chip) else row.chip,
         other_settings=others,
@@ -171,7 +202,7 @@ def arms(rows: Sequence[Row], model: ModelFacts, chip: str | None) -> list[Arm]:
     found: list[Arm] = []
     waiting: dict[tuple[str, bool], list[int]] = {}  # By settings, the arms that still lack a kind of test.
     for row in rows:
-        if row.n_prompt and row.n_gen:
+        if row.is_mixed:
             continue
         settings, generates = _settings(row, model, chip), bool(row.n_gen)
         key = repr((settings, row.printed is None))

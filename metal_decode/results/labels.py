@@ -8,7 +8,7 @@ from metal_decode.results.record import Arm
 
 # What may differ between arms of one label, mode and width. None where an arm has no such setting.
 _FACETS: tuple[Callable[[Arm], str | None], ...] = (
-    lambda arm: f"-t {arm.threads}",
+    lambda arm: f"-t {arm.threads}" if arm.threads else "",
     lambda arm: f"-n {arm.n_gen}" if arm.n_gen else None,
     lambda arm: f"-p {arm.n_prompt}" if arm.n_prompt else "",
     lambda arm: f"{arm.cache_type} cache",

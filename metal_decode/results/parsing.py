@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 import msgspec
@@ -37,12 +38,19 @@ def parse(text: str, source: str) -> Contents:
     rows = [
         _row(value | {"printed": None}, source) for value in values if "schema" not in value and "build_commit" in value
     ]
+    notices, name = [], PurePath(source).name  # A report shows the notices, and must not name the user's folders.
     if not records and not rows:  # Beside JSON, a table is the same tests again.
-        rows = [_row(value, source) for value in printouts.rows(text)]
+        printout = printouts.read(text)
+        rows = [_row(value, source) for value in printout.rows]
+        if lines := printout.unread_lines:
+            message = f"{len(lines)} of the lines of {name} are not llama-bench's rows as it prints them"
+            notices.append(Notice("skipped", f"{message} and are left out, the first being line {lines[0]}."))
     if not records and not rows:
         raise InputError(f"{source} {f'is {damage}; run the benchmark again' if damage else _instead(text)}")
-    lost = Notice("incomplete", f"{source} is {damage}, so only what is whole in it is shown.")
-    return Contents(records, rows, [lost] * bool(damage))
+    if damage:
+        notices.append(Notice("incomplete", f"{name} is {damage}, so only what is whole in it is shown."))
+    is_debug = imported.warns_of_debug_build(text)
+    return Contents(records, [replace(row, debug_build=is_debug) for row in rows], notices)
 
 
 def _objects(text: str) -> tuple[list[dict[str, Any]], str | None]:

@@ -2,7 +2,9 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 Fields = dict[str, object]
 
@@ -10,16 +12,27 @@ _COLUMNS = {
     **{"model": "model_filename", "backend": "backends", "threads": "n_threads", "ngl": "n_gpu_layers"},
     **{"fa": "flash_attn", "nkvo": "no_kv_offload", "mmap": "use_mmap", "sm": "split_mode", "mg": "main_gpu"},
     **{"ts": "tensor_split", "ot": "tensor_buft_overrides", "dev": "devices", "embd": "embeddings"},
+    **{"lm": "load_mode", "nopo": "no_op_offload", "noh": "no_host", "rpk": "repack"},
 }
-_TEST = re.compile(r"(?:pp ?(\d{1,9}))?\+?(?:tg ?(\d{1,9}))?(?: @ d(\d{1,9}))?")
+_TEST = re.compile(r"(?:pp ?(\d{1,9}))?\+?(?:tg ?(\d{1,9}))?(?: ?@ ?(?:d|pp)(\d{1,9}))?")  # ik_llama.cpp writes @pp.
 _SPEED = re.compile(r"(\d{1,12}(?:\.\d+)?) \S{1,3} (\d{1,12}(?:\.\d+)?)")  # Some consoles garble the ±.
-_BUILD = re.compile(r"build: (\w+)")
+_BUILD = re.compile(r"build: (\w+)(?: \((\d{1,9})\))?")
 _DELIMITER = re.compile(r"[,;\t]")
+_WITH_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+# A table leaves out a setting that is at its default. In these builds, flash attention is known to default to off.
+_FLASH_OFF_BUILDS = range(2, 9223)  # A shallow clone reports build 1.
 
 
-def rows(text: str) -> list[Fields]:
-    lines = [line.strip(" \t>") for line in text.splitlines()]
-    return [*_csv_rows(lines)] or [*_table_rows(lines)]
+@dataclass
+class Printout:
+    rows: list[Fields] = field(default_factory=list)
+    unread_lines: list[int] = field(default_factory=list)  # The numbers of the lines that look like rows and are not.
+
+
+def read(text: str) -> Printout:
+    lines = [line.strip(" \t>") for line in text.split("\n")]
+    sheet = _read_csv(lines)
+    return sheet if sheet.rows else _read_tables(lines)
 
 
 def _printed(fields: Fields, speed: str, deviation: str) -> Fields:
@@ -28,10 +41,17 @@ def _printed(fields: Fields, speed: str, deviation: str) -> Fields:
     return fields | {"samples_ns": [], "printed": printed}
 
 
-def _csv_rows(lines: list[str]) -> Iterator[Fields]:
-    header: list[str] = []
-    delimiter = ","
-    for line in lines:
+def _with_decimal_points(numbers: Sequence[str], delimiter: str) -> list[str]:
+    """A spreadsheet may have saved the numbers again, with decimal commas or with commas between thousands."""
+    has_decimal_comma = any("," in each and not _WITH_THOUSANDS.fullmatch(each) for each in numbers)
+    if has_decimal_comma or (delimiter != "," and not any("." in each for each in numbers)):
+        return [each.replace(".", "").replace(",", ".") if "," in each else each for each in numbers]
+    return [each.replace(",", "") for each in numbers]
+
+
+def _read_csv(lines: list[str]) -> Printout:
+    found, header, delimiter = Printout(), list[str](), ","
+    for number, line in enumerate(lines, 1):
         if match := "build_commit" in line and _DELIMITER.search(line):
             delimiter = match[0]
         try:
@@ -42,31 +62,56 @@ def _csv_rows(lines: list[str]) -> Iterator[Fields]:
             header = cells
         elif header and len(cells) == len(header) and any(cells):
             fields = dict(zip(header, cells, strict=True))
-            # A spreadsheet may have saved it again, with decimal commas.
-            yield _printed({**fields}, *(fields[key].replace(",", ".") for key in ("avg_ts", "stddev_ts")))
+            speeds = _with_decimal_points([fields["avg_ts"], fields["stddev_ts"]], delimiter)
+            found.rows.append(_printed({**fields}, *speeds))
+        elif header and any(cells) and (line.startswith('"') or 2 * len(cells) > len(header)):
+            found.unread_lines.append(number)
+    return found
 
 
-def _table_rows(lines: list[str]) -> Iterator[Fields]:
-    header: list[str] = []
-    unsigned: list[Fields] = []  # The build is named after the table.
-    for line in lines:
-        cells = [" ".join(cell.split()) for cell in line.strip("|").split("|")]
-        if build := _BUILD.match(line):
-            yield from (fields | {"build_commit": build[1]} for fields in unsigned)
-            unsigned = []
+def _read_tables(lines: list[str]) -> Printout:
+    found, header = Printout(), list[str]()
+    runs: list[list[Fields]] = [[]]  # The rows before the first `build:` line, and after each.
+    builds: list[re.Match[str]] = []
+    for number, line in enumerate(lines, 1):
+        cells = [" ".join(cell.split()).strip("*`_") for cell in line.strip("|").split("|")]
+        if build := _BUILD.match(cells[0]):
+            builds.append(build)
+            runs.append([])
         elif {"model", "test", "t/s"} <= set(cells):
             header = cells
-        elif header and len(cells) == len(header):
-            unsigned += _table_row(dict(zip(header, cells, strict=True)))
-    yield from unsigned
+        elif len(cells) == len(header) and (row := _table_row(dict(zip(header, cells, strict=True)))):
+            runs[-1].append(row)
+            found.rows.append(row)
+        elif header and (line.startswith("|") or "±" in line) and re.search(r"\d", line):
+            found.unread_lines.append(number)
+    # llama-bench names its build below the table. A person may have moved each such line above its table.
+    for rows, build in zip(runs[1:] if runs[-1] and not runs[0] else runs, builds, strict=False):
+        for row in rows:
+            row["build_commit"] = build[1]
+            if row["flash_attn"] is None and int(build[2] or 0) in _FLASH_OFF_BUILDS:
+                row["flash_attn"] = False
+    _name_by_size(found.rows)
+    return found
 
 
-def _table_row(cells: dict[str, str]) -> Iterator[Fields]:
-    test, speed = _TEST.fullmatch(cells.pop("test")), _SPEED.fullmatch(cells.pop("t/s"))
-    if not (test and speed and (test[1] or test[2])):
-        return
-    # It prints sizes rounded, and leaves out most settings that are at their defaults.
-    fields: Fields = {"build_commit": "", "model_size": 0, "model_n_params": 0, "n_threads": 0, "n_gpu_layers": 99}
-    fields |= {_COLUMNS.get(name, name): cell for name, cell in cells.items() if name not in ("size", "params")}
+def _name_by_size(rows: list[Fields]) -> None:
+    """A table gives a model's type and not its file, so only their sizes tell two files of one type apart."""
+    sizes = defaultdict(set)
+    for row in rows:
+        sizes[row["model_filename"]].add(row.get("size"))
+    for row in rows:
+        if (size := row.pop("size", None)) and len(sizes[row["model_filename"]]) > 1:
+            row["model_filename"] = f"{row['model_filename']} ({size})"
+
+
+def _table_row(cells: dict[str, str]) -> Fields | None:
+    """Other tools, such as llama-benchy, print tables with the same headings but no back end."""
+    test, speed = _TEST.fullmatch(cells.pop("test")), _SPEED.fullmatch(cells.pop("t/s").replace("*", ""))
+    if not (test and speed and (test[1] or test[2]) and cells.get("backend")):
+        return None
+    fields: Fields = {"build_commit": "", "model_size": 0, "model_n_params": 0, "n_threads": 0}
+    fields |= {"n_gpu_layers": None, "flash_attn": None}
+    fields |= {_COLUMNS.get(name, name): cell for name, cell in cells.items() if name != "params"}
     fields |= dict(zip(("n_prompt", "n_gen", "n_depth"), test.groups("0"), strict=True))
-    yield _printed(fields, *speed.groups())
+    return _printed(fields, *speed.groups())

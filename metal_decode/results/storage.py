@@ -29,7 +29,7 @@ def _without_folders(value: Any) -> Any:
         home = str(Path.home()).rstrip("/")
         return _FOLDERS.sub("", value.replace(f"{home}/", "~/") if home else value)
     if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
+        return {key: item if key == "category" else _without_folders(item) for key, item in value.items()}
     return [_without_folders(item) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -57,14 +57,24 @@ def load(paths: Sequence[Path]) -> list[Record]:
         found = parsing.parse(files.read_text(path), str(path))
         records += [replace(record, warnings=record.warnings + found.notices) for record in found.records]
         rows += [(row, found.notices) for row in found.rows]
-    given = len(records)
+    given, rows, skipped = len(records), [each for each in rows if not each[0].is_mixed], _of_mixed_tests(rows)
+    if not (records or rows):
+        raise InputError("there is no prompt or generation test, only -pg tests, which mix them; run one with -p or -n")
     joining: dict[int, list[tuple[imported.Row, list[Notice]]]] = {}
     for row, notices in rows:
         if (index := _home_of(row, records, given)) is None:
             index, alone = len(records), assess(imported.model_facts(row), Host(chip=row.chip), [])
             records.append(replace(alone, created=row.test_time))
         joining.setdefault(index, []).append((row, notices))
-    return [_joined(record, joining.get(index, [])) for index, record in enumerate(records)]
+    return [_joined(record, joining.get(index, []), skipped) for index, record in enumerate(records)]
+
+
+def _of_mixed_tests(rows: Sequence[tuple[imported.Row, list[Notice]]]) -> list[Notice]:
+    if not (names := dict.fromkeys(row.file for row, _ in rows if row.is_mixed)):
+        return []
+    return [
+        Notice("skipped", f"llama-bench's -pg tests of {', '.join(names)} mix prefill and decode, and are left out.")
+    ]
 
 
 def _home_of(row: imported.Row, records: Sequence[Record], given: int) -> int | None:
@@ -91,10 +101,8 @@ def _home_of(row: imported.Row, records: Sequence[Record], given: int) -> int | 
     return min(same, key=distance, default=0 if given == 1 and row.model_size else None)
 
 
-def _joined(record: Record, rows: Sequence[tuple[imported.Row, list[Notice]]]) -> Record:
-    notices = [notice for _, of_its_file in rows for notice in of_its_file]
-    if any(row.n_prompt and row.n_gen for row, _ in rows):
-        notices.append(Notice("skipped", "llama-bench's -pg tests mix prefill and decode, and are left out."))
+def _joined(record: Record, rows: Sequence[tuple[imported.Row, list[Notice]]], skipped: list[Notice]) -> Record:
+    notices = [notice for _, of_its_file in rows for notice in of_its_file] + skipped
     arms = [*record.arms, *imported.arms([row for row, _ in rows], record.model, record.host.chip)]
     if not arms:
         raise InputError(f"there is no prompt or generation test of {record.model.name}; run one with -p or -n")

@@ -41,7 +41,13 @@ command -v "$bench" >/dev/null ||
   fail "there is no model at $model; download openchat-3.5-1210.Q4_K_S.gguf from TheBloke/openchat-3.5-1210-GGUF, and set MODEL_PATH"
 
 # There is no --version, but it names its build even when it has nothing to run.
-commit=$("$bench" -m none -p 0 -n 0 2>/dev/null | sed -n 's/^build: \([0-9a-z]*\).*/\1/p') || true
+probe=$("$bench" -m none -p 0 -n 0 2>&1) || true
+commit=$(printf '%s\n' "$probe" | sed -n 's/^build: \([0-9a-z]*\).*/\1/p')
+# Its JSON would not show this, so a report could not tell.
+case $probe in
+  *'warning: asserts enabled'* | *'warning: debug build'* | *'warning: sanitizer enabled'*)
+    fail "$bench is a debug build; build it with -DCMAKE_BUILD_TYPE=Release" ;;
+esac
 [ -n "$commit" ] || fail "$bench does not name its build; check that it is a working llama-bench"
 if [ "${#commit}" -lt 7 ] || [ "${pin#"$commit"}" = "$pin" ]; then
   unpinned "$bench reports commit $commit, not the pin"
@@ -62,9 +68,19 @@ say "commit: $commit"
 say "model: $model, $(wc -c <"$model" | tr -d ' ') bytes"
 
 output=$(mktemp "${TMPDIR:-/tmp}/llama-reference.XXXXXX")
-trap 'rm -f "$output"' EXIT
-# Through a file, so that a failure leaves no lone [ on stdout.
-"${command[@]}" >"$output" || fail "llama-bench failed; run this again with -v to see why"
+# However this script ends, llama-bench ends with it: an orphan would hold the GPU, and spoil the next timing.
+child=
+trap '[ -z "$child" ] || kill "$child" 2>/dev/null || true; rm -f "$output"' EXIT
+trap 'exit 130' INT
+trap 'exit 143' TERM
+trap 'exit 129' HUP
+# The output goes through a file, so that a failure leaves no lone [ on stdout.
+"${command[@]}" >"$output" &
+child=$!
+status=0
+wait "$child" || status=$?
+child=
+[ "$status" = 0 ] || fail "llama-bench failed; run this again with -v to see why"
 cat "$output"
 
 backends=$(values_of backends)

@@ -23,12 +23,14 @@ class PeerOptions:
     flash_attention: bool = False
     peer_python: Path | None = None
     timeout_s: float = 3600
+    tokenizer: Path | None = None  # Of a llama2.c checkpoint.
 
     def words(self) -> list[str]:
         """As the command line spells them."""
         words = [word for binary in self.llama_bench for word in ("--llama-bench", _without_user(binary))]
         words += ["--flash-attention"] * self.flash_attention + ["--require-pin"] * self.require_pin
         words += ["--peer-python", _without_user(self.peer_python)] if self.peer_python else []
+        words += ["--tokenizer", self.tokenizer.name] if self.tokenizer else []
         return words + ["--timeout", f"{self.timeout_s:g}"] * (self.timeout_s != PeerOptions.timeout_s)
 
 

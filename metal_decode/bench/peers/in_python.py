@@ -40,4 +40,6 @@ def mlx_lm(setting: Setting) -> list[Contender]:
         )
     if any(slot.rows for slot in slots(plan)):
         raise InputError("the mlx-lm peer takes no file whose Q, K and V are one tensor; choose another --peer")
+    if setting.checkpoint.transforms:
+        raise InputError("the mlx-lm peer takes no file with scaled or rotated weights; choose another --peer")
     return [_contender("mlx-lm", "peers.mlx_lm_arm", replace(setting, workload=replace(setting.workload, threads=1)))]

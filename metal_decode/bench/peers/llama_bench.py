@@ -8,21 +8,26 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from metal_decode import files
 from metal_decode.bench import host, process
 from metal_decode.bench.peers.contender import Contender, Setting, located, missing_instructions
-from metal_decode.bench.workload import Measurement, model_facts
+from metal_decode.bench.workload import Measurement, Workload, model_facts
 from metal_decode.errors import InputError, SetupError
+from metal_decode.findings import Notice
 from metal_decode.results import imported, parsing
-from metal_decode.results.record import PIN, is_pin
+from metal_decode.results.comparison import PHASES
+from metal_decode.results.record import PIN, Arm, is_pin
 
 _log = logging.getLogger(__name__)
 _DEFAULT_CHECKOUT = "~/repos/others/llama.cpp"
 _PROBE_TIMEOUT_S = 120
+
+
+_MULTI_COMMAND = "llama"  # llama.cpp's installer gives this one program, with each tool as a subcommand.
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,15 @@ class _Build:
     binary: Path
     commit: str
     missing_instructions: list[str] | None
+    # What the build's rows said of flash attention when it ran without -fa. It is empty until then.
+    default_flash_attention: set[bool | None] = field(default_factory=set)
+
+
+def _tool(binary: Path, name: str) -> list[str]:
+    """The words that start llama.cpp's tool of this name, such as "cli", in the build that `binary` belongs to."""
+    if binary.name == _MULTI_COMMAND:
+        return [str(binary), name]
+    return [str(binary if name == "bench" else binary.resolve().with_name(f"llama-{name}"))]
 
 
 def find() -> Path | None:
@@ -39,42 +53,53 @@ def find() -> Path | None:
     elif checkout := os.environ.get("LLAMA_CPP_CHECKOUT"):
         candidates = [f"{checkout}/build/bin/llama-bench"]
     else:
-        candidates = [f"{_DEFAULT_CHECKOUT}/build/bin/llama-bench", "llama-bench"]
+        candidates = [f"{_DEFAULT_CHECKOUT}/build/bin/llama-bench", "llama-bench", _MULTI_COMMAND]
     found = (shutil.which(files.expanded(candidate)) for candidate in candidates)
     return next((Path(path) for path in found if path), None)
 
 
 def commit_of(binary: Path) -> str:
     """It has no --version, but it names its build even when it has nothing to run."""
-    finished = process.run([str(binary), "-m", "none", "-p", "0", "-n", "0"], _PROBE_TIMEOUT_S)
+    finished = process.run([*_tool(binary, "bench"), "-m", "none", "-p", "0", "-n", "0"], _PROBE_TIMEOUT_S)
     if match := re.search(r"^build: (\w+)", finished.stdout, re.MULTILINE):
         return match[1]
     raise SetupError(f"{binary} did not name its build and {finished.failure}; check that it is a working llama-bench")
 
 
-def command(binary: Path, setting: Setting, threads: int, flash_attention: bool) -> list[str]:
-    """run.sh's command, and then the settings that it leaves to defaults which differ between builds."""
+def command(binary: Path, setting: Setting, threads: int, flash_attention: bool | None) -> list[str]:
+    """run.sh's command, and then the settings whose defaults differ between builds. None leaves -fa at its default."""
     w, cache = setting.workload, setting.workload.cache_type
-    words = [binary, "-m", setting.checkpoint.paths[0], "-n", w.n_gen, "-r", w.repetitions, "-t", threads]
-    words += ["-ngl", 99, "-b", 2048, "-ub", 512, "-p", w.n_prompt, "-d", ",".join(map(str, w.depths))]
-    words += ["-fa", int(flash_attention), "-ctk", cache, "-ctv", cache, "-o", "json"]
-    return [str(word) for word in words]
+    words: list[object] = [*_tool(binary, "bench"), "-m", setting.checkpoint.paths[0], "-n", w.n_gen]
+    words += ["-r", w.repetitions, "-t", threads, "-ngl", 99, "-b", 2048, "-ub", 512]
+    words += ["-p", w.n_prompt, "-d", ",".join(map(str, w.depths))]
+    words += [] if flash_attention is None else ["-fa", int(flash_attention)]
+    return [str(word) for word in [*words, "-ctk", cache, "-ctv", cache, "-o", "json"]]
 
 
 def contenders(setting: Setting) -> list[Contender]:
+    """Each build runs at its own flash-attention default, and without flash attention if that is not the same."""
     setting.require_gguf("llama-bench")
     binaries: list[Path | None] = [*map(located, setting.options.llama_bench)] or [find()]
     threads, found = setting.workload.threads or 1, []
     for index, binary in enumerate(binaries):
         build = _inspect(binary, setting)
-        variants = [(threads, False, False)] + [(threads, True, False)] * setting.options.flash_attention
-        variants += [(1, False, True)] * (setting.on_gpu and threads > 1 and index == 0)
+        choices: list[bool | None] = [False] if is_pin(build.commit) else [None, False]  # The pin's default is off.
+        variants = [(threads, choice, False) for choice in choices]
+        if setting.options.flash_attention:
+            variants.append((threads, True, False))
+        if setting.on_gpu and threads > 1 and index == 0:
+            variants.append((1, choices[0], True))
         for count, flash_attention, control in variants:
             words = command(build.binary, setting, count, flash_attention)
-            _log.info("Peer: %s", shlex.join(words))
-            name = imported.label(build.commit, flash_attention) + " -t 1 control" * control
-            found.append(Contender(name, partial(_run, words, build, setting, name, control), (name, *words)))
+            name = _label(build, bool(flash_attention), control)
+            found.append(
+                Contender(name, partial(_run, words, build, setting, flash_attention, control), (name, *words))
+            )
     return found
+
+
+def _label(build: _Build, flash_attention: bool | None, control: bool) -> str:
+    return imported.label(build.commit, flash_attention) + (" -t 1 control" if control else "")
 
 
 def _inspect(binary: Path | None, setting: Setting) -> _Build:
@@ -93,12 +118,11 @@ def _missing_instructions(binary: Path, setting: Setting) -> list[str] | None:
     """llama-bench never prints its instruction sets, but a program built beside it does, once it has a model."""
     if not host.vector_instructions():
         return []
-    for name in ("llama-completion", "llama-cli"):
-        words = [str(binary.resolve().with_name(name)), "-m", str(setting.checkpoint.paths[0])]
+    # Each tool has its own options to end without asking for input, and to show its log.
+    for name, options in {"completion": ["-no-cnv"], "cli": ["-st", "-v"]}.items():
+        words = [*_tool(binary, name), "-m", str(setting.checkpoint.paths[0]), "-n", "0", "-p", "a", "-c", "64"]
         with suppress(SetupError):
-            finished = process.run(
-                [*words, "-n", "0", "-p", "a", "-c", "64", "--no-warmup", "-no-cnv"], _PROBE_TIMEOUT_S
-            )
+            finished = process.run([*words, "--no-warmup", *options], _PROBE_TIMEOUT_S)
             if match := re.search(r"system_info:.*", finished.stderr + finished.stdout):
                 return missing_instructions(match[0])
     return None
@@ -117,17 +141,47 @@ def _without_commas(shards: Sequence[Path]) -> Iterator[Path]:
         yield links[0]
 
 
-def _run(words: list[str], build: _Build, setting: Setting, name: str, control: bool, number: int) -> Measurement:
+def _missing_tests(arms: Sequence[Arm], workload: Workload) -> list[Notice]:
+    """A wrapper script may exit with status 0 although llama-bench failed partway."""
+    phases = PHASES if workload.n_prompt else PHASES[:1]
+    return [
+        Notice("incomplete", f"llama-bench gave no {phase} test at depth {depth}.")
+        for depth in workload.depths
+        for phase in phases
+        if not any(arm.depth == depth and arm.samples(phase) for arm in arms)
+    ]
+
+
+def _run(
+    words: list[str], build: _Build, setting: Setting, flash_attention: bool | None, control: bool, number: int
+) -> Measurement:
+    if flash_attention is not None and not control and build.default_flash_attention == {flash_attention}:
+        return Measurement([])  # The arm at the build's default has this setting already.
+    if not number:
+        _log.info("Peer: %s", shlex.join(words))
+    at = words.index("-m") + 1
     with _without_commas(setting.checkpoint.paths) as model:
-        finished = process.run([*words[:2], str(model), *words[3:]], setting.options.timeout_s)
+        finished = process.run([*words[:at], str(model), *words[at + 1 :]], setting.options.timeout_s)
     if finished.status:
         raise SetupError(f"llama-bench {finished.failure}; run `{shlex.join(words)} -v` to see why")
     try:
-        rows = parsing.parse(finished.stdout, "llama-bench's output").rows
+        output = parsing.parse(finished.stdout, "llama-bench's output")
     except InputError as error:
         raise SetupError(str(error)) from None
     recorded = [Path(word).name for word in words]  # Without folders, which can name the user.
-    arms = imported.arms(rows, replace(model_facts(setting.checkpoint), file=model.name), chip=None)
-    if build.missing_instructions is not None:
-        arms = [replace(arm, missing_instructions=build.missing_instructions) for arm in arms]
-    return Measurement([replace(arm, label=name, control=control, command=recorded) for arm in arms])
+    arms = [
+        replace(
+            arm,
+            label=_label(build, arm.flash_attention, control),
+            control=control,
+            command=recorded,
+            debug_build=arm.debug_build or imported.warns_of_debug_build(finished.stderr),
+            missing_instructions=arm.missing_instructions
+            if build.missing_instructions is None
+            else build.missing_instructions,
+        )
+        for arm in imported.arms(output.rows, replace(model_facts(setting.checkpoint), file=model.name), chip=None)
+    ]
+    if flash_attention is None:
+        build.default_flash_attention.update(arm.flash_attention for arm in arms)
+    return Measurement(arms, output.notices + _missing_tests(arms, setting.workload))

@@ -52,22 +52,14 @@ def _other_install(python: Path, setting: Setting) -> Contender:
 
 
 def _run(python: Path, setting: Setting, number: int) -> Measurement:
-    workload, model = setting.workload.share(number, setting.rounds), str(setting.checkpoint.paths[0])
-    found = [_bench(python, [model, *options([replace(workload, prompting=None)])], setting)] if workload.modes else []
+    workload, tokenizer = setting.workload.share(number, setting.rounds), setting.options.tokenizer
+    model = [str(setting.checkpoint.paths[0]), *(["--tokenizer", str(tokenizer)] if tokenizer else [])]
+    found = [_bench(python, [*model, *options([replace(workload, prompting=None)])], setting)] if workload.modes else []
     found += [_answers(python, model, workload, setting)] if workload.prompting else []
     arms = [arm for each in found for arm in each.arms]
     if exact := workload.exact:
-        words = [
-            "verify",
-            model,
-            "-n",
-            str(len(exact.tokens)),
-            "-t",
-            str(workload.threads),
-            "--kernels",
-            arms[0].kernels,
-        ]
-        finished = _command(python, [*words, "--json"], setting.options.timeout_s)
+        words = ["verify", *model, "-n", str(len(exact.tokens)), "-t", str(workload.threads)]
+        finished = _command(python, [*words, "--kernels", arms[0].kernels, "--json"], setting.options.timeout_s)
         if finished.status:
             raise SetupError(f"the other install's verify {finished.failure}; compare with one that passes it")
         (steps,) = (part for part in json.loads(finished.stdout)["parts"] if part["name"] == "single steps")
@@ -86,7 +78,7 @@ def _bench(python: Path, words: list[str], setting: Setting) -> Measurement:
     return Measurement(arms, [Notice(notice.code, f"The other install: {notice.message}") for notice in own])
 
 
-def _answers(python: Path, model: str, workload: Workload, setting: Setting) -> Measurement:
+def _answers(python: Path, model: list[str], workload: Workload, setting: Setting) -> Measurement:
     """This round's prompts go to it as a file, and get their places in the whole set back."""
     asked = workload.prompting
     assert asked
@@ -95,7 +87,7 @@ def _answers(python: Path, model: str, workload: Workload, setting: Setting) -> 
         lines = (json.dumps({"prompt": prompt.text, "category": prompt.category}) for prompt in asked.prompts)
         (path := Path(folder, "prompts.jsonl")).write_text("\n".join(lines))
         share = replace(asked, file_name=str(path), drafters=drafters, repetitions=1)
-        found = _bench(python, [model, *options([replace(workload, modes=(), prompting=share)])], setting)
+        found = _bench(python, [*model, *options([replace(workload, modes=(), prompting=share)])], setting)
 
     def restored(arm: Arm, draft: str) -> Arm:
         answers = [replace(answer, prompt=asked.prompts[answer.prompt].index) for answer in arm.answers]

@@ -14,11 +14,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from metal_decode.results import stats
-from metal_decode.results.record import Arm, Phase, Record
+from metal_decode.results.comparison import PHASES
+from metal_decode.results.record import OURS, Arm, Comparison, Phase, Record
 from metal_decode.results.render import headline
 from metal_decode.results.render.tables import plain
 
 _OURS, _PEER, _INVALID, _HOST, _INK = "#1b6ca8", "#6b717b", "#d5d8dd", "#e08e0b", "#1c2024"
+_VERDICT_COLOURS = {"faster": _OURS, "slower": "#b3372b", "inconclusive": _PEER}
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "metal-decode",
@@ -113,6 +115,17 @@ def _speeds(record: Record, phase: Phase) -> list[Chart]:
     return [_drawn(partial(_bars, title, "tokens/s", [_bar(record, arm, phase) for arm in arms]))] if arms else []
 
 
+def _speedup_bar(record: Record, pair: Comparison) -> _Bar:
+    draft = record.arms[pair.arm].draft
+    work = f"{pair.phase} with draft {draft}" if draft else pair.phase
+    name = f"{work}, against {record.arms[pair.peer].title}: {pair.verdict}"
+    return _Bar(name, stats.Estimate(pair.speedup, pair.interval), _VERDICT_COLOURS[pair.verdict])
+
+
+def _speedups(bars: Sequence[_Bar]) -> list[Chart]:
+    return [_drawn(partial(_bars, f"Speed-up of {OURS}", "times the peer's speed", bars, mark=1.0))] if bars else []
+
+
 def _categories(arm: Arm) -> Chart:
     bars = [
         _Bar(name, stats.Estimate(gains.speedup_over_plain, gains.speedup_interval), _OURS)
@@ -163,20 +176,28 @@ def _drawn(draw: Callable[[float], Figure]) -> Chart:
 
 def of_record(record: Record) -> Charts:
     arms = [arm for arm in record.arms if arm.samples_ns]
-    further = _speeds(record, "prefill") + [_categories(a) for a in arms if a.is_ours and len(a.categories) > 1]
+    further = [_categories(a) for a in arms if a.is_ours and len(a.categories) > 1]
     if len({arm.depth for arm in arms}) > 1:
         further.append(_drawn(partial(_depths, record, arms)))
     steps = [_drawn(partial(_steps, arm)) for arm in arms if arm.is_ours and arm.split_steps]
-    return Charts(_speeds(record, "decode"), further, steps)
+    speedups = _speedups([_speedup_bar(record, pair) for pair in record.comparisons if not pair.reason])
+    return Charts(_speeds(record, "decode") + _speeds(record, "prefill"), speedups + further, steps)
+
+
+def _under(heading: str, bars: Sequence[_Bar]) -> list[_Bar]:
+    return [bar if index else bar._replace(heading=heading) for index, bar in enumerate(bars)]
 
 
 def across(records: Sequence[Record], titles: Sequence[str]) -> list[Chart]:
-    """Our arms, each with its closest peer."""
-    bars = []
+    """Each run's least favourable speed-up in each phase; and the decode speed of our arms and their closest peers."""
+    speedups, speeds = list[_Bar](), list[_Bar]()
     for record, title in zip(records, titles, strict=True):
-        ours = headline.leading_arms(record)
-        shown = (each for index in ours for each in (index, *(c.peer for c in headline.closest(record, index)[:1])))
+        pairs = (headline.worst(record, phase) for phase in PHASES)
+        speedups += _under(title, [_speedup_bar(record, pair) for pair in pairs if pair])
+        shown = []
+        for index in headline.leading_arms(record):
+            shown += [index, pair.peer] if (pair := headline.worst(record, "decode", index)) else [index]
         arms = (record.arms[index] for index in dict.fromkeys(shown))
-        own = [_bar(record, arm, "decode") for arm in arms if arm.samples_ns]
-        bars += [bar._replace(heading=title * (bar is own[0])) for bar in own]
-    return [_drawn(partial(_bars, "Decode speed in each run", "tokens/s", bars))] if bars else []
+        speeds += _under(title, [_bar(record, arm, "decode") for arm in arms if arm.samples_ns])
+    decoding = [_drawn(partial(_bars, "Decode speed in each run", "tokens/s", speeds))] if speeds else []
+    return _speedups(speedups) + decoding

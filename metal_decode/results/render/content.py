@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from metal_decode.results.assess import threads_differ
+from metal_decode.results.comparison import PHASES
 from metal_decode.results.gate import Gate
 from metal_decode.results.record import Arm, Record
 from metal_decode.results.render import headline, reading, tables
@@ -147,7 +148,7 @@ def _section(record: Record, title: str) -> Section:
 
 def _overview(records: Sequence[Record], titles: Sequence[str]) -> Overview:
     rows = [
-        (title, record, record.arms[index], next(iter(headline.closest(record, index)), None))
+        tables.Run(title, record, record.arms[index], *(headline.worst(record, phase, index) for phase in PHASES))
         for record, title in zip(records, titles, strict=True)
         for index in headline.leading_arms(record)
     ]

@@ -1,19 +1,34 @@
-"""A report's result, in one sentence."""
+"""The sentences that open a report: the least favourable result of decoding, and that of prefill."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from metal_decode.results import stats
-from metal_decode.results.record import OURS, Arm, Comparison, Record
+from metal_decode.results.comparison import PHASES
+from metal_decode.results.record import OURS, Arm, Comparison, Phase, Record
+
+_VERBS = {"decode": "decodes", "prefill": "prefills"}
+_VERDICTS = {
+    "faster": "which is faster",
+    "slower": "which is slower",
+    "inconclusive": "which shows no clear difference",
+}
 
 
 def _interval(interval: tuple[float, float] | None) -> str:
     return "(95% interval {:.2f} to {:.2f})".format(*interval) if interval else "(too few samples for an interval)"
 
 
-def closest(record: Record, ours: int | None = None) -> list[Comparison]:
-    """The valid comparisons of decoding, the least favourable first. Controls count only if there is nothing else."""
-    pairs = [c for c in record.comparisons if c.phase == "decode" and not c.reason and ours in (None, c.arm)]
-    return sorted([c for c in pairs if not record.arms[c.peer].control] or pairs, key=lambda pair: pair.speedup)
+def _valid(record: Record, phase: Phase, ours: int | None = None) -> list[Comparison]:
+    """The valid comparisons, the least favourable first. Those with ourselves count only if there are no others."""
+    pairs = [c for c in record.comparisons if c.phase == phase and not c.reason and ours in (None, c.arm)]
+    with_others = [pair for pair in pairs if record.arms[pair.peer].engine != OURS]
+    return sorted(with_others or pairs, key=lambda pair: (pair.verdict != "slower", pair.speedup))
+
+
+def worst(record: Record, phase: Phase, ours: int | None = None) -> Comparison | None:
+    """The least favourable valid comparison of the record, or of the arm with the index `ours`."""
+    return next(iter(_valid(record, phase, ours)), None)
 
 
 def leading_arms(record: Record) -> list[int]:
@@ -21,9 +36,9 @@ def leading_arms(record: Record) -> list[int]:
     return [index for index, arm in enumerate(record.arms) if arm.is_ours] or list(range(len(record.arms)))
 
 
-def _left_out(records: Sequence[Record]) -> str:
-    count = sum(pair.phase == "decode" and bool(pair.reason) for record in records for pair in record.comparisons)
-    return f"; {count} invalid comparison{' is' if count == 1 else 's are'} left out" * bool(count)
+def _left_out(records: Sequence[Record], phase: Phase) -> str:
+    count = sum(pair.phase == phase and bool(pair.reason) for record in records for pair in record.comparisons)
+    return f"; {count} invalid comparison{' is' if count == 1 else 's are'} left out" if count else ""
 
 
 def _name(record: Record, arm: Arm) -> str:
@@ -35,21 +50,26 @@ def _name(record: Record, arm: Arm) -> str:
 def _compared(record: Record, where: str, pairs: Sequence[Comparison]) -> str:
     pair = pairs[0]
     arm, peer = record.arms[pair.arm], record.arms[pair.peer]
+    speeds = (stats.speed(each, pair.phase).value for each in (arm, peer))
     ratio = f"{pair.speedup:.2f} times as fast as {_name(record, peer)} {_interval(pair.interval)}"
-    remarks = [f"at {arm.tokens_per_s:.1f} against {peer.tokens_per_s:.1f} tokens/s"]
-    remarks += ["which shows no clear difference"] * (pair.verdict == "inconclusive")
-    remarks += ["in runs that were not interleaved"] * (not pair.interleaved)
-    least = f"; that is the least favourable of {len(pairs)} comparisons" * (len(pairs) > 1)
-    return f"{_name(record, arm)} decodes {where} {ratio}, {', '.join(remarks)}{least}{_left_out([record])}."
+    remarks = ["at {:.1f} against {:.1f} tokens/s".format(*speeds), _VERDICTS[pair.verdict]]
+    if not pair.interleaved:
+        remarks.append("in runs that were not interleaved")
+    text = f"{_name(record, arm)} {_VERBS[pair.phase]} {where} {ratio}, {', '.join(remarks)}"
+    if len(pairs) > 1:
+        text += f"; that is the least favourable of {len(pairs)} comparisons"
+    if (losses := sum(each.verdict == "slower" for each in pairs)) > 1:
+        text += f", and {OURS} is slower in {losses} of them"
+    return f"{text}{_left_out([record], pair.phase)}."
 
 
 def _alone(record: Record, where: str, arm: Arm) -> str:
     if arm.answers and arm.is_ours:
         speed = f"{arm.speedup_over_plain:.2f} times as fast as without drafts {_interval(arm.speedup_interval)}"
-        worst = min(arm.categories.items(), key=lambda item: item[1].speedup_over_plain)
-        speed += f", and {worst[1].speedup_over_plain:.2f} times in its worst category, {worst[0]}" * (
-            len(arm.categories) > 1
-        )
+        if len(arm.categories) > 1:
+            name, gains = min(arm.categories.items(), key=lambda item: item[1].speedup_over_plain)
+            speed += f", and {gains.speedup_over_plain:.2f} times in its worst category, {name}"
+            speed += f" {_interval(gains.speedup_interval)}"
     else:
         estimate = stats.speed(arm)
         speed = f"at {estimate.value:.2f} tokens/s {_interval(estimate.interval)}"
@@ -60,29 +80,51 @@ def _alone(record: Record, where: str, arm: Arm) -> str:
 
 
 def of_record(record: Record) -> str:
-    timed = [arm for arm in record.arms if arm.samples_ns]
-    if not timed:
-        return f"There are no samples of decoding {record.model.name} here, and so no interval."
-    weights = " (synthetic weights)" * record.model.synthetic
-    where = f"{record.model.name}{weights} on the {timed[0].device.upper()}"
-    return _compared(record, where, pairs) if (pairs := closest(record)) else _alone(record, where, timed[0])
+    weights = " (synthetic weights)" if record.model.synthetic else ""
+    timed, sentences = [arm for arm in record.arms if arm.samples_ns], []
+    where = f"{record.model.name}{weights} on the {(timed or record.arms)[0].device.upper()}"
+    if pairs := _valid(record, "decode"):
+        sentences.append(_compared(record, where, pairs))
+    elif timed:
+        sentences.append(_alone(record, where, timed[0]))
+    else:
+        sentences.append(f"There are no samples of decoding {record.model.name} here, and so no interval.")
+    if pairs := _valid(record, "prefill"):
+        sentences.append(_compared(record, "a prompt", pairs))
+    return " ".join(sentences)
+
+
+def _range_of(records: Sequence[Record], phase: Phase) -> str | None:
+    """The lowest and highest of the runs' least favourable speed-ups over another engine."""
+    found = ((record, worst(record, phase)) for record in records)
+    if not (runs := [(record, pair) for record, pair in found if pair and record.arms[pair.peer].engine != OURS]):
+        return None
+    pairs = sorted((pair for _, pair in runs), key=lambda pair: pair.speedup)
+    ends = " to ".join(
+        dict.fromkeys(f"{pair.speedup:.2f} {_interval(pair.interval)}" for pair in (pairs[0], pairs[-1]))
+    )
+    weights = ", some on synthetic weights" if any(record.model.synthetic for record, _ in runs) else ""
+    counts = Counter(pair.verdict for pair in pairs)
+    return (
+        f"In the {len(pairs)} of {len(records)} runs with a valid comparison of {phase}{weights}, {OURS} {_VERBS[phase]} "
+        f"{'from ' if len(pairs) > 1 else ''}{ends} times as fast as the closest peer: it is faster in "
+        f"{counts['faster']}, slower in {counts['slower']}, and not clearly different in {counts['inconclusive']}"
+        f"{_left_out(records, phase)}."
+    )
 
 
 def of_records(records: Sequence[Record]) -> str:
+    decode, prefill = (_range_of(records, phase) for phase in PHASES)
+    return " ".join(filter(None, [decode or _speeds_of(records), prefill]))
+
+
+def _speeds_of(records: Sequence[Record]) -> str:
     start = f"Across these {len(records)} runs"
-    weights = ", some on synthetic weights" * any(record.model.synthetic for record in records)
-    pairs = [pair for record in records for pair in closest(record)[:1] if record.arms[pair.peer].engine != OURS]
-    if pairs:
-        ends = " to ".join(dict.fromkeys(f"{pair.speedup:.2f} {_interval(pair.interval)}" for pair in _ends(pairs)))
-        start = f"In the {len(pairs)} of {len(records)} runs with a valid comparison{weights}, {OURS} decodes"
-        return f"{start} {'from ' * (len(pairs) > 1)}{ends} times as fast as the closest peer{_left_out(records)}."
+    weights = ", some on synthetic weights" if any(record.model.synthetic for record in records) else ""
     arms = (each.arms[index] for each in records for index in leading_arms(each))
     speeds = sorted((stats.speed(arm) for arm in arms if arm.samples_ns), key=lambda speed: speed.value)
     if not speeds:
         return f"{start}, there are no samples of decoding."
+    left_out = _left_out(records, "decode")
     low, high = (f"{speed.value:.2f} {_interval(speed.interval)}" for speed in (speeds[0], speeds[-1]))
-    return f"{start}{weights}, decoding goes at {' to '.join(dict.fromkeys([low, high]))} tokens/s{_left_out(records)}."
-
-
-def _ends(pairs: Sequence[Comparison]) -> tuple[Comparison, Comparison]:
-    return min(pairs, key=lambda pair: pair.speedup), max(pairs, key=lambda pair: pair.speedup)
+    return f"{start}{weights}, decoding goes at {' to '.join(dict.fromkeys([low, high]))} tokens/s{left_out}."

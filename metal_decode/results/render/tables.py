@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from metal_decode.results.record import OURS, Arm, Comparison, Gains, Printed, Rank, Record
 
@@ -214,24 +214,35 @@ def of_record(record: Record) -> list[Table]:
     return [table for table in (*tables, _engines(record), _steps(arms), _ranks(arms)) if table.rows]
 
 
-def across(rows: Sequence[tuple[str, Record, Arm, Comparison | None]]) -> Table:
-    """Each row is a run's heading, the run, an arm, and that arm's closest comparison."""
+class Run(NamedTuple):
+    """A row of the overview: an arm, and its least favourable valid comparison in each phase."""
+
+    heading: str
+    record: Record
+    arm: Arm
+    decode: Comparison | None
+    prefill: Comparison | None
+
+
+def across(runs: Sequence[Run]) -> Table:
     from metal_decode.results import stats
 
     def speed(arm: Arm) -> str:
         return _within(*astuple(stats.speed(arm))) if arm.samples_ns else _ABSENT
 
-    columns: dict[str, Callable[[tuple[str, Record, Arm, Comparison | None]], object]] = {
-        "run": lambda row: row[0],
-        "arm": lambda row: row[2].title,
-        "tokens/s (95% interval)": lambda row: speed(row[2]),
-        "prefill tokens/s": lambda row: show(row[2].prefill_tokens_per_s, ".1f"),
-        "peak MB": lambda row: show(row[2].peak_memory_bytes, ",.0f", 1e-6),
-        "closest peer": lambda row: row[1].arms[row[3].peer].title if row[3] else _ABSENT,
-        "speed-up": lambda row: _within(row[3].speedup, row[3].interval) if row[3] else _ABSENT,
-        "verdict": lambda row: verdict_text(row[3]) if row[3] else _ABSENT,
+    columns: dict[str, Callable[[Run], object]] = {
+        "run": lambda run: run.heading,
+        "arm": lambda run: run.arm.title,
+        "tokens/s (95% interval)": lambda run: speed(run.arm),
+        "prefill tokens/s": lambda run: show(run.arm.prefill_tokens_per_s, ".1f"),
+        "peak MB": lambda run: show(run.arm.peak_memory_bytes, ",.0f", 1e-6),
+        "closest peer": lambda run: run.record.arms[run.decode.peer].title if run.decode else _ABSENT,
+        "speed-up": lambda run: _within(run.decode.speedup, run.decode.interval) if run.decode else _ABSENT,
+        "verdict": lambda run: verdict_text(run.decode) if run.decode else _ABSENT,
+        "prefill speed-up": lambda run: _within(run.prefill.speedup, run.prefill.interval) if run.prefill else _ABSENT,
+        "prefill verdict": lambda run: verdict_text(run.prefill) if run.prefill else _ABSENT,
     }
-    return _table("All runs", rows, columns)
+    return _table("All runs", runs, columns)
 
 
 def of_gate(gate: "Gate") -> Table:
@@ -240,10 +251,11 @@ def of_gate(gate: "Gate") -> Table:
         "speed, new over old (95% interval)": lambda c: _within(c.speedup, c.interval),
         "smallest slowdown it could show": lambda c: show(c.smallest_slowdown, ".1%"),
         "outcome": lambda c: c.outcome,
+        "reason": lambda c: c.reason or _ABSENT,
     }
     meaning = {
-        "passed": "there is no slowdown beyond that, and the samples could have shown one",
-        "cannot tell": "the samples could not have shown a slowdown of that size",
+        "passed": "every interval rules out a slowdown beyond that",
+        "cannot tell": "a slowdown beyond that is not ruled out",
         "slower": "there is a significant slowdown beyond that",
     }[gate.outcome]
     note = f"Against {gate.against}, with a tolerance of {gate.tolerance:.1%}: {meaning}."
