@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may use, and whether it may use MLX at all."""
+"""How many cores and how much memory this process may use."""
 
 import math
 import os
@@ -8,11 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from metal_decode.errors import SetupError
-
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-
-_mlx_owner: int | None = None
 
 
 def _words(path: Path) -> list[str]:
@@ -60,14 +56,3 @@ def memory_bytes() -> int:
     limits = _limits("memory", "memory.max", "memory.limit_in_bytes")
     # Not psutil.virtual_memory(), whose system call fails on some versions of macOS.
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit[0] for limit in limits)])
-
-
-def claim_mlx() -> None:
-    """Call before computing. A fork copies none of MLX's threads or ours, so a child would wait for them for ever."""
-    global _mlx_owner
-    _mlx_owner = _mlx_owner or os.getpid()
-    if _mlx_owner != os.getpid():
-        raise SetupError(
-            "this process was forked from one that had used a model, and MLX does not survive that; "
-            'start processes with multiprocessing.get_context("spawn"), and load the model in each'
-        )

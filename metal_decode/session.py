@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from metal_decode import catalog, engine, machine
+from metal_decode import catalog, engine
 from metal_decode.asking import Asking, Chat, Request
 from metal_decode.engine import drafting
+from metal_decode.kernels.mlx_threads import claim_mlx
 from metal_decode.ranks import Cluster
 from metal_decode.replies.reader import Reader
 from metal_decode.runtime import sampling, steps
@@ -71,5 +72,5 @@ class Session:
         return generate(self.engine.model, prefixes, self.drafting.speculation, run)
 
     def _require_room(self, tokens: Sequence[int]) -> None:
-        machine.claim_mlx()
+        claim_mlx()
         self.engine.require_room(len(tokens))

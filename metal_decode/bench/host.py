@@ -16,6 +16,7 @@ from metal_decode.engine import chains
 from metal_decode.errors import SetupError, first_line
 from metal_decode.kernels import apple
 from metal_decode.kernels.cpu import CpuKernels
+from metal_decode.kernels.mlx_threads import claim_mlx
 from metal_decode.results.record import Host
 
 _log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def _commit() -> str | None:
 
 def describe(device: str, *threads: int) -> Host:
     """Call it before loading a model: the probe takes a gigabyte."""
-    machine.claim_mlx()
+    claim_mlx()
     read = {count: _probed(device, count) for count in (set(threads) if device == "cpu" else [max(threads)])}
     chip = apple.chip() if apple.has_gpu() else machine.proc("cpuinfo", "model name") or platform.machine()
     release = f"macOS {version}" if (version := platform.mac_ver()[0]) else platform.system()

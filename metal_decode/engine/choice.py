@@ -4,7 +4,6 @@ import math
 import pkgutil
 from dataclasses import dataclass
 
-from metal_decode import machine
 from metal_decode.engine import memory, trial
 from metal_decode.errors import CheckError, InputError, SetupError
 from metal_decode.findings import Notice
@@ -13,6 +12,7 @@ from metal_decode.kernels import NAMES, SETS, apple, cpu
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.kernels.mlx import MlxKernels
+from metal_decode.kernels.mlx_threads import claim_mlx
 
 MAX_THREADS = 1024
 
@@ -28,7 +28,7 @@ def choose(
     name: str, checkpoint: Checkpoint, threads: int | None, positions: int = 0, part: Checkpoint | None = None
 ) -> Choice:
     """Only `part` must fit in memory, if there is one."""
-    machine.claim_mlx()
+    claim_mlx()
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"the thread count is {threads}; give a number from 1 to {MAX_THREADS}")
     if name not in NAMES:

@@ -75,8 +75,8 @@ class _Timing:
         return (own.name, own.tensor_bytes) == (theirs.name, theirs.tensor_bytes)
 
     def untold(self, reason: str) -> Change:
-        place = {"record": self.record_index, "arm": self.arm_index}
-        return Change(title=self.title, **place, phase=self.phase, outcome="cannot tell", reason=reason)
+        record, arm = self.record_index, self.arm_index
+        return Change(title=self.title, record=record, arm=arm, phase=self.phase, outcome="cannot tell", reason=reason)
 
 
 def _timings(records: Sequence[Record]) -> list[_Timing]:

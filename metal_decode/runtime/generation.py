@@ -10,7 +10,8 @@ from typing import Literal
 import mlx.core as mx
 import numpy as np
 
-from metal_decode import machine, progress
+from metal_decode import progress
+from metal_decode.kernels.mlx_threads import claim_mlx
 from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
 from metal_decode.runtime import steps
@@ -140,7 +141,7 @@ def decode(
 
 def generate(model: Model, prefixes: Prefixes, speculation: Speculation | None, run: Transcript) -> Pieces:
     """Yield the text that each token completes, which may be none, and keep `run` up to date."""
-    machine.claim_mlx()
+    claim_mlx()
     writer = Writer(run)
     with prefixes.lend(run.prompt_tokens) as sequence:
         run.reused, new = sequence.length, run.prompt_tokens[sequence.length :]
@@ -157,6 +158,6 @@ def generate(model: Model, prefixes: Prefixes, speculation: Speculation | None, 
                 if run.stop:
                     break
                 yield piece
-                machine.claim_mlx()
+                claim_mlx()
     if run.chosen:
         yield piece

@@ -106,10 +106,10 @@ def _range_of(records: Sequence[Record], phase: Phase) -> str | None:
     weights = ", some on synthetic weights" if any(record.model.synthetic for record, _ in runs) else ""
     counts = Counter(pair.verdict for pair in pairs)
     return (
-        f"In the {len(pairs)} of {len(records)} runs with a valid comparison of {phase}{weights}, {OURS} {_VERBS[phase]} "
-        f"{'from ' if len(pairs) > 1 else ''}{ends} times as fast as the closest peer: it is faster in "
-        f"{counts['faster']}, slower in {counts['slower']}, and not clearly different in {counts['inconclusive']}"
-        f"{_left_out(records, phase)}."
+        f"In the {len(pairs)} of {len(records)} runs with a valid comparison of {phase}{weights}, "
+        f"{OURS} {_VERBS[phase]} {'from ' if len(pairs) > 1 else ''}{ends} times as fast as the closest peer: "
+        f"it is faster in {counts['faster']}, slower in {counts['slower']}, "
+        f"and not clearly different in {counts['inconclusive']}{_left_out(records, phase)}."
     )
 
 
