@@ -99,7 +99,8 @@ done
 
 metal-decode report results/*.json -o results/report.md
 metal-decode report results/*.json -o results/report.html
-metal-decode report results/openchat-shape.json -o "$scratch/headline.html"
+metal-decode report results/{openchat-shape,smollm2-1.7b}{,-prefill}.json results/smollm2{-1.7b-IQ4_XS,-1.7b-Q3_K_M,}.json \
+  -o "$scratch/headline.html"
 # The README's chart is that page's first.
 awk '/<svg/ { sub(/.*<svg/, "<svg"); on = 1 } on { print } /<\/svg>/ { exit }' "$scratch/headline.html" |
   sed 's|</svg>.*|</svg>|' >results/chart.svg

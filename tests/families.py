@@ -136,7 +136,7 @@ def phi3(context):
         "ffn_up.weight": (192, W),
         "ffn_down.weight": (W, 96),
     }
-    keys = {"rope.dimension_count": 12, "rope.scaling.original_context_length": context, "attention.sliding_window": 4}
+    keys = {"rope.dimension_count": 12, "rope.scaling.original_context_length": context, "attention.sliding_window": 0}
     factors = {"rope_factors_long.weight": np.arange(2.0, 8), "rope_factors_short.weight": np.linspace(1, 1.5, 6)}
     return "phi3", keys | {"rope.scaling.attn_factor": 1.2}, [layer | norms("attn_norm", "ffn_norm")] * 2, factors
 

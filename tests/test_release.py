@@ -8,13 +8,20 @@ import subprocess
 import sys
 
 from metal_decode.results import storage
+from metal_decode.results.render import headline
 from tests.support import ROOT, validate
 
 README = (ROOT / "README.md").read_text()
 PLAIN = {
     "openchat's 7B shape, Q4_K_S, synthetic weights": ("openchat-shape", "openchat-shape-prefill"),
     "SmolLM2-1.7B, Q4_K_S": ("smollm2-1.7b", "smollm2-1.7b-prefill"),
+    "SmolLM2-1.7B, IQ4_XS": ("smollm2-1.7b-IQ4_XS", "smollm2-1.7b-IQ4_XS"),
+    "SmolLM2-1.7B, Q3_K_M": ("smollm2-1.7b-Q3_K_M", "smollm2-1.7b-Q3_K_M"),
     "SmolLM2-135M, Q8_0": ("smollm2", "smollm2"),
+    "Qwen3-30B-A3B's shape, synthetic weights": ("qwen3moe-shape", "qwen3moe-shape"),
+    "Qwen3.5-4B's shape, synthetic weights": ("qwen35-shape", "qwen35-shape"),
+    "Gemma 4 E2B's shape, synthetic weights": ("gemma4-shape", "gemma4-shape"),
+    "gpt-oss-20b's shape, synthetic weights": ("gpt-oss-shape", "gpt-oss-shape"),
 }
 
 
@@ -34,18 +41,23 @@ def least(name, phase="decode", draft=None):
     return min(pairs, key=lambda each: each["speedup"])
 
 
+def figure(value, interval):
+    verdict = "faster" if interval[0] > 1 else "slower" if interval[1] < 1 else "inconclusive"
+    return "{:.2f}x ({:.2f} to {:.2f}), {}".format(value, *interval, verdict)
+
+
 def ratio(pair):
-    verdict = "" if pair["verdict"] == "faster" else f", {pair['verdict']}"
-    return "{:.2f}x ({:.2f} to {:.2f})".format(pair["speedup"], *pair["interval"]) + verdict
+    return figure(pair["speedup"], pair["interval"])
+
+
+def gain(gains):
+    return figure(gains["speedup_over_plain"], gains["speedup_interval"])
 
 
 def figures():
     """Each as the README must have it."""
     for model, (decode, prefill) in PLAIN.items():
         yield f"| {model} | {ratio(least(decode))} | {ratio(least(prefill, 'prefill'))} |"
-    shapes = [least(f"{name}-shape") for name in ("qwen3moe", "qwen35", "gemma4", "gpt-oss")]
-    lowest, *_, highest = sorted(shapes, key=lambda each: each["speedup"])
-    yield f"from {ratio(lowest)}, to {ratio(highest)}"
     for draft in ("lookup", "smollm2"):
         for name, prompts in (
             ("speculation-built-in", "Ours, model-written"),
@@ -53,9 +65,9 @@ def figures():
         ):
             pair = least(name, draft=draft)
             arm = saved(name)["arms"][pair["arm"]]
-            worst, *_, best = sorted((gains["speedup_over_plain"], kind) for kind, gains in arm["categories"].items())
-            ends = " | ".join("{:.2f}x, {}".format(*each) for each in (worst, best))
-            yield f"| {prompts} | {arm['speedup_over_plain']:.2f}x | {ends} | {ratio(pair)} |"
+            worst, *_, best = sorted(arm["categories"].items(), key=lambda each: each[1]["speedup_over_plain"])
+            ends = " | ".join(f"{kind}: {gain(gains)}" for kind, gains in (worst, best))
+            yield f"| {prompts} | {gain(arm)} | {ends} | {ratio(pair)} |"
     yield "exact arithmetic is " + f"{saved('smollm2-1.7b')['arms'][0]['mean_kl']:.1e}".replace("e-0", "e-")
     yield f"llama-cpp-python {saved('smollm2')['arms'][-1]['build'].split()[0]}"
 
@@ -66,6 +78,19 @@ def test_the_readmes_figures_are_the_records_and_it_has_no_others():
         assert figure in rest
         rest = rest.replace(figure, "")
     assert re.findall(r"\d(?:x\b|e-\d|%(?! interval)| ms| tokens/s)", rest) == []
+
+
+def test_the_readme_has_every_published_loss():
+    records = [record for path in (ROOT / "results").glob("*.json") for record in storage.load([path])]
+    worst = [headline.worst(record, phase) for record in records for phase in ("decode", "prefill")]
+    losses = [figure(pair.speedup, pair.interval) for pair in worst if pair and pair.verdict == "slower"]
+    assert losses
+    assert [loss for loss in losses if loss not in README] == []
+
+
+def test_every_ratio_in_the_docs_has_its_interval():
+    for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        assert re.findall(r".*\dx\b(?! \([\d.]+ to [\d.]+\)).*", path.read_text()) == []
 
 
 def test_the_published_records_are_of_committed_code():

@@ -18,7 +18,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append(self.path)
-        route, files = self.path.partition("?")[0], self.server.files
+        route, files = self.path.partition("?")[0].replace("a" * 40, "main"), self.server.files
         if route == "/api/models/owner/repo/tree/main":
             entries = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
             self.answer(200, json.dumps(entries).encode())

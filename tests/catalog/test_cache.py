@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from metal_decode import catalog, files
-from metal_decode.catalog import cache
+from metal_decode.catalog import cache, generated
 from metal_decode.errors import SetupError
 from tests.support import cli_json, refusal, run_tool
 
@@ -16,13 +16,13 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 
 MAKER = """
 import sys, time
-from metal_decode.catalog import cache
+from metal_decode.catalog import generated
 def write(path):
     path.write_text("first half")
     print("writing", flush=True)
     time.sleep(float(sys.argv[1]))
     path.write_text("whole")
-print(cache.made("entry", 5, write).read_text())
+print(generated.made("entry.gguf", 5, write).read_text())
 """
 
 
@@ -31,7 +31,7 @@ def maker(seconds):
 
 
 def make():
-    return cache.made("entry", 5, lambda path: path.write_text("whole"))
+    return generated.made("entry.gguf", 5, lambda path: path.write_text("whole"))
 
 
 def test_two_processes_make_an_entry_once():
@@ -43,15 +43,26 @@ def test_a_kill_leaves_nothing_that_looks_complete(empty_cache):
     with maker(60) as process:
         assert process.stdout.readline() == "writing\n"
         process.kill()
-    assert not (empty_cache / "entry").exists()
+    assert not (empty_cache / "entry.gguf").exists()
     assert make().read_text() == "whole"
     assert not list(empty_cache.glob("*.partial"))
 
 
 @pytest.mark.parametrize("damage", ["", "who", "whale", "whole and more"])
-def test_a_damaged_entry_is_made_again(damage):
-    make().write_text(damage)
-    assert make().read_text() == "whole"
+def test_a_file_that_is_not_as_we_wrote_it_is_neither_used_nor_replaced_nor_removed(damage):
+    (changed := make()).write_text(damage)
+    assert (make().name, make().read_text()) == ("entry.2.gguf", "whole")
+    assert list(generated.listed()) == [make()]
+    generated.remove(changed)
+    assert changed.read_text() == damage
+
+
+def test_a_killed_writers_scratch_file_is_removed_but_not_a_live_ones(empty_cache):
+    with maker(60) as process:
+        process.stdout.readline()
+        assert generated.remove_leftovers() == []
+        process.kill()
+    assert len(generated.remove_leftovers()) == 1
 
 
 def test_damaged_notes_do_no_harm(empty_cache):

@@ -11,7 +11,7 @@ import pytest
 from metal_decode.catalog import hub as catalog_hub
 from tests.catalog.conftest import inspect, run
 from tests.catalog.test_convert import write_source
-from tests.support import cli, cli_json, refusal
+from tests.support import cli_json, refusal
 
 LIBRARY = "registry.ollama.ai/library"
 
@@ -55,11 +55,11 @@ def test_a_model_in_ollamas_store_runs_by_its_name(store, tiny, place, name):
 
 def test_what_we_cannot_honour_of_an_ollama_model_is_said(store, tiny):
     put_in_ollama(store, f"{LIBRARY}/told/latest", tiny, "system")
-    assert "not its Modelfile's" in cli("inspect", "told").stderr
     put_in_ollama(store, f"{LIBRARY}/tuned/latest", tiny, "adapter")
     put_in_ollama(store, f"{LIBRARY}/remote/cloud", None)
     put_in_ollama(store, f"{LIBRARY}/lost/latest", tiny, digest="0c").unlink()
     for name, said in {
+        "told": "Modelfile of Ollama's told is missing or damaged",
         "tuned": "LoRA",
         "remote:cloud": "no GGUF",
         "lost": "ollama pull",
@@ -146,9 +146,10 @@ def test_a_download_stays_out_of_the_store_that_repositories_share(empty_cache, 
     seen = []
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
     monkeypatch.setattr(
-        "huggingface_hub.hf_hub_download", lambda *given: seen.append(shared.shared_blobs_enabled()) or tmp_path
+        "huggingface_hub.hf_hub_download",
+        lambda *given, **options: seen.append(shared.shared_blobs_enabled()) or tmp_path,
     )
-    catalog_hub.download("owner/absent", "m.gguf")
+    catalog_hub._download("owner/absent", "m.gguf")
     assert (seen, shared.shared_blobs_enabled()) == ([False], True)
 
 
