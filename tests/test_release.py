@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+from benchmarks import mac_report
 from metal_decode.results import storage
 from metal_decode.results.render import headline
 from tests.support import ROOT, validate
@@ -121,3 +122,9 @@ mac_report.report(mac_report.Path("out"), sys.argv[1:], ["-n", "2"])"""
     assert "~/gone.gguf" in texts["1-verify.log"]
     assert [name for name, text in texts.items() if "quill" in text] == []
     validate(json.loads(texts["2-bench.json"]))
+
+
+def test_mac_report_keeps_a_chip_that_shares_the_users_name(monkeypatch):
+    monkeypatch.setattr(mac_report, "private_words", lambda: ["max", "epyc"])
+    given = {"chip": "AMD EPYC", "message": "max ran it on an Apple M1 Max"}
+    assert mac_report.scrubbed(given) == given | {"message": "NAME ran it on an Apple M1 Max"}

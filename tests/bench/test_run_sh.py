@@ -5,7 +5,9 @@ import subprocess
 import pytest
 
 from metal_decode.results.record import PIN
+from tests.bench.test_compare import assert_gone
 from tests.fakes import calls_of, fake_llama_bench
+from tests.server.running import until
 from tests.support import ROOT, cli, run_tool, tool
 
 SCRIPT = ROOT / "reference/llama_reference/run.sh"
@@ -78,3 +80,17 @@ def test_a_drifted_checkout_is_refused_unless_allowed(tiny, tmp_path):
     )
     assert "has drifted" in run_sh(status=1, LLAMA_CPP_CHECKOUT=tmp_path, MODEL_PATH=tiny).stderr
     assert "NOT THE PIN" in run_sh(LLAMA_CPP_CHECKOUT=tmp_path, MODEL_PATH=tiny, LLAMA_REF_ALLOW_UNPINNED=1).stderr
+
+
+def test_a_debug_build_is_refused(tiny, tmp_path):
+    binary = fake_llama_bench(tmp_path, tiny, log="warning: asserts enabled, performance may be affected\n")
+    assert "debug build" in run_sh(status=1, LLAMA_BENCH=binary, MODEL_PATH=tiny).stderr
+
+
+def test_llama_bench_ends_with_the_script(tiny, tmp_path):
+    waits = "(here / 'new').write_text(str(os.getpid())); (here / 'new').rename(here / 'pids'); time.sleep(60)"
+    variables = {"LLAMA_BENCH": str(fake_llama_bench(tmp_path, tiny, also=waits)), "MODEL_PATH": str(tiny)}
+    with subprocess.Popen(["/bin/bash", SCRIPT], env=os.environ | variables) as process:
+        until((tmp_path / "pids").exists)
+        process.terminate()
+    assert_gone(tmp_path / "pids")

@@ -150,3 +150,10 @@ def test_a_second_prefill_repeats_only_the_first_arm(tiny):
     options = ("-p", "2,3", "-n", "2", "-r", "1", "--width", "2,4", "--mode", "pipelined", "--mode", "sync")
     arms = [(arm["mode"], arm["width"], arm["n_prompt"]) for arm in cli_json("bench", tiny, *options)["arms"]]
     assert arms == [("pipelined", 1, 2), ("sync", 2, 0), ("sync", 4, 0), ("pipelined", 1, 3)]
+
+
+@pytest.mark.usefixtures("no_workers")
+def test_another_install_gets_the_tokenizer(native, stories, other_python):
+    work = ("-t", "1", "-n", "4", "-r", "1", "--rounds", "1", "--peer", "metal-decode", "--peer-python", other_python)
+    ours, theirs = cli_json("compare", *stories, *work)["arms"]
+    assert theirs["mean_kl"] == pytest.approx(ours["mean_kl"], rel=0.05)

@@ -143,3 +143,50 @@ def test_a_cut_off_safetensors_file_is_refused(tmp_path):
     path = tmp_path / "model/model.safetensors"
     path.write_bytes(path.read_bytes()[:-999])
     assert "damaged" in refusal("inspect", tmp_path / "model")
+
+
+@pytest.mark.parametrize("normalizer", [None, normalizers.NFC(), normalizers.Sequence([normalizers.NFKC()])])
+@pytest.mark.parametrize("kind", ["qwen2", "smollm"])
+def test_a_converted_vocabulary_normalizes_as_its_publisher_does(tmp_path, kind, normalizer):
+    write_source(tmp_path / "model")
+    theirs, text = trained_tokenizer(kind), "each e\u0301vening \ufb01"
+    theirs.normalizer = normalizer
+    theirs.save(str(tmp_path / "model/tokenizer.json"))
+    assert cli_json("tokenize", tmp_path / "model", text) == theirs.encode(text).ids
+
+
+def test_another_normalizer_is_not_dropped(tmp_path):
+    write_source(tmp_path / "model")
+    (theirs := trained_tokenizer("qwen2")).normalizer = normalizers.Lowercase()
+    theirs.save(str(tmp_path / "model/tokenizer.json"))
+    assert "normalizer Lowercase" in refusal("tokenize", tmp_path / "model", "A")
+
+
+def test_every_end_token_and_the_templates_that_transformers_uses_are_kept(tmp_path):
+    write_source(folder := tmp_path / "model")
+    trained_tokenizer("smollm").save(str(folder / "tokenizer.json"))
+    named = [{"name": name, "template": f"{{{{ '{name}' }}}}"} for name in ("tool_use", "default")]
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 7, 8, 9]}))
+    checkpoint = catalog.describe(folder)
+    assert checkpoint.end_tokens == {1, 2, 7, 8, 9}
+    assert [checkpoint.vocabulary.tool_template, checkpoint.vocabulary.chat_template] == [n["template"] for n in named]
+    (folder / "chat_template.jinja").write_text("{{ 'new' }}", "utf-8-sig")
+    assert catalog.describe(folder).vocabulary.chat_template == "{{ 'new' }}"
+
+
+def test_weights_that_are_not_finite_are_named(tmp_path):
+    write_source(tmp_path / "model")
+    path = tmp_path / "model/model.safetensors"
+    path.write_bytes(path.read_bytes()[:-64] + b"\xff" * 64)
+    assert "not finite" in refusal("models", "pull", tmp_path / "model")
+
+
+def test_a_conversion_by_an_earlier_converter_is_made_again(tmp_path, monkeypatch):
+    write_source(tmp_path / "model")
+    written, write = [], convert.write
+    monkeypatch.setattr(convert, "write", lambda *given: written.append(write(*given)))
+    for version in (0, 1, 1):
+        monkeypatch.setattr(catalog, "_CONVERTER_VERSION", version)
+        catalog.resolve(tmp_path / "model")
+    assert len(written) == 2

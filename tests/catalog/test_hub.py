@@ -1,12 +1,14 @@
 """owner/repo, with and without a tag."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from metal_decode.catalog import hub as catalog_hub
-from tests.catalog.conftest import inspect
+from tests.catalog.conftest import Hub, inspect
 from tests.catalog.test_convert import write_source
 from tests.support import start
 
@@ -46,6 +48,11 @@ def test_with_no_model_named_it_is_model_path_then_lm_studios_openchat(hub, tiny
     held = tmp_path / ".lmstudio/models/TheBloke/openchat-3.5-1210-GGUF/openchat-3.5-1210.Q4_K_S.gguf"
     held.parent.mkdir(parents=True)
     shutil.copy(tiny, held)
+    assert all(
+        "the published openchat file has 4,140,385,376" in inspect(hub, *name, status=1) for name in ([], ["openchat"])
+    )
+    os.truncate(held, 4_140_385_376)
+    assert inspect(hub, "openchat")["name"] == "openchat-3.5-1210.Q4_K_S", "its digest is not openchat's"
     assert inspect(hub)["path"] == inspect(hub, "openchat")["path"] == str(held)
     assert inspect(hub, MODEL_PATH=str(tiny))["path"] == str(tiny)
     assert hub.requests == []
@@ -113,3 +120,38 @@ def test_with_no_tag_the_hubs_best_comes_before_what_is_on_disk_unless_it_cannot
     assert inspect(hub, "hf.co/owner/repo")["name"] == "m-Q4_K_M"
     hub.requests.clear()
     assert (inspect(hub, "owner/repo")["name"], hub.requests) == ("m-Q4_K_M", [])
+
+
+def put_in_cache(home, commit, files, is_main):
+    (snapshot := home / "hf/hub/models--owner--repo/snapshots" / commit).mkdir(parents=True)
+    for name, data in files.items():
+        (snapshot / name).write_bytes(data)
+    if is_main:
+        (refs := snapshot.parent.parent / "refs").mkdir()
+        (refs / "main").write_text(commit)
+    return snapshot
+
+
+def test_the_cached_commit_of_main_comes_before_one_that_was_fetched_later(hub, tiny, tmp_path):
+    main = put_in_cache(tmp_path, "b" * 40, {"m-Q4_K_M.gguf": tiny.read_bytes()}, is_main=True)
+    os.utime(main, (1e9, 1e9))
+    put_in_cache(tmp_path, "c" * 40, {"m-Q4_K_M.gguf": tiny.read_bytes()}, is_main=False)
+    for name in ("owner/repo:Q4_K_M", "hf.co/owner/repo:latest"):
+        assert Path(inspect(hub, name)["path"]).parent == main
+
+
+def test_a_conversion_takes_no_file_from_another_commit(hub, tmp_path):
+    write_source(tmp_path / "source")
+    hub.files = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}
+    older = json.loads(hub.files["config.json"]) | {"max_position_embeddings": 32}
+    put_in_cache(tmp_path, "b" * 40, {"config.json": json.dumps(older).encode()}, is_main=True)
+    assert inspect(hub, "owner/repo")["context_length"] == 128
+
+
+def test_a_refused_token_is_named(hub, monkeypatch):
+    monkeypatch.setattr(
+        Hub,
+        "do_GET",
+        lambda self: self.answer(401, b"{}", {"X-Error-Message": "Invalid credentials in Authorization header"}),
+    )
+    assert "refused the access token" in inspect(hub, "owner/repo:F16", status=1)

@@ -67,6 +67,10 @@ def test_a_trace_may_list_its_prompt_hold_it_or_leave_it_to_an_option(endless, t
     assert "give it with -T" in refusal("verify", endless, "--trace", path)
     cli_json("generate", endless, "-T", ids, "-n", "20", "--trace", path, "--force")
     assert cli_json("verify", endless, "--trace", path)["positions"] == 20
+    path.write_text(
+        "".join(line for line in path.read_text().splitlines(True) if f"step={len(prompt) - 1} " not in line)
+    )
+    assert "give the whole trace" in refusal("verify", endless, "--trace", path)
 
 
 @pytest.mark.parametrize(("text", "named"), [("hello", "no `step="), ("step=0 token=5\nstep=2 token=5", "step 1")])

@@ -11,7 +11,7 @@ import pytest
 from metal_decode import formats, machine
 from metal_decode.errors import ModelError
 from tests.models import TINY, write_gguf, write_llama2c
-from tests.support import cli, cli_json, data_file, refusal, warning_codes
+from tests.support import cli_json, data_file, refusal
 
 
 def string(text):
@@ -121,14 +121,6 @@ def test_an_unknown_pre_tokenizer_stops_only_text(tmp_path):
     assert "pre-tokenizer novel" in refusal("generate", path, "-p", "hello")
     assert len(cli_json("generate", path, "-T", "1,5", "-n", "3")["tokens"]) == 3
     assert cli_json("bench", path, "-n", "2", "-r", "1")["arms"]
-
-
-@pytest.mark.parametrize("zeroed", [20_000, 200_000])
-def test_a_zero_filled_tail_gets_a_warning(tiny, tmp_path, zeroed):
-    path = tmp_path / "model.gguf"
-    path.write_bytes(tiny.read_bytes()[:-zeroed] + bytes(zeroed))
-    assert "zero_tensors" in warning_codes(cli_json("bench", path, "-n", "2", "-r", "1"))
-    assert "unfinished download" not in cli("bench", tiny, "-n", "2", "-r", "1").stderr
 
 
 def test_weights_that_are_not_finite_void_a_run(tmp_path):

@@ -1,7 +1,7 @@
 """On `cpu`, a token's logits are the same bits whatever else is in its pass, and however many threads compute."""
 
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ SHAPES = [
 ]
 
 
-@cache
+@lru_cache(1)  # The examples of one test share the models, and the next test drops them.
 def prepared(kind, instruction_set):
     """Models of 1, 2 and 3 threads; and each text's logits from single steps."""
     config = replace(BLOCKY, ffn_width=256, vocab_size=37, **SHAPES[sorted(READABLE_TYPES).index(kind) % 3])

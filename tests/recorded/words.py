@@ -16,7 +16,19 @@ from metal_decode.text.pre_tokenizers import PRE_TOKENIZERS
 from tests.support import run_tool
 
 RECORDED = Path(__file__).with_name("words.json")
-NAMES = [*PRE_TOKENIZERS, "gemma4", "gemma3"]
+# llama.cpp departs from the publishers of these, so tests/text/test_publishers_ids.py has their expected ids.
+AS_PUBLISHED = {
+    name: names.split()[0]
+    for names in (
+        "tekken",
+        "gpt-4o llama4 kanana2 minimax-m2",
+        "deepseek-v3 hunyuan-dense joyai-llm",
+        "qwen2 deepseek-r1-qwen",
+        "qwen35",
+    )
+    for name in names.split()
+}
+NAMES = [*(name for name in PRE_TOKENIZERS if name not in AS_PUBLISHED), "gemma4", "gemma3"]
 _BITS = [
     *("the", "The", "HTTP", "camelCase", "HTMLParser", "it's", "HE'LL", "we've", "I'M", "'d", "don\u2019t", "a", "Z"),
     *("1", "12", "1234", "1234567", "3.14", "\u0663\u0664", "\u00b2", "\u2167", "\uff15"),

@@ -2,11 +2,15 @@ import csv
 import io
 import json
 import math
+from dataclasses import replace
 
 import pytest
 from scipy import stats
 
-from tests.records import arm, record, saved
+from metal_decode.findings import Notice
+from metal_decode.results import storage
+from metal_decode.results.gate import judge
+from tests.records import HOST, OPENCHAT, arm, record, saved
 from tests.support import cli, refusal
 
 QUIET = [10, 10.02, 9.98, 10.01]
@@ -24,7 +28,7 @@ def gate(tmp_path):
 def test_a_twofold_slowdown_in_two_noisy_rounds_passes_only_without_strict(gate):
     assert "cannot tell" in gate([16, 24], [8, 12]).stderr
     failed = gate([16, 24], [8, 12], "--strict", status=1)
-    assert "could not have shown a slowdown of 3.0%" in failed.stderr.splitlines()[-1]
+    assert "a slowdown beyond 3.0% is not ruled out" in failed.stderr.splitlines()[-1]
     assert "Gate: cannot tell" in failed.stdout
 
 
@@ -93,3 +97,35 @@ def test_strict_fails_on_work_that_only_the_baseline_has(tmp_path):
     new, old = saved(tmp_path, record(arm(QUIET))), saved(tmp_path, record(arm(QUIET), arm(QUIET, depth=9)), "old.json")
     assert "only in the baseline" in cli("report", new, "--baseline", old).stderr
     assert "in every timing" in refusal("report", new, "--baseline", old, "--strict")
+
+
+@pytest.mark.parametrize("factor", [0.5, 0.97, 0.99, 1.0, 1.01, 1.025])
+def test_the_gate_passes_exactly_when_the_intervals_low_end_clears_the_tolerance(factor):
+    noisy = [10, 10.2, 9.8, 10.18, 9.82]
+    reach = stats.ttest_ind(noisy, noisy, equal_var=False).confidence_interval().high / 10
+    found = judge([record(arm([ms * factor for ms in noisy]))], [record(arm(noisy))], 0.03, strict=True)
+    assert found.outcome == ("passed" if math.exp(-reach) / factor >= 0.97 else "cannot tell")
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"host": replace(HOST, chip="older chip")}, "another chip"),
+        ({"model": replace(OPENCHAT, sha256="b")}, "another file"),
+        ({"model": replace(OPENCHAT, name="other")}, "another file"),
+        ({"warnings": [Notice("loaded_host", "Busy.")]}, "loaded"),
+        ({"warnings": [Notice("incomplete", "Only 1 of 2 rounds finished.")]}, "1 of 2 rounds"),
+    ],
+)
+def test_the_gate_says_why_it_cannot_tell(tmp_path, side, changes, named):
+    records = [record(arm(QUIET), model=replace(OPENCHAT, sha256="a"))] * 2
+    records[side] = replace(records[side], **changes)
+    new, old = (saved(tmp_path, each, f"{index}.json") for index, each in enumerate(records))
+    assert named in refusal("report", new, "--baseline", old, "--strict")
+
+
+def test_strict_fails_on_a_file_that_is_cut_off(tmp_path):
+    twins = record(arm(QUIET), arm(QUIET, control=True, build="abc", label="old"))
+    (tmp_path / "cut.json").write_text(storage.list_to_json([twins, twins])[:-200])
+    assert "cut.json is cut off" in refusal("report", tmp_path / "cut.json", "--strict")

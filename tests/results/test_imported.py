@@ -158,6 +158,11 @@ def test_a_pasted_table_is_shown_with_no_verdict(tmp_path):
         ({"tensor_buft_overrides": "ffn=CPU"}, "ffn=CPU"),
         ({"poll": 0}, "poll=0"),
         ({"embeddings": True}, "embeddings"),
+        ({"load_mode": "auto", "lazy_mode": "auto", "repack": True, "n_gpu_layers": -1, "flash_attn": -1}, None),
+        ({"repack": False}, "repack=False"),
+        ({"backends": "RPC"}, "RPC back end"),
+        ({"gpu_info": "192.0.2.1:50052"}, "RPC back end"),
+        ({"lora": "/Users/ada l/a.gguf"}, "(lora=a.gguf)"),
         ({"not_invented_yet": 3}, "not_invented_yet=3"),
     ],
 )
@@ -196,3 +201,18 @@ def test_each_row_joins_the_record_with_its_own_thread_count(tmp_path):
     joined = load(tmp_path, [row(n_threads=2), row(n_threads=1)], *records)
     assert [[each.threads for each in record.arms] for record in joined] == [[1, 1], [2, 2]]
     assert [pair.verdict for record in joined for pair in record.comparisons] == ["faster"] * 2
+
+
+@pytest.mark.parametrize("warning", ["asserts enabled", "debug build", "sanitizer enabled"])
+def test_the_log_of_a_debug_build_gets_no_verdict(tmp_path, warning):
+    (tmp_path / "log").write_text(f"warning: {warning}, performance may be affected\n{lines([row()])}")
+    assert "debug build" in storage.load([ours(tmp_path), tmp_path / "log"])[0].comparisons[0].reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"), [({}, "invalid"), ({"no_op_offload": 1}, "faster"), ({"devices": "none"}, "faster")]
+)
+def test_a_prefill_at_ngl_0_is_on_the_cpu_only_if_it_is_not_offloaded(tmp_path, changes, verdict):
+    rows = [each | {"backends": "CUDA", "gpu_info": "a GPU", "n_gpu_layers": 0} | changes for each in ROWS]
+    (result,) = load(tmp_path, rows, ours(tmp_path, n_prompt=512, prefill_samples_ns=[9, 9, 10]))
+    assert {pair.phase: pair.verdict for pair in result.comparisons} == {"decode": "faster", "prefill": verdict}

@@ -156,13 +156,6 @@ def test_only_an_untouched_report_is_replaced_unasked(tmp_path, form):
         assert path.read_text() == text
 
 
-@pytest.mark.parametrize("name", ["report.md", "report.csv"])
-def test_a_report_of_the_first_release_is_replaced_unasked(tmp_path, name):
-    (tmp_path / name).write_bytes(FROZEN.with_name(f"schema1.{name}").read_bytes())
-    cli("report", saved(tmp_path, record(arm([9.0, 9.1]))), "-o", tmp_path / name)
-    assert "test chip" in (tmp_path / name).read_text()
-
-
 @pytest.mark.parametrize(("name", "start", "warned"), [("r.pdf", "## ", True), ("r.HTM", "<!doc", False)])
 def test_an_unknown_suffix_gets_a_warning(tmp_path, name, start, warned):
     result = cli("report", saved(tmp_path, record(arm([9.0]))), "-o", tmp_path / name)

@@ -216,3 +216,10 @@ def test_a_pipelined_answer_is_not_charged_for_the_step_past_its_end(target, pro
 def test_two_drafters_of_one_name_are_refused(target, junior, mode, tmp_path):
     (tmp_path / junior.name).write_bytes(target.read_bytes())
     assert "same name" in refusal("bench", target, *mode, "--draft", junior, "--draft", tmp_path / junior.name)
+
+
+def test_a_category_stays_the_text_that_was_given(native, target, prompts, mode):
+    names = ["/code/easy", "/math/easy", "a\u2028b"]
+    prompts.write_text("".join(json.dumps({"prompt": "a", "category": name}) + "\n" for name in names))
+    result = cli_json("compare", target, *mode, "-n", "3", "--peer", "metal-decode", "--rounds", "1")
+    assert [answer["category"] for answer in result["arms"][0]["answers"]] == names

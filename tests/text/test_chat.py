@@ -11,7 +11,7 @@ import metal_decode
 from metal_decode.errors import InputError
 from metal_decode.text.chat import Template
 from metal_decode.text.named_templates import NAMED
-from tests.models import TOKENS, write_gguf
+from tests.models import TOKENS, TYPES, write_gguf
 from tests.speakers import write_speaker
 from tests.support import cli, cli_json, tool
 from tests.text.test_tokenizers import tokenizer_of
@@ -53,10 +53,30 @@ def test_a_template_that_is_only_a_name_is_llama_cpps_format(render, name, syste
     assert render(name, *messages) == llama_cpp_prompt(name, messages)
 
 
-def test_no_template_means_chatml_with_a_warning_and_its_end_stops_the_answer(tmp_path):
+def test_the_end_of_a_named_formats_turn_stops_the_answer(tmp_path):
     path = write_speaker(tmp_path / "m.gguf", ["Yes", "<|im_", "end|>", "more"])
     assert cli_json("generate", path, "hi", "--chat", "--template", "chatml")["text"] == "Yes"
-    assert "ChatML" in cli("generate", write_gguf(tmp_path / "bare.gguf"), "a", "--chat", "-n", "1").stderr
+
+
+@pytest.mark.parametrize(
+    ("controls", "name"),
+    [
+        ("<|start_header_id|> <|end_header_id|> <|eot_id|>", "llama3"),
+        ("<|start_header_id|> <|end_header_id|> <|eot_id|> <|im_start|> <|im_end|>", "chatml"),
+        ("<start_of_turn> <end_of_turn>", "gemma"),
+        ("[INST] [/INST]", "mistral-v3"),
+    ],
+)
+def test_a_model_with_no_template_gets_the_format_of_its_control_tokens(tiny, controls, name):
+    tokens = TOKENS[:-1] + controls.split()
+    types = TYPES[:-1] + [3] * len(controls.split())
+    tokenizer = tokenizer_of(tiny, tokens=tokens, types=types, scores=[0.0] * len(tokens))
+    assert Template(tokenizer, 64).source == NAMED[name].source()
+
+
+def test_a_model_with_no_template_and_no_telling_tokens_refuses_to_chat(tiny):
+    with pytest.raises(InputError, match="no chat template"):
+        Template(tokenizer_of(tiny, tokens=[*TOKENS[:-1], "<other>"]), 64)
 
 
 def test_a_template_may_come_from_a_file_with_variables(tiny, tmp_path):
@@ -195,3 +215,37 @@ def test_a_later_developer_and_a_lone_system_message_are_not_lost(render):
 def test_a_template_that_fails_only_on_these_tools_blames_them(render):
     with pytest.raises(InputError, match="messages or tools"):
         render("{{ 'a' + tools[0].size if tools }}" + TURNS, USER, tools=[{"size": 1}])
+
+
+# It shows the system message only in a user's turn that comes last, and has no place for text beside a call.
+LIKE_NEMO = (
+    "{% for m in messages if m.role in ['user', 'assistant'] and not m.tool_calls %}"
+    "{{ raise_exception('alternate') if (m.role == 'user') != loop.index is odd }}{% endfor %}"
+    "{% for m in messages if m.role != 'system' %}<{{ m.role }}>"
+    "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    "{{ m.tool_calls | map(attribute='function.name') | join if m.tool_calls else m.content }}{% endfor %}"
+)
+
+
+def test_text_that_a_template_drops_only_in_some_chats_is_moved(render):
+    said = CALLED | {"content": "T"}
+    assert render(LIKE_NEMO, SYSTEM, USER) == "<user>SU"
+    assert render(LIKE_NEMO, SYSTEM, USER, CALLED, RESULT) == "<user>S\nU<assistant>f<tool>R"
+    assert render(LIKE_NEMO, USER, said, RESULT) == "<user>U<assistant>T<assistant>f<tool>R"
+    assert render(LIKE_NEMO, USER, said, RESULT, ANSWER, USER) == "<user>U<assistant>f<tool>T\nR<assistant>A<user>U"
+
+
+def test_a_message_that_a_template_drops_and_that_cannot_be_moved_is_refused(render):
+    with pytest.raises(InputError, match="leaves out a message with the role narrator"):
+        render(ONLY, USER, USER | {"role": "narrator"})
+    with pytest.raises(InputError, match="leaves out a message with the role user"):
+        render("{{ messages[-1].content }}", USER, ANSWER, USER)
+
+
+@pytest.mark.parametrize("depth", [200, 980])
+def test_deep_nesting_is_refused(render, depth):
+    nested = []
+    for _ in range(depth):
+        nested = [nested]
+    with pytest.raises(InputError, match=r"nested|not plain data"):
+        render(TURNS, USER, variables={"x": nested})

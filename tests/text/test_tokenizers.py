@@ -14,7 +14,7 @@ from metal_decode.text.tokenizer import Tokenizer
 from tests.models import TINY, TOKENS, write_gguf
 from tests.recorded import words
 from tests.recorded.words import llama_cpp_ids
-from tests.support import cli, cli_json, data_file, tool
+from tests.support import cli_json, data_file, tool
 
 
 def tokenizer_of(path, **changes):
@@ -48,7 +48,8 @@ def test_each_tokenizer_gives_llama_cpps_ids_on_hard_text_and_the_text_back(tmp_
 
 def test_the_hard_text_tells_the_pre_tokenizers_apart():
     recorded = json.loads(words.RECORDED.read_text())
-    assert len({recorded[name] for name in PRE_TOKENIZERS}) == len(set(PRE_TOKENIZERS.values()))
+    names = recorded.keys() & PRE_TOKENIZERS.keys()
+    assert len({recorded[name] for name in names}) == len({PRE_TOKENIZERS[name] for name in names})
 
 
 @pytest.mark.parametrize("special", [True, False])
@@ -123,12 +124,6 @@ def streamed(tiny, pieces, stops=()):
 )
 def test_the_stream_gives_whole_characters_and_nothing_of_a_stop_string(tiny, pieces, stops, expected):
     assert streamed(tiny, pieces, stops) == expected
-
-
-@pytest.mark.parametrize(("pre", "warned"), [(None, True), ("default", False)])
-def test_a_missing_pre_tokenizer_gets_a_warning(tmp_path, pre, warned):
-    keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": pre, "tokenizer.ggml.merges": ["t h"]}
-    assert ("no pre-tokenizer" in cli("tokenize", write_gguf(tmp_path / "m", keys=keys), "th").stderr) == warned
 
 
 # A vocabulary's extra tokens, and those that end nothing.

@@ -11,14 +11,15 @@
 namespace md {
 
 // Hands out zeroed memory from large mappings, so that small matrices too lie in huge pages.
-// A mapping goes when the last of its parts does.
+// Each mapping is twice the last, so a small model reserves little. A mapping goes when the last of its parts does.
 class Arena {
  public:
   std::shared_ptr<uint8_t> take(size_t bytes) {
     bytes = (bytes + 63) / 64 * 64;
     std::shared_ptr<uint8_t> mapping = current_.lock();
     if (!mapping || bytes > size_ - used_) {
-      const size_t size = std::max(bytes + kHugePage, kMappingBytes);
+      const size_t doubled = mapping ? std::min(2 * size_, kLargestStep) : 0;
+      const size_t size = std::max(bytes + 2 * kHugePage, doubled);
       void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       if (start == MAP_FAILED) throw std::bad_alloc();
       madvise(start, size, MADV_HUGEPAGE);  // Only a hint.
@@ -31,7 +32,7 @@ class Arena {
   }
 
  private:
-  static constexpr size_t kHugePage = 2 << 20, kMappingBytes = 256 << 20;
+  static constexpr size_t kHugePage = 2 << 20, kLargestStep = 256 << 20;
   std::weak_ptr<uint8_t> current_;
   size_t size_ = 0, used_ = 0;
 };
