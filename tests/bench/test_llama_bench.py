@@ -43,7 +43,8 @@ def test_rpc_gets_no_verdict_unless_an_early_build_only_lists_it(compare, tiny, 
 
 def test_a_cpu_build_whose_instruction_sets_are_unknown_gets_no_verdict(compare, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(host, "vector_instructions", lambda: ["AVX2"])
-    assert reasons(compare(binary := fake_llama_bench(tmp_path, tiny))) == [None]
+    binary = fake_llama_bench(tmp_path, tiny)
+    assert reasons(compare(binary)) == [None]
     binary.with_name("llama-cli").unlink()
     assert "are unknown" in reasons(compare(binary))[0]
 

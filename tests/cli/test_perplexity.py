@@ -110,7 +110,7 @@ def test_bad_input_is_refused(tiny, text, tmp_path):
     for data, named in [
         (b"", "has 1 tokens"),
         (b"a dog", "a chunk takes 32"),
-        (b"a " * 20_000 + b"\xe9t", "byte 40000"),
+        (b"a " * 20_000 + b"\xe9t", "not UTF-8"),
     ]:
         text.write_bytes(data)
         assert named in refusal(*words, "-c", "32")

@@ -38,7 +38,7 @@ def test_the_page_opens_with_the_result_against_the_best_peer_and_keeps_its_orde
         ([arm([10, 12, 8], "peer")], "no clear difference"),
         ([arm([20, 20, 20], "peer", depth=5)], "at 100.00 tokens/s (95% interval 100.00 to 100.00); no comparison"),
         ([arm([20, 20, 20], "peer", rounds=[])], "not interleaved"),
-        ([arm([20, 20, 20], "peer"), arm([9, 9, 9], "peer", threads=1, control=True)], "2.00 times"),
+        ([arm([20, 20, 20], "peer"), arm([9, 9, 9], "peer", threads=1, control=True)], "0.90 times"),
     ],
 )
 def test_the_sentence_claims_no_more_than_was_shown(peer, said):
@@ -89,8 +89,8 @@ def test_several_records_open_with_one_table_and_chart_under_headings_that_diffe
     opening = text[: text.index(f"## {headings[1]}")]
     assert "from 1.50 (95% interval 1.46 to 1.54) to 3.00" in opening
     assert all(f"| {heading} |" in opening for heading in headings[1:])
-    (first, _) = re.findall(r"<svg.*?</svg>", page[: page.index("</section>")], re.DOTALL)
-    assert all(speed in "".join(ElementTree.fromstring(first).itertext()) for speed in ("100", "200", "32.79"))
+    (_, _, speeds, _) = re.findall(r"<svg.*?</svg>", page[: page.index("</section>")], re.DOTALL)
+    assert all(speed in "".join(ElementTree.fromstring(speeds).itertext()) for speed in ("100", "200", "32.79"))
 
 
 def test_a_csv_row_says_when_and_what_and_has_codes_for_warnings():

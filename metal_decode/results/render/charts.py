@@ -181,7 +181,7 @@ def of_record(record: Record) -> Charts:
         further.append(_drawn(partial(_depths, record, arms)))
     steps = [_drawn(partial(_steps, arm)) for arm in arms if arm.is_ours and arm.split_steps]
     speedups = _speedups([_speedup_bar(record, pair) for pair in record.comparisons if not pair.reason])
-    return Charts(_speeds(record, "decode") + _speeds(record, "prefill"), speedups + further, steps)
+    return Charts(speedups + _speeds(record, "decode"), _speeds(record, "prefill") + further, steps)
 
 
 def _under(heading: str, bars: Sequence[_Bar]) -> list[_Bar]:
