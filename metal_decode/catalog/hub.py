@@ -215,7 +215,7 @@ def source_commit(repository: str) -> str | None:
     """
     if has_safetensors(repository) and (snapshot := _main_snapshot(repository)):
         return snapshot.name
-    with _explained(repository, f"config.json of {repository}"), suppress(errors.RemoteEntryNotFoundError):
+    with _explained(repository, f"config.json of {repository}"), _unless_absent():
         return _commit_of(_download(repository, "config.json"), "config.json")
     return None
 
@@ -224,7 +224,7 @@ def download_if_there(repository: str, name: str, commit: str) -> Path | None:
     known = huggingface_hub.try_to_load_from_cache(repository, name, revision=commit)
     if known is not None:  # The cache also remembers which files there are not.
         return Path(known) if isinstance(known, str) else None
-    with _explained(repository, f"{name} of {repository}"), suppress(errors.RemoteEntryNotFoundError):
+    with _explained(repository, f"{name} of {repository}"), _unless_absent():
         return _download(repository, name, commit)
     return None
 
@@ -232,6 +232,20 @@ def download_if_there(repository: str, name: str, commit: str) -> Path | None:
 def _cached(repository: str, name: str) -> Path | None:
     path = huggingface_hub.try_to_load_from_cache(repository, name)
     return Path(path) if isinstance(path, str) else None
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """A mirror may answer 404 without Hugging Face's error code, which the client reports as a network failure."""
+    try:
+        yield
+    except errors.EntryNotFoundError as error:
+        if 404 not in (_status(error), _status(error.__cause__)):
+            raise
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 @contextmanager
@@ -245,7 +259,7 @@ def _explained(repository: str, wanted: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ModelError(f"Hugging Face has no repository {repository}; check the name, or set HF_TOKEN") from None
     except Exception as error:  # The client lets its HTTP library's errors through, and that library varies.
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        if {_status(error), _status(error.__cause__)} & {401, 403}:
             raise SetupError(
                 f"Hugging Face refused the access token for {wanted}; "
                 "set HF_TOKEN to a valid token, or run `hf auth logout`"

@@ -26,7 +26,7 @@ class Hub(BaseHTTPRequestHandler):
             headers = {"ETag": f'"{hashlib.sha256(files[name]).hexdigest()}"', "X-Repo-Commit": "a" * 40}
             self.answer(200, files[name], headers, cut=self.server.cut)
         elif name != route:
-            self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": "a" * 40})
+            self.answer(404, b"", self.server.absence)
         else:
             self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
 
@@ -51,6 +51,7 @@ def hub(tmp_path, tiny):
         server.files = {f"Q8_0/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")}
         server.files |= {"m.F16.gguf": tiny.read_bytes(), "m.BF16.gguf": b"", "mmproj-F16.gguf": b""}
         server.requests, server.cut, server.began, server.released = [], False, threading.Event(), threading.Event()
+        server.absence = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": "a" * 40}
         server.environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "OLLAMA_"))} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path / "hf"),

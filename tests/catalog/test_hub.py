@@ -155,3 +155,11 @@ def test_a_refused_token_is_named(hub, monkeypatch):
         lambda self: self.answer(401, b"{}", {"X-Error-Message": "Invalid credentials in Authorization header"}),
     )
     assert "refused the access token" in inspect(hub, "owner/repo:F16", status=1)
+
+
+def test_a_mirrors_plain_404_means_that_a_file_is_absent(hub, tmp_path):
+    write_source(tmp_path / "source")
+    hub.files, hub.absence = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}, {}
+    first = inspect(hub, "owner/repo")
+    hub.requests.clear()
+    assert (inspect(hub, "owner/repo"), hub.requests) == (first, [])
