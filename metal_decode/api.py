@@ -183,5 +183,5 @@ def benchmark(
         path, drafts = files.expanded(prompts) if prompts else None, (draft,) if draft else ()
         prepared = prompting.prepare(checkpoint, path, drafts, asked.n_gen, asked.repetitions)
         asked = replace(asked, modes=timed, prompting=prepared)
-    (record,) = runs.Run(checkpoint, [asked]).bench()
+    *_, record = runs.Run(checkpoint, [asked]).bench()
     return storage.to_data(record)

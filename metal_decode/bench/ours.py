@@ -53,6 +53,13 @@ def checked(loaded: engine.Engine, widths: Sequence[int] = ()) -> list[Check]:
 
 
 def measure(checkpoint: Checkpoint, workload: Workload, cluster: Cluster | None = None) -> Measurement:
+    return deque(measuring(checkpoint, workload, cluster), maxlen=1)[0][0]
+
+
+def measuring(
+    checkpoint: Checkpoint, workload: Workload, cluster: Cluster | None = None
+) -> Iterator[tuple[Measurement, bool]]:
+    """Yield the measurement so far after each arm, and whether it is complete."""
     workload.require_fit(checkpoint)
     prompting = workload.prompting
     gc.collect()  # An earlier setting's model.
@@ -60,7 +67,11 @@ def measure(checkpoint: Checkpoint, workload: Workload, cluster: Cluster | None 
     memory.reset_peak()
     loaded = (cluster or engine).load(checkpoint, workload.kernels, workload.threads, workload.most_positions)
     checks = checked(loaded, [*workload.widths, *range(2, COMPILED_TOKENS + 1)] if prompting else workload.widths)
-    arms = [arm for depth in workload.depths if workload.modes for arm in _AtDepth(loaded, workload, depth).arms()]
+    arms: list[Arm] = []
+    for depth in workload.depths if workload.modes else ():
+        for arm in _AtDepth(loaded, workload, depth).arms():
+            arms.append(arm)
+            yield Measurement([replace(each, checks=checks) for each in arms], [*loaded.notices]), False
     answered, notices = speculating.measure(loaded, prompting, _blank(loaded)) if prompting else ([], [])
     if isinstance(loaded, SplitEngine):
         answered = [split.with_ranks(arm, loaded, ()) for arm in answered]
@@ -69,7 +80,7 @@ def measure(checkpoint: Checkpoint, workload: Workload, cluster: Cluster | None 
         return (row for (row,) in loops.sync_steps(loaded.model, loaded.model.sequence(), tokens))
 
     arms = accuracy.with_kl([*arms, *answered], workload.exact, single_steps)
-    return Measurement([replace(arm, checks=checks) for arm in arms], [*loaded.notices, *notices])
+    yield Measurement([replace(arm, checks=checks) for arm in arms], [*loaded.notices, *notices]), True
 
 
 def _blank(loaded: engine.Engine) -> Arm:

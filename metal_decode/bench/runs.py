@@ -67,7 +67,7 @@ class Run:
         self._device, self._cache_type = kernels.device, ours.cache_type(kernels.cache_dtype)
 
     def bench(self) -> Iterator[Record]:
-        """Yield the record so far after each workload. One that is not the last says so in a warning."""
+        """Yield the record so far after each arm. One that is not the last says so in a warning."""
         threads = [workload.threads or machine.cores() for workload in self._workloads]
         facts, machine_facts = _facts(self._checkpoint), host.describe(self._device, *threads)
         watch, arms, notices = Watch(max(threads) * (self._device == "cpu")), [], []
@@ -75,14 +75,16 @@ class Run:
         # Kernels that ignore -t run once, with the count that gets them to say so.
         by_threads = sorted(zip(self._workloads, self._our_threads, strict=True), key=lambda each: each[0].threads or 0)
         workloads = {replace(workload, threads=own): workload for workload, own in by_threads}.values()
-        for number, workload in enumerate(workloads, 1):
-            measured = ours.measure(self._checkpoint, workload, self._cluster)
-            watch.look()
+        for number, workload in enumerate(workloads):
+            for measured, is_complete in ours.measuring(self._checkpoint, workload, self._cluster):
+                if is_complete:
+                    watch.look()
+                unfinished = _unfinished(number + is_complete, len(workloads), "settings of -t, -n and -p")
+                noticed = [*notices, *measured.notices, *watch.notices, *unfinished]
+                record = assess(facts, machine_facts, [*arms, *measured.arms], noticed)
+                yield _stamped(record, "bench", self._checkpoint, words)
             arms += measured.arms
             notices += measured.notices
-            unfinished = _unfinished(number, len(workloads), "settings of the sweep")
-            record = assess(facts, machine_facts, arms, notices + watch.notices + unfinished)
-            yield _stamped(record, "bench", self._checkpoint, words)
 
     def compare(self, peers: Sequence[str], rounds: int, options: PeerOptions) -> Iterator[Record]:
         """Yield the record so far after each round. One that is not the last says so in a warning."""
@@ -156,11 +158,12 @@ def interleave(
 
 def _joined(earlier: Sequence[Arm], later: Sequence[Arm], name: str) -> list[Arm]:
     def setup(arm: Arm) -> tuple[object, ...]:
-        return arm.title, arm.device, arm.kernels, arm.threads, arm.build, arm.n_gen, arm.other_file, arm.other_settings
+        work = arm.n_gen, arm.n_prompt
+        return arm.title, arm.device, arm.kernels, arm.threads, arm.build, work, arm.other_file, arm.other_settings
 
     if list(map(setup, earlier)) != list(map(setup, later)):
         raise SetupError(
-            f"{name} changed its set-up between rounds; leave its build and the model alone, and run again"
+            f"{name} changed its set-up or its tests between rounds; leave its build and the model alone, and run again"
         )
     return [
         replace(

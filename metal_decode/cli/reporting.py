@@ -34,7 +34,7 @@ def _enforce(gate: "Gate", baseline: Path | None) -> None:
         raise CheckError(f"significantly slower than {old}; find the cause, or accept it with a new baseline")
     if gate.outcome == "cannot tell":
         reason = next(change.reason for change in gate.changes if change.reason)
-        cause = f"a slowdown beyond {gate.tolerance:.1%} is not ruled out in every timing ({reason})"
+        cause = f"at least one timing may be more than {gate.tolerance:.1%} slower ({reason})"
         if gate.strict:
             remedy = "measure both sides in full with one file on one quiet machine, and with more --rounds"
             raise CheckError(f"{cause}; {remedy}")

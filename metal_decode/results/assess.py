@@ -124,6 +124,8 @@ def _thread_use(arm: Arm) -> str:
         return f"{arm.engine} ran on {len(arm.ranks)} ranks ({each}), and is compared with no single machine"
     if arm.device == "cpu":
         return f"{arm.engine} computed on {_threads(arm.threads)}"
+    if arm.printed and "-ngl" not in arm.detail:
+        return f"{arm.engine} was given {_threads(arm.threads)} and had a GPU, with an unstated -ngl"
     if arm.engine.startswith("llama"):
         return f"{arm.engine} was given {_threads(arm.threads)} with its layers on the GPU"
     return f"{arm.engine} orchestrated the GPU on {_threads(arm.threads)}"

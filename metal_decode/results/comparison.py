@@ -114,7 +114,8 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
         yield f"{peer.engine} offloads a prefill to the GPU even with -ngl 0"
     if peer.debug_build:
         yield f"{peer.engine} is a debug build"
-    if peer.uses_rpc:
+    # The pin lists the RPC back end even when it is idle, as it is when we run it. Later builds list it only in use.
+    if peer.uses_rpc or ("RPC" in peer.kernels.upper() and not (peer.pinned and peer.command)):
         yield f"{peer.engine} had the RPC back end, so its work may have crossed a network"
     if peer.other_file:
         yield f"the files differ ({peer.engine} ran {peer.other_file})"

@@ -1,6 +1,5 @@
 """Our arms against an earlier record's, or against another install's, to catch a slowdown."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +11,13 @@ from metal_decode.results import stats
 from metal_decode.results.comparison import PHASES, verdict_of
 from metal_decode.results.record import OURS, Arm, Phase, Record, Verdict
 
-_log = logging.getLogger(__name__)
-
 Outcome = Literal["passed", "cannot tell", "slower"]
 _WORST_FIRST: tuple[Outcome, ...] = ("slower", "cannot tell", "passed")
+_STRAINS = {  # By the code of the record's warning.
+    "loaded_host": "other programs kept the host loaded",
+    "swapping": "the host swapped",
+    "thermal": "the host was under thermal pressure",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,8 +122,14 @@ def _obstacles(new: _Timing, old: _Timing) -> Iterator[str]:
     if new.record.host.chip != old.record.host.chip:
         yield f"the baseline ran on another chip ({old.record.host.chip}, not {new.record.host.chip})"
     for timing, name in ((old, "the baseline"), (new, "this run")):
-        if _has_warning(timing.record, "loaded_host"):
-            yield f"other programs kept the host loaded during {name}"
+        host, arm = timing.record.host, timing.arm
+        yield from (f"{what} during {name}" for code, what in _STRAINS.items() if _has_warning(timing.record, code))
+        if arm.device == "cpu" and host.cores and arm.threads > host.cores:
+            yield f"{name} had more threads than cores"
+        if not all(check.passed for check in arm.checks):
+            yield f"{name} failed its correctness check"
+    if any(_has_warning(old.record, code) != _has_warning(new.record, code) for code in ("battery", "low_power")):
+        yield "only one side ran on battery or in Low Power Mode"
 
 
 def _against_baseline(new: _Timing, same_work: Sequence[_Timing], tolerance: float) -> Change:
@@ -134,9 +142,11 @@ def _against_baseline(new: _Timing, same_work: Sequence[_Timing], tolerance: flo
     old = min(reversed(same_work), key=distance)  # Of equals, the latest.
     if obstacles := list(_obstacles(new, old)):
         return new.untold(", and ".join(obstacles))
-    if old.arm.kernels != new.arm.kernels:
-        _log.warning("%s ran the %s kernels, and its baseline %s.", new.title, new.arm.kernels, old.arm.kernels)
-    return _change(new, stats.unpaired_speedup(new.arm, old.arm, new.phase), tolerance)
+    change = _change(new, stats.unpaired_speedup(new.arm, old.arm, new.phase), tolerance)
+    then, now = (f"the {arm.kernels} kernels with an {arm.cache_type} cache" for arm in (old.arm, new.arm))
+    if then == now or change.outcome == "slower":  # A fallback to slower kernels is a real slowdown.
+        return change
+    return replace(change, outcome="cannot tell", reason=f"the baseline ran {then}, and this run {now}")
 
 
 def _by_work(timings: Sequence[_Timing]) -> defaultdict[Hashable, list[_Timing]]:
@@ -154,11 +164,13 @@ def _against_baselines(records: Sequence[Record], baselines: Sequence[Record], t
             "the baseline has no metal-decode arm with the same mode, depth, token count, device, threads and ranks; "
             "make both records with the same command"
         )
-    gone = [
-        replace(old.untold("it is only in the baseline"), record=None, arm=None)
-        for old in before
-        if not any(map(old.has_file_of, new_by_work[old.work]))
-    ]
+
+    def is_gone(old: _Timing) -> bool:
+        """The baseline's only timing of some work is not gone if it met another file: that has its own reason."""
+        same_work = new_by_work[old.work]
+        return not any(map(old.has_file_of, same_work)) and not (same_work and len(old_by_work[old.work]) == 1)
+
+    gone = [replace(old.untold("it is only in the baseline"), record=None, arm=None) for old in filter(is_gone, before)]
     return [_against_baseline(new, old_by_work[new.work], tolerance) for new in now] + gone
 
 
@@ -168,7 +180,9 @@ def _against_twins(records: Sequence[Record], tolerance: float) -> list[Change]:
         for pair in (pair for pair in record.comparisons if record.arms[pair.peer].engine == OURS):
             timing, estimate = _Timing(record, index, pair.arm, pair.phase), stats.Estimate(pair.speedup, pair.interval)
             changes.append(timing.untold(pair.reason) if pair.reason else _change(timing, estimate, tolerance))
-    return changes
+    judged = {change.record for change in changes}
+    others = (timing for timing in _timings(records) if judged and timing.record_index not in judged)
+    return changes + [timing.untold("its record has no --peer metal-decode") for timing in others]
 
 
 def _missing_parts(records: Sequence[Record]) -> list[Change]:

@@ -11,9 +11,7 @@ from metal_decode.results.record import Arm, ModelFacts, Printed, is_pin
 ENGINE = "llama-bench"
 UNNAMED_CHIP = "an unnamed machine"
 
-_GPU_BACKENDS = frozenset(
-    {"metal", "mtl", "cuda", "rocm", "hip", "vulkan", "sycl", "opencl", "musa", "cann", "kompute", "webgpu"}
-)
+_CPU_BACKENDS = frozenset({"cpu", "blas", "openblas", "accelerate", "zendnn", "amx"})
 # Before `backends`, a row had a flag for each.
 _BACKEND_FLAGS = ("cuda", "opencl", "vulkan", "kompute", "metal", "sycl", "gpu_blas", "blas")
 # llama-bench does not say what a step reads. For the headline file that is known, by its tensor bytes and parameters.
@@ -39,9 +37,8 @@ _DEFAULTS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("no_op_offload", "no_host", "fit_target", "fit_min_ctx", "rpc"), (0,)),
 }
 _KEEP_OFF_THE_GPU = {"devices": "none", "no_op_offload": 1}  # These are fair settings for a run on the CPU.
-_FIRST_BUILD_TO_HIDE_IDLE_RPC = 7000  # Earlier builds may list the RPC back end although no server is in use.
 _RPC_SERVER = re.compile(r"[\w\]]:\d{2,5}(?:,|$)|\bRPC")
-_ABSOLUTE_PATH = re.compile(r"[/~]|[A-Za-z]:[\\/]")
+_FOLDERS = re.compile(r"""[^,\[\]'"]*[\\/]""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +54,7 @@ class Row:
     n_gen: int
     samples_ns: list[int]
     n_depth: int = 0
-    n_gpu_layers: int | None = 0  # None where a table does not say.
+    n_gpu_layers: int | None = None  # A table may not say.
     no_kv_offload: bool | int = False
     cpu_info: str = ""
     gpu_info: str = ""
@@ -87,7 +84,7 @@ class Row:
     def has_gpu(self) -> bool:
         """`n_gpu_layers` only echoes the option, even in a build with no GPU back end."""
         if self.backends:  # They are only registered. A table names no chips, and so cannot show more than that.
-            registered = _GPU_BACKENDS & set(re.findall(r"[a-z]+", self.backends.lower()))
+            registered = set(re.findall(r"[a-z]+", self.backends.lower())) - _CPU_BACKENDS
             found = bool(registered and (self.gpu_info or (self.printed and not self.cpu_info)))
         else:
             found = self.backend_names not in ("CPU", "blas")
@@ -97,13 +94,9 @@ class Row:
     def on_gpu(self) -> bool:
         return self.has_gpu and self.n_gpu_layers != 0
 
-    def may_use_rpc(self, is_our_run: bool) -> bool:
-        """An early build's row does not tell. We know of our own runs that they had no --rpc."""
-        if _RPC_SERVER.search(self.gpu_info) or _plain(self.rest.get("rpc")) or self.rest.get("rpc_servers"):
-            return True
-        number = _plain(self.rest.get("build_number"))
-        listed_only_in_use = isinstance(number, int | float) and number >= _FIRST_BUILD_TO_HIDE_IDLE_RPC
-        return "RPC" in self.backends.upper() and (listed_only_in_use or not is_our_run)
+    @property
+    def names_rpc_server(self) -> bool:
+        return bool(_RPC_SERVER.search(self.gpu_info) or _plain(self.rest.get("rpc")) or self.rest.get("rpc_servers"))
 
     @property
     def chip(self) -> str:
@@ -124,7 +117,7 @@ class Row:
     def other_settings(self, unknown_are_defaults: bool) -> list[str]:
         known = {key: value for key, value in self.rest.items() if key in _DEFAULTS or not unknown_are_defaults}
         return [
-            f"{key}={PureWindowsPath(str(value)).name if _ABSOLUTE_PATH.match(str(value)) else value}"[:80]
+            f"{key}={value if key in _DEFAULTS else _FOLDERS.sub('', str(value)[:4096])}"[:80]
             for key, value in sorted(known.items())
             if key not in _BACKEND_FLAGS
             and not _NOT_SETTINGS.fullmatch(key)
@@ -186,7 +179,7 @@ def _settings(row: Row, model: ModelFacts, chip: str | None) -> Arm:
         partly_on_cpu=row.on_gpu and bool(row.no_kv_offload or 0 < (row.n_gpu_layers or 0) <= (model.layers or 0)),
         offloads_prefill=row.has_gpu and not row.on_gpu and not _plain(row.rest.get("no_op_offload")),
         debug_build=row.debug_build,
-        uses_rpc=row.may_use_rpc(is_our_run=chip is None),
+        uses_rpc=row.names_rpc_server,
         other_file=None if row.ran(model) else f"{row.file}, with {row.model_size:,} bytes of tensors",
         other_host=None if chip is None or row.ran_on(chip) else row.chip,
         other_settings=others,

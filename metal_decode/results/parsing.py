@@ -39,18 +39,27 @@ def parse(text: str, source: str) -> Contents:
         _row(value | {"printed": None}, source) for value in values if "schema" not in value and "build_commit" in value
     ]
     notices, name = [], PurePath(source).name  # A report shows the notices, and must not name the user's folders.
-    if not records and not rows:  # Beside JSON, a table is the same tests again.
-        printout = printouts.read(text)
-        rows = [_row(value, source) for value in printout.rows]
-        if lines := printout.unread_lines:
-            message = f"{len(lines)} of the lines of {name} are not llama-bench's rows as it prints them"
-            notices.append(Notice("skipped", f"{message} and are left out, the first being line {lines[0]}."))
+    if unnamed := sum("samples_ns" in value and not value.keys() & {"schema", "build_commit"} for value in values):
+        notices.append(Notice("skipped", f"{name} has {unnamed} rows with no build_commit, which are left out."))
+    for printout in printouts.read(text):
+        # llama-bench can print each test twice, as with `-o json -oe md`. The two outputs then garble each other.
+        if (lines := printout.unread_lines) and not rows:
+            cause = f"{name} has {len(lines)} lines that could not be read as llama-bench's rows and are left out"
+            notices.append(Notice("skipped", f"{cause}, the first being line {lines[0]}."))
+        known = {_test_of(row) for row in rows}
+        rows += [row for value in printout.rows if _test_of(row := _row(value, source)) not in known]
     if not records and not rows:
         raise InputError(f"{source} {f'is {damage}; run the benchmark again' if damage else _instead(text)}")
     if damage:
         notices.append(Notice("incomplete", f"{name} is {damage}, so only what is whole in it is shown."))
     is_debug = imported.warns_of_debug_build(text)
     return Contents(records, [replace(row, debug_build=is_debug) for row in rows], notices)
+
+
+def _test_of(row: imported.Row) -> tuple[object, ...]:
+    """It is equal for one test in two of llama-bench's formats."""
+    speed = row.printed.tokens_per_s if row.printed else row.rest.get("avg_ts")
+    return row.n_prompt, row.n_gen, row.n_depth, f"{speed:.2f}" if isinstance(speed, float) else None
 
 
 def _objects(text: str) -> tuple[list[dict[str, Any]], str | None]:

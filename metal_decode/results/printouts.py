@@ -16,6 +16,7 @@ _COLUMNS = {
 }
 _TEST = re.compile(r"(?:pp ?(\d{1,9}))?\+?(?:tg ?(\d{1,9}))?(?: ?@ ?(?:d|pp)(\d{1,9}))?")  # ik_llama.cpp writes @pp.
 _SPEED = re.compile(r"(\d{1,12}(?:\.\d+)?) \S{1,3} (\d{1,12}(?:\.\d+)?)")  # Some consoles garble the ±.
+_ROW_END = re.compile(r"\d ± +[\d.]+[*\s]*\||\b(?:pp|tg) ?\d.* ± ")
 _BUILD = re.compile(r"build: (\w+)(?: \((\d{1,9})\))?")
 _DELIMITER = re.compile(r"[,;\t]")
 _WITH_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
@@ -29,10 +30,10 @@ class Printout:
     unread_lines: list[int] = field(default_factory=list)  # The numbers of the lines that look like rows and are not.
 
 
-def read(text: str) -> Printout:
+def read(text: str) -> tuple[Printout, Printout]:
+    """The text's CSV, and its tables."""
     lines = [line.strip(" \t>") for line in text.split("\n")]
-    sheet = _read_csv(lines)
-    return sheet if sheet.rows else _read_tables(lines)
+    return _read_csv(lines), _read_tables(lines)
 
 
 def _printed(fields: Fields, speed: str, deviation: str) -> Fields:
@@ -83,7 +84,7 @@ def _read_tables(lines: list[str]) -> Printout:
         elif len(cells) == len(header) and (row := _table_row(dict(zip(header, cells, strict=True)))):
             runs[-1].append(row)
             found.rows.append(row)
-        elif header and (line.startswith("|") or "±" in line) and re.search(r"\d", line):
+        elif (header and line.startswith("|") and re.search(r"\d", line)) or _ROW_END.search(line[-200:]):
             found.unread_lines.append(number)
     # llama-bench names its build below the table. A person may have moved each such line above its table.
     for rows, build in zip(runs[1:] if runs[-1] and not runs[0] else runs, builds, strict=False):

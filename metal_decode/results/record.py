@@ -144,7 +144,7 @@ class Arm:
     partly_on_cpu: bool = False  # On a GPU, with some layers or the cache left behind.
     offloads_prefill: bool = False  # On a CPU, with a GPU that llama.cpp still sends large batches to.
     debug_build: bool = False  # It has asserts or a sanitizer on, or is not optimized.
-    uses_rpc: bool = False  # Some of its work may have run on llama.cpp's RPC servers.
+    uses_rpc: bool = False  # Its row names one of llama.cpp's RPC servers.
     other_file: str | None = None  # The file that it ran, if that is not the record's.
     other_host: str | None = None  # The chip that it ran on, if that is not the record's.
     other_settings: list[str] = field(default_factory=list)  # Neither ours, nor defaults, nor known to be harmless.

@@ -70,13 +70,16 @@ say "model: $model, $(wc -c <"$model" | tr -d ' ') bytes"
 output=$(mktemp "${TMPDIR:-/tmp}/llama-reference.XXXXXX")
 # However this script ends, llama-bench ends with it: an orphan would hold the GPU, and spoil the next timing.
 child=
-trap '[ -z "$child" ] || kill "$child" 2>/dev/null || true; rm -f "$output"' EXIT
+trap '[ -z "$child" ] || kill -- "-$child" 2>/dev/null || true; rm -f "$output"' EXIT
 trap 'exit 130' INT
 trap 'exit 143' TERM
 trap 'exit 129' HUP
 # The output goes through a file, so that a failure leaves no lone [ on stdout.
-"${command[@]}" >"$output" &
+# With -m it gets a process group of its own, so that the trap also ends what a wrapper script starts.
+set -m
+"${command[@]}" </dev/null >"$output" &
 child=$!
+set +m
 status=0
 wait "$child" || status=$?
 child=

@@ -35,9 +35,9 @@ def test_a_debug_build_gets_no_verdict(compare, tiny, tmp_path):
     assert reasons(compare(binary)) == ["llama-bench is a debug build"]
 
 
-@pytest.mark.parametrize(("number", "is_valid"), [(5761, True), (9222, False)])
-def test_rpc_gets_no_verdict_unless_an_early_build_only_lists_it(compare, tiny, tmp_path, number, is_valid):
-    binary = fake_llama_bench(tmp_path, tiny, also=f"row |= dict(backends='RPC', build_number={number})")
+@pytest.mark.parametrize(("commit", "is_valid"), [("b25346221", True), ("0123abc", False)])
+def test_rpc_gets_no_verdict_unless_the_pin_only_lists_it(compare, tiny, tmp_path, commit, is_valid):
+    binary = fake_llama_bench(tmp_path, tiny, commit, also="row |= dict(backends='RPC')")
     assert (reasons(compare(binary)) == [None]) == is_valid
 
 

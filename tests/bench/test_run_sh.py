@@ -89,7 +89,11 @@ def test_a_debug_build_is_refused(tiny, tmp_path):
 
 def test_llama_bench_ends_with_the_script(tiny, tmp_path):
     waits = "(here / 'new').write_text(str(os.getpid())); (here / 'new').rename(here / 'pids'); time.sleep(60)"
-    variables = {"LLAMA_BENCH": str(fake_llama_bench(tmp_path, tiny, also=waits)), "MODEL_PATH": str(tiny)}
+    (wrapper := tmp_path / "wrapper").write_text(
+        f'#!/bin/sh\n{fake_llama_bench(tmp_path, tiny, also=waits)} "$@" | cat\n'
+    )
+    wrapper.chmod(0o755)
+    variables = {"LLAMA_BENCH": str(wrapper), "MODEL_PATH": str(tiny)}
     with subprocess.Popen(["/bin/bash", SCRIPT], env=os.environ | variables) as process:
         until((tmp_path / "pids").exists)
         process.terminate()

@@ -28,7 +28,7 @@ def gate(tmp_path):
 def test_a_twofold_slowdown_in_two_noisy_rounds_passes_only_without_strict(gate):
     assert "cannot tell" in gate([16, 24], [8, 12]).stderr
     failed = gate([16, 24], [8, 12], "--strict", status=1)
-    assert "a slowdown beyond 3.0% is not ruled out" in failed.stderr.splitlines()[-1]
+    assert "may be more than 3.0% slower" in failed.stderr.splitlines()[-1]
     assert "Gate: cannot tell" in failed.stdout
 
 
@@ -62,7 +62,7 @@ def test_the_smallest_slowdown_is_where_the_verdict_turns(gate):
 def test_strict_fails_on_work_that_the_baseline_lacks(tmp_path):
     new, old = saved(tmp_path, record(arm(QUIET), arm(QUIET, depth=9))), saved(tmp_path, record(arm(QUIET)), "old.json")
     cli("report", new, "--baseline", old)
-    assert "in every timing" in refusal("report", new, "--baseline", old, "--strict")
+    assert "at least one timing" in refusal("report", new, "--baseline", old, "--strict")
 
 
 def test_another_install_is_judged_in_pairs(tmp_path):
@@ -96,7 +96,7 @@ def test_a_sweep_against_itself_pairs_each_arm_with_its_own(tmp_path):
 def test_strict_fails_on_work_that_only_the_baseline_has(tmp_path):
     new, old = saved(tmp_path, record(arm(QUIET))), saved(tmp_path, record(arm(QUIET), arm(QUIET, depth=9)), "old.json")
     assert "only in the baseline" in cli("report", new, "--baseline", old).stderr
-    assert "in every timing" in refusal("report", new, "--baseline", old, "--strict")
+    assert "at least one timing" in refusal("report", new, "--baseline", old, "--strict")
 
 
 @pytest.mark.parametrize("factor", [0.5, 0.97, 0.99, 1.0, 1.01, 1.025])
@@ -115,6 +115,9 @@ def test_the_gate_passes_exactly_when_the_intervals_low_end_clears_the_tolerance
         ({"model": replace(OPENCHAT, sha256="b")}, "another file"),
         ({"model": replace(OPENCHAT, name="other")}, "another file"),
         ({"warnings": [Notice("loaded_host", "Busy.")]}, "loaded"),
+        ({"warnings": [Notice("swapping", "Swapped.")]}, "swapped"),
+        ({"warnings": [Notice("low_power", "Low.")]}, "Low Power Mode"),
+        ({"arms": [arm(QUIET, kernels="reference")]}, "the reference kernels"),
         ({"warnings": [Notice("incomplete", "Only 1 of 2 rounds finished.")]}, "1 of 2 rounds"),
     ],
 )
@@ -129,3 +132,9 @@ def test_strict_fails_on_a_file_that_is_cut_off(tmp_path):
     twins = record(arm(QUIET), arm(QUIET, control=True, build="abc", label="old"))
     (tmp_path / "cut.json").write_text(storage.list_to_json([twins, twins])[:-200])
     assert "cut.json is cut off" in refusal("report", tmp_path / "cut.json", "--strict")
+
+
+def test_strict_fails_on_a_model_that_has_no_old_install_beside_it(tmp_path):
+    twins = record(arm(QUIET), arm(QUIET, control=True, build="abc", label="old"))
+    (tmp_path / "both.json").write_text(storage.list_to_json([twins, record(arm(QUIET))]))
+    assert "has no --peer metal-decode" in refusal("report", tmp_path / "both.json", "--strict")

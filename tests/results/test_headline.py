@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from metal_decode.results.assess import assess
+from metal_decode.results.record import Answer
 from metal_decode.results.render import headline, render
 from tests.records import HOST, OPENCHAT, arm, record
 
@@ -37,3 +38,18 @@ def test_the_overviews_table_and_first_chart_show_the_loss():
 def test_the_overviews_title_stays_text():
     marked = assess(OPENCHAT, replace(HOST, chip="<img src=x>"), MIXED.arms)
     assert "<img" not in render([marked, marked], "md")
+
+
+def test_a_loss_to_the_other_install_is_not_hidden_by_a_win_over_llama_bench():
+    peers = arm(steady(15), "llama-bench"), arm(steady(5), control=True, build="abc", label="old")
+    assert "0.50 times as fast as old" in headline.of_record(record(arm(steady(10)), *peers))
+
+
+def test_a_drafter_that_loses_is_in_the_headline():
+    def drafting(name, ms):
+        counts = {"tokens": 32, "passes": 32, "drafted": 0, "accepted": 0, "plain_tokens": 32, "plain_ns": 320_000_000}
+        answers = [Answer(prompt=index, category="c", same_tokens=True, **counts) for index in range(3)]
+        return arm(steady(ms), mode="speculative", draft=name, answers=answers, rounds=[])
+
+    text = headline.of_record(record(arm(steady(10)), drafting("good", 5), drafting("bad", 20)))
+    assert re.search(r"draft bad.* 0\.50 times as fast as without drafts .*which is slower", text)

@@ -160,6 +160,8 @@ def test_a_pasted_table_is_shown_with_no_verdict(tmp_path):
         ({"embeddings": True}, "embeddings"),
         ({"load_mode": "auto", "lazy_mode": "auto", "repack": True, "n_gpu_layers": -1, "flash_attn": -1}, None),
         ({"repack": False}, "repack=False"),
+        ({"backends": "OPENVINO", "gpu_info": "test chip"}, "llama-bench on the GPU"),
+        ({"lora": "b.gguf,../ada/a.gguf"}, "(lora=b.gguf,a.gguf)"),
         ({"backends": "RPC"}, "RPC back end"),
         ({"gpu_info": "192.0.2.1:50052"}, "RPC back end"),
         ({"lora": "/Users/ada l/a.gguf"}, "(lora=a.gguf)"),

@@ -1,15 +1,18 @@
 """A pasted table or CSV is shown as it is: no setting is invented, and no row is dropped in silence."""
 
+import json
+
 import pytest
 
 from metal_decode.results import storage
+from tests.records import row
 from tests.support import cli, refusal
 
 SHEET = "build_commit,backends,model_filename,model_size,model_n_params,n_threads,n_prompt,n_gen,avg_ts,stddev_ts\n"
 
 
 def table(*rows, columns="backend", size="1.00 GiB"):
-    lines = [f"| model | size | {columns} | test | t/s |", *(f"| llama 1B Q8_0 | {size} | {row} |" for row in rows)]
+    lines = [f"| model | size | {columns} | test | t/s |", *(f"| llama 1B Q8_0 | {size} | {each} |" for each in rows)]
     return "\n".join(lines) + "\n"
 
 
@@ -76,3 +79,12 @@ def test_a_report_names_no_folder(tmp_path, form):
     (path := tmp_path / "ada l/pasted").parent.mkdir()
     path.write_text(ONE + "| cut 1")
     assert "ada l" not in cli("report", path, "--format", form).stdout
+
+
+def test_a_paste_that_starts_in_the_middle_of_a_table_is_told(load):
+    assert "skipped" in {warning.code for warning in load(ONE.splitlines()[1] + "\n" + ONE)[0].warnings}
+
+
+def test_a_table_beside_json_adds_only_the_tests_that_the_json_lacks(load):
+    both = json.dumps([row()]) + "\n" + table("CPU | tg32 | 50.00 ± 0.25", "CPU | tg32 | 70.00 ± 0.25")
+    assert [[test.tokens_per_s for test in record.arms[0].printed] for record in load(both)] == [[], [70]]

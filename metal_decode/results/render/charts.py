@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from metal_decode.results import stats
-from metal_decode.results.comparison import PHASES
+from metal_decode.results.comparison import PHASES, verdict_of
 from metal_decode.results.record import OURS, Arm, Comparison, Phase, Record
 from metal_decode.results.render import headline
 from metal_decode.results.render.tables import plain
@@ -127,9 +127,11 @@ def _speedups(bars: Sequence[_Bar]) -> list[Chart]:
 
 
 def _categories(arm: Arm) -> Chart:
+    gains = {
+        name: stats.Estimate(each.speedup_over_plain, each.speedup_interval) for name, each in arm.categories.items()
+    }
     bars = [
-        _Bar(name, stats.Estimate(gains.speedup_over_plain, gains.speedup_interval), _OURS)
-        for name, gains in arm.categories.items()
+        _Bar(f"{name}: {verdict_of(gain)}", gain, _VERDICT_COLOURS[verdict_of(gain)]) for name, gain in gains.items()
     ]
     return _drawn(partial(_bars, f"Speculation by category: {arm.title}", "times plain decoding", bars, mark=1.0))
 

@@ -1,11 +1,11 @@
-"""The sentences that open a report: the least favourable result of decoding, and that of prefill."""
+"""The sentences that open a report: the least favourable results of decoding, speculation and prefill."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from metal_decode.results import stats
-from metal_decode.results.comparison import PHASES
-from metal_decode.results.record import OURS, Arm, Comparison, Phase, Record
+from metal_decode.results.comparison import PHASES, verdict_of
+from metal_decode.results.record import OURS, Arm, Comparison, Gains, Phase, Record
 
 _VERBS = {"decode": "decodes", "prefill": "prefills"}
 _VERDICTS = {
@@ -19,10 +19,14 @@ def _interval(interval: tuple[float, float] | None) -> str:
     return "(95% interval {:.2f} to {:.2f})".format(*interval) if interval else "(too few samples for an interval)"
 
 
+def _is_rival(peer: Arm) -> bool:
+    return peer.engine != OURS or peer.is_other_install
+
+
 def _valid(record: Record, phase: Phase, ours: int | None = None) -> list[Comparison]:
-    """The valid comparisons, the least favourable first. Those with ourselves count only if there are no others."""
+    """The valid comparisons, the least favourable first. Those with this install itself count only if there are no others."""
     pairs = [c for c in record.comparisons if c.phase == phase and not c.reason and ours in (None, c.arm)]
-    with_others = [pair for pair in pairs if record.arms[pair.peer].engine != OURS]
+    with_others = [pair for pair in pairs if _is_rival(record.arms[pair.peer])]
     return sorted(with_others or pairs, key=lambda pair: (pair.verdict != "slower", pair.speedup))
 
 
@@ -63,16 +67,27 @@ def _compared(record: Record, where: str, pairs: Sequence[Comparison]) -> str:
     return f"{text}{_left_out([record], pair.phase)}."
 
 
+def _gain(gains: Arm | Gains) -> str:
+    verdict = verdict_of(stats.Estimate(gains.speedup_over_plain or 1, gains.speedup_interval))
+    ratio = f"{gains.speedup_over_plain:.2f} times as fast as without drafts"
+    return f"{ratio} {_interval(gains.speedup_interval)}, {_VERDICTS[verdict]}"
+
+
+def _speculating(record: Record, where: str, arms: Sequence[Arm]) -> str:
+    """Of the drafter that gains least."""
+    arm = min(arms, key=lambda each: each.speedup_over_plain or 0)
+    text = f"{_name(record, arm)} decodes {where} {_gain(arm)}"
+    if len(arms) > 1:
+        text += f"; that is the least gain of {len(arms)} speculative arms"
+    if len(arm.categories) > 1:
+        name, gains = min(arm.categories.items(), key=lambda item: item[1].speedup_over_plain)
+        text += f". In its worst category, {name}, it is {_gain(gains)}"
+    return f"{text}."
+
+
 def _alone(record: Record, where: str, arm: Arm) -> str:
-    if arm.answers and arm.is_ours:
-        speed = f"{arm.speedup_over_plain:.2f} times as fast as without drafts {_interval(arm.speedup_interval)}"
-        if len(arm.categories) > 1:
-            name, gains = min(arm.categories.items(), key=lambda item: item[1].speedup_over_plain)
-            speed += f", and {gains.speedup_over_plain:.2f} times in its worst category, {name}"
-            speed += f" {_interval(gains.speedup_interval)}"
-    else:
-        estimate = stats.speed(arm)
-        speed = f"at {estimate.value:.2f} tokens/s {_interval(estimate.interval)}"
+    estimate = stats.speed(arm)
+    speed = f"at {estimate.value:.2f} tokens/s {_interval(estimate.interval)}"
     count = sum(bool(record.arms[index].samples_ns) for index in leading_arms(record))
     speed += f", as the first of {count} arms" * (count > 1)
     invalid = any(pair.phase == "decode" for pair in record.comparisons)
@@ -85,10 +100,12 @@ def of_record(record: Record) -> str:
     where = f"{record.model.name}{weights} on the {(timed or record.arms)[0].device.upper()}"
     if pairs := _valid(record, "decode"):
         sentences.append(_compared(record, where, pairs))
-    elif timed:
-        sentences.append(_alone(record, where, timed[0]))
-    else:
+    elif not timed:
         sentences.append(f"There are no samples of decoding {record.model.name} here, and so no interval.")
+    elif not timed[0].answers or record.comparisons:
+        sentences.append(_alone(record, where, timed[0]))
+    if speculating := [arm for arm in timed if arm.is_ours and arm.answers]:
+        sentences.append(_speculating(record, "the prompts' answers" if sentences else where, speculating))
     if pairs := _valid(record, "prefill"):
         sentences.append(_compared(record, "a prompt", pairs))
     return " ".join(sentences)
@@ -97,7 +114,7 @@ def of_record(record: Record) -> str:
 def _range_of(records: Sequence[Record], phase: Phase) -> str | None:
     """The lowest and highest of the runs' least favourable speed-ups over another engine."""
     found = ((record, worst(record, phase)) for record in records)
-    if not (runs := [(record, pair) for record, pair in found if pair and record.arms[pair.peer].engine != OURS]):
+    if not (runs := [(record, pair) for record, pair in found if pair and _is_rival(record.arms[pair.peer])]):
         return None
     pairs = sorted((pair for _, pair in runs), key=lambda pair: pair.speedup)
     ends = " to ".join(

@@ -35,6 +35,11 @@ _HEADER = (
     *("date", "commit", "sha256", "rounds", "build", "mean_kl", "reason"),
     *(f"{phase}gate_{name}" for phase in ("", "prefill_") for name in _GATE_FIELDS),
     *("ranks", "wire_ms"),
+    *(
+        f"{ratio}_{end}"
+        for ratio in ("speedup_over_plain", "gate_speedup", "prefill_gate_speedup")
+        for end in ("low", "high")
+    ),
     "report_digest",  # Filled in the last row alone.
 )
 
@@ -52,7 +57,9 @@ def _rows(record: Record, changes: Sequence[Change]) -> Iterator[list[object]]:
         decodes, prefills = ([c for c in record.comparisons if (c.peer, c.phase) == (index, phase)] for phase in PHASES)
         own = {change.phase: change for change in changes if change.arm == index}
         gate = [getattr(own.get(phase), name, None) for phase in PHASES for name in _GATE_FIELDS]
-        last = [*gate, len(arm.ranks) or None, arm.wire_ms, None]
+        intervals = [arm.speedup_interval, *(own[phase].interval if phase in own else None for phase in PHASES)]
+        ends = [end for interval in intervals for end in interval or (None, None)]
+        last = [*gate, len(arm.ranks) or None, arm.wire_ms, *ends, None]
         yield from (_row(record, arm, pairs) + last for pairs in list(zip_longest(decodes, prefills)) or [(None, None)])
 
 
