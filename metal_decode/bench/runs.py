@@ -70,7 +70,7 @@ class Run:
         """Yield the record so far after each arm. One that is not the last says so in a warning."""
         threads = [workload.threads or machine.cores() for workload in self._workloads]
         facts, machine_facts = _facts(self._checkpoint), host.describe(self._device, *threads)
-        watch, arms, notices = Watch(max(threads) * (self._device == "cpu")), [], []
+        watch, arms, notices = Watch(max(threads) if self._device == "cpu" else 0), list[Arm](), list[Notice]()
         words = [*workload_options(self._workloads), *(["--distributed"] if self._cluster else [])]
         # Kernels that ignore -t run once, with the count that gets them to say so.
         by_threads = sorted(zip(self._workloads, self._our_threads, strict=True), key=lambda each: each[0].threads or 0)

@@ -111,5 +111,5 @@ def modelfile(name: str) -> Modelfile:
             f"a part of the Modelfile of Ollama's {name} is missing or damaged; pull or create the model again"
         ) from None
     if parameters:
-        _log.warning("metal-decode's own options take the place of the Modelfile's %s.", ", ".join(parameters)[:200])
+        _log.warning("The Modelfile's %s are not applied; use metal-decode's options.", ", ".join(parameters)[:200])
     return found

@@ -24,7 +24,7 @@ READABLE_TYPES = frozenset({"F32", "F16", *(kind.name for kind in gguf.quants._t
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    """What turns a matrix's dequantized values into its weights, where the file keeps more than the blocks."""
+    """The scales and the Hadamard rotation that are applied to a matrix after it is dequantized."""
 
     stored_type: str
     scales: np.ndarray  # One for each of that many equal runs of rows: the whole matrix, each expert, or each row.
@@ -193,7 +193,7 @@ class Checkpoint:
             tensor = self.tensors[slot.name]
             if transform := self.transforms.get(slot.name):  # No kernel knows this type, so each dequantizes it.
                 how = "rotated" if transform.hadamard_size > 1 else "scaled"
-                scales = transform.scales[: tensor.experts]  # A Mac's trial keeps only the first experts.
+                scales = transform.scales[: tensor.experts]  # `engine.sample.of` keeps only the first experts.
                 tensor = replace(tensor, type=f"{how} {tensor.type}", transform=replace(transform, scales=scales))
             if len(tensor.shape) != len(slot.shape):
                 tensor = replace(tensor, shape=slot.shape)

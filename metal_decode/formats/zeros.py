@@ -7,6 +7,7 @@ and end anywhere. A merged model zeroes whole matrices, and a padded one whole r
 from collections.abc import Iterator
 from itertools import groupby, pairwise, takewhile
 
+import numpy as np
 from gguf import TokenType
 
 from metal_decode.errors import ModelError
@@ -56,12 +57,13 @@ def _has_unwritten_tail(last: Tensor, padding_rows: int) -> bool:
 
 
 def _has_inner_gap(matrix: Tensor) -> bool:
-    """Whether a long run of zeros both starts and ends inside a row."""
+    """Whether a long run of zeros both starts and ends inside a row of real weights."""
     end = 0
     for probe in range(_PROBE_STRIDE, matrix.data.size, _PROBE_STRIDE):
         if probe >= end and (after := _zeros_from(matrix, probe)) >= _EDGE_BYTES:
             start, end, row = probe - _zeros_before(matrix, probe), probe + after, matrix.row_bytes
-            if end - start >= _LEAST_GAP and all(16 < edge % row < row - 16 for edge in (start, end)):
+            is_dense = np.count_nonzero(matrix.read(slice(end, min(end + 64, matrix.data.size)))) > 32
+            if end - start >= _LEAST_GAP and is_dense and all(16 < edge % row < row - 16 for edge in (start, end)):
                 return True
     return False
 
@@ -72,10 +74,12 @@ def _unwritten(weights: list[Tensor], tables: set[str], padding_rows: int) -> It
         yield weights[-1]
     for first, second in pairwise(weights):
         before, after = _zeros_before(first, first.data.size), _zeros_from(second, 0)
-        for tensor, zeros, other in ((first, before, after), (second, after, before)):
-            if tensor.name not in tables and min(zeros, other) >= _EDGE_BYTES and zeros < tensor.data.size:
+        has_vector = 1 in (len(first.shape), len(second.shape))
+        for tensor, zeros in ((first, before), (second, after)):
+            is_partial = zeros < tensor.data.size and (has_vector or zeros % tensor.row_bytes >= 4)
+            if min(before, after) >= _EDGE_BYTES and is_partial and tensor.name not in tables:
                 yield tensor
-    yield from (tensor for tensor in weights if tensor.name not in tables and _has_inner_gap(tensor))
+    yield from filter(_has_inner_gap, weights)
 
 
 def _weights(checkpoint: Checkpoint) -> list[Tensor]:
@@ -92,7 +96,7 @@ def require_downloaded(checkpoint: Checkpoint) -> None:
     for path, entries in groupby(in_order, lambda each: each[0][0].path):
         for tensor in _unwritten([tensor for _, tensor in entries], tables, padding_rows):
             raise ModelError(
-                f"{path} is an unfinished download: it has zeros where the weights of {tensor.name} should be; "
+                f"{path} looks like an unfinished download: it has zeros where the weights of {tensor.name} should be; "
                 "let the download finish, or download the file again"
             )
 

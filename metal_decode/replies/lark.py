@@ -8,6 +8,7 @@ from metal_decode.replies.tools import Schema
 
 # The time for a token's mask grows with the square of this, and other requests wait for it. docs/chat.md states it.
 MAX_BRANCHES = 1024
+_MOST_NESTED_UNIONS = 64  # The count of branches looks no deeper.
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,4}/?"
 # Unbounded white space would let a small model go on for ever. Setting this also shuts out a schema's own options.
@@ -22,19 +23,35 @@ def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices)})"
 
 
-def _require_narrow(schema: object) -> None:
-    if isinstance(schema, dict):
-        properties, required = schema.get("properties"), schema.get("required")
-        counts = [len(each) for key in ("anyOf", "oneOf") if isinstance(each := schema.get(key), list)]
-        if isinstance(properties, dict):
-            counts.append(len(properties.keys() - map(str, required if isinstance(required, list) else ())))
-        if max(counts, default=0) > MAX_BRANCHES:
+def _require_narrow(root: Schema) -> None:
+    counted: dict[int, int] = {}
+
+    def branches(schema: object, depth: int = 0) -> int:
+        """The optional properties and the alternatives that may come next where this schema starts."""
+        if not isinstance(schema, dict) or depth > _MOST_NESTED_UNIONS:
+            return 1
+        if id(schema) not in counted:
+            counted[id(schema)] = 1  # A schema may refer to itself.
+            properties, required = schema.get("properties"), schema.get("required")
+            names = map(str, required if isinstance(required, list) else ())
+            optional = len(properties.keys() - names) if isinstance(properties, dict) else 0
+            parts = [
+                each for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for each in schema[key]
+            ]
+            table, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
+            if isinstance(root.get(table), dict) and name in root[table]:
+                parts.append(root[table][name])
+            counted[id(schema)] = max(optional + sum(branches(part, depth + 1) for part in parts), 1)
+        return counted[id(schema)]
+
+    pending: list[object] = [root]
+    while pending:
+        if branches(value := pending.pop()) > MAX_BRANCHES:
             raise InputError(
-                f"the JSON schema has more than {MAX_BRANCHES:,} optional properties or alternatives in one place; "
+                f"the JSON schema has more than {MAX_BRANCHES:,} optional properties and alternatives in one place; "
                 "split that object or union"
             )
-    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        _require_narrow(part)
+        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 class Grammar:

@@ -73,7 +73,7 @@ class Lexicon:
         self._words = LLTokenizer(TokenizerWrapper(_Pieces(pieces, ends)), eos_token=sorted(ends))
 
     def masks(self, grammar: str) -> Masks:
-        reply = sandbox.ask_grammar(json.dumps({"grammar": grammar, "limits": _LIMITS}))
+        reply = sandbox.ask(json.dumps({"grammar": grammar, "limits": _LIMITS}))
         if problem := reply.get("refused") or reply.get("failed"):
             raise _unusable(problem)
         return Masks(LLMatcher(self._words, grammar, log_level=0, limits=LLParserLimits(**_LIMITS)), self._words)

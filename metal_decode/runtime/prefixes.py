@@ -62,7 +62,7 @@ class Prefixes:
             self.kept.sort(key=lambda each: each is sequence)
 
     def _start(self, prompt: Sequence[int], owner: Hashable) -> tuple[TokenSequence, int]:
-        """And the most that the prompt shares with any."""
+        """Return the cached sequence to continue from, and the length of the longest prefix match."""
         own = (each for each in reversed(self.kept) if self._owners[each] == owner)
         shares = {each: shared_length(each.tokens, prompt) for each in own}
         best = max(shares, key=lambda each: (each.reachable(shares[each]), each not in self._lent), default=None)

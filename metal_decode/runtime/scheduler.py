@@ -33,7 +33,7 @@ class Job:
     reuses: bool = True
     prompt_scores: list[Score] | None = None  # If it is a list, it gets each token's but the first's.
     owner: Hashable = None  # Only the jobs of one owner share cached prefixes.
-    request: Hashable = field(default_factory=object)  # It is equal for the choices of one request.
+    request: Hashable = field(default_factory=object)  # The `n` choices of one request share this value.
     cancelled: bool = False  # Any thread may set it.
 
 
@@ -107,7 +107,7 @@ class Scheduler:
         return sorted(self._places, key=ranks.__getitem__)
 
     def _admit(self) -> None:
-        """Requests take turns. One that has fewer places than another may pause a choice of that other."""
+        """Requests take turns. A request with fewer running choices may preempt one from a request with more."""
         self.waiting = deque(job for job in self.waiting if not job.cancelled)
         while job := self._next_waiting():
             self.waiting.remove(job)

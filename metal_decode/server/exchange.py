@@ -64,7 +64,7 @@ class Exchange:
     async def _chunks(self) -> AsyncIterator[Object]:
         answer, left = self._answer, len(self._jobs)
         while left:
-            await asyncio.sleep(0)  # A queue that is not empty never lets the event loop serve another request.
+            await asyncio.sleep(0)  # `Queue.get` does not yield to other requests while items wait, so yield here.
             index, update = await self._news.get()
             if isinstance(update, Exception):
                 raise update

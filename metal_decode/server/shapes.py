@@ -60,7 +60,7 @@ class ChatChoice(Choice):
     def __init__(self, asking: Asking, run: Transcript, reader: Reader) -> None:
         super().__init__(asking, run)
         self._reader = reader
-        self._entries: list[Raw] = []  # Encoding them as they come keeps the last step short.
+        self._entries: list[Raw] = []  # Encoded as they arrive, so that the whole does not block the event loop.
 
     def _take(self, text: str, scores: list[Score]) -> Object:
         new, calls = self._reader.push(text, last=bool(self.finish)), self._reader.reply.calls

@@ -4,12 +4,14 @@ import logging
 import os
 import re
 import secrets
+import string
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from metal_decode import files
 from metal_decode.errors import InputError, ModelError
+from metal_decode.formats.checkpoint import Vocabulary
 from metal_decode.text import escaping, go_template, sandbox
 from metal_decode.text import messages as forms
 from metal_decode.text.jinja_template import JinjaTemplate
@@ -48,19 +50,34 @@ def read_template(spec: str | os.PathLike[str]) -> str:
     return source
 
 
+def _token_variables(vocabulary: Vocabulary) -> dict[str, str | None]:
+    """The variables that transformers defines for every chat."""
+    named = {"bos": vocabulary.bos, "eos": vocabulary.eos, **dict(vocabulary.named)}
+    defined: dict[str, str | None] = {"documents": None, "bos_token": "", "eos_token": ""}
+    return defined | {f"{role}_token": vocabulary.tokens[token] for role, token in named.items() if token is not None}
+
+
+def _modelfile_template(vocabulary: Vocabulary, controls: list[str]) -> str | None:
+    """The Modelfile's TEMPLATE in Jinja, if the GGUF has no template or lacks some of that one's text."""
+    own, source = vocabulary.chat_template, vocabulary.modelfile.template
+    if re.fullmatch(r"\s*(\{\{-? *\.Prompt *-?\}\}\s*)?", source):  # Ollama's default, for a model with no format.
+        return None
+    added = go_template.literal_texts(source, controls)
+    if own:
+        jinja = JinjaTemplate(NAMED[own].source() if own in NAMED else own, _token_variables(vocabulary))
+        shown = jinja.sample_prompts()
+        if not (added := [text for text in added if text not in shown]):
+            return None
+    if not (translated := go_template.to_jinja(source)):
+        lost = f", and its text {added[0][:60]!r} would be lost" if added else ""
+        raise NoTemplateError(f"we cannot translate the TEMPLATE in Ollama's Modelfile to Jinja{lost}; {_REMEDY}")
+    return translated
+
+
 def _model_template(tokenizer: Tokenizer) -> str:
     """The Jinja source or the name of the model's own chat format."""
     vocabulary, controls = tokenizer.vocabulary, tokenizer.control_texts()
-    own, in_modelfile = vocabulary.chat_template, vocabulary.modelfile.template
-    if in_modelfile:
-        added = go_template.text_missing_from(in_modelfile, " ".join([own or "", *controls]))
-        if (added or not own) and (translated := go_template.to_jinja(in_modelfile)):
-            return translated
-        if added:
-            raise NoTemplateError(
-                f"the TEMPLATE in Ollama's Modelfile has text that the GGUF's template lacks ({added[:60]!r}), "
-                f"and we cannot translate it to Jinja; {_REMEDY}"
-            )
+    own = _modelfile_template(vocabulary, controls) or vocabulary.chat_template
     if own:
         return own
     if not (name := inferred_name(controls, is_tekken=vocabulary.model == "gpt2")):
@@ -82,10 +99,7 @@ class Template:
         ) or self.source
         # The vocabulary may have no token for the end of a named format's turn.
         self.stops = (*([NAMED[name].ending] if name in NAMED else []), *vocabulary.modelfile.stops)
-        # These are the variables that transformers defines.
-        named = {"bos": vocabulary.bos, "eos": vocabulary.eos, **dict(vocabulary.named)}
-        defined: dict[str, str | None] = {"documents": None, "bos_token": "", "eos_token": ""}
-        defined |= {f"{role}_token": vocabulary.tokens[token] for role, token in named.items() if token is not None}
+        defined = _token_variables(vocabulary)
         self._jinja = {each: JinjaTemplate(each, defined) for each in (self.source, self.tool_source)}
         self._escaper = escaping.Escaper(tokenizer.control_texts(), self.source + self.tool_source)
 
@@ -144,7 +158,7 @@ class Template:
         self, turns: list[dict[str, Any]], variables: dict[str, Any], thought_marks: Collection[str]
     ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         escaped = self._escaper.escaped
-        allowed = self._tokenizer.controls_in(" ".join(thought_marks)).values()
+        allowed = {*thought_marks, *(mark.rstrip(string.ascii_letters) for mark in thought_marks)}  # <|channel>thought
         answers = iter(escaped([turn for turn in turns if turn["role"] == "assistant"], allowed))
         others = iter(escaped([turn for turn in turns if turn["role"] != "assistant"]))
         tokens = {name: value for name, value in variables.items() if name.endswith("_token")}  # Such as bos_token.

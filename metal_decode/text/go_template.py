@@ -2,15 +2,37 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
-_FIELD = re.compile(r"(if |else if )?\.(System|Prompt|Response)")
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_WORD = re.compile(rf"{_STRING}|[()]|[^\s()]+")
 _OPENS_BLOCK = re.compile(r"(?:if|range|with|define|block)\b")
-# The text in such a block is for a feature that the GGUF's template words in its own way.
-_FEATURE = re.compile(r"\.(?:Tools|ToolCalls|Suffix|Think\w*|IsThinkSet)\b|\"(?:tool|document|control)")
-_ROLES = {"system", "user", "assistant", "model"}
-_START_TURN = "{% set turn = namespace(System='', Prompt='', Response='') %}"
-_CLEAR_TURN = "{% set turn.System = '' %}{% set turn.Prompt = '' %}{% set turn.Response = '' %}"
+# Blocks for tools, thinking and infill are skipped: a plain chat never enters them.
+_FEATURE = re.compile(r'\.(?:Tools|ToolCalls|Suffix|Think\w*|IsThinkSet)\b|"(?:tool|document|control)')
+_NOT_A_REQUIREMENT = re.compile(r"^(?:else )?if \(?(?:or|not|ne) .*|\((?:or|not|ne) [^()]*\)")
+_OPERATORS = {"and": "and", "or": "or", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_FUNCTIONS = {
+    ("not", 1): "not {}",
+    ("len", 1): "{} | length",
+    ("slice", 2): "{}[{}:]",
+    ("index", 2): "{}[{}]",
+}
+# Ollama merges neighbouring messages of one role, and gives all system messages as .System too.
+_COLLATE = """{% set v = namespace() %}{% set root = namespace(Messages=[], System='', Prompt='', Response='') %}
+{%- for m in messages %}{% if root.Messages and root.Messages[-1].Role == m.role %}
+{%- set content = root.Messages[-1].Content ~ '\\n\\n' ~ m.content %}
+{%- set root.Messages = root.Messages[:-1] + [{'Role': m.role, 'Content': content}] %}
+{%- else %}{% set root.Messages = root.Messages + [{'Role': m.role, 'Content': m.content}] %}{% endif %}{% endfor %}"""
+_ALL_SYSTEM = "{% set root.System = messages | selectattr('role', '==', 'system') | join('\\n\\n', 'content') %}"
+# A template that does not use .Messages runs once for each exchange.
+_EACH_EXCHANGE = """{% for m in root.Messages %}
+{%- if (m.Role == 'user' and root.Response) or (m.Role == 'system' and (root.Prompt or root.Response)) %}EXCHANGE
+{%- set root.System = '' %}{% set root.Prompt = '' %}{% set root.Response = '' %}{% endif %}
+{%- if m.Role == 'system' %}{% set root.System = m.Content %}
+{%- elif m.Role == 'user' %}{% set root.Prompt = m.Content %}
+{%- elif m.Role == 'assistant' %}{% set root.Response = m.Content %}{% endif %}{% endfor %}"""
 
 
 def _pieces(source: str) -> Iterator[tuple[str, str]]:
@@ -22,55 +44,107 @@ def _pieces(source: str) -> Iterator[tuple[str, str]]:
             before, action = before.rstrip(), action[1:]
         if re.fullmatch(r"\s-", action[-2:]):
             after, action = after.lstrip(), action[:-1]
-        yield before, "" if action.strip().startswith("/*") else " ".join(action.split())
+        yield before, "" if action.strip().startswith("/*") else action.strip()
         before = after
     yield before, ""
 
 
-def text_missing_from(source: str, known: str) -> str | None:
-    """The first literal text of a plain chat that has a word which `known` lacks."""
-    known_words = _ROLES.union(re.findall(r"\w+", re.sub(r"\\[nrt]", " ", known).lower()))
-    is_feature: list[bool] = []  # One flag for each open block.
-    features = 0
+def _plain_chat_pieces(source: str) -> Iterator[tuple[str, str]]:
+    """The pieces, with each feature's branch emptied and its condition made false."""
+    skipped_depth = 0
     for text, action in _pieces(source):
-        if not features and not known_words.issuperset(re.findall(r"\w+", text.lower())):
-            return text.strip()
-        if is_feature and action.startswith(("end", "else")):
-            features -= is_feature.pop()
-        if _OPENS_BLOCK.match(action) or action.startswith("else"):
-            is_feature.append(bool(_FEATURE.search(action)))
-            features += is_feature[-1]
-    return None
+        if skipped_depth:
+            skipped_depth += bool(_OPENS_BLOCK.match(action)) - (action == "end")
+            if skipped_depth > 1 or (skipped_depth == 1 and not action.startswith("else")):
+                continue
+            text, skipped_depth = "", 0
+        is_branch = _OPENS_BLOCK.match(action) or action.startswith("else if")
+        if is_branch and _FEATURE.search(_NOT_A_REQUIREMENT.sub("", action)):
+            action, skipped_depth = "else if false" if action.startswith("else") else "if false", 1
+        yield text, action
+
+
+def literal_texts(source: str, delimiters: Iterable[str]) -> list[str]:
+    """Each phrase that the template itself puts into a plain chat, apart from these delimiters and the role names."""
+    texts = []
+    for text, action in _plain_chat_pieces(source):
+        texts += [text, *(string[1:-1] for string in re.findall(_STRING, action) if " " in string)]
+    joined = re.sub(r"\\n|%[sv]", "\n", "\n".join(texts))
+    for delimiter in delimiters:
+        joined = joined.replace(delimiter, "\n")
+    phrases = (line.strip() for line in joined.split("\n"))
+    return [each for each in phrases if re.search(r"\w", each) and each not in ("system", "user", "assistant", "model")]
+
+
+def _operand(words: deque[str], dot: str) -> str:
+    if (word := words.popleft()) == "(":
+        inner = _call(words, dot)
+        words.popleft()
+        return inner
+    if re.fullmatch(rf"{_STRING}|-?\d+|true|false", word):
+        return word
+    if not (path := re.fullmatch(r"(\$\w*)?((?:\.\w+)*|\.)", word)):
+        raise ValueError(word)
+    return (dot if not path[1] else "root" if path[1] == "$" else f"v.go_{path[1][1:]}") + path[2].rstrip(".")
+
+
+def _call(words: deque[str], dot: str) -> str:
+    """Translate a function with its arguments, or a lone operand. `dot` is what Go's `.` refers to."""
+    name = words.popleft() if words[0].isalpha() and words[0] not in ("true", "false") else None
+    given = []
+    while words and words[0] != ")":
+        given.append(_operand(words, dot))
+    if name is None and len(given) == 1:
+        return given[0]
+    if name == "eq":
+        return f"({given[0]} in [{', '.join(given[1:])}])"
+    if name in _OPERATORS:
+        return f"({f' {_OPERATORS[name]} '.join(given)})"
+    if name == "printf":
+        return f"({given[0]} | format({', '.join(given[1:])}))"
+    return f"({_FUNCTIONS[name or '', len(given)].format(*given)})"
+
+
+def _statements(source: str) -> Iterator[tuple[str, str]]:
+    """Each piece in Jinja, with the tags that would close the blocks that are open after it."""
+    blocks: list[tuple[str, str]] = [("", "root")]  # Each one's closing tag, and its dot.
+    for text, action in _plain_chat_pieces(source):
+        dot = blocks[-1][1]
+        parts = re.fullmatch(r"(?s)(if |else if |range )?(?:(?:\$(\w+), *)?\$(\w+) *:?= )?(.*)", action)
+        assert parts
+        keyword, index, variable, rest = parts.groups()
+        if action == "end":
+            tag = blocks.pop()[0]
+        elif action in ("", "else", "continue", "break"):
+            tag = action and f"{{% {action} %}}"
+        elif keyword == "range ":
+            item = f"item{len(blocks)}"
+            tag = f"{{% for {item} in {_call(deque(_WORD.findall(rest)), dot)} %}}"
+            names = {index: "loop.index0", variable: item}
+            tag += "".join(f"{{% set v.go_{name} = {value} %}}" for name, value in names.items() if name)
+            blocks.append(("{% endfor %}", item))
+        else:
+            value = _call(deque(_WORD.findall(rest)), dot)
+            tag = f"{{% set v.go_{variable} = {value} %}}" if variable else f"{{{{ {value} }}}}"
+            if keyword:
+                tag = f"{{% {'if' if keyword == 'if ' else 'elif'} {value} %}}"
+                blocks += [("{% endif %}", dot)] if keyword == "if " else []
+        yield f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}{tag}", "".join(end for end, _ in reversed(blocks))
 
 
 def to_jinja(source: str) -> str | None:
-    """Translate a template that uses only .System, .Prompt, .Response and `if`. None for any other.
-
-    Ollama runs such a template once for each exchange, and cuts the last one off where the response would be.
-    """
-    exchange, last_exchange, depth = list[str](), None, 0
-    for text, action in _pieces(source):
-        exchange.append(f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}")
-        if field := _FIELD.fullmatch(action):
-            keyword = {"if ": "if", "else if ": "elif"}.get(field[1])
-            exchange.append(f"{{% {keyword} turn.{field[2]} %}}" if keyword else f"{{{{ turn.{field[2]} }}}}")
-            depth += keyword == "if"
-            if action == ".Response" and last_exchange is None:
-                last_exchange = "".join(exchange) + "{% endif %}" * depth
-        elif action in ("else", "end") and depth:
-            exchange.append("{% else %}" if action == "else" else "{% endif %}")
-            depth -= action == "end"
-        elif action:
-            return None
-    if last_exchange is None:
-        exchange.append("{{ turn.Response }}")
-    gather = "".join(
-        f"{{% if m.role == '{role}' %}}{{% set turn.{name} = [turn.{name}, m.content] | select | join('\\n\\n') %}}"
-        "{% endif %}"
-        for role, name in (("system", "System"), ("user", "Prompt"), ("assistant", "Response"))
-    )
-    is_new = "(m.role == 'user' and turn.Response) or (m.role == 'system' and (turn.Prompt or turn.Response))"
-    return (
-        f"{_START_TURN}{{% for m in messages %}}{{% if {is_new} %}}{''.join(exchange)}{_CLEAR_TURN}{{% endif %}}"
-        f"{gather}{{% endfor %}}{last_exchange or ''.join(exchange)}"
-    )
+    """The template for a chat without tools. None if it uses a part of Go's language that we do not translate."""
+    with suppress(ValueError, LookupError, RecursionError):
+        statements = list(_statements(source))
+        whole = "".join(jinja for jinja, _ in statements)
+        if "root.Messages" in whole:
+            return _COLLATE + _ALL_SYSTEM + whole
+        # Ollama cuts the last exchange off after the response, and adds one to a template that has none.
+        response = "{{ root.Response }}"
+        cut = next((at for at, (jinja, _) in enumerate(statements) if jinja.endswith(response)), None)
+        if cut is None:
+            whole = last = whole + response
+        else:
+            last = "".join(jinja for jinja, _ in statements[: cut + 1]) + statements[cut][1]
+        return _COLLATE + _EACH_EXCHANGE.replace("EXCHANGE", whole) + last
+    return None

@@ -21,11 +21,13 @@ def _turn(role: str, content: str = "a", *called: str) -> dict[str, Any]:
     return {"role": role, "content": content} | extra
 
 
+_NO_TOOLS = {"tools": None, "add_generation_prompt": True}
 _USER, _ANSWER, _RESULT = _turn("user"), _turn("assistant"), _turn("tool", _LATER)
 # We render the template with these sample chats to see what it supports.
 _SAMPLES = {
     "a question": [_turn("user", _MARK)],
     "a first system message": [_turn("system", _MARK), _USER],
+    "a first developer message": [_turn("developer", _MARK), _USER],
     "only a system message": [_turn("system", _MARK)],
     "a later system message": [_USER, _ANSWER, _turn("system", _MARK), _USER],
     "a result": [_USER, _ANSWER, _turn("tool", _MARK)],
@@ -33,13 +35,34 @@ _SAMPLES = {
     "text with a call": [_USER, _turn("assistant", _MARK, "f"), _RESULT],
     "text, then a call": [_USER, _turn("assistant", _MARK), _turn("assistant", "", "f"), _RESULT, _ANSWER, _USER],
 }
-# Each takes the messages and the indices of those that the template leaves out. They are tried in this order.
+
+
+def _results_as_text(messages: Messages, lost: set[int]) -> Messages:
+    if not any(messages[at]["role"] == "tool" for at in lost if at >= 0):
+        return messages
+    return forms.folded(list(map(forms.with_calls_as_text, messages)), "tool")
+
+
+def _calls_with_no_content(messages: Messages, lost: set[int]) -> Messages:
+    """Some templates show a call only if the message's content is null."""
+    return [
+        each | {"content": None} if ~at in lost and not each["content"] else each for at, each in enumerate(messages)
+    ]
+
+
+def _calls_as_text(messages: Messages, lost: set[int]) -> Messages:
+    return [forms.with_calls_as_text(each) if ~at in lost else each for at, each in enumerate(messages)]
+
+
+# Each takes the messages, and what `_left_out` found. They are tried in this order.
 _REWRITES: tuple[Callable[[Messages, set[int]], Messages], ...] = (
     forms.text_before_calls,
     forms.text_into_results,
     lambda messages, _: forms.folded(messages, "system", first=1),
     lambda messages, _: forms.folded(messages, "system"),
-    lambda messages, _: forms.folded(list(map(forms.with_calls_as_text, messages)), "tool"),
+    _results_as_text,
+    _calls_with_no_content,
+    _calls_as_text,
 )
 
 
@@ -71,15 +94,21 @@ class JinjaTemplate:
                 if still_lost is not None and len(still_lost) < len(lost):
                     messages, lost = rewritten, still_lost
         if lost:
+            role = messages[min(max(at, ~at) for at in lost)]["role"]
             raise InputError(
-                f"the chat template leaves out a message with the role {messages[min(lost)]['role'][:40]}; "
+                f"the chat template leaves out a message with the role {role[:40]}; "
                 "remove that message, or choose another template with --template"
             )
         return messages
 
+    def sample_prompts(self) -> str:
+        """The prompts of a few plain chats, joined. They hold all the text that the template adds to such chats."""
+        chats = [_USER], [_USER, _ANSWER, _USER], [_turn("system"), _USER]
+        return "\n".join(self._ask(chat, _NO_TOOLS).get("text", "") for chat in chats)
+
     def _supported(self, messages: Messages) -> Messages:
         """Rewrite the roles and calls that the template does not support in the sample chats."""
-        knows_developer = "developer" in self.source
+        knows_developer = "developer" in self.source and self._shows("a first developer message")
         messages = [
             each | {"role": "system"} if each["role"] == "developer" and (index or not knows_developer) else each
             for index, each in enumerate(messages)
@@ -103,19 +132,29 @@ class JinjaTemplate:
         return messages
 
     def _left_out(self, messages: Messages, variables: Mapping[str, object]) -> set[int] | None:
-        """The indices of the messages whose text the template omits. None if the template rejects the chat."""
-        written = {index for index, each in enumerate(messages) if each["content"].strip()}
-        marked = [
-            each | {"content": f"{_MARK}{index}x"} if index in written else each for index, each in enumerate(messages)
-        ]
+        """The index of each message whose text the template omits, and `~index` of each whose calls it omits.
+
+        None if the template rejects the chat.
+        """
+        marked, expected = [], set()
+        for index, message in enumerate(messages):
+            if (message["content"] or "").strip():
+                message = message | {"content": f"{_MARK}{index}x"}
+                expected.add(index)
+            if calls := message.get("tool_calls"):
+                mark = f"{_MARK}{~index}x"
+                function = {"name": mark, "arguments": dict.fromkeys(calls[-1]["function"]["arguments"], mark)}
+                message = message | {"tool_calls": [*calls[:-1], calls[-1] | {"function": function}]}
+                expected.add(~index)
+            marked.append(message)
         if (text := self._render_alternating(marked, variables).get("text")) is None:
             return None
-        return written - {int(index) for index in re.findall(rf"{_MARK}(\d+)x", text, re.IGNORECASE)}
+        return expected - {int(index) for index in re.findall(rf"{_MARK}(-?\d+)x", text, re.IGNORECASE)}
 
     def _shows(self, sample: str) -> bool:
         """Whether the template renders the sample's marked text, and before any text that follows it."""
         if sample not in self._shown:
-            reply = self._ask(_SAMPLES[sample], {"tools": None, "add_generation_prompt": True})
+            reply = self._ask(_SAMPLES[sample], _NO_TOOLS)
             self._shown[sample] = _MARK in reply.get("text", "").partition(_LATER)[0]
         return self._shown[sample]
 
@@ -127,4 +166,4 @@ class JinjaTemplate:
 
     def _ask(self, messages: Messages, variables: Mapping[str, object]) -> dict[str, str]:
         given = {**self._defined, **variables, "messages": messages}
-        return sandbox.ask_template(json.dumps({"source": self.source, "variables": given}))
+        return sandbox.ask(json.dumps({"source": self.source, "variables": given}))

@@ -125,7 +125,10 @@ class _Merger:
         self._messages[-1] = fields or self._messages[-1]
 
     def result(self) -> list[dict[str, Any]]:
-        return [each | {"content": "\n".join(texts)} for each, texts in zip(self._messages, self._texts, strict=True)]
+        pairs = zip(self._messages, self._texts, strict=True)
+        return [
+            each | {"content": "\n".join(text or "" for text in texts)} if texts[1:] else each for each, texts in pairs
+        ]
 
 
 def folded(messages: list[dict[str, Any]], role: str, first: int = 0) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import LifoQueue
 
 import psutil
 
@@ -19,6 +20,7 @@ MAX_SECONDS = 3
 MAX_CHARACTERS = 16 << 20
 MAX_MEMORY_BYTES = 512 << 20
 _POLL_S = 0.01
+_WORKERS = 4  # So that a slow template or schema does not hold up the other requests.
 _closed = threading.Event()
 
 
@@ -26,29 +28,25 @@ class _Worker:
     """sandbox_worker.py, started on first use and kept: starting it takes a hundred times as long as a render."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self._stop)
         os.register_at_fork(after_in_child=self._forget)
 
     def ask(self, request: str) -> dict[str, str]:
-        with self._lock:
-            if _closed.is_set():
-                return {"failed": "the program is stopping"}
-            try:
-                if self._process is None or self._process.poll() is not None:
-                    self._stop()
-                    self._process = _start()
-                reply = _exchange(self._process, request)
-            except BaseException:
+        try:
+            if self._process is None or self._process.poll() is not None:
                 self._stop()
-                raise
-            if "failed" in reply:
-                self._stop()
-            return reply
+                self._process = _start()
+            reply = _exchange(self._process, request)
+        except BaseException:
+            self._stop()
+            raise
+        if "failed" in reply:
+            self._stop()
+        return reply
 
     def _forget(self) -> None:
-        self._lock, self._process = threading.Lock(), None
+        self._process = None
 
     def _stop(self) -> None:
         if process := self._process:
@@ -96,7 +94,24 @@ def closed() -> Iterator[None]:
         _closed.clear()
 
 
-# Each takes a job of sandbox_worker.py as JSON, and returns its "text", or why it was "refused" or "failed".
-# There are two processes, so that a slow schema does not hold up the chats that have none.
-ask_template = _Worker().ask
-ask_grammar = _Worker().ask
+_idle_workers: LifoQueue[_Worker] = LifoQueue()  # The last one used comes first, so the others may never start.
+
+
+def _fill_pool() -> None:
+    global _idle_workers
+    _idle_workers = LifoQueue()
+    for _ in range(_WORKERS):
+        _idle_workers.put(_Worker())
+
+
+def ask(request: str) -> dict[str, str]:
+    """Run a job of sandbox_worker.py, given as JSON. Return its "text", or why it was "refused" or "failed"."""
+    worker = _idle_workers.get()
+    try:
+        return {"failed": "the program is stopping"} if _closed.is_set() else worker.ask(request)
+    finally:
+        _idle_workers.put(worker)
+
+
+_fill_pool()
+os.register_at_fork(after_in_child=_fill_pool)

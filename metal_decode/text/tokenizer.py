@@ -20,7 +20,7 @@ _KINDS: dict[str, type[SentencePiece | ByteLevel | Gemma4]] = {
 }
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
 # Some GGUFs type these as user-defined, so that they show in the output, although they delimit turns.
-_DELIMITER = re.compile("<[|\uff5c].+[|\uff5c]>|<start_of_turn>")
+_DELIMITER = re.compile("<[|\uff5c].+>|<.+[|\uff5c]>|<start_of_turn>")
 _NORMALIZERS = {"NFC": normalizers.NFC, "NFD": normalizers.NFD, "NFKC": normalizers.NFKC, "NFKD": normalizers.NFKD}
 _PIECE_CHARACTERS = 1 << 16
 _TO_LAST_SPACE = re.compile(r".*\w(?= \w)", re.DOTALL)  # No token spans the start of a lone space between words.

@@ -73,7 +73,28 @@ def test_a_template_that_adds_no_text_leaves_the_ggufs_in_place(create):
 
 
 def test_a_template_with_text_that_we_cannot_place_refuses_a_chat_and_not_a_prompt(create):
-    llm = create(template="{{ range .Messages }}Be brief. {{ .Content }}{{ end }}")
+    llm = create(template="{{ range .Messages }}Be brief. {{ novel .Content }}{{ end }}")
     with pytest.raises(metal_decode.InputError, match=r"Modelfile.*Be brief"):
         llm.chat([USER])
     assert llm.generate("u").read() == "one two"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("{{ if or .System .Tools }}French. {{ .System }}{{ end }}{{ .Prompt }}", "French. su"),
+        (
+            "{{ if .Tools }}{{ json .Tools }}{{ else if not .Suffix }}French. {{ end }}{{ .System }}{{ .Prompt }}",
+            "French. su",
+        ),
+        ('{{ "In French. " }}{{ .System }}{{ .Prompt }}', "In French. su"),
+        (
+            "{{- range $i, $m := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
+            '{{ if ne .Role "system" }}Q{{ end }}{{ printf "[%s]" $m.Content }}{{ if $last }}A{{ end }}{{ end }}',
+            "[s]Q[u]A",
+        ),
+        ("{{ .Prompt }}", "system:s;user:u;assistant:"),
+    ],
+)
+def test_gos_conditions_loops_and_strings_are_translated(create, source, expected):
+    assert prompt(create(template=source, system="s"), USER) == expected

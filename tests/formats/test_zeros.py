@@ -39,10 +39,30 @@ def test_a_gap_inside_one_large_matrix_is_found(tmp_path):
         zeros.require_downloaded(catalog.describe(with_gap(whole, tmp_path / "m.gguf", 0.45, 0.56)))
 
 
+def test_a_gap_inside_an_embedding_table_is_found(tmp_path):
+    whole = write_gguf(tmp_path / "whole.gguf", replace(TINY, layers=1, vocab_size=16000))
+    zeros.require_downloaded(catalog.describe(whole))
+    with pytest.raises(ModelError, match="token_embd"):
+        zeros.require_downloaded(catalog.describe(with_gap(whole, tmp_path / "m.gguf", 0.11, 0.4)))
+
+
+def test_pruned_neurons_are_no_gap(tmp_path):
+    pruned = np.random.default_rng(0).standard_normal((96, 64))
+    pruned[[0, 5, 95]] = 0
+    tensors = {
+        "blk.0.ffn_gate.weight": pruned,
+        "blk.0.ffn_up.weight": pruned,
+        "blk.0.ffn_down.weight": np.zeros((64, 96)),
+    }
+    assert cli_json("generate", write_gguf(tmp_path / "m.gguf", tensors=tensors), "-T", "1", "-n", "1")["tokens"]
+
+
 def test_an_unfinished_shard_is_found_though_the_last_is_whole(tmp_path):
     write_gguf(tmp_path / "m.gguf", split_max_tensors=12)
     first = tmp_path / "m-00001-of-00002.gguf"
-    assert "00001-of-00002.gguf is an unfinished" in refusal("generate", with_gap(first, first, 0.9, 1), "-T", "1")
+    assert "00001-of-00002.gguf looks like an unfinished" in refusal(
+        "generate", with_gap(first, first, 0.9, 1), "-T", "1"
+    )
 
 
 def test_a_merged_models_zero_matrices_and_a_tables_padding_rows_run(tmp_path):

@@ -2,14 +2,16 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from metal_decode.replies import lark
 from metal_decode.replies.masks import Lexicon
+from metal_decode.text import sandbox
 from metal_decode.text.chat import Template
 from tests.models import TOKENS, write_gguf
-from tests.server.running import ASK, CHAT, TEXT, serving
+from tests.server.running import ASK, CHAT, TEXT, serving, until
 from tests.server.test_scheduler import Bench, words
 
 
@@ -101,3 +103,20 @@ def test_a_model_that_cannot_chat_still_completes(tmp_path):
     with serving(write_gguf(tmp_path / "m.gguf", keys={"tokenizer.ggml.tokens": [*TOKENS[:-1], "<other>"]})) as server:
         assert server.ask(TEXT, {"prompt": "a", "max_tokens": 1})[0] == 200
         assert server.ask(CHAT, {"messages": ASK})[0] == 400
+
+
+def test_the_limit_on_a_schemas_branches_counts_through_unions_and_references(served):
+    body = held_to(600)
+    form = body["response_format"]["json_schema"]
+    form["schema"] = {"anyOf": [{"$ref": "#/$defs/a"}, form["schema"]], "$defs": {"a": form["schema"]}}
+    assert "1,024 optional properties" in served.ask(CHAT, body)[1]["error"]["message"]
+
+
+def test_a_slow_template_job_does_not_hold_up_another():
+    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(sandbox.ask, json.dumps({"source": endless, "variables": {}}))
+        until(lambda: sandbox._idle_workers.qsize() < sandbox._WORKERS)
+        assert not sandbox._idle_workers.empty()
+        assert sandbox.ask(json.dumps({"source": "ok", "variables": {}})) == {"text": "ok"}
+        assert "limit of 3 s" in slow.result()["failed"]

@@ -249,3 +249,14 @@ def test_deep_nesting_is_refused(render, depth):
         nested = [nested]
     with pytest.raises(InputError, match=r"nested|not plain data"):
         render(TURNS, USER, variables={"x": nested})
+
+
+def test_a_developer_message_is_kept_by_a_template_that_only_mentions_the_word(render):
+    assert render("{# developer_note #}" + ONLY, SYSTEM | {"role": "developer"}, USER) == "<user>S\nU."
+
+
+def test_a_call_that_a_template_would_drop_is_kept(render):
+    if_null = EACH % "{{ m.tool_calls[0].function.name if m.content is none else m.content }}"
+    assert render(if_null, USER, CALLED, RESULT) == "UfR"
+    not_last = EACH % "{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls and not loop.last }}"
+    assert render(not_last, USER, CALLED) == 'U{"name": "f", "arguments": {"x": 1}}'

@@ -76,3 +76,10 @@ def test_the_models_own_thoughts_keep_their_marks_only_in_its_messages(tmp_path)
     answer = llm.chat([USER]).read()
     for role, count in (("assistant", 1), ("user", 0)):
         assert llm.chat([USER, {"role": role, "content": answer}, USER]).prompt_tokens.count(len(TOKENS)) == count
+
+
+@pytest.mark.parametrize("text", ["<|tool_call>", "<tool_response|>"])
+def test_gemma_4s_user_defined_delimiters_are_text_too(tiny, text):
+    changes = {"tokens": [*TOKENS[:-1], text], "types": [*TYPES[:-1], TokenType.USER_DEFINED]}
+    chat = Template(tokenizer_of(tiny, chat_template="{{ messages[0].content }}" + text, **changes), 64)
+    assert chat.render([USER | {"content": text}]).tokens.count(END_ID) == 1

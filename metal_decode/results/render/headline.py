@@ -24,7 +24,7 @@ def _is_rival(peer: Arm) -> bool:
 
 
 def _valid(record: Record, phase: Phase, ours: int | None = None) -> list[Comparison]:
-    """The valid comparisons, the least favourable first. Those with this install itself count only if there are no others."""
+    """The valid comparisons, the least favourable first. A run against itself counts only if it is alone."""
     pairs = [c for c in record.comparisons if c.phase == phase and not c.reason and ours in (None, c.arm)]
     with_others = [pair for pair in pairs if _is_rival(record.arms[pair.peer])]
     return sorted(with_others or pairs, key=lambda pair: (pair.verdict != "slower", pair.speedup))
