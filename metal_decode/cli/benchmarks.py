@@ -178,7 +178,7 @@ def _default_output() -> Output | None:
     try:
         return Output(cache.directory() / "records" / name, force=None)
     except (SetupError, InputError) as error:
-        console.warn(f"The record is not saved: {error}, or give -o.")
+        console.warn(f"The record will not be saved: {error}, with -o.")
         return None
 
 

@@ -23,6 +23,10 @@ def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices)})"
 
 
+def _listed(schema: Schema, key: str) -> list[object]:
+    return [*items] if isinstance(items := schema.get(key), list) else []
+
+
 def _require_narrow(root: Schema) -> None:
     counted: dict[int, int] = {}
 
@@ -32,16 +36,14 @@ def _require_narrow(root: Schema) -> None:
             return 1
         if id(schema) not in counted:
             counted[id(schema)] = 1  # A schema may refer to itself.
-            properties, required = schema.get("properties"), schema.get("required")
-            names = map(str, required if isinstance(required, list) else ())
+            properties, names = schema.get("properties"), map(str, _listed(schema, "required"))
             optional = len(properties.keys() - names) if isinstance(properties, dict) else 0
-            parts = [
-                each for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for each in schema[key]
-            ]
+            alternatives, parts = [*_listed(schema, "anyOf"), *_listed(schema, "oneOf")], _listed(schema, "allOf")
             table, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
             if isinstance(root.get(table), dict) and name in root[table]:
                 parts.append(root[table][name])
-            counted[id(schema)] = max(optional + sum(branches(part, depth + 1) for part in parts), 1)
+            total = optional + sum(branches(each, depth + 1) for each in alternatives)
+            counted[id(schema)] = max(total, 1) + sum(branches(part, depth + 1) - 1 for part in parts)
         return counted[id(schema)]
 
     pending: list[object] = [root]

@@ -23,6 +23,14 @@ def values(name):
     return {key: tensor.dequantize() for key, tensor in families.weights(name).items()}
 
 
+@pytest.fixture(params=["reference", "mlx", "cpu"])
+def kernel_set(request):
+    """These forms are undone before any kernel runs, so the slow Metal emulator is left out."""
+    if request.param == "cpu":
+        request.getfixturevalue("native")
+    return request.param
+
+
 @pytest.fixture
 def assert_same(kernel_set, tmp_path):
     def check(name, **stored):

@@ -82,7 +82,7 @@ def test_a_read_only_cache_that_holds_the_model_works(tiny, empty_cache):
     for path in [*empty_cache.rglob("*"), empty_cache]:
         path.chmod(0o555)
     status, output, errors = finish("compare", "smollm2", "-n", 2, "-r", 1, "--rounds", 1, "--peer", "metal-decode")
-    assert (status, "ms/token" in output, "was not saved" in errors) == (0, True, True), errors
+    assert (status, "ms/token" in output, "will not be saved" in errors) == (0, True, True), errors
     for path in [empty_cache, *empty_cache.rglob("*")]:
         path.chmod(0o755)
 
