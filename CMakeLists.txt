@@ -20,7 +20,8 @@ execute_process(
 
 set(SOURCES metal_decode/kernels/cpu/native)
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_DOMAIN mlx
-  ${SOURCES}/module.cpp ${SOURCES}/products.cpp ${SOURCES}/mixers.cpp ${SOURCES}/elements.cpp)
+  ${SOURCES}/module.cpp ${SOURCES}/matmul.cpp ${SOURCES}/attention.cpp ${SOURCES}/gated_delta.cpp
+  ${SOURCES}/elementwise.cpp)
 target_include_directories(_native SYSTEM PRIVATE "${MLX_PACKAGE}/include")
 # `import mlx.core` has loaded libmlx.so by the time that this module needs it.
 target_link_libraries(_native PRIVATE "${MLX_PACKAGE}/lib/libmlx.so" Threads::Threads)

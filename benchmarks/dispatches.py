@@ -6,14 +6,13 @@ The count depends on a model's layers and types, and not on its sizes, so these 
 """
 
 from dataclasses import replace
-from typing import cast
 
 import pytest
 
 from benchmarks.shapes import SHAPES, Shape
-from metal_decode.engine.selfcheck import SMALL
-from metal_decode.formats.plan import Group, Plan, mapped
+from metal_decode.engine.selftest import SMALL
 from metal_decode.formats.synthetic import random_checkpoint
+from metal_decode.formats.tensor_map import TensorGroup, map_leaves
 from metal_decode.kernels.metal import MetalKernels
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
@@ -50,13 +49,13 @@ MODELS = {
 
 def count(shape: Shape, factory: type[MetalKernels | MlxKernels]) -> int:
     with_optional = shape.config.architecture in ("gpt-oss", "gemma4")  # Their biases and scales.
-    plan = mapped(shape.plan, _required) if with_optional else shape.plan
-    checkpoint = random_checkpoint(shape.config, shape.type_of, plan=cast(Plan, plan))
+    tensor_map = map_leaves(shape.tensor_map, TensorGroup, _required) if with_optional else shape.tensor_map
+    checkpoint = random_checkpoint(shape.config, shape.type_of, tensor_map=tensor_map)
     return graph.pass_graph(Model.load(checkpoint, factory())).dispatches().total()
 
 
-def _required(group: Group) -> Group:
-    return replace(group, slots=tuple(replace(slot, optional=False) for slot in group.slots))
+def _required(group: TensorGroup) -> TensorGroup:
+    return replace(group, refs=tuple(replace(slot, optional=False) for slot in group.refs))
 
 
 if __name__ == "__main__":

@@ -14,14 +14,14 @@ from unittest import mock
 import mlx.core as mx
 import pytest
 
-from metal_decode import catalog, engine
+from metal_decode import engine, hub
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.metal import MetalKernels
 from metal_decode.kernels.mlx import MlxKernels
-from metal_decode.model import Model, pure_pass
-from metal_decode.runtime.steps import sync_steps
+from metal_decode.model import Model, pure_forward
+from metal_decode.runtime.decode_loop import sync_steps
 from metal_decode.runtime.timer import StepTimer
 from tests.msl import graph, mac
 
@@ -50,7 +50,7 @@ def as_on_a_mac(checkpoint: Checkpoint, factory: type[Kernels]) -> str:
     times = []
 
     def timed(unused: mx.array) -> mx.array:
-        step = pure_pass(kernels, model.weights, (1,))
+        step = pure_forward(kernels, model.weights, (1,))
         times.append(median_ms(lambda: model((sequence, [1]))))
         times.append(median_ms(lambda: step(*arguments)))
         return unused
@@ -84,7 +84,7 @@ def on_this_cpu(checkpoint: Checkpoint) -> str:
 
 
 if __name__ == "__main__":
-    shape = catalog.open_checkpoint("openchat-shape")
+    shape = hub.open_checkpoint("openchat-shape")
     print(on_this_cpu(shape))
     print(as_on_a_mac(shape, MetalKernels))
     print(as_on_a_mac(shape, MlxKernels))

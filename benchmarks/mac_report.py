@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.served import COMMAND
-from metal_decode import files
-from metal_decode.catalog import cache
+from metal_decode.hub import cache
+from metal_decode.utils import files
 
 MODELS = ("smollm2", "openchat")  # The small one first, so that a failed download still leaves figures.
 # These keys describe the machine and our code. A user named Max must not change an "Apple M1 Max".

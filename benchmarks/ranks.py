@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.serving import ratio
-from tests.ranks.starting import together
+from tests.distributed.starting import together
 from tests.support import finish
 
 WORK = ("-n", "16", "-r", "2", "--mode", "sync")

@@ -17,9 +17,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.served import CHAT, COMMAND, Served, post, served
-from metal_decode import catalog
+from metal_decode import hub
 from metal_decode.results.stats import paired
-from metal_decode.text.tokenizer import Tokenizer
+from metal_decode.tokenizer import Tokenizer
 
 TOKENS, DOCUMENT_TOKENS = 128, 2000
 TOPICS = ("the history of Rome", "how volcanoes form", "a day on a fishing boat", "why the sky is blue")
@@ -95,7 +95,7 @@ def measure(model: str, text: str, rounds: int) -> dict[str, object]:
             if draft == "off":
                 results["four_streams"] = ratio(rounds, partial(total_ms, server, 1), partial(total_ms, server, 4))
 
-    tokenizer = Tokenizer(catalog.open_checkpoint(model).vocabulary)
+    tokenizer = Tokenizer(hub.open_checkpoint(model).vocabulary)
     document = tokenizer.decode(tokenizer.encode(text[: 10 * DOCUMENT_TOKENS])[:DOCUMENT_TOKENS])
     with served(model) as server:
         first, second = {}, {}

@@ -12,13 +12,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from metal_decode import files
-from metal_decode.catalog import writing
-from metal_decode.formats import plan, synthetic
-from metal_decode.formats.architectures import plan_of
+from metal_decode.formats import synthetic, tensor_map
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
 from metal_decode.formats.gguf import SYNTHETIC_KEY
+from metal_decode.formats.models import tensor_map_of
+from metal_decode.hub import writing
+from metal_decode.utils import files
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Shape:
     names: list[str] = field(default_factory=list)  # Of the tensors that such a file may lack.
 
     @property
-    def plan(self) -> plan.Plan:
-        return plan_of(self.config, self.tied, self.keys, self.names)
+    def tensor_map(self) -> tensor_map.TensorMap:
+        return tensor_map_of(self.config, self.tied, self.keys, self.names)
 
     def type_of(self, name: str) -> str:
         """About as Q4_K_M mixes them, and as gpt-oss is published."""
@@ -42,8 +42,10 @@ class Shape:
 
 
 def _config(architecture: str, *sizes: int) -> Config:
-    width, ffn_width, layers, heads, kv_heads, head_size, vocab_size = sizes
-    return Config(architecture, width, ffn_width, layers, heads, kv_heads, head_size, vocab_size, 32768, 1e-6, 1e6)
+    width, intermediate_size, layers, heads, kv_heads, head_dim, vocab_size = sizes
+    return Config(
+        architecture, width, intermediate_size, layers, heads, kv_heads, head_dim, vocab_size, 32768, 1e-6, 1e6
+    )
 
 
 SHAPES = {
@@ -104,8 +106,8 @@ def write(name: str, path: Path) -> None:
         writer.add_key_value(f"{name}.{key}", value, kind)
     writing.add_placeholder_vocabulary(writer, shape.config.vocab_size)
     types, sizes = (
-        synthetic.types_of(shape.plan, shape.type_of),
-        {slot.name: slot.shape for slot in plan.slots(shape.plan)},
+        synthetic.types_of(shape.tensor_map, shape.type_of),
+        {slot.name: slot.shape for slot in tensor_map.tensor_refs(shape.tensor_map)},
     )
     writing.finish(writer, sizes, lambda each: types.get(each, "F32"), lambda *given: _tensor(shape, *given), name)
 

@@ -1,35 +1,49 @@
 """The public Python API. docs/python.md describes it."""
 
+import gc
 import operator
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn, Self
 
+import mlx.core as mx
 import numpy as np
 
-from metal_decode import catalog, files
-from metal_decode.asking import Asking, Chat, Request
+from metal_decode import hub
+from metal_decode.chat.messages import Message
+from metal_decode.chat.output_parser import AssistantMessage
 from metal_decode.errors import InputError
-from metal_decode.replies.reader import Reply
-from metal_decode.runtime import steps
-from metal_decode.runtime.generation import Stop, Transcript
+from metal_decode.runtime import decode_loop
+from metal_decode.runtime.generation import RequestState, Stop, timings
 from metal_decode.runtime.sampling import Sampling
-from metal_decode.session import Session
-from metal_decode.text.messages import Message
+from metal_decode.serving.input_processor import ChatRequest, GenerationParams, InputProcessor
+from metal_decode.serving.session import Session
+from metal_decode.utils import files
 
 _GREEDY = Sampling()
+
+
+def _raise_closed() -> NoReturn:
+    raise InputError("the model has been closed; use it before close(), or load it again")
 
 
 class Generation:
     """Iterate over it for the text as it arrives, or call `read()` for all of it. Attributes are of the run so far."""
 
-    def __init__(self, asking: Asking, run: Transcript, pieces: Iterator[str], reply: Reply | None = None) -> None:
-        self.prompt_tokens = run.prompt_tokens
-        self.tokens = run.tokens  # Without the end token.
+    def __init__(
+        self,
+        input_processor: InputProcessor,
+        state: RequestState,
+        pieces: Iterator[str],
+        message: AssistantMessage | None = None,
+    ) -> None:
+        self.prompt_tokens = state.prompt_tokens
+        self.tokens = state.tokens  # Without the end token.
         self.text = ""
         self.stop: Stop | None = None  # At the end: "eos", "length", "context" or "stop" (a stop string).
-        self._asking, self._run, self._pieces, self._reply = asking, run, filter(None, pieces), reply
+        self._input_processor, self._state, self._message = input_processor, state, message
+        self._pieces: Iterator[str] = filter(None, pieces)
 
     def __iter__(self) -> "Generation":
         return self
@@ -39,17 +53,26 @@ class Generation:
             self.text += (piece := next(self._pieces))
             return piece
         finally:
-            self.stop = self._run.stop
+            self.stop = self._state.stop
 
     @property
     def message(self) -> dict[str, Any]:
         """For the next chat, in OpenAI's form: its `content`, and any `reasoning_content` and `tool_calls`."""
-        return (self._reply or Reply(content=self.text)).message()
+        return (self._message or AssistantMessage(content=self.text)).to_openai()
 
     @property
     def logprobs(self) -> list[dict[str, Any]]:
         """For each of `tokens`, if they were asked for."""
-        return list(map(self._asking.described, self._run.scores[: len(self.tokens)]))
+        return list(map(self._input_processor.format_logprob, self._state.logprobs[: len(self.tokens)]))
+
+    @property
+    def timings(self) -> dict[str, float]:
+        """Token counts, times and speeds so far, with the keys of llama-server's `timings`."""
+        return timings([self._state], len(self._state.chosen))
+
+    def _abandon(self) -> None:
+        """Let go of the model. An unfinished generation must then fail, because its text would be cut short."""
+        self._pieces = iter(()) if self.stop else iter(_raise_closed, None)
 
     def read(self) -> str:
         """Run to the end, and return the whole text."""
@@ -59,10 +82,35 @@ class Generation:
 
 
 class LLM:
-    """A loaded model. Get one from `load`."""
+    """A loaded model, which `load` returns. A `with` block closes it at the end."""
 
     def __init__(self, session: Session) -> None:
-        self._session = session
+        self._open_session: Session | None = session
+        self._generations = weakref.WeakSet[Generation]()
+
+    def close(self) -> None:
+        """Free the weights and the KV caches. Using the model or an unfinished generation afterwards is an error."""
+        self._open_session = None
+        for generation in self._generations:
+            generation._abandon()
+        gc.collect()
+        mx.clear_cache()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _session(self) -> Session:
+        return self._open_session or _raise_closed()
+
+    def _generation(
+        self, state: RequestState, pieces: Iterator[str], message: AssistantMessage | None = None
+    ) -> Generation:
+        self._generations.add(generation := Generation(self._session.input_processor, state, pieces, message))
+        return generation
 
     @property
     def kernels(self) -> str:
@@ -71,16 +119,16 @@ class LLM:
 
     @property
     def context_length(self) -> int:
-        return self._session.asking.context_length
+        return self._session.input_processor.context_length
 
     def tokenize(self, text: str, *, add_bos: bool = True, special: bool = True) -> list[int]:
-        return self._session.asking.tokenizer.encode(text, add_bos, special)
+        return self._session.input_processor.tokenizer.encode(text, add_bos, special)
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
         """The text of these ids. Control tokens have none, unless `special`."""
         ids = list(map(operator.index, tokens))
-        steps.require_ids(self._session.engine.checkpoint.config, ids)
-        return self._session.asking.tokenizer.decode(ids, special)
+        decode_loop.require_ids(self._session.engine.checkpoint.config, ids)
+        return self._session.input_processor.tokenizer.decode(ids, special)
 
     def logits(self, prompt: str | Sequence[int]) -> np.ndarray:
         """The logits after each token of the prompt: float32, (tokens, vocabulary)."""
@@ -97,8 +145,8 @@ class LLM:
         json_schema: Mapping[str, Any] | None = None,
     ) -> Generation:
         """Continue text, or token ids. With ids and no usable tokenizer, the text stays empty."""
-        request = Request(max_tokens, sampling, stop, logprobs, json_schema)
-        return Generation(self._session.asking, *self._session.generate(prompt, request))
+        request = GenerationParams(max_tokens, sampling, stop, logprobs, json_schema)
+        return self._generation(*self._session.generate(prompt, request))
 
     def chat(
         self,
@@ -118,13 +166,15 @@ class LLM:
         With tools or a schema the text is the message's content alone. Otherwise it has the thoughts too.
         A control token that a message or a tool spells is plain text, unless `parse_special`.
         """
-        request = Request(max_tokens, sampling, stop, logprobs, json_schema)
-        chat = Chat(messages, tools or (), template_vars or {}, parse_special=parse_special)
-        run, pieces, reader = self._session.chat(chat, request)
+        request = GenerationParams(max_tokens, sampling, stop, logprobs, json_schema)
+        chat = ChatRequest(messages, tools or (), template_vars or {}, parse_special=parse_special)
+        state, pieces, parser = self._session.chat(chat, request)
         bare = bool(tools) or json_schema is not None
-        read = ((piece, reader.push(piece, last=run.stop is not None)) for piece in pieces)
-        return Generation(
-            self._session.asking, run, (new.content if bare else piece for piece, new in read), reader.reply
+        read = ((piece, parser.push(piece, last=state.stop is not None)) for piece in pieces)
+        return self._generation(
+            state,
+            (new.content if bare else piece for piece, new in read),
+            parser.message,
         )
 
 
@@ -160,28 +210,25 @@ def benchmark(
     prompts: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Run what `metal-decode bench` runs, and return the record that its `--json` prints."""
-    from metal_decode.bench import prompting, runs, workload
+    from metal_decode.bench.runner import BenchmarkRun
+    from metal_decode.bench.sweep import Sweep
     from metal_decode.results import storage
 
-    speculates, timed = "speculative" in modes, tuple(mode for mode in modes if mode != "speculative")
-    if not speculates and (draft or prompts):
-        raise InputError("draft and prompts are for the speculative mode; add it to modes, or leave them out")
-    if speculates and not timed and (n_prompt or any(depths)):
-        raise InputError("the speculative mode has no n_prompt or depths; add another mode, or leave them out")
-    asked = workload.Workload(
-        n_gen=operator.index(n_gen),
+    sweep = Sweep(
+        modes=modes,
+        n_gen=[operator.index(n_gen)],
         repetitions=operator.index(repetitions),
-        n_prompt=operator.index(n_prompt),
+        n_prompt=[operator.index(n_prompt)],
         depths=tuple(map(operator.index, depths)),
         widths=tuple(dict.fromkeys(map(operator.index, widths))),
-        modes=timed or workload.MODES * speculates,
+        threads=[threads],
         kernels=kernels,
-        threads=threads,
+        drafts=(draft,) if draft else (),
+        prompts=files.expanded(prompts) if prompts else None,
     )
-    checkpoint = catalog.open_checkpoint(model)
-    if speculates:
-        path, drafts = files.expanded(prompts) if prompts else None, (draft,) if draft else ()
-        prepared = prompting.prepare(checkpoint, path, drafts, asked.n_gen, asked.repetitions)
-        asked = replace(asked, modes=timed, prompting=prepared)
-    *_, record = runs.Run(checkpoint, [asked]).bench()
+    for name, condition in sweep.unused_options().items():
+        argument = "draft" if name == "drafts" else name
+        raise InputError(f"{argument} has no effect {condition}; change modes, or leave it out")
+    checkpoint = hub.open_checkpoint(model)
+    *_, record = BenchmarkRun(checkpoint, sweep.workloads(checkpoint)).bench()
     return storage.to_data(record)

@@ -1,3 +1,4 @@
+import compileall
 import importlib.util
 import json
 import os
@@ -7,16 +8,18 @@ import mlx.core as mx
 import pytest
 from hypothesis import settings
 
-from metal_decode import catalog
-from metal_decode.engine.selfcheck import mixed_type
+from metal_decode import hub
+from metal_decode.engine.selftest import mixed_type
 from metal_decode.errors import SetupError
 from metal_decode.kernels import cpu
 from tests import models
 from tests.msl import compiler, mac
-from tests.support import data_file, run_tool, unavailable
+from tests.support import ROOT, data_file, run_tool, unavailable
 
 
 def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # Under PYTHONDONTWRITEBYTECODE, each subprocess would compile it again.
+        compileall.compile_dir(ROOT / "metal_decode", quiet=2)
     if config.getoption("numprocesses", None):  # The workers inherit this. BLAS's idle threads would spin.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -126,7 +129,7 @@ def endless(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm2():
     try:
-        return catalog.resolve("smollm2")
+        return hub.resolve("smollm2")
     except SetupError as error:
         pytest.skip(f"SmolLM2 cannot be had: {error}")
 
@@ -158,6 +161,6 @@ def _quick_probes(request, monkeypatch):
     """Probes are brief, and the tests that run beside this one do not count as load."""
     if not request.node.get_closest_marker("real_probes"):
         monkeypatch.setattr("metal_decode.bench.host._READ_BYTES", 1 << 20)
-        monkeypatch.setattr("metal_decode.bench.doctor._STREAM_BYTES", 1)
-        monkeypatch.setattr("metal_decode.engine.chains.SHORTEST_S", 0.0)
-        monkeypatch.setattr("metal_decode.bench.watch.Watch._busy_cores", lambda self: 0.0)
+        monkeypatch.setattr("metal_decode.profiler.doctor._STREAM_BYTES", 1)
+        monkeypatch.setattr("metal_decode.engine.microbench.SHORTEST_S", 0.0)
+        monkeypatch.setattr("metal_decode.bench.load_monitor.LoadMonitor._busy_cores", lambda self: 0.0)

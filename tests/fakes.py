@@ -3,7 +3,7 @@
 import json
 import sys
 
-from metal_decode import catalog
+from metal_decode import hub
 from metal_decode.bench import host
 from metal_decode.bench.workload import model_facts
 
@@ -36,7 +36,7 @@ print(json.dumps([row | dict(n_depth=int(depth)) for depth in given.get("-d", "0
 
 def fake_llama_bench(folder, model, commit="b25346221", gpu=False, fails_on=0, hangs=False, also="", flash=0, log=""):
     """`flash` is its default for -fa, and `log` goes to its stderr. A llama-cli beside it has every instruction set."""
-    facts = model_facts(catalog.describe(model))
+    facts = model_facts(hub.describe(model))
     row = {"build_commit": commit, "model_size": facts.tensor_bytes}
     row |= {"model_n_params": facts.parameters, "n_prompt": 0, "n_gpu_layers": 99}
     row |= {"backends": "Metal,BLAS", "gpu_info": "Apple M1 Max"} if gpu else {"backends": "CPU", "gpu_info": ""}

@@ -4,20 +4,21 @@ import string
 import struct
 import zlib
 from dataclasses import replace
+from functools import cache
 
 import gguf
 import mlx.core as mx
 import numpy as np
 
-from metal_decode.catalog import REPOSITORIES, convert, writing
-from metal_decode.catalog.convert_vocabulary import add_vocabulary
-from metal_decode.catalog.source import Source
-from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
+from metal_decode.formats.models import tensor_map_of
 from metal_decode.formats.synthetic import random_tensor
+from metal_decode.hub import REPOSITORIES, convert, writing
+from metal_decode.hub.convert_vocabulary import add_vocabulary
+from metal_decode.hub.source import SafetensorsModel
 
-SMOLLM2 = Source(REPOSITORIES["smollm2"])
+SMOLLM2 = SafetensorsModel(REPOSITORIES["smollm2"])
 _LETTERS = string.ascii_lowercase
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *_LETTERS]
 TOKENS += [f"▁{letter}" for letter in _LETTERS] + ["th", "▁th", "▁the", "<|end_of_turn|>"]
@@ -25,35 +26,39 @@ TYPES = [2, 3, 3, *[6] * 256, *[1] * (len(TOKENS) - 260), 3]
 
 TINY = Config(
     architecture="llama",
-    width=64,
-    ffn_width=96,
+    hidden_size=64,
+    intermediate_size=96,
     layers=2,
     heads=4,
     kv_heads=2,
-    head_size=16,
+    head_dim=16,
     vocab_size=len(TOKENS),
     context_length=64,
     norm_epsilon=1e-5,
     rope_base=10000.0,
 )
-BLOCKY = replace(TINY, width=256, ffn_width=512, head_size=64)  # Wide enough for K-quants.
+BLOCKY = replace(TINY, hidden_size=256, intermediate_size=512, head_dim=64)  # Wide enough for K-quants.
 _BRANCH_ENDS = {"attn_output": (64, 64), "ffn_down": (64, 96)}
 
 
 def _shapes(c):
     """As llama.cpp wants them, and not from our own plan."""
-    q, kv, ffn = c.heads * c.head_size, c.kv_heads * c.head_size, c.ffn_width
-    layer = {f"{name}_norm.weight": (c.width,) for name in ("attn", "ffn")}
-    layer |= {f"attn_{name}.weight": (rows, c.width) for name, rows in zip("qkv", (q, kv, kv), strict=True)}
-    layer |= {"attn_output.weight": (c.width, q), "ffn_gate.weight": (ffn, c.width), "ffn_up.weight": (ffn, c.width)}
-    layer |= {"ffn_down.weight": (c.width, ffn)}
+    q, kv, mlp = c.heads * c.head_dim, c.kv_heads * c.head_dim, c.intermediate_size
+    layer = {f"{name}_norm.weight": (c.hidden_size,) for name in ("attn", "ffn")}
+    layer |= {f"attn_{name}.weight": (rows, c.hidden_size) for name, rows in zip("qkv", (q, kv, kv), strict=True)}
+    layer |= {
+        "attn_output.weight": (c.hidden_size, q),
+        "ffn_gate.weight": (mlp, c.hidden_size),
+        "ffn_up.weight": (mlp, c.hidden_size),
+    }
+    layer |= {"ffn_down.weight": (c.hidden_size, mlp)}
     if c.architecture == "qwen2":
         layer |= {f"attn_{name}.bias": (rows,) for name, rows in zip("qkv", (q, kv, kv), strict=True)}
     if c.architecture == "qwen3":
-        layer |= {f"attn_{name}_norm.weight": (c.head_size,) for name in "qk"}
+        layer |= {f"attn_{name}_norm.weight": (c.head_dim,) for name in "qk"}
     blocks = {f"blk.{index}.{name}": shape for index in range(c.layers) for name, shape in layer.items()}
-    table = (c.vocab_size, c.width)
-    return {"token_embd.weight": table, **blocks, "output_norm.weight": (c.width,), "output.weight": table}
+    table = (c.vocab_size, c.hidden_size)
+    return {"token_embd.weight": table, **blocks, "output_norm.weight": (c.hidden_size,), "output.weight": table}
 
 
 def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment=None, **writer_options):
@@ -61,9 +66,9 @@ def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment
     a = config.architecture
     metadata = {
         f"{a}.context_length": config.context_length,
-        f"{a}.embedding_length": config.width,
+        f"{a}.embedding_length": config.hidden_size,
         f"{a}.block_count": config.layers,
-        f"{a}.feed_forward_length": config.ffn_width,
+        f"{a}.feed_forward_length": config.intermediate_size,
         f"{a}.attention.head_count": config.heads,
         f"{a}.attention.head_count_kv": config.kv_heads,
         f"{a}.attention.layer_norm_rms_epsilon": config.norm_epsilon,
@@ -73,8 +78,8 @@ def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment
         "tokenizer.ggml.token_type": TYPES + [1] * (config.vocab_size - len(TOKENS)),
         "tokenizer.ggml.scores": [-float(token) for token in range(config.vocab_size)],
     }
-    if config.head_size * config.heads != config.width:
-        metadata |= {f"{a}.attention.{name}_length": config.head_size for name in ("key", "value")}
+    if config.head_dim * config.heads != config.hidden_size:
+        metadata |= {f"{a}.attention.{name}_length": config.head_dim for name in ("key", "value")}
     shapes = _shapes(config)
     type_of = kind if callable(kind) else lambda name: kind
     weights = {n: random_tensor(n, type_of(n) if len(s) == 2 else "F32", s) for n, s in shapes.items()}
@@ -100,14 +105,15 @@ def write_gguf(path, config=TINY, kind="F32", keys=None, tensors=None, alignment
     return path
 
 
-def llamas_spec(config, halves):
-    return plan_of(replace(config, architecture="qwen2" if halves else "llama")).layers[0].mixer.spec
+def llamas_spec(config, neox):
+    return tensor_map_of(replace(config, architecture="qwen2" if neox else "llama")).layers[0].attention.spec
 
 
 def scaled(name, shape, factor, kind="F32"):
     return Tensor.of(name, random_tensor(name, "F32", shape).dequantize() * factor, kind)
 
 
+@cache
 def random_blocks(name, kind, shape):
     """A matrix of any quantized type, with every bit in play: random blocks, less those of an odd size."""
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
@@ -122,7 +128,7 @@ def random_blocks(name, kind, shape):
 
 def write_endless(path, config=TINY, kind="F32"):
     """A long context, a chat template, and an end token that never wins."""
-    output = np.random.default_rng(0).standard_normal((config.vocab_size, config.width))
+    output = np.random.default_rng(0).standard_normal((config.vocab_size, config.hidden_size))
     output[:259] = 0
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|end_of_turn|>{% endfor %}assistant:"
     keys, tensors = {"tokenizer.chat_template": template}, {"output.weight": output}
@@ -132,7 +138,7 @@ def write_endless(path, config=TINY, kind="F32"):
 def write_llama2c(path, config, shared_classifier=True):
     """In the order of llama2.c's export.py."""
     c, random = config, np.random.default_rng(0)
-    kv_width = c.kv_heads * c.head_size
+    kv_width = c.kv_heads * c.head_dim
 
     def matrices(*shape):
         return random.standard_normal(shape) * shape[-1] ** -0.5
@@ -140,13 +146,21 @@ def write_llama2c(path, config, shared_classifier=True):
     def norms(*shape):
         return random.uniform(0.5, 1.5, shape)
 
-    parts = [matrices(c.vocab_size, c.width), norms(c.layers, c.width)]
-    parts += [matrices(c.layers, rows, c.width) for rows in (c.width, kv_width, kv_width, c.width)]
-    parts += [norms(c.layers, c.width), matrices(c.layers, c.ffn_width, c.width)]
-    parts += [matrices(c.layers, c.width, c.ffn_width), matrices(c.layers, c.ffn_width, c.width), norms(c.width)]
-    parts += [np.zeros((c.context_length, c.head_size))] + [matrices(c.vocab_size, c.width)] * (not shared_classifier)
+    parts = [matrices(c.vocab_size, c.hidden_size), norms(c.layers, c.hidden_size)]
+    parts += [matrices(c.layers, rows, c.hidden_size) for rows in (c.hidden_size, kv_width, kv_width, c.hidden_size)]
+    parts += [norms(c.layers, c.hidden_size), matrices(c.layers, c.intermediate_size, c.hidden_size)]
+    parts += [
+        matrices(c.layers, c.hidden_size, c.intermediate_size),
+        matrices(c.layers, c.intermediate_size, c.hidden_size),
+        norms(c.hidden_size),
+    ]
+    parts += [np.zeros((c.context_length, c.head_dim))] + [matrices(c.vocab_size, c.hidden_size)] * (
+        not shared_classifier
+    )
     vocab = c.vocab_size if shared_classifier else -c.vocab_size
-    header = struct.pack("<7i", c.width, c.ffn_width, c.layers, c.heads, c.kv_heads, vocab, c.context_length)
+    header = struct.pack(
+        "<7i", c.hidden_size, c.intermediate_size, c.layers, c.heads, c.kv_heads, vocab, c.context_length
+    )
     path.write_bytes(header + b"".join(part.astype(np.float32).tobytes() for part in parts))
     return path
 
@@ -157,8 +171,8 @@ def write_padded_smollm2(path):
     The norms and their epsilon are rescaled, which leaves the logits as they were.
     """
     source, weights = convert.read(SMOLLM2)
-    shrink = source.width / 768
-    config = replace(source, width=768, heads=12, kv_heads=4, norm_epsilon=source.norm_epsilon * shrink)
+    shrink = source.hidden_size / 768
+    config = replace(source, hidden_size=768, heads=12, kv_heads=4, norm_epsilon=source.norm_epsilon * shrink)
     weights["output.weight"] = weights["token_embd.weight"]
 
     def padded(name, kind, shape):

@@ -2,10 +2,10 @@
 
 import json
 
-from metal_decode.findings import Check
 from metal_decode.results import storage
 from metal_decode.results.assess import assess
 from metal_decode.results.record import Arm, Host, ModelFacts
+from metal_decode.utils.diagnostics import Check
 
 OPENCHAT = ModelFacts(
     name="openchat", synthetic=False, weight_bytes_per_token=4_065_919_808, macs_per_token=7_110_402_048

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from metal_decode import catalog
+from metal_decode import hub
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.kernels.metal import MetalKernels
@@ -12,7 +12,7 @@ from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.reference import ReferenceKernels
 from metal_decode.model import Model
 from metal_decode.model.sequence import GROWTH
-from metal_decode.runtime import steps as loops
+from metal_decode.runtime import decode_loop as loops
 from metal_decode.runtime.sampling import greedy
 
 FACTORIES = {
@@ -26,7 +26,7 @@ TOLERANCES = {"reference": 1e-4, "mlx": 2e-2, "metal": 2e-2, "cpu": 3e-2}
 
 
 def load_model(path, name, **options):
-    return Model.load(catalog.open_checkpoint(path), FACTORIES[name](**options))
+    return Model.load(hub.open_checkpoint(path), FACTORIES[name](**options))
 
 
 def logits_of(model, tokens, steps=0):
@@ -42,4 +42,4 @@ def greedy_ids(model, prompt, count, growth=GROWTH):
     return list(loops.pipelined_steps(model, sequence, loops.prefill(model, sequence, prompt), greedy, count))
 
 
-span = Batch.of_positions
+batch_at = Batch.of_positions

@@ -7,10 +7,10 @@ import threading
 
 import pytest
 
-from metal_decode import files
-from metal_decode.bench import ours
-from metal_decode.cli.outputs import Output
+from metal_decode.bench import decode
+from metal_decode.cli.output_file import OutputFile
 from metal_decode.errors import InputError
+from metal_decode.utils import files
 from tests.support import cli, cli_json, refusal, warning_codes
 
 BRIEF = "-r", "1", "--mode", "sync", "--kernels", "reference"
@@ -41,7 +41,7 @@ def test_two_runs_with_one_output_name_keep_both_results(tmp_path, was_empty):
     path = tmp_path / "out.json"
     if was_empty:
         path.touch()
-    first, second = Output(path, force=False), Output(path, force=False)
+    first, second = OutputFile(path, force=False), OutputFile(path, force=False)
     first.update("first, round 1")
     second.update("second, round 1")
     first.write("first, round 2")
@@ -52,8 +52,8 @@ def test_two_runs_with_one_output_name_keep_both_results(tmp_path, was_empty):
 
 
 def test_a_file_that_appears_during_a_benchmark_is_kept(tiny, tmp_path, monkeypatch):
-    measure, path = ours.measuring, tmp_path / "out.json"
-    monkeypatch.setattr(ours, "measuring", lambda *given: path.write_text("mine") and measure(*given))
+    measure, path = decode.measuring, tmp_path / "out.json"
+    monkeypatch.setattr(decode, "measuring", lambda *given: path.write_text("mine") and measure(*given))
     assert "out-2.json" in refusal("bench", tiny, "-n", "2", *BRIEF, "-o", path)
     assert (path.read_text(), len(json.loads((tmp_path / "out-2.json").read_text())["arms"])) == ("mine", 1)
 
@@ -62,14 +62,14 @@ def test_a_file_that_appears_during_a_benchmark_is_kept(tiny, tmp_path, monkeypa
     ("sweep", "finished"), [(("-n", "2,3"), [(2, 0)]), (("-n", "2", "-d", "0,1,3"), [(2, 0), (2, 1)])]
 )
 def test_an_interrupted_sweep_keeps_its_finished_arms(tiny, tmp_path, monkeypatch, sweep, finished):
-    at_depth = ours._AtDepth
+    at_depth = decode._AtDepth
 
     def until_interrupted(loaded, workload, depth):
         if 3 in (workload.n_gen, depth):
             raise KeyboardInterrupt
         return at_depth(loaded, workload, depth)
 
-    monkeypatch.setattr(ours, "_AtDepth", until_interrupted)
+    monkeypatch.setattr(decode, "_AtDepth", until_interrupted)
     cli("bench", tiny, *sweep, *BRIEF, "-o", tmp_path / "out.json", status=130)
     saved = json.loads((tmp_path / "out.json").read_text())
     for record in (saved, cli_json("bench", tiny, *sweep, *BRIEF, status=130)):

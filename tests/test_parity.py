@@ -6,15 +6,15 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal_decode import catalog
-from metal_decode.catalog import convert
-from metal_decode.engine import accuracy
+from metal_decode import hub
+from metal_decode.engine import kl
 from metal_decode.formats import llama2c
-from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import Checkpoint, Tensor
+from metal_decode.formats.models import tensor_map_of
+from metal_decode.hub import convert
 from metal_decode.kernels.reference import ReferenceKernels
 from metal_decode.model import Model
-from metal_decode.text.tokenizer import Tokenizer
+from metal_decode.tokenizer import Tokenizer
 from tests import oracles
 from tests.models import SMOLLM2, TINY, write_llama2c
 from tests.recorded import seeded
@@ -47,13 +47,13 @@ def test_greedy_ids_equal_llama_cpps_on_a_seeded_model(kernel_set, endless):
 
 
 class LiteralWidth(ReferenceKernels):
-    def norm(self, x, norm):
+    def rms_norm(self, x, norm):
         return x * mx.rsqrt(mx.square(x).sum(axis=-1, keepdims=True) / 288 + norm.epsilon) * norm.weight
 
 
 class LostFfnColumns(ReferenceKernels):
-    def glu(self, x, ffn, route=None):
-        hidden = super().glu(x, ffn)
+    def glu(self, x, mlp, route=None):
+        hidden = super().glu(x, mlp)
         return hidden * (mx.arange(hidden.shape[1]) < 0.75 * hidden.shape[1])
 
 
@@ -64,12 +64,12 @@ class LiteralHeadSize(ReferenceKernels):
 
 class OtherPairing(ReferenceKernels):
     def rope(self, x, rope, at):
-        return super().rope(x, replace(rope, halves=True), at)
+        return super().rope(x, replace(rope, neox=True), at)
 
 
 @pytest.mark.parametrize("faulty", [LiteralWidth, LostFfnColumns, LiteralHeadSize, OtherPairing])
 def test_the_greedy_ids_notice_a_wrong_model(endless, faulty):
-    model, case = Model.load(catalog.open_checkpoint(endless), faulty()), seeded.greedy_cases()[0]
+    model, case = Model.load(hub.open_checkpoint(endless), faulty()), seeded.greedy_cases()[0]
     assert greedy_ids(model, case["prompt"], 24) != case["tokens"][:24]
 
 
@@ -81,7 +81,9 @@ def test_attention_scores_past_what_exp_can_hold_match_llama_cpp(kernel_set, tmp
 
 @pytest.mark.parametrize("shared_classifier", [True, False])
 def test_stories15m_layout_matches_llama_cpp(tmp_path, shared_classifier):
-    config = replace(TINY, width=288, ffn_width=768, layers=6, heads=6, kv_heads=6, head_size=48, vocab_size=32000)
+    config = replace(
+        TINY, hidden_size=288, intermediate_size=768, layers=6, heads=6, kv_heads=6, head_dim=48, vocab_size=32000
+    )
     path = write_llama2c(tmp_path / "stories.bin", replace(config, context_length=256), shared_classifier)
     tokenizer, converted = data_file("llama2c/tokenizer.bin"), tmp_path / "stories.gguf"
     options = ("--copy-vocab-from-model", tokenizer, "--llama2c-model", path, "--llama2c-output-model", converted)
@@ -104,7 +106,7 @@ def test_the_documented_stories15m_prompt_is_tokenized_as_llama2c_does():
 @pytest.fixture(scope="module")
 def alice(smollm2):
     text = data_file("text/alice.txt").read_text(encoding="utf-8-sig")[2000:6000]
-    return Tokenizer(catalog.open_checkpoint(smollm2).vocabulary).encode(text)
+    return Tokenizer(hub.open_checkpoint(smollm2).vocabulary).encode(text)
 
 
 def test_reference_is_within_1e_3_of_mlx_lm_on_smollm2(alice):
@@ -114,7 +116,7 @@ def test_reference_is_within_1e_3_of_mlx_lm_on_smollm2(alice):
     theirs.set_dtype(mx.float32)
     config, weights = convert.read(SMOLLM2)
     tensors = {name: Tensor.of(name, np.array(array.astype(mx.float32))) for name, array in weights.items()}
-    ours = Model.load(Checkpoint("smollm2", (), config, plan_of(config, tied=True), tensors), ReferenceKernels())
+    ours = Model.load(Checkpoint("smollm2", (), config, tensor_map_of(config, tied=True), tensors), ReferenceKernels())
     difference = np.abs(logits_of(ours, alice[:32], steps=2) - np.array(theirs(mx.array([alice[:32]]))[0])).max()
     print(f"largest difference from mlx-lm: {difference:.2e}")
     assert difference < 1e-3
@@ -129,14 +131,14 @@ def test_mean_kl_on_real_q4_k_s_weights(request, real_q4_k_s, alice, name, needs
         request.getfixturevalue(needs)
     tokens = alice[:positions]
     got = logits_of(load_model(real_q4_k_s, name), tokens, steps=positions // 2 if name == "cpu" else 2)
-    divergence = accuracy.mean_kl(logits_of(load_model(real_q4_k_s, "reference"), tokens), got)
+    divergence = kl.mean_kl(logits_of(load_model(real_q4_k_s, "reference"), tokens), got)
     print(f"mean KL of {name} ({needs}): {divergence:.2e}")
     assert divergence <= limit
 
 
 def test_reference_gives_llama_cpps_64_greedy_ids_on_real_q4_k_s_weights(real_q4_k_s):
     """If each of llama.cpp's ids is our first choice after the ones before it, greedy decoding gives them all."""
-    tokenizer = Tokenizer(catalog.open_checkpoint(real_q4_k_s).vocabulary)
+    tokenizer = Tokenizer(hub.open_checkpoint(real_q4_k_s).vocabulary)
     prompts = [tokenizer.encode(t) for t in ("Once upon a time", "def fibonacci(n):\n", "The Roman Empire was")]
     with oracles.llama_server(oracles.as_f32(real_q4_k_s)) as greedy:
         answers = [greedy(prompt, 64) for prompt in prompts]

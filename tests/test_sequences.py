@@ -1,6 +1,5 @@
 """Sequences and generations that share one model keep out of each other's way, on every set."""
 
-import copy
 from dataclasses import replace
 
 import mlx.core as mx
@@ -9,8 +8,8 @@ import pytest
 
 import metal_decode
 from metal_decode import engine
-from metal_decode.engine.choice import Choice
-from metal_decode.runtime import steps
+from metal_decode.engine.select_kernels import KernelSelection
+from metal_decode.runtime import decode_loop
 from tests.models import BLOCKY, write_endless
 from tests.sets import FACTORIES, TOLERANCES, load_model, logits_of
 from tests.support import relative_error
@@ -21,13 +20,13 @@ PROMPT = [1, 270, 280, 290]
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    config = replace(BLOCKY, layers=1, ffn_width=256)
+    config = replace(BLOCKY, layers=1, intermediate_size=256)
     return write_endless(tmp_path_factory.mktemp("sequences") / "m.gguf", config, "Q8_0")
 
 
 @pytest.fixture
 def llm(path, kernel_set, monkeypatch):
-    monkeypatch.setattr(engine, "choose", lambda *given: Choice(FACTORIES[kernel_set]()))
+    monkeypatch.setattr(engine, "select_kernels", lambda *given: KernelSelection(FACTORIES[kernel_set]()))
     return metal_decode.load(path)
 
 
@@ -46,11 +45,11 @@ def test_an_unfinished_chat_keeps_the_cache(llm, how, monkeypatch):
         del first
     if how == "interrupted":
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(steps, "finite", interrupt)
+            patch.setattr(decode_loop, "finite", interrupt)
             first.read()
     second = llm.chat([*ASK, {"role": "assistant", "content": "no"}, *ASK], max_tokens=2)
     second.read()
-    assert second._run.reused >= len(earlier.prompt_tokens)
+    assert second._state.cached_tokens >= len(earlier.prompt_tokens)
     if how == "held":
         assert first.read() == expected
 
@@ -75,14 +74,13 @@ def test_sequences_of_different_capacity_are_each_compiled_once(path, kernel_set
     assert len(compiled) == (2 if model.kernels.device == "gpu" else 0)
 
 
-@pytest.mark.parametrize("duplicate", [lambda sequence: sequence.fork(), copy.copy, copy.deepcopy])
-def test_a_copy_of_a_sequence_does_not_change_with_the_original(path, kernel_set, duplicate):
+def test_a_fork_of_a_sequence_does_not_change_with_the_original(path, kernel_set):
     model = load_model(path, kernel_set)
     original = model.sequence()
-    steps.prefill(model, original, PROMPT)
-    twin = duplicate(original)
+    decode_loop.prefill(model, original, PROMPT)
+    twin = original.fork()
     original.rewind(1)
-    steps.prefill(model, original, [300, 301, 302, 303])
+    decode_loop.prefill(model, original, [300, 301, 302, 303])
     assert twin.tokens == PROMPT
     assert np.array_equal(model((twin, [265])), logits_of(model, [*PROMPT, 265], steps=1)[-1:])
 
@@ -91,7 +89,7 @@ def test_a_fork_of_a_start_is_only_as_large_as_that(path, kernel_set):
     model = load_model(path, kernel_set)
     whole = model.sequence(growth=32)
     whole.reserve(96)
-    steps.prefill(model, whole, [*PROMPT, 300, 301, 302, 303])
+    decode_loop.prefill(model, whole, [*PROMPT, 300, 301, 302, 303])
     twin = whole.fork(len(PROMPT))
     assert {state.arrays[0].shape[2] for state in twin.states} == {32}
     assert relative_error(model((twin, [265])), logits_of(model, [*PROMPT, 265])[-1:]) < TOLERANCES[kernel_set]
@@ -102,7 +100,7 @@ def test_several_sequences_may_share_a_pass(path, kernel_set, feeds):
     model, prompts = load_model(path, kernel_set), [PROMPT, [1], PROMPT[:2]]
     sequences = [model.sequence(growth) for growth in (32, 32, 64)]
     for sequence, prompt in zip(sequences, prompts, strict=True):
-        steps.prefill(model, sequence, prompt)
+        decode_loop.prefill(model, sequence, prompt)
     got = model(*zip(sequences, feeds, strict=True))
     whole = [prompt + feed for prompt, feed in zip(prompts, feeds, strict=True)]
     assert relative_error(got, [logits_of(model, tokens)[-1] for tokens in whole]) < TOLERANCES[kernel_set]
@@ -121,7 +119,7 @@ def test_a_failed_chat_leaves_nothing_behind(path, monkeypatch):
 @pytest.mark.parametrize("at", [0, 700, 1999])
 def test_one_logit_that_is_not_finite_is_noticed(bad, at):
     values = np.random.default_rng(0).standard_normal(2000, np.float32) * 1e37
-    assert np.array_equal(steps.finite(mx.array(values).reshape(2, -1)).ravel(), values)
+    assert np.array_equal(decode_loop.finite(mx.array(values).reshape(2, -1)).ravel(), values)
     values[at] = bad
     with pytest.raises(metal_decode.CheckError):
-        steps.finite(mx.array(values).reshape(2, -1))
+        decode_loop.finite(mx.array(values).reshape(2, -1))

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from metal_decode import catalog, engine
+from metal_decode import engine, hub
 from metal_decode.formats.checkpoint import READABLE_TYPES, Tensor
 from tests import oracles
 from tests.models import BLOCKY, write_gguf
@@ -55,20 +55,23 @@ def test_a_file_is_known_by_its_content_whatever_its_path(tiny, tmp_path, monkey
 
 
 def test_every_type_that_llama_quantize_writes_gives_its_logits(tmp_path):
-    source, importance = write_gguf(tmp_path / "m.gguf", replace(BLOCKY, layers=1, ffn_width=256)), tmp_path / "i.gguf"
+    source, importance = (
+        write_gguf(tmp_path / "m.gguf", replace(BLOCKY, layers=1, intermediate_size=256)),
+        tmp_path / "i.gguf",
+    )
     (tmp_path / "text").write_text(oracles.TEXT * 8)
     options = ("-f", tmp_path / "text", "-c", "32", "--process-output", "--no-ppl", "-t", "1")
     run_tool("llama-imatrix", "-m", source, "-o", importance, *options)
     for kind in sorted(READABLE_TYPES - {"NVFP4"}):  # It has no way to write that.
         path, options = tmp_path / f"{kind}.gguf", ("--imatrix", importance, "--tensor-type", f"ffn_.*={kind.lower()}")
         run_tool("llama-quantize", *options, source, path, "Q8_0")
-        assert catalog.describe(path).tensor_types[kind] >= 3
+        assert hub.describe(path).tensor_types[kind] >= 3
         tokens, expected = oracles.llama_cpp_logits(oracles.as_f32(path))
         assert relative_error(logits_of(load_model(path, "reference"), tokens), expected) < 1e-4, kind
 
 
 def test_a_type_with_no_kernel_gets_a_warning_that_gives_the_cost(tmp_path):
-    (notice,) = engine.load(catalog.open_checkpoint(seeded.write("Q2_K", tmp_path)), "mlx").notices
+    (notice,) = engine.load(hub.open_checkpoint(seeded.write("Q2_K", tmp_path)), "mlx").notices
     assert notice.code == "requantized"
     assert "Q2_K" in notice.message
     assert "0.2 MB instead of 0.1" in notice.message

@@ -10,14 +10,14 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from metal_decode import machine
 from metal_decode.bench import macos
-from metal_decode.engine import chains
+from metal_decode.engine import microbench
 from metal_decode.errors import SetupError, first_line
 from metal_decode.kernels import apple
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.kernels.mlx_threads import claim_mlx
 from metal_decode.results.record import Host
+from metal_decode.utils import machine
 
 _log = logging.getLogger(__name__)
 _READ_BYTES = 1 << 30  # Far past any last-level cache.
@@ -37,10 +37,10 @@ def read_gb_per_s(device: str, threads: int) -> float:
         side = math.isqrt(size // 4) // 128 * 128
         matrix, vector = mx.full((side, side), 1 / side), mx.ones((1, side))
         mx.eval(matrix, vector)
-        return matrix.nbytes / chains.chain_s([lambda x: x @ matrix.T], vector) / 1e9
+        return matrix.nbytes / microbench.chain_s([lambda x: x @ matrix.T], vector) / 1e9
     # MLX's own CPU operations are too slow to say anything about memory.
     kernels, data = CpuKernels(threads), np.ones(size, np.uint8)
-    return size / chains.seconds_each(lambda count: lambda: [kernels.read(data) for _ in range(count)]) / 1e9
+    return size / microbench.seconds_each(lambda count: lambda: [kernels.read(data) for _ in range(count)]) / 1e9
 
 
 def _probed(device: str, threads: int) -> float | None:

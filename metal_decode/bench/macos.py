@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from metal_decode.findings import Notice
+from metal_decode.utils.diagnostics import Notice
 
 # Apple's published bandwidth, in GB/s. Two Max chips come in two widths, told apart by their CPU cores.
 _PEAK_GB_PER_S = {

@@ -8,43 +8,43 @@ from pathlib import Path
 
 import msgspec
 
-from metal_decode import catalog, errors
+from metal_decode import errors, hub
 from metal_decode.bench import process
 from metal_decode.bench.workload import Measurement, Workload
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerRequest:
     module: str  # It has a `measure(checkpoint, workload) -> Measurement`.
     path: bytes  # A path need not be UTF-8.
     workload: Workload
 
 
 @dataclass(frozen=True)
-class Reply:
+class WorkerReply:
     measurement: Measurement | None = None
     error_type: str = ""
     error: str = ""
 
 
-def run(name: str, job: Job, timeout_s: float) -> Measurement:
+def run(name: str, job: WorkerRequest, timeout_s: float) -> Measurement:
     # -P keeps the working directory off the module path.
     finished = process.run([sys.executable, "-P", "-m", __name__], timeout_s, name, msgspec.json.encode(job).decode())
     if finished.status:
         raise errors.SetupError(f"{name} {finished.failure}; check that it runs this model on its own")
-    reply = msgspec.json.decode(finished.stdout.rstrip("\n").rpartition("\n")[2], type=Reply)
+    reply = msgspec.json.decode(finished.stdout.rstrip("\n").rpartition("\n")[2], type=WorkerReply)
     if reply.measurement is None:
         raise getattr(errors, reply.error_type)(reply.error)
     return reply.measurement
 
 
 def _main() -> None:
-    job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
+    job = msgspec.json.decode(sys.stdin.buffer.read(), type=WorkerRequest)
     try:
-        checkpoint = catalog.open_checkpoint(Path(os.fsdecode(job.path)))
-        reply = Reply(importlib.import_module(job.module).measure(checkpoint, job.workload))
+        checkpoint = hub.open_checkpoint(Path(os.fsdecode(job.path)))
+        reply = WorkerReply(importlib.import_module(job.module).measure(checkpoint, job.workload))
     except errors.Error as error:
-        reply = Reply(error_type=type(error).__name__, error=str(error).encode(errors="replace").decode())
+        reply = WorkerReply(error_type=type(error).__name__, error=str(error).encode(errors="replace").decode())
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(reply) + b"\n")
 
 

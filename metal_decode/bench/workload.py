@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from metal_decode.bench.accuracy import Exact
-from metal_decode.bench.prompting import Prompting
+from metal_decode.bench.accuracy import ReferenceLogits
+from metal_decode.bench.speculative.dataset import PromptSet
 from metal_decode.errors import InputError
-from metal_decode.findings import Notice
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.results.record import Arm, Mode, ModelFacts
+from metal_decode.utils.diagnostics import Notice
 
-MODES: tuple[Mode, ...] = ("sync", "pipelined")  # Those that time steps. The speculative mode is a `Prompting`.
+MODES: tuple[Mode, ...] = ("sync", "pipelined")  # Those that time steps. The speculative mode is a `PromptSet`.
 PIPELINE_DEPTH = 2  # Positions that a pipelined repetition uses before its clock starts.
 
 
@@ -24,11 +24,11 @@ class Workload:
     depths: tuple[int, ...] = (0,)
     widths: tuple[int, ...] = (1,)
     modes: tuple[Mode, ...] = MODES
-    prompting: Prompting | None = None
+    prompt_set: PromptSet | None = None
     threads: int | None = None
     kernels: str = "auto"
     cache_type: str = "f16"  # For the peers, which follow what our kernels use.
-    exact: Exact | None = None  # To measure accuracy against.
+    reference_logits: ReferenceLogits | None = None  # To measure accuracy against.
 
     def __post_init__(self) -> None:
         limits = [("-n", self.n_gen, 1), ("-r", self.repetitions, 1), ("-p", self.n_prompt, 0)]
@@ -36,7 +36,7 @@ class Workload:
         for option, value, least in limits:
             if value < least:
                 raise InputError(f"{option} is {value}; it must be at least {least}")
-        if not self.depths or not (self.modes or self.prompting) or not set(self.modes) <= set(MODES):
+        if not self.depths or not (self.modes or self.prompt_set) or not set(self.modes) <= set(MODES):
             raise InputError("give at least one depth, and at least one of the modes sync, pipelined and speculative")
         if not self.widths or (max(self.widths) > 1 and "sync" not in self.modes):
             raise InputError("only the sync mode has passes of several tokens; add --mode sync, or leave out --width")
@@ -52,12 +52,12 @@ class Workload:
     @property
     def most_positions(self) -> int:
         steps = self.positions(max(self.depths)) if self.modes else 0
-        return max(steps, self.prompting.positions if self.prompting else 0)
+        return max(steps, self.prompt_set.positions if self.prompt_set else 0)
 
     @property
     def timed_tokens(self) -> int:
         """At least, in one turn."""
-        return self.prompting.max_tokens if self.prompting else self.n_gen * self.repetitions
+        return self.prompt_set.max_tokens if self.prompt_set else self.n_gen * self.repetitions
 
     def require_fit(self, checkpoint: Checkpoint) -> None:
         needed, context = self.most_positions, checkpoint.config.context_length
@@ -67,26 +67,13 @@ class Workload:
                 f"holds {context}; lower -d, -p or -n"
             )
 
-    def share(self, number: int, rounds: int) -> "Workload":
+    def for_round(self, number: int, rounds: int) -> "Workload":
         """One round's."""
         return replace(
             self,
-            prompting=self.prompting and self.prompting.share(number, rounds),
-            exact=None if number else self.exact,
+            prompt_set=self.prompt_set and self.prompt_set.for_round(number, rounds),
+            reference_logits=None if number else self.reference_logits,
         )
-
-
-def sweep(
-    base: Workload, threads: Sequence[int | None], n_gen: Sequence[int], n_prompt: Sequence[int]
-) -> list[Workload]:
-    """One for each combination. A prefill is timed in a workload's first arm, so later sizes need no other."""
-    first_arm = replace(base, modes=base.modes[:1], widths=base.widths[:1] if base.modes[0] == "sync" else (1,))
-    return [
-        replace(first_arm if later else base, threads=count, n_gen=tokens, n_prompt=size)
-        for count in threads
-        for tokens in n_gen
-        for later, size in enumerate(n_prompt)
-    ]
 
 
 def options(workloads: Sequence[Workload]) -> list[str]:
@@ -96,7 +83,7 @@ def options(workloads: Sequence[Workload]) -> list[str]:
         text = ",".join(str(value) for value in dict.fromkeys(values) if value is not None)
         return [option, text] if text else []
 
-    timed, asked = [w for w in workloads if w.modes], [w.prompting for w in workloads if w.prompting]
+    timed, asked = [w for w in workloads if w.modes], [w.prompt_set for w in workloads if w.prompt_set]
     counts = [(listed("-n", (w.n_gen for w in timed)), listed("-n", (p.max_tokens for p in asked)))]
     counts += [(listed("-r", (w.repetitions for w in timed)), listed("-r", (p.repetitions for p in asked)))]
     # Where they differ, each mode had its default.

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import click
 
-from metal_decode.cli import benchmarks, diagnostics, generating, models, quality, reporting, serving, streams
+from metal_decode.cli import bench, diagnostics, evaluate, generate, models, report, serve, streams
 from metal_decode.errors import Error, Terminated, first_line
 
 
@@ -58,9 +58,9 @@ def main() -> None:
 
 
 for _command in (
-    *(benchmarks.bench, benchmarks.compare, reporting.report),
-    *(generating.generate, serving.serve, generating.tokenize),
-    *(quality.verify, quality.perplexity),
+    *(bench.bench, bench.compare, report.report),
+    *(generate.generate, generate.chat, serve.serve, generate.tokenize),
+    *(evaluate.verify, evaluate.perplexity),
     *(diagnostics.inspect, diagnostics.doctor, diagnostics.profile),
     models.models,
 ):

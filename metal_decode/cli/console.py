@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from metal_decode import progress
 from metal_decode.cli import streams
 from metal_decode.results.render.tables import Table, plain
+from metal_decode.utils import progress
 
 if TYPE_CHECKING:
-    from metal_decode.results.render.content import Content
+    from metal_decode.results.render.content import ReportContent
 
 _REDRAW_S = 0.1
 _QUIET_S = 2.0  # Without a terminal, a task gets a line for each tenth of it, but no more often than this.
 
 
-stdout = streams.Output()
+stdout = streams.Stdout()
 
 
 def say(text: str) -> None:
@@ -96,7 +96,7 @@ def _lines(description: str, total: int) -> Iterator[progress.Advance]:
 def reporting() -> Iterator[None]:
     """Show the library's log and progress. At the end, fail if results could not be written."""
     global stdout
-    stdout = streams.Output()
+    stdout = streams.Stdout()
     logger, handler = logging.getLogger("metal_decode"), _Handler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -136,7 +136,7 @@ def show_lines(lines: Sequence[str]) -> None:
         _show(plain(line))
 
 
-def show_content(content: "Content") -> None:
+def show_content(content: "ReportContent") -> None:
     for number, section in enumerate(content.sections):
         _show("\n" * bool(number) + section.title, bold=True)
         show_lines(section.facts)

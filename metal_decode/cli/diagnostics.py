@@ -6,35 +6,44 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from metal_decode.cli import options, values
-from metal_decode.cli.outputs import Output
+from metal_decode.cli import options, param_types
+from metal_decode.cli.output_file import OutputFile
 from metal_decode.errors import CheckError, InputError, ModelError, UnsupportedError
 
 if TYPE_CHECKING:
-    from metal_decode.bench.doctor import SetReport
-    from metal_decode.bench.profile import Operation, Profile
     from metal_decode.formats.checkpoint import Checkpoint
+    from metal_decode.profiler.doctor import SetReport
+    from metal_decode.profiler.profile import Operation, Profile
 
-# These are public, whatever becomes of `Config`.
-_CONFIG_KEYS = (
-    *("architecture", "width", "ffn_width", "layers", "heads", "kv_heads", "head_size", "vocab_size"),
-    *("context_length", "norm_epsilon", "rope_base"),
-)
+# The keys of `inspect` are public, so each is listed with the field of `Config` that it shows.
+_CONFIG_KEYS = {
+    "architecture": "architecture",
+    "width": "hidden_size",
+    "ffn_width": "intermediate_size",
+    "layers": "layers",
+    "heads": "heads",
+    "kv_heads": "kv_heads",
+    "head_size": "head_dim",
+    "vocab_size": "vocab_size",
+    "context_length": "context_length",
+    "norm_epsilon": "norm_epsilon",
+    "rope_base": "rope_base",
+}
 
 
 def _facts(checkpoint: "Checkpoint") -> dict[str, Any]:
     from metal_decode.bench.workload import model_facts
-    from metal_decode.formats.plan import bytes_per_position
+    from metal_decode.formats.tensor_map import bytes_per_position
 
-    plan, vocabulary = checkpoint.plan, checkpoint.vocabulary
+    tensor_map, vocabulary = checkpoint.tensor_map, checkpoint.vocabulary
     facts = {key: value for key, value in asdict(model_facts(checkpoint)).items() if key not in ("file", "sha256")}
-    facts |= {key: getattr(checkpoint.config, key) for key in _CONFIG_KEYS}
-    router = next((ffn.router for layer in plan.layers for ffn in layer.ffns if ffn.router), None)
+    facts |= {key: getattr(checkpoint.config, field) for key, field in _CONFIG_KEYS.items()}
+    router = next((mlp.router for mlp in tensor_map.mlps if mlp.router), None)
     facts |= {
-        "experts": router and router.matrix.slots[0].height,
-        "experts_used": router and router.used,
-        "window": plan.window,
-        "kv_bytes_per_position": bytes_per_position(plan, item_bytes=2),
+        "experts": router and router.matrix.refs[0].n_rows,
+        "experts_used": router and router.top_k,
+        "window": tensor_map.window,
+        "kv_bytes_per_position": bytes_per_position(tensor_map, item_bytes=2),
         "tokenizer": vocabulary and vocabulary.model,
         "end_tokens": sorted(checkpoint.end_tokens),
         "path": str(checkpoint.paths[0]),
@@ -53,14 +62,14 @@ def _facts(checkpoint: "Checkpoint") -> dict[str, Any]:
 @options.as_json
 def inspect(model: str | None, tokenizer: Path | None, as_json: bool) -> None:
     """Show a model's shape, types and cost for each token. Only the header is read."""
-    from metal_decode import catalog
+    from metal_decode import hub
     from metal_decode.cli import console
-    from metal_decode.formats import outline
+    from metal_decode.formats import summary
 
     try:
-        facts = _facts(catalog.describe(model, tokenizer))
+        facts = _facts(hub.describe(model, tokenizer))
     except UnsupportedError as error:
-        facts = outline.read(catalog.resolve(model)) | {"cannot_run": str(error)}
+        facts = summary.read(hub.resolve(model)) | {"cannot_run": str(error)}
     if as_json:
         console.show_json(facts)
     else:
@@ -96,8 +105,8 @@ def _show_set(report: "SetReport") -> None:
 @options.as_json
 def doctor(as_json: bool) -> None:
     """Check and time each kernel on this machine. It needs no model."""
-    from metal_decode.bench.doctor import examine
     from metal_decode.cli import console
+    from metal_decode.profiler.doctor import examine
 
     report = examine()
     host = report.host
@@ -141,24 +150,26 @@ def _show_profile(found: "Profile") -> None:
 @click.command(cls=options.Command)
 @options.optional_model
 @click.option("-d", "--depth", default=0, help="Tokens already in the cache.")
-@click.option("-o", "--output", type=values.FILE, help="A trace for Perfetto; or on a Mac, if *.gputrace, a capture.")
+@click.option(
+    "-o", "--output", type=param_types.FILE, help="A trace for Perfetto; or on a Mac, if *.gputrace, a capture."
+)
 @options.force
 @options.tokenizer
 @options.engine
 @options.as_json
 def profile(model: str | None, depth: int, output: Path | None, force: bool, as_json: bool, **given: Any) -> None:
     """Show where a step's time goes, by operation and tensor type."""
-    from metal_decode import catalog
-    from metal_decode.bench import capture
-    from metal_decode.bench.profile import measure
+    from metal_decode import hub
     from metal_decode.cli import console
     from metal_decode.kernels import apple
+    from metal_decode.profiler import gputrace
+    from metal_decode.profiler.profile import measure
 
-    captures = output is not None and output.suffix == capture.SUFFIX
+    captures = output is not None and output.suffix == gputrace.SUFFIX
     if captures and not apple.has_gpu():
         raise InputError("a Metal capture needs an Apple GPU; give -o a .json name, for a trace that Perfetto opens")
-    target = Output(output, force, is_folder=captures) if output else None
-    checkpoint = catalog.open_checkpoint(model, given["tokenizer"])
+    target = OutputFile(output, force, is_folder=captures) if output else None
+    checkpoint = hub.open_checkpoint(model, given["tokenizer"])
     found, trace = measure(checkpoint, given["kernels"], given["threads"], depth)
     if as_json:
         console.show_json(found)
@@ -167,7 +178,7 @@ def profile(model: str | None, depth: int, output: Path | None, force: bool, as_
     for warning in found.warnings:
         console.warn(warning.message)
     if target and captures:
-        capture.write(checkpoint, given["kernels"], depth, target.path.parent, target.claim)
+        gputrace.write(checkpoint, given["kernels"], depth, target.path.parent, target.claim)
         target.require_own_name()
     elif target:
         target.write(trace)

@@ -13,15 +13,16 @@ from typing import Any, NoReturn
 
 import click
 
-from metal_decode import catalog, progress
+from metal_decode import hub
 from metal_decode.cli import console
+from metal_decode.distributed import Cluster
+from metal_decode.distributed.handshake import Handshake, handshake_of
+from metal_decode.distributed.transport import ExitStatus, Transport
+from metal_decode.distributed.worker import PipelineWorker
 from metal_decode.errors import Error, Terminated, first_line
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import apple
-from metal_decode.ranks import Cluster
-from metal_decode.ranks.follower import Follower
-from metal_decode.ranks.link import Link, Outcome
-from metal_decode.ranks.terms import Terms, terms_of
+from metal_decode.utils import progress
 
 _GRACE_S = 2.0
 _OWN = ("model", "models", "api_key")  # The model counts by its content, and only rank 0 needs the key.
@@ -38,7 +39,7 @@ def _terminate() -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def _on_end(outcome: Outcome) -> None:
+def _on_end(outcome: ExitStatus) -> None:
     """The main thread may be waiting for a key or a request, or be stuck."""
 
     def insist() -> None:
@@ -53,20 +54,20 @@ def _on_end(outcome: Outcome) -> None:
         threading.Thread(target=insist, daemon=True).start()
 
 
-def _opened(given: dict[str, Any]) -> tuple[Checkpoint, Terms]:
+def _opened(given: dict[str, Any]) -> tuple[Checkpoint, Handshake]:
     context = click.get_current_context()
     options = {"the command": str(context.command.name)}
     for option in context.command.params:
         if option.name in given and option.name not in _OWN:
             value, name = given[option.name], option.opts[0] if isinstance(option, click.Option) else "the prompt"
             options[name] = repr(value.name if isinstance(value, Path) else value)  # A home folder may differ.
-    checkpoint = catalog.open_checkpoint(
+    checkpoint = hub.open_checkpoint(
         given.get("model") or next(iter(given.get("models", ())), None), given["tokenizer"]
     )
-    return checkpoint, terms_of(checkpoint, options, given["kernels"])
+    return checkpoint, handshake_of(checkpoint, options, given["kernels"])
 
 
-def _follow(link: Link, given: dict[str, Any]) -> None:
+def _follow(transport: Transport, given: dict[str, Any]) -> None:
     def later(number: int, frame: object) -> None:
         """A terminal's Ctrl-C reaches rank 0 too, which then ends us all."""
         timer = threading.Timer(2 * _GRACE_S, _terminate)
@@ -77,19 +78,19 @@ def _follow(link: Link, given: dict[str, Any]) -> None:
     logging.getLogger("metal_decode").setLevel(logging.CRITICAL)
     progress.display.set(progress.silent)
     with apple.exact_float32() if click.get_current_context().command.name == "verify" else nullcontext():
-        Follower(link, lambda: _opened(given)).follow()
+        PipelineWorker(transport, lambda: _opened(given)).follow()
 
 
-def _lead(link: Link, command: Callable[..., None], given: dict[str, Any]) -> int:
+def _lead(transport: Transport, command: Callable[..., None], given: dict[str, Any]) -> int:
     """It tells of an error before the others end, since the launcher then ends it."""
     try:
-        command(cluster=Cluster(link, *_opened(given)), **given)
+        command(cluster=Cluster(transport, *_opened(given)), **given)
         console.stdout.require_written()
     except click.ClickException as error:
         error.show()
         return error.exit_code
     except Error as error:
-        if not link.outcome:
+        if not transport.outcome:
             console.say(f"error: {error}")
         return 1
     except KeyboardInterrupt as interrupt:
@@ -103,23 +104,23 @@ def _lead(link: Link, command: Callable[..., None], given: dict[str, Any]) -> in
 def run(command: Callable[..., None], given: dict[str, Any]) -> NoReturn:
     if len(given.get("models", ())) > 1:
         raise click.UsageError("--distributed takes one model")
-    link = Link(_on_end)
+    transport = Transport(_on_end)
     try:
-        if link.rank:
-            _follow(link, given)
-        status = _lead(link, command, given)
-        if not link.outcome:
-            link.end(status)
+        if transport.rank:
+            _follow(transport, given)
+        status = _lead(transport, command, given)
+        if not transport.outcome:
+            transport.end(status)
     except BaseException as error:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
-        if not link.outcome:
+        if not transport.outcome:
             stopped = isinstance(error, KeyboardInterrupt)
             cause = "was interrupted" if stopped else f"failed ({type(error).__name__}: {first_line(error)})"
-            link.fail(f"rank {link.rank} {cause}; start them all again")
+            transport.fail(f"rank {transport.rank} {cause}; start them all again")
             if stopped:
                 _leave(130)
-    assert link.outcome
-    if link.outcome.status:
-        _leave(link.outcome.status)
+    assert transport.outcome
+    if transport.outcome.status:
+        _leave(transport.outcome.status)
     raise SystemExit(0)

@@ -14,8 +14,8 @@ def models() -> None:
 @options.as_json
 def list_(as_json: bool) -> None:
     """Show the models that are on disk: ours, the Hugging Face cache's, LM Studio's and Ollama's."""
-    from metal_decode.catalog import inventory
     from metal_decode.cli import console
+    from metal_decode.hub import inventory
 
     found = list(inventory.entries())
     if as_json:
@@ -35,11 +35,11 @@ def list_(as_json: bool) -> None:
 @options.model
 def pull(model: str) -> None:
     """Download or make a model without running it, and print its path."""
-    from metal_decode import catalog, formats
+    from metal_decode import formats, hub
     from metal_decode.cli import console
     from metal_decode.errors import UnsupportedError
 
-    path = catalog.resolve(model)
+    path = hub.resolve(model)
     try:
         formats.read_checkpoint(path)
     except UnsupportedError as error:
@@ -51,7 +51,7 @@ def pull(model: str) -> None:
 @options.model
 def rm(model: str) -> None:
     """Delete a model that metal-decode made or downloaded. It touches nothing else."""
-    from metal_decode.catalog import inventory
     from metal_decode.cli import console
+    from metal_decode.hub import inventory
 
     console.show_lines([f"Removed {path}" for path in inventory.remove(model)])

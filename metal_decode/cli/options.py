@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metal_decode import kernels
-from metal_decode.cli import streams, values
+from metal_decode.cli import param_types, streams
 from metal_decode.errors import InputError
 
 if TYPE_CHECKING:
     from metal_decode.runtime.sampling import Sampling
-    from metal_decode.session import Session
+    from metal_decode.serving.session import Session
 
 _log = logging.getLogger(__name__)
 
@@ -59,11 +59,11 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 force = click.option("--force", is_flag=True, help="Replace an existing output file.")
-model = click.argument("model", type=values.MODEL)
-optional_model = click.argument("model", type=values.MODEL, required=False)
+model = click.argument("model", type=param_types.MODEL)
+optional_model = click.argument("model", type=param_types.MODEL, required=False)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 tokenizer = click.option(
-    "--tokenizer", type=values.FILE, help="A llama2.c checkpoint's tokenizer (default: tokenizer.bin beside it)."
+    "--tokenizer", type=param_types.FILE, help="A llama2.c checkpoint's tokenizer (default: tokenizer.bin beside it)."
 )
 kernel_set = click.option("--kernels", type=click.Choice(kernels.NAMES), default="auto")
 engine = together(
@@ -73,20 +73,20 @@ engine = together(
 draft = click.option(
     "--draft",
     default="auto",
-    type=values.DRAFT,
+    type=param_types.DRAFT,
     metavar="auto|off|lookup|MODEL",
     help="Speculate, which changes no token. MODEL drafts too.",
 )
 template = together(
     click.option(
         "--template",
-        type=values.TEMPLATE,
+        type=param_types.TEMPLATE,
         metavar="FILE|NAME",
         help="A Jinja chat template, or a format such as chatml, in place of the model's.",
     ),
     click.option(
         "--template-var",
-        type=values.VARIABLE,
+        type=param_types.VARIABLE,
         multiple=True,
         help="A variable for the chat template, such as enable_thinking=false. Repeatable.",
     ),
@@ -132,7 +132,7 @@ def sampling_of(given: dict[str, Any]) -> "Sampling":
 
 
 def session_of(model: str, given: dict[str, Any]) -> "Session":
-    from metal_decode.session import Session
+    from metal_decode.serving.session import Session
 
     return Session(
         model, *(given[name] for name in ("kernels", "threads", "tokenizer", "draft", "template", "cluster"))

@@ -11,8 +11,8 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from metal_decode import files
 from metal_decode.errors import InputError, SetupError
+from metal_decode.utils import files
 
 
 def _silence(stream: TextIO) -> None:
@@ -21,7 +21,7 @@ def _silence(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
-class Output:
+class Stdout:
     """Writing never raises, so a command goes on to save its work and to exit with its verdict."""
 
     def __init__(self) -> None:

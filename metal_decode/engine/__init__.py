@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from metal_decode.engine import memory, selfcheck
-from metal_decode.engine.check import PASSES, check_operations
-from metal_decode.engine.choice import choose
+from metal_decode.engine import memory, selftest
+from metal_decode.engine.autotune.first_run import PassTimings
 from metal_decode.engine.memory import require_memory
-from metal_decode.engine.trial import Costs
+from metal_decode.engine.select_kernels import select_kernels
+from metal_decode.engine.selftest.ops import PASSES, check_operations
 from metal_decode.errors import CheckError, InputError
-from metal_decode.findings import Check, Notice
 from metal_decode.formats import zeros
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
 from metal_decode.model import Model
+from metal_decode.utils.diagnostics import Check, Notice
 
 _log = logging.getLogger(__name__)
 
@@ -25,17 +25,17 @@ class Engine:
     checkpoint: Checkpoint
     model: Model
     notices: tuple[Notice, ...]
-    costs: Costs | None = None
+    pass_timings: PassTimings | None = None
     part: Checkpoint | None = None  # What this process holds, if other ranks hold the rest.
 
     @property
-    def shares(self) -> list[tuple[Checkpoint, int]]:
+    def stage_memory(self) -> list[tuple[Checkpoint, int]]:
         """What each machine holds, and its memory."""
         return [(self.checkpoint, memory.available_bytes(self.kernels))]
 
     def require_room(self, positions: int) -> None:
-        for held, there in self.shares:
-            require_memory(held, self.kernels, positions, there=there)
+        for held, available in self.stage_memory:
+            require_memory(held, self.kernels, positions, available=available)
 
     @property
     def kernels(self) -> Kernels:
@@ -62,16 +62,15 @@ class Engine:
         growth = ((self.kernels.loaded_bytes(t) - t.data.size) * share for t, share in self.checkpoint.step_matrices)
         return self.checkpoint.weight_bytes_per_token + int(sum(growth))
 
-    def checked(self, widths: Sequence[int] = ()) -> list[Check]:
+    def self_test(self, widths: Sequence[int] = ()) -> list[Check]:
         """Hold the loaded weights and the step to `reference`, or raise."""
-        if max(widths, default=1) > (most := self.kernels.prefill_tokens) and self.checkpoint.plan.window:
+        if max(widths, default=1) > (most := self.kernels.prefill_chunk) and self.checkpoint.tensor_map.window:
             raise InputError(f"a model with a window takes at most {most} tokens in a pass here; lower --width")
-        checks = check_operations(
-            self.part or self.checkpoint, self.kernels, self.model.weights, tuple(dict.fromkeys([*PASSES, *widths]))
-        )
-        checks.append(selfcheck.check_steps(self.kernels, self.checkpoint))
+        passes = tuple(dict.fromkeys([*PASSES, *widths]))
+        checks = check_operations(self.checkpoint, self.kernels, self.model.weights, passes, self.part)
+        checks.append(selftest.check_steps(self.kernels, self.checkpoint))
         try:
-            selfcheck.require_passed(self.kernels.name, checks)
+            selftest.require_passed(self.kernels.name, checks)
         except CheckError as error:
             raise CheckError(
                 f"{error}, so nothing was timed; try other --kernels, or download the model again"
@@ -87,7 +86,7 @@ def load(
     part: Checkpoint | None = None,
 ) -> Engine:
     """`positions` is how many the caller knows that it will need."""
-    choice, held = choose(kernels, checkpoint, threads, positions, part), part or checkpoint
+    choice, held = select_kernels(kernels, checkpoint, threads, positions, part), part or checkpoint
     chosen = choice.kernels
     require_memory(held, chosen, positions)
     zeros.require_downloaded(checkpoint)
@@ -95,10 +94,10 @@ def load(
     return Engine(checkpoint, Model.load(held, chosen), notices, choice.costs, part)
 
 
-def load_beside(first: Engine, checkpoint: Checkpoint, positions: int = 0) -> Engine:
+def load_alongside(first: Engine, checkpoint: Checkpoint, positions: int = 0) -> Engine:
     """A second model, on the same kind of kernels."""
     kernels = first.kernels
-    require_memory(checkpoint, kernels, positions, beside=first.part or first.checkpoint)
+    require_memory(checkpoint, kernels, positions, other_model=first.part or first.checkpoint)
     if kernels.device == "gpu":  # Its shapes need a trial of their own.
         return load(checkpoint, "mlx" if kernels.name == "mlx" else "auto", positions=positions)
     zeros.require_downloaded(checkpoint)
@@ -106,7 +105,7 @@ def load_beside(first: Engine, checkpoint: Checkpoint, positions: int = 0) -> En
     return Engine(checkpoint, Model.load(checkpoint, kernels), tuple(_notices(checkpoint, kernels, None)))
 
 
-def announced(engine: Engine) -> Engine:
+def log_summary(engine: Engine) -> Engine:
     """Log what runs and its notices, where there is no record to hold them."""
     _log.info("%s", engine.description)
     for notice in engine.notices:

@@ -6,7 +6,7 @@ from metal_decode.errors import InputError, ModelError
 from metal_decode.formats import gguf, llama2c
 from metal_decode.formats.checkpoint import Checkpoint, Vocabulary
 from metal_decode.formats.gguf_header import MAGIC
-from metal_decode.formats.mapping import MappedFile, impostor, map_file
+from metal_decode.formats.mmap import MappedFile, impostor, map_file
 
 
 def read_checkpoint(path: Path, tokenizer: Path | None = None) -> Checkpoint:

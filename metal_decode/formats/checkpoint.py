@@ -13,9 +13,9 @@ import gguf
 import numpy as np
 
 from metal_decode.errors import ModelError
-from metal_decode.formats import plan as plans
+from metal_decode.formats import tensor_map as tensor_maps
 from metal_decode.formats.config import Config
-from metal_decode.formats.mapping import MappedFile
+from metal_decode.formats.mmap import MappedFile
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # What `gguf.quants` can dequantize. It has no public list; a test holds this one to what works.
@@ -91,7 +91,7 @@ class Tensor:
         cuts = pairwise([start, *range(start - start % run + run, stop, run), stop])
         return np.concatenate([mapping.copy(offset + at + at // run * gap, end - at) for at, end in cuts])
 
-    def part(self, rows: plans.Rows) -> "Tensor":
+    def part(self, rows: tensor_maps.RowSlice) -> "Tensor":
         """One of the matrices that it holds. Nothing is read."""
         size = self.row_bytes
         used = self.data[: rows.periods * rows.period * size] if rows.periods else self.data
@@ -118,8 +118,8 @@ class Tensor:
 
     def bands(self, values: int = 1 << 20) -> Iterator["Tensor"]:
         """The matrix in runs of whole rows, so that a conversion needs little scratch memory."""
-        height = max(1, values // self.shape[-1])
-        return (self.take(slice(top, top + height)) for top in range(0, self.row_count, height))
+        n_rows = max(1, values // self.shape[-1])
+        return (self.take(slice(top, top + n_rows)) for top in range(0, self.row_count, n_rows))
 
     def dequantize(self) -> np.ndarray:
         with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
@@ -170,7 +170,7 @@ class Checkpoint:
         repr=False
     )  # Every shard, in order. Empty for a model that is made in memory.
     config: Config
-    plan: plans.Plan = field(repr=False)
+    tensor_map: tensor_maps.TensorMap = field(repr=False)
     tensors: Mapping[str, Tensor] = field(repr=False)  # By GGUF name, in the file's order.
     vocabulary: Vocabulary | None = None
     end_tokens: frozenset[int] = frozenset()
@@ -188,31 +188,31 @@ class Checkpoint:
         """For a command that is to be repeated elsewhere."""
         return self.known_as or self.paths[0].name
 
-    def tensors_of(self, group: plans.Group) -> tuple[Tensor, ...]:
-        def shaped(slot: plans.Slot) -> Tensor:
-            tensor = self.tensors[slot.name]
-            if transform := self.transforms.get(slot.name):  # No kernel knows this type, so each dequantizes it.
+    def tensors_of(self, group: tensor_maps.TensorGroup) -> tuple[Tensor, ...]:
+        def shaped(ref: tensor_maps.TensorRef) -> Tensor:
+            tensor = self.tensors[ref.name]
+            if transform := self.transforms.get(ref.name):  # No kernel knows this type, so each dequantizes it.
                 how = "rotated" if transform.hadamard_size > 1 else "scaled"
                 scales = transform.scales[: tensor.experts]  # `engine.sample.of` keeps only the first experts.
                 tensor = replace(tensor, type=f"{how} {tensor.type}", transform=replace(transform, scales=scales))
-            if len(tensor.shape) != len(slot.shape):
-                tensor = replace(tensor, shape=slot.shape)
-            return tensor.part(slot.rows) if slot.rows else tensor
+            if len(tensor.shape) != len(ref.shape):
+                tensor = replace(tensor, shape=ref.shape)
+            return tensor.part(ref.rows) if ref.rows else tensor
 
-        return tuple(shaped(slot) for slot in group.slots if slot.name in self.tensors)
+        return tuple(shaped(ref) for ref in group.refs if ref.name in self.tensors)
 
     def matrices(self) -> list[tuple[Tensor, ...]]:
         """Every group of matrices."""
-        return [self.tensors_of(group) for group in plans.matrices(self.plan)]
+        return [self.tensors_of(group) for group in tensor_maps.matrices(self.tensor_map)]
 
     @cached_property
-    def _step_shares(self) -> dict[plans.Group, Fraction]:
-        return plans.step_shares(self.plan)
+    def _step_shares(self) -> dict[tensor_maps.TensorGroup, Fraction]:
+        return tensor_maps.step_shares(self.tensor_map)
 
     @property
     def step_matrices(self) -> list[tuple[Tensor, Fraction]]:
         """Those that a step multiplies by, and how much of each: of a stack, only the chosen experts."""
-        looked_up = set(plans.tables(self.plan)) - {self.plan.output}
+        looked_up = set(tensor_maps.tables(self.tensor_map)) - {self.tensor_map.output}
         return [
             (tensor, min(share, Fraction(1)))
             for group, share in self._step_shares.items()
@@ -240,7 +240,7 @@ class Checkpoint:
 
     def require_readable(self) -> None:
         for tensor in self.tensors.values():
-            if tensor.name not in self.plan.skipped:
+            if tensor.name not in self.tensor_map.skipped:
                 require_readable(tensor)
 
 

@@ -8,12 +8,12 @@ class Config:
     """What all families state, and where layers differ, for the first. No kernel ever sees it."""
 
     architecture: str
-    width: int
-    ffn_width: int
+    hidden_size: int
+    intermediate_size: int
     layers: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     vocab_size: int
     context_length: int
     norm_epsilon: float

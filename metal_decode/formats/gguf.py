@@ -7,14 +7,14 @@ from pathlib import Path
 
 from metal_decode.errors import ModelError, UnsupportedError
 from metal_decode.formats import transforms
-from metal_decode.formats.architectures import ARCHITECTURES
-from metal_decode.formats.architectures.given import EMBEDDING, Given, read_config
 from metal_decode.formats.checkpoint import Checkpoint, Tensor, Vocabulary
 from metal_decode.formats.config import Config
-from metal_decode.formats.gguf_header import Header
-from metal_decode.formats.mapping import MappedFile, map_file
+from metal_decode.formats.gguf_header import GgufHeader
 from metal_decode.formats.metadata import Metadata
-from metal_decode.formats.plan import Plan, slots
+from metal_decode.formats.mmap import MappedFile, map_file
+from metal_decode.formats.models import ARCHITECTURES
+from metal_decode.formats.models.hparams import EMBEDDING, ModelHeader, read_config
+from metal_decode.formats.tensor_map import TensorMap, tensor_refs
 from metal_decode.formats.vocabulary import read_words
 
 SYNTHETIC_KEY = "metal_decode.synthetic"
@@ -24,9 +24,9 @@ _OLLAMA_KEYS, _OLLAMA_TENSORS = ("rope.global.freq_base", "ssm.v_head_reordered"
 _SUPPORTED = f"use a model of one of these architectures: {', '.join(ARCHITECTURES)}"
 
 
-def read_contents(path: Path, mapping: MappedFile) -> tuple[list[Header], dict[str, Tensor]]:
+def read_contents(path: Path, mapping: MappedFile) -> tuple[list[GgufHeader], dict[str, Tensor]]:
     """Every shard's header, and the tensors of all, whatever the architecture."""
-    headers = _shards(Header(path, mapping))
+    headers = _shards(GgufHeader(path, mapping))
     listed = [tensor for header in headers for tensor in header.tensors()]
     tensors = {tensor.name: tensor for tensor in listed}
     if len(tensors) < len(listed):
@@ -42,10 +42,12 @@ def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
     headers, tensors = read_contents(path, mapping)
     metadata = Metadata.of(headers[0])
     config = _config(metadata, tensors)
-    plan = ARCHITECTURES[config.architecture](Given(config, metadata.within(config.architecture), tensors, tensors))
-    transformed, scale_names = transforms.read(metadata, plan, tensors)
-    plan = replace(plan, skipped=plan.skipped | scale_names)
-    _check_tensors(path, config, plan, tensors)
+    tensor_map = ARCHITECTURES[config.architecture](
+        ModelHeader(config, metadata.within(config.architecture), tensors, tensors)
+    )
+    transformed, scale_names = transforms.read(metadata, tensor_map, tensors)
+    tensor_map = replace(tensor_map, skipped=tensor_map.skipped | scale_names)
+    _check_tensors(path, config, tensor_map, tensors)
     vocabulary, end_tokens = read_words(metadata)
     if vocabulary and len(vocabulary.tokens) > config.vocab_size:
         raise ModelError(
@@ -56,7 +58,7 @@ def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
         name=name_of(path),
         files=tuple(header.mapping for header in headers),
         config=config,
-        plan=plan,
+        tensor_map=tensor_map,
         tensors=tensors,
         vocabulary=vocabulary,
         end_tokens=end_tokens,
@@ -66,10 +68,10 @@ def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
 
 
 def read_vocabulary(path: Path, mapping: MappedFile) -> Vocabulary | None:
-    return read_words(Metadata.of(_shards(Header(path, mapping))[0]))[0]
+    return read_words(Metadata.of(_shards(GgufHeader(path, mapping))[0]))[0]
 
 
-def _shards(given: Header) -> list[Header]:
+def _shards(given: GgufHeader) -> list[GgufHeader]:
     count = Metadata.of(given).integer("split.count", 1, low=0, high=9999)
     if count <= 1:
         return [given]
@@ -81,7 +83,7 @@ def _shards(given: Header) -> list[Header]:
         shard = path.with_name(SHARD_SUFFIX.sub(f"-{index + 1:05}-of-{count:05}.gguf", path.name))
         if not shard.exists():
             raise ModelError(f"shard {index + 1} of {count} is missing; download it to {shard}")
-        headers.append(given if shard == path else Header(shard, map_file(shard)))
+        headers.append(given if shard == path else GgufHeader(shard, map_file(shard)))
         if (metadata := Metadata.of(headers[-1])).integer("split.no", low=0) != index:
             raise metadata.invalid("split.no", f"{index} in a shard of this name")
     return headers
@@ -106,15 +108,15 @@ def _config(metadata: Metadata, tensors: dict[str, Tensor]) -> Config:
     return read_config(name, metadata.within(name), tensors)
 
 
-def _check_tensors(path: Path, config: Config, plan: Plan, tensors: dict[str, Tensor]) -> None:
-    unused = {name: tensor for name, tensor in tensors.items() if name not in plan.skipped}
-    for slot in slots(plan):
-        tensor = unused.pop(slot.name, None)
-        if tensor is None and not slot.optional:
-            raise _missing(path, slot.name)
-        if tensor and not slot.fits(tensor.shape):
+def _check_tensors(path: Path, config: Config, tensor_map: TensorMap, tensors: dict[str, Tensor]) -> None:
+    unused = {name: tensor for name, tensor in tensors.items() if name not in tensor_map.skipped}
+    for ref in tensor_refs(tensor_map):
+        tensor = unused.pop(ref.name, None)
+        if tensor is None and not ref.optional:
+            raise _missing(path, ref.name)
+        if tensor and not ref.fits(tensor.shape):
             raise ModelError(
-                f"{path}: tensor {slot.name} has the shape {tensor.shape}, but the header's sizes give {slot.shape}; "
+                f"{path}: tensor {ref.name} has the shape {tensor.shape}, but the header's sizes give {ref.shape}; "
                 "download or convert it again"
             )
     if unused:

@@ -14,7 +14,7 @@ import numpy as np
 
 from metal_decode.errors import ModelError
 from metal_decode.formats.checkpoint import Tensor
-from metal_decode.formats.mapping import MappedFile, truncated
+from metal_decode.formats.mmap import MappedFile, truncated
 
 MAGIC = b"GGUF"
 
@@ -34,14 +34,14 @@ _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _TensorInfo:
     name: str
     shape: tuple[int, ...]
     type_id: int
     offset: int
 
 
-class Header:
+class GgufHeader:
     """One file's header. `metadata` holds numbers, strings, NumPy arrays of numbers, and lists."""
 
     def __init__(self, path: Path, mapping: MappedFile) -> None:
@@ -82,7 +82,7 @@ class Header:
             for entry, kind, at, size in tensors
         ]
 
-    def _type_and_bytes(self, entry: _Entry, room: int) -> tuple[str, int]:
+    def _type_and_bytes(self, entry: _TensorInfo, room: int) -> tuple[str, int]:
         try:
             kind = gguf.GGMLQuantizationType(entry.type_id)
         except ValueError:
@@ -103,13 +103,13 @@ class Header:
         if version not in (2, 3):
             raise ModelError(f"{self.path} is GGUF version {version}; use a file of version 2 or 3")
 
-    def _entry(self) -> _Entry:
+    def _entry(self) -> _TensorInfo:
         name = self._string("a tensor name", MAX_NAME_BYTES)
         rank = self._count(f"the dimension count of {name}", MAX_DIMENSIONS, "I")
         sizes = [self._count(f"a dimension of {name}", MAX_DIMENSION) for _ in range(rank)]
         if not sizes or 0 in sizes:
             raise self._damaged(f"tensor {name} is empty")
-        return _Entry(name, tuple(reversed(sizes)), self._scalar("I"), self._scalar("Q"))
+        return _TensorInfo(name, tuple(reversed(sizes)), self._scalar("I"), self._scalar("Q"))
 
     def _value(self, key: str, kind: int, depth: int) -> Any:
         if kind == _STRING:

@@ -1,84 +1,113 @@
-"""The parts of a transformer. Geometry travels with each layer.
+"""The weights of a transformer, as a tree of dataclasses. Each layer carries its own shapes and constants.
 
-One structure serves twice. As a plan, its matrices (M) and vectors (V) name the file's tensors. As weights, they are
-what a kernel set made of those. They have slots, because a step finds them all outside the CPU's caches.
+The same tree is used twice. In a tensor map, its matrices (M) and vectors (V) name tensors of the file. In a loaded
+model, they are the arrays that a kernel set made from those tensors.
+
+`slots=True` speeds up attribute access, which is cache-cold in every decode step.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 M = TypeVar("M", covariant=True)
 V = TypeVar("V", covariant=True)
 
-# Of a gate g and an up u: silu(g) u; gelu(g) u, by tanh; and gpt-oss's g sigmoid(1.702 g) (u + 1), both clipped at 7.
-Activation = Literal["silu", "gelu", "clipped"]
+# With g = W_gate x and u = W_up x:
+#   silu        silu(g) * u                       SwiGLU
+#   gelu        gelu(g) * u                       GeGLU, with the tanh approximation
+#   swiglu_oai  g * sigmoid(1.702 g) * (u + 1)    gpt-oss, with g and u clamped at 7
+Activation = Literal["silu", "gelu", "swiglu_oai"]
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # Radians for each position, for each pair. The rest of a head does not turn.
-    halves: bool  # Element i pairs with i + the number of pairs, and not with its neighbour.
-    gain: float = 1.0  # Of the part that turns.
+    """Rotary position embedding (RoPE). It rotates the first 2 * len(frequencies) elements of each head."""
+
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of elements.
+    neox: bool  # GPT-NeoX pairing: element i pairs with element i + len(frequencies). Otherwise neighbours pair.
+    attn_factor: float = 1.0  # Multiplies the rotated elements, for YaRN and LongRoPE.
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
     heads: int
-    kv_heads: int  # Consecutive query heads share one.
-    head_size: int
-    scale: float  # Of the scores.
+    kv_heads: int  # Grouped-query attention (GQA): consecutive query heads share one KV head.
+    head_dim: int
+    scale: float  # Multiplies the attention scores.
     rope: Rope
-    window: int | None = None  # A token sees so many positions, its own included.
-    projects: Literal["qkv", "qk", "q"] = "qkv"  # Without V, values start as the raw keys. Without K, it writes none.
-    gated: bool = False  # A last projection, through a sigmoid, multiplies the result.
-    value_epsilon: float | None = None  # Of a norm of each value, which has no weights.
-    temperature: tuple[float, int] | None = None  # (t, n): queries grow by t ln(1 + position // n).
+    window: int | None = None  # Sliding-window attention: a token sees this many positions, its own included.
+    # With "qk", the values are the keys before their norm and RoPE. With "q", the layer reads another layer's KV cache.
+    projections: Literal["qkv", "qk", "q"] = "qkv"
+    gated: bool = False  # Whether the sigmoid of a fourth projection multiplies attention's output.
+    value_epsilon: float | None = None  # If set, each value head goes through an RMSNorm that has no weights.
+    # (t, n): a query is multiplied by 1 + t * ln(1 + position // n), as in Llama 4.
+    query_scale_by_position: tuple[float, int] | None = None
 
     @property
-    def out_width(self) -> int:
-        return self.heads * self.head_size
+    def has_k(self) -> bool:
+        return "k" in self.projections
 
     @property
-    def heights(self) -> tuple[int, ...]:
-        """Of its projections."""
-        kv = [self.kv_heads * self.head_size] * (len(self.projects) - 1)
-        return self.out_width, *kv, *[self.out_width] * self.gated
+    def has_v(self) -> bool:
+        return "v" in self.projections
 
     @property
-    def is_llamas(self) -> bool:
-        """Whether RoPE over the whole head is all that happens to Q, K and V."""
-        whole = 2 * len(self.rope.frequencies) == self.head_size
-        return whole and self.projects == "qkv" and not (self.gated or self.value_epsilon)
+    def out_dim(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def proj_dims(self) -> tuple[int, ...]:
+        """The output size of each projection that the layer has, in the order Q, K, V, gate."""
+        kv_dims = [self.kv_heads * self.head_dim for _ in self.projections[1:]]
+        return (self.out_dim, *kv_dims, self.out_dim) if self.gated else (self.out_dim, *kv_dims)
+
+    @property
+    def is_plain_rope(self) -> bool:
+        """Whether RoPE over the whole head is all that happens to Q, K and V, as in Llama."""
+        rotates_whole_head = 2 * len(self.rope.frequencies) == self.head_dim
+        return rotates_whole_head and self.has_v and not (self.gated or self.value_epsilon)
 
 
 @dataclass(frozen=True)
-class DeltaSpec:
+class DeltaNetSpec:
     key_heads: int
-    value_heads: int  # Head h takes the queries and keys of h mod key_heads.
-    head_size: int
-    taps: int  # Of the convolution.
+    value_heads: int  # Value head h uses the query and key of head h % key_heads.
+    head_dim: int
+    conv_kernel: int  # The length of the causal convolution, in tokens.
 
     @property
-    def out_width(self) -> int:
-        return self.value_heads * self.head_size
+    def out_dim(self) -> int:
+        return self.value_heads * self.head_dim
 
     @property
     def channels(self) -> int:
-        return 2 * self.key_heads * self.head_size + self.out_width
+        """The convolution's channels: Q, K and V, concatenated."""
+        return 2 * self.key_heads * self.head_dim + self.out_dim
 
     @property
-    def heights(self) -> tuple[int, ...]:
-        """Of its projections: Q, K and V; the gate; beta; alpha."""
-        return self.channels, self.out_width, self.value_heads, self.value_heads
+    def proj_dims(self) -> tuple[int, ...]:
+        """The output size of each projection, in the order QKV, gate, beta, alpha."""
+        return self.channels, self.out_dim, self.value_heads, self.value_heads
 
 
-Spec = AttentionSpec | DeltaSpec
+Spec = AttentionSpec | DeltaNetSpec
 
 
 @dataclass(frozen=True, slots=True)
 class Norm(Generic[V]):
+    """An RMSNorm."""
+
     weight: V
     epsilon: float
+
+
+@dataclass(frozen=True, slots=True, weakref_slot=True)
+class OutProj(Generic[M, V]):
+    """The projection whose output is added to the residual stream, such as `o_proj` or `down_proj`."""
+
+    matrix: M
+    bias: V | None = None
+    norm: Norm[V] | None = None  # Gemma's post-norm, applied before the residual add.
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
@@ -86,86 +115,99 @@ class Attention(Generic[M, V]):
     spec: AttentionSpec
     norm: Norm[V]
     qkv: M
-    bias: V | None = None  # For Q, K and V, end to end.
-    q_norm: Norm[V] | None = None  # Of each head, before RoPE.
+    bias: V | None = None  # The biases of Q, K and V, concatenated.
+    q_norm: Norm[V] | None = None  # QK-norm: an RMSNorm of each head, before RoPE.
     k_norm: Norm[V] | None = None
-    sinks: V | None = None  # For each head, one more score in the softmax, with no value.
+    sinks: V | None = None  # Attention sinks: for each head, one more score in the softmax, which has no value.
+    o_proj: OutProj[M, V] = field(kw_only=True)
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class DeltaNet(Generic[M, V]):
-    """Gated linear attention. A head remembers a matrix S, and for each token:
+    """Gated DeltaNet, a kind of linear attention. Each head keeps a state matrix S, and for each token:
 
-        S *= exp(rates softplus(alpha + rate_bias))
-        S += sigmoid(beta) k (v - k S)
-        out = norm(q S / sqrt(head_size)) silu(gate)
+        S *= exp(ssm_a * softplus(alpha + dt_bias))
+        S += sigmoid(beta) * k (v - k S)
+        out = rmsnorm(q S / sqrt(head_dim)) * silu(gate)
 
-    Before that Q, K and V pass the convolution and SiLU, and each query and key is scaled to length 1.
+    Before that, Q, K and V go through the convolution and SiLU, and each query and key is scaled to length 1.
     """
 
-    spec: DeltaSpec
+    spec: DeltaNetSpec
     norm: Norm[V]
     qkv: M
-    convolution: V  # (channels, taps), the latest token last.
-    rates: V
-    rate_bias: V
+    convolution: V  # (channels, conv_kernel), with the latest token last.
+    ssm_a: V
+    dt_bias: V
     out_norm: Norm[V]
-
-
-@dataclass(frozen=True, slots=True, weakref_slot=True)
-class End(Generic[M, V]):
-    """How a branch comes back to the residual stream."""
-
-    matrix: M
-    bias: V | None = None
-    norm: Norm[V] | None = None
+    o_proj: OutProj[M, V]
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class Router(Generic[M, V]):
-    """It chooses the experts with the highest scores, and weighs them by a softmax over those."""
+    """A mixture-of-experts (MoE) router. It picks the `top_k` experts, and weights them by a softmax over those."""
 
     norm: Norm[V]
     matrix: M
-    used: int
+    top_k: int
     bias: V | None = None
-    gain: float = 1.0  # Of the scores.
-    scales: V | None = None  # Of each expert's weight.
+    logit_scale: float = 1.0
+    scales: V | None = None  # One for each expert. It multiplies that expert's routing weight.
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
-class Ffn(Generic[M, V]):
+class Mlp(Generic[M, V]):
+    """A gated MLP, which llama.cpp calls an FFN. With a router, each matrix and bias has an entry for each expert."""
+
     norm: Norm[V]
     gate_up: M
-    down: End[M, V]
+    down: OutProj[M, V]
     activation: Activation = "silu"
-    bias: V | None = None  # For gate and up, end to end.
-    router: Router[M, V] | None = None  # With one, the matrices and biases are stacks, with an entry for each expert.
-    share: M | None = None  # One row, which through a sigmoid weighs the result: a shared expert has it.
+    bias: V | None = None  # The biases of gate and up, concatenated.
+    router: Router[M, V] | None = None
+    shared_expert_gate: M | None = None  # A matrix of one row. The sigmoid of its output multiplies the MLP's output.
 
 
 @dataclass(frozen=True, slots=True)
-class Inlet(Generic[M, V]):
-    """It lets in a layer's own embedding e: out(gelu(gate x) e)."""
+class MlpBlock(Generic[M, V]):
+    """MLPs that read the same input, and whose outputs are summed. Some MoE models have a dense one and the experts."""
+
+    branches: tuple[Mlp[M, V], ...]
+    post_norm: Norm[V] | None = None  # Applied to the sum, before the residual add.
+
+
+@dataclass(frozen=True, slots=True)
+class PerLayerInput(Generic[M, V]):
+    """Gemma 4 adds out(gelu(gate x) * e) to the residual stream, where e is the token's embedding for this layer."""
 
     gate: M
-    out: End[M, V]
+    out: OutProj[M, V]
+
+
+@dataclass(frozen=True, slots=True)
+class Gemma4Extras(Generic[M, V]):
+    """What Gemma 4 does at the end of a layer."""
+
+    per_layer_input: PerLayerInput[M, V] | None
+    output_scale: V | None  # Multiplies the whole residual stream.
+    is_last_kv_layer: bool  # Whether there are later layers, and all of them read an earlier layer's KV cache.
 
 
 @dataclass(frozen=True, slots=True)
 class Layer(Generic[M, V]):
-    mixer: Attention[M, V] | DeltaNet[M, V]  # What lets a token see the earlier ones.
-    mixer_out: End[M, V]
-    ffns: tuple[Ffn[M, V], ...]  # Side by side.
-    ffns_norm: Norm[V] | None = None  # Of their sum.
-    inlet: Inlet[M, V] | None = None
-    scale: V | None = None  # Of the whole stream, at the end.
-    borrows: int | None = None  # The layer whose cache it reads. Such layers come last, and have no state.
+    attention: Attention[M, V] | DeltaNet[M, V]
+    mlp: MlpBlock[M, V]
+    gemma4: Gemma4Extras[M, V] | None = None
+    # The earlier layer whose KV cache this layer reads. Such layers come last, and have no cache of their own.
+    kv_source_layer: int | None = None
 
 
 @dataclass(frozen=True)
-class LayerEmbeddings(Generic[M, V]):
-    """For each layer: (sqrt(size) table[token] + norm(projection x / sqrt(width))) / sqrt(2)."""
+class PerLayerEmbeddings(Generic[M, V]):
+    """Gemma 4 gives a token an embedding of `size` values for each layer:
+
+    (sqrt(size) * table[token] + rmsnorm(projection x / sqrt(hidden_size))) / sqrt(2)
+    """
 
     table: M
     projection: M
@@ -177,19 +219,26 @@ class Network(Generic[M, V]):
     embed: M
     layers: tuple[Layer[M, V], ...]
     output_norm: Norm[V]
-    output: M  # The same object as `embed`, where the two are tied.
+    output: M  # The LM head. With tied embeddings, it is the same object as `embed`.
     embed_scale: float = 1.0
-    layer_embeddings: LayerEmbeddings[M, V] | None = None
-    cap: float | None = None  # Logits become cap tanh(logits / cap).
-    rope_factors: tuple[V, ...] = ()  # Already in each layer's frequencies.
-    is_part: bool = False  # Some of the layers. Only the part that has the first also has the tables and the output.
-    skipped: frozenset[str] = frozenset()  # Tensors that fill no slot: MTP blocks, and the scales of matrices.
+    per_layer_embeddings: PerLayerEmbeddings[M, V] | None = None
+    logit_softcap: float | None = None
+    rope_factors: tuple[
+        V, ...
+    ] = ()  # Listed so that they are validated. Each layer's frequencies already include them.
+    skipped: frozenset[str] = frozenset()  # Tensors of the file that the tree does not name, such as MTP blocks.
 
     @property
-    def mixers(self) -> list[Attention[M, V] | DeltaNet[M, V]]:
-        """Those that have a state."""
-        return [layer.mixer for layer in self.layers if layer.borrows is None]
+    def stateful_attention(self) -> list[Attention[M, V] | DeltaNet[M, V]]:
+        """The attention of each layer that has a KV cache or a recurrent state of its own."""
+        return [layer.attention for layer in self.layers if layer.kv_source_layer is None]
+
+    @property
+    def mlps(self) -> list[Mlp[M, V]]:
+        return [mlp for layer in self.layers for mlp in layer.mlp.branches]
 
     @property
     def window(self) -> int | None:
-        return max((m.spec.window or 0 for m in self.mixers if isinstance(m, Attention)), default=0) or None
+        """The largest sliding window of any layer."""
+        windows = (attn.spec.window or 0 for attn in self.stateful_attention if isinstance(attn, Attention))
+        return max(windows, default=0) or None

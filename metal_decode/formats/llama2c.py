@@ -9,13 +9,13 @@ import numpy as np
 from gguf import TokenType
 
 from metal_decode.errors import ModelError
-from metal_decode.formats import plan as plans
-from metal_decode.formats.architectures import plan_of
-from metal_decode.formats.architectures.given import MAX_HEAD_SIZE
+from metal_decode.formats import tensor_map as tensor_maps
 from metal_decode.formats.checkpoint import Checkpoint, Tensor, Vocabulary
 from metal_decode.formats.config import Config
 from metal_decode.formats.gguf_header import MAX_ARRAY_ITEMS, MAX_DIMENSION, MAX_NAME_BYTES
-from metal_decode.formats.mapping import MappedFile, map_file, truncated
+from metal_decode.formats.mmap import MappedFile, map_file, truncated
+from metal_decode.formats.models import tensor_map_of
+from metal_decode.formats.models.hparams import MAX_HEAD_DIM
 
 _log = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ _ORDER = (
 
 def read_checkpoint(path: Path, mapping: MappedFile, tokenizer: Path | None) -> Checkpoint:
     config, shared_classifier = _config(path, mapping)
-    if (least := 8 * config.layers * config.width**2) > len(mapping):  # Before a plan is made for so many layers.
+    if (least := 8 * config.layers * config.hidden_size**2) > len(mapping):  # Before a plan is made for so many layers.
         raise truncated(path, len(mapping), f"at least {least:,}")
-    plan = plan_of(config, tied=shared_classifier)
-    stored = plans.shapes(plan) | {"rope.unused": (config.context_length, config.head_size)}
+    tensor_map = tensor_map_of(config, tied=shared_classifier)
+    stored = tensor_maps.shapes(tensor_map) | {"rope.unused": (config.context_length, config.head_dim)}
     shapes = sorted(stored.items(), key=lambda item: _ORDER.index(item[0].split(".")[-2]))
     data = np.frombuffer(mapping, np.uint8)
     tensors, at = {}, _HEADER.size
@@ -54,7 +54,7 @@ def read_checkpoint(path: Path, mapping: MappedFile, tokenizer: Path | None) -> 
         name=path.stem,
         files=(mapping,),
         config=config,
-        plan=plan,
+        tensor_map=tensor_map,
         tensors=tensors,
         vocabulary=_vocabulary(path, tokenizer, config.vocab_size),
         end_tokens=frozenset({_BOS}),  # Its training data starts each story with BOS, and has no EOS.
@@ -65,12 +65,12 @@ def read_checkpoint(path: Path, mapping: MappedFile, tokenizer: Path | None) -> 
 def _config(path: Path, mapping: MappedFile) -> tuple[Config, bool]:
     if len(mapping) < _HEADER.size:
         raise truncated(path, len(mapping), f"at least {_HEADER.size}")
-    width, ffn_width, layers, heads, kv_heads, signed_vocab, context = sizes = _HEADER.unpack_from(mapping)
+    width, intermediate_size, layers, heads, kv_heads, signed_vocab, context = sizes = _HEADER.unpack_from(mapping)
     if not (
         all(0 < size <= MAX_DIMENSION for size in (*sizes[:5], abs(signed_vocab), context))
         and layers <= MAX_LAYERS
         and width % (2 * heads) == 0
-        and width // heads <= MAX_HEAD_SIZE
+        and width // heads <= MAX_HEAD_DIM
         and heads % kv_heads == 0
     ):
         start = "only zeros, as an unfinished download does" if not any(sizes) else repr(mapping[:8])
@@ -80,12 +80,12 @@ def _config(path: Path, mapping: MappedFile) -> tuple[Config, bool]:
         )
     config = Config(
         architecture="llama",
-        width=width,
-        ffn_width=ffn_width,
+        hidden_size=width,
+        intermediate_size=intermediate_size,
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
-        head_size=width // heads,
+        head_dim=width // heads,
         vocab_size=abs(signed_vocab),
         context_length=context,
         norm_epsilon=_NORM_EPSILON,

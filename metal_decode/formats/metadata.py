@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from metal_decode.errors import ModelError
-from metal_decode.formats.gguf_header import MAX_DIMENSION, Header
+from metal_decode.formats.gguf_header import MAX_DIMENSION, GgufHeader
 
 
 class Metadata:
@@ -18,7 +18,7 @@ class Metadata:
         self._prefix = prefix
 
     @classmethod
-    def of(cls, header: Header) -> "Metadata":
+    def of(cls, header: GgufHeader) -> "Metadata":
         return cls(header.path, header.metadata)
 
     def within(self, name: str) -> "Metadata":

@@ -7,10 +7,10 @@ from math import prod
 import gguf
 import numpy as np
 
-from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Checkpoint, Tensor
 from metal_decode.formats.config import Config
-from metal_decode.formats.plan import Plan, matrices, shapes
+from metal_decode.formats.models import tensor_map_of
+from metal_decode.formats.tensor_map import TensorMap, matrices, shapes
 
 # For the types that `gguf.quants` cannot quantize, or only slowly: where a block keeps its scale, the spread of its
 # values at a scale of 1, and the ratio of the offset's scale that centres them on zero.
@@ -42,17 +42,17 @@ def random_tensor(name: str, kind: str, shape: tuple[int, ...], seed: int = 0) -
     return Tensor(name, kind, shape, blocks.reshape(-1))
 
 
-def types_of(plan: Plan, type_of: Callable[[str], str]) -> dict[str, str]:
+def types_of(tensor_map: TensorMap, type_of: Callable[[str], str]) -> dict[str, str]:
     """`type_of` gives each matrix's type from its name. As in llama.cpp's files, vectors and routers are F32."""
-    free = {slot.name for group in matrices(plan) for slot in group.slots if "ffn_gate_inp" not in slot.name}
-    return {name: type_of(name) if name in free else "F32" for name in shapes(plan)}
+    free = {ref.name for group in matrices(tensor_map) for ref in group.refs if "ffn_gate_inp" not in ref.name}
+    return {name: type_of(name) if name in free else "F32" for name in shapes(tensor_map)}
 
 
 def random_checkpoint(
-    config: Config, type_of: Callable[[str], str], seed: int = 0, plan: Plan | None = None
+    config: Config, type_of: Callable[[str], str], seed: int = 0, tensor_map: TensorMap | None = None
 ) -> Checkpoint:
     """A whole model in memory."""
-    plan = plan or plan_of(config)
-    types = types_of(plan, type_of)
-    tensors = {name: random_tensor(name, types[name], shape, seed) for name, shape in shapes(plan).items()}
-    return Checkpoint("random", (), config, plan, tensors, synthetic=True)
+    tensor_map = tensor_map or tensor_map_of(config)
+    types = types_of(tensor_map, type_of)
+    tensors = {name: random_tensor(name, types[name], shape, seed) for name, shape in shapes(tensor_map).items()}
+    return Checkpoint("random", (), config, tensor_map, tensors, synthetic=True)

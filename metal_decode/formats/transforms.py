@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from metal_decode.errors import UnsupportedError
-from metal_decode.formats import plan as plans
+from metal_decode.formats import tensor_map as tensor_maps
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Tensor, Transform
 from metal_decode.formats.metadata import Metadata
 
@@ -59,12 +59,14 @@ def _rotations(metadata: Metadata, matrices: Mapping[str, Tensor], skipped: froz
     return found
 
 
-def read(metadata: Metadata, plan: plans.Plan, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Transform], set[str]]:
+def read(
+    metadata: Metadata, tensor_map: tensor_maps.TensorMap, tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Transform], set[str]]:
     """The transform of each matrix that has one, and the names of the tensors that hold the scales."""
-    planned = {slot.name for slot in plans.slots(plan)}
-    names = (slot.name for group in plans.matrices(plan) for slot in group.slots)
+    planned = {ref.name for ref in tensor_maps.tensor_refs(tensor_map)}
+    names = (ref.name for group in tensor_maps.matrices(tensor_map) for ref in group.refs)
     matrices = {name: tensors[name] for name in names if name in tensors}
-    found, consumed = _rotations(metadata, matrices, plan.skipped), set()
+    found, consumed = _rotations(metadata, matrices, tensor_map.skipped), set()
     for name, matrix in matrices.items():
         stem = name.removesuffix(".weight")
         consumed.add(f"{stem}.input_scale")  # It is for quantizing activations to 4 bits, which we do not do.

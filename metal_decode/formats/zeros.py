@@ -11,7 +11,7 @@ import numpy as np
 from gguf import TokenType
 
 from metal_decode.errors import ModelError
-from metal_decode.formats import plan as plans
+from metal_decode.formats import tensor_map as tensor_maps
 from metal_decode.formats.checkpoint import Checkpoint, Tensor
 
 _EDGE_BYTES = 256  # Trained weights can have a few zero bytes in a row, but not so many.
@@ -87,8 +87,8 @@ def _weights(checkpoint: Checkpoint) -> list[Tensor]:
 
 
 def require_downloaded(checkpoint: Checkpoint) -> None:
-    plan, types = checkpoint.plan, checkpoint.vocabulary.types if checkpoint.vocabulary else ()
-    tables = {slot.name for group in (*plans.tables(plan), plan.output) for slot in group.slots}
+    tensor_map, types = checkpoint.tensor_map, checkpoint.vocabulary.types if checkpoint.vocabulary else ()
+    tables = {ref.name for group in (*tensor_maps.tables(tensor_map), tensor_map.output) for ref in group.refs}
     added_tokens = sum(1 for _ in takewhile(lambda kind: kind != TokenType.NORMAL, reversed(types)))
     padding_rows = checkpoint.config.vocab_size - len(types) + added_tokens if types else 0
     places = ((tensor.mapped_at, tensor) for tensor in _weights(checkpoint) if tensor.mapped_at)

@@ -1,5 +1,6 @@
-"""The tokens of one pass."""
+"""The tokens of one forward pass."""
 
+from collections import deque
 from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
@@ -14,78 +15,96 @@ def frequencies(rope: Rope) -> mx.array:
     return mx.array(rope.frequencies, mx.float32)
 
 
-def positions_of(starts: tuple[int, ...], spans: tuple[int, ...]) -> mx.array:
-    return mx.array([start + at for start, size in zip(starts, spans, strict=True) for at in range(size)], mx.int32)
+def positions_of(starts: tuple[int, ...], query_lens: tuple[int, ...]) -> mx.array:
+    each = zip(starts, query_lens, strict=True)
+    return mx.array([position for start, size in each for position in range(start, start + size)], mx.int32)
 
 
 class Batch:
-    """Each span is a run of one sequence's tokens: (1,) is a step, (5,) a prompt, and (1, 1, 1) three sequences."""
+    """The new tokens of one or more sequences, concatenated.
 
-    def __init__(self, tokens: mx.array, spans: tuple[int, ...], where: tuple[int, ...] | mx.array) -> None:
-        """`where` is each span's first position; or in a compiled pass, which serves them all, each token's."""
-        self.tokens, self.spans, self.count = tokens, spans, sum(spans)
+    `query_lens` has each sequence's token count: (1,) is a decode step, (5,) a prefill, and (1, 1, 1) a decode step
+    of three sequences. Without `all_logits`, only the last token of each sequence needs logits.
+    """
+
+    def __init__(
+        self, tokens: mx.array, query_lens: tuple[int, ...], where: tuple[int, ...] | mx.array, all_logits: bool = True
+    ) -> None:
+        """`where` is each sequence's first position. A compiled pass gives an array of every token's position."""
+        self.tokens, self.query_lens, self.n_tokens, self.all_logits = tokens, query_lens, sum(query_lens), all_logits
         self.starts: tuple[int, ...] = where if isinstance(where, tuple) else ()
         self._positions = None if isinstance(where, tuple) else where
-        # What every layer would otherwise derive again.
+        self.per_layer_inputs: deque[mx.array] = deque()  # Gemma 4's embeddings for the layers that have yet to run.
+        # Arrays that are computed from the positions once, and shared by all layers.
         self._rotations: dict[Rope, mx.array] = {}
         self._masks: dict[tuple[int, int | None], mx.array] = {}
-        self._temperatures: dict[tuple[float, int], mx.array] = {}
-        self._slots: dict[int, mx.array] = {}
+        self._query_scales: dict[tuple[float, int], mx.array] = {}
+        self._ring_indexes: dict[int, mx.array] = {}
 
     @classmethod
-    def of_positions(cls, start: int, count: int) -> "Batch":
-        """One span, for an operation that reads no tokens."""
-        return cls(mx.zeros(count, mx.uint32), (count,), (start,))
+    def of_positions(cls, start: int, n_tokens: int) -> "Batch":
+        """A batch of one sequence, for an operation that reads positions but no token ids."""
+        return cls(mx.zeros(n_tokens, mx.uint32), (n_tokens,), (start,))
 
     @property
     def positions(self) -> mx.array:
-        """(count,) int32"""
+        """(n_tokens,), int32"""
         if self._positions is None:
-            self._positions = positions_of(self.starts, self.spans)
+            self._positions = positions_of(self.starts, self.query_lens)
         return self._positions
 
-    def each_span(self) -> Iterator[tuple[slice, "Batch"]]:
-        """Its rows, and the span as a batch of its own."""
-        if len(self.spans) == 1:
+    def each_sequence(self) -> Iterator[tuple[slice, "Batch"]]:
+        """Yield each sequence's rows in this batch, and a batch of that sequence alone."""
+        if len(self.query_lens) == 1:
             yield slice(None), self
             return
-        for index, (size, end) in enumerate(zip(self.spans, accumulate(self.spans), strict=True)):
+        for index, (size, end) in enumerate(zip(self.query_lens, accumulate(self.query_lens), strict=True)):
             rows = slice(end - size, end)
             yield rows, Batch(self.tokens[rows], (size,), self.starts[index : index + 1] or self.positions[rows])
 
-    def last_rows(self, x: mx.array) -> mx.array:
-        """Of each span."""
-        return mx.concatenate([x[end - 1 : end] for end in accumulate(self.spans)])
+    def keep_outputs(self, x: mx.array) -> mx.array:
+        """Shrink this batch to the tokens that need logits, and return their rows of `x`."""
+        if self.all_logits:
+            return x
+        ends = list(accumulate(self.query_lens))
 
-    def last_tokens(self) -> "Batch":
-        starts = tuple(start + size - 1 for start, size in zip(self.starts, self.spans, strict=True))
-        return Batch(self.last_rows(self.tokens), (1,) * len(starts), starts)
+        def last_rows(array: mx.array) -> mx.array:
+            return mx.concatenate([array[end - 1 : end] for end in ends])
+
+        starts = tuple(start + size - 1 for start, size in zip(self.starts, self.query_lens, strict=True))
+        shrunk = Batch(last_rows(self.tokens), (1,) * len(ends), starts)
+        shrunk.per_layer_inputs.extend(map(last_rows, self.per_layer_inputs))
+        vars(self).update(vars(shrunk))
+        return last_rows(x)
 
     def rotation(self, rope: Rope) -> mx.array:
-        """Cosines, then sines: (2, count, pairs)."""
+        """RoPE's cosines and sines: (2, n_tokens, pairs)."""
         if rope not in self._rotations:
             angles = self.positions[:, None].astype(mx.float32) * frequencies(rope)
             both = [mx.cos(angles), mx.sin(angles)]
-            self._rotations[rope] = mx.stack([each * rope.gain if rope.gain != 1 else each for each in both])
+            self._rotations[rope] = mx.stack(both if rope.attn_factor == 1 else [a * rope.attn_factor for a in both])
         return self._rotations[rope]
 
-    def temperatures(self, growth: float, period: int) -> mx.array:
-        """What each token's queries are multiplied by: (count, 1)."""
-        if (growth, period) not in self._temperatures:
+    def query_scales(self, growth: float, period: int) -> mx.array:
+        """The factors of `AttentionSpec.query_scale_by_position`: (n_tokens, 1)."""
+        if (growth, period) not in self._query_scales:
             periods = (self.positions[:, None] // period).astype(mx.float32)
-            self._temperatures[growth, period] = 1 + growth * mx.log1p(periods)
-        return self._temperatures[growth, period]
+            self._query_scales[growth, period] = 1 + growth * mx.log1p(periods)
+        return self._query_scales[growth, period]
 
-    def slots(self, length: int) -> mx.array:
-        """Each token's place in a ring of so many."""
-        if length not in self._slots:
-            self._slots[length] = self.positions % length
-        return self._slots[length]
+    def ring_indexes(self, ring_size: int) -> mx.array:
+        """Each token's index in a sliding-window KV cache, which is a ring buffer."""
+        if ring_size not in self._ring_indexes:
+            self._ring_indexes[ring_size] = self.positions % ring_size
+        return self._ring_indexes[ring_size]
 
     def mask(self, length: int, window: int | None = None) -> mx.array:
-        """Which of so many cached places each token sees: (count, length). With a window, they may be a ring."""
+        """The attention mask over `length` cache entries: (n_tokens, length). With a window, they may be a ring."""
         if (length, window) not in self._masks:
-            own, places = self.positions[:, None], mx.arange(length)
-            seen = (own + length - places) % length <= mx.minimum(own, window - 1) if window else places <= own
-            self._masks[length, window] = seen
+            positions, entries = self.positions[:, None], mx.arange(length)
+            if window:
+                visible = (positions + length - entries) % length <= mx.minimum(positions, window - 1)
+            else:
+                visible = entries <= positions
+            self._masks[length, window] = visible
         return self._masks[length, window]

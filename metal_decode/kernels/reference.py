@@ -13,10 +13,11 @@ import numpy as np
 
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import AttentionSpec, Rope
-from metal_decode.kernels.base import DeltaNet, Kernels, Norm
+from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
-from metal_decode.kernels.matrix import Matrix, join
-from metal_decode.kernels.state import KvCache
+from metal_decode.kernels.kv_cache import KVCache
+from metal_decode.kernels.matrix import Matrix, concat
+from metal_decode.kernels.ops import DeltaNet, Norm
 
 
 def _product(x: np.ndarray, tensor: Tensor) -> np.ndarray:
@@ -29,36 +30,39 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class ExactMatrix:
+class ReferenceMatrix:
     tensor: Tensor
 
     def __call__(self, x: mx.array) -> mx.array:
         return mx.array(_product(np.array(x), self.tensor))
 
-    def rows(self, ids: mx.array) -> mx.array:
+    def embed(self, ids: mx.array) -> mx.array:
         return mx.array(self.tensor.take(np.array(ids)).dequantize())
 
-    def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
-        ids, (_, height, width) = np.array(experts), self.tensor.shape
-        inputs, products = np.broadcast_to(np.array(x), (*ids.shape, width)), np.empty((*ids.shape, height), np.float32)
+    def gather_matmul(self, x: mx.array, experts: mx.array) -> mx.array:
+        ids, (_, n_rows, n_cols) = np.array(experts), self.tensor.shape
+        inputs, products = (
+            np.broadcast_to(np.array(x), (*ids.shape, n_cols)),
+            np.empty((*ids.shape, n_rows), np.float32),
+        )
         for expert in np.unique(ids).tolist():
             products[ids == expert] = _product(inputs[ids == expert], self.tensor.expert(expert))
         return mx.array(products)
 
 
-class ExactCache(KvCache):
+class ReferenceKVCache(KVCache):
     """It keeps every position, so a window is only a mask."""
 
-    def attend(self, q: mx.array, kv: mx.array | None, at: Batch, sinks: mx.array | None = None) -> mx.array:
-        assert at.starts, "reference is never compiled"
-        spec, start, end = self.spec, at.starts[0], at.starts[0] + at.count
+    def attend(self, q: mx.array, kv: mx.array | None, batch: Batch, sinks: mx.array | None = None) -> mx.array:
+        assert batch.starts, "reference is never compiled"
+        spec, start, end = self.spec, batch.starts[0], batch.starts[0] + batch.n_tokens
         if kv is not None:
             self.storage[:, :, start:end] = kv
         first = max(start - (spec.window or end), 0)
         keys, values = self.storage[0, :, None, first:end], self.storage[1, :, None, first:end]
         grouped, back = (
-            q.reshape(spec.kv_heads, -1, at.count, spec.head_size),
-            at.positions[:, None] - mx.arange(first, end),
+            q.reshape(spec.kv_heads, -1, batch.n_tokens, spec.head_dim),
+            batch.positions[:, None] - mx.arange(first, end),
         )
         seen = (back >= 0) & (back < (spec.window or end))
         scores = mx.where(seen, grouped @ keys.swapaxes(-1, -2) * spec.scale, -mx.inf)
@@ -74,43 +78,45 @@ class ReferenceKernels(Kernels):
     """It takes none of `mx.fast`."""
 
     name = "reference"
-    holds_weights = False
+    keeps_weights_in_memory = False
 
     def load(self, *tensors: Tensor) -> Matrix:
-        return join([ExactMatrix(tensor) for tensor in tensors])
+        return concat([ReferenceMatrix(tensor) for tensor in tensors])
 
-    def ring(self, spec: AttentionSpec) -> None:
+    def swa_cache_size(self, spec: AttentionSpec) -> None:
         return None
 
-    def cache(self, spec: AttentionSpec) -> ExactCache:
-        return ExactCache(spec, self.cache_dtype)
+    def cache(self, spec: AttentionSpec) -> ReferenceKVCache:
+        return ReferenceKVCache(spec, self.cache_dtype)
 
     @np.errstate(all="ignore")
-    def recur(self, net: DeltaNet, rows: mx.array, before: Sequence[mx.array]) -> tuple[mx.array, list[mx.array]]:
-        spec, count, (matrices, tail) = net.spec, rows.shape[0], map(np.array, before)
-        mixed, gate, beta, alpha = np.split(np.array(rows), list(accumulate(spec.heights))[:-1], axis=1)
+    def gated_delta_update(
+        self, projected: mx.array, net: DeltaNet, before: Sequence[mx.array]
+    ) -> tuple[mx.array, list[mx.array]]:
+        spec, count, (matrices, tail) = net.spec, projected.shape[0], map(np.array, before)
+        mixed, gate, beta, alpha = np.split(np.array(projected), list(accumulate(spec.proj_dims))[:-1], axis=1)
         inputs, taps = np.concatenate([tail, mixed]), np.array(net.convolution)
-        mixed = sum((inputs[tap : tap + count] * taps[:, tap] for tap in range(spec.taps)), np.zeros_like(mixed))
-        heads = (mixed * _sigmoid(mixed)).reshape(count, -1, spec.head_size)
+        mixed = sum((inputs[tap : tap + count] * taps[:, tap] for tap in range(spec.conv_kernel)), np.zeros_like(mixed))
+        heads = (mixed * _sigmoid(mixed)).reshape(count, -1, spec.head_dim)
         unit = heads / np.sqrt(np.square(heads).sum(axis=2, keepdims=True) + net.out_norm.epsilon)
         own = np.arange(spec.value_heads) % spec.key_heads
-        q, k, v = unit[:, own] * spec.head_size**-0.5, unit[:, spec.key_heads + own], heads[:, 2 * spec.key_heads :]
-        decay = np.exp(np.array(net.rates) * np.logaddexp(0, alpha + np.array(net.rate_bias)))
-        found = np.empty_like(v)
+        q, k, v = unit[:, own] * spec.head_dim**-0.5, unit[:, spec.key_heads + own], heads[:, 2 * spec.key_heads :]
+        decay = np.exp(np.array(net.ssm_a) * np.logaddexp(0, alpha + np.array(net.dt_bias)))
+        output = np.empty_like(v)
         for t in range(count):
             matrices = matrices * decay[t, :, None, None]
             change = (v[t, :, None] - k[t, :, None] @ matrices) * _sigmoid(beta[t, :, None, None])
             matrices = matrices + k[t, :, :, None] * change
-            found[t] = (q[t, :, None] @ matrices)[:, 0]
-        normed = self.norm(mx.array(found), net.out_norm).reshape(count, -1)
+            output[t] = (q[t, :, None] @ matrices)[:, 0]
+        normed = self.rms_norm(mx.array(output), net.out_norm).reshape(count, -1)
         return normed * mx.array(gate * _sigmoid(gate)), [mx.array(matrices), mx.array(inputs[count:])]
 
-    def norm(self, x: mx.array, norm: Norm) -> mx.array:
+    def rms_norm(self, x: mx.array, norm: Norm) -> mx.array:
         return x * mx.rsqrt(mx.square(x).mean(axis=-1, keepdims=True) + norm.epsilon) * norm.weight
 
-    def rope(self, x: mx.array, rope: Rope, at: Batch) -> mx.array:
-        cos, sin = at.rotation(rope)
+    def rope(self, x: mx.array, rope: Rope, batch: Batch) -> mx.array:
+        cos, sin = batch.rotation(rope)
         part, rest = mx.split(x, [2 * len(rope.frequencies)], axis=-1)
-        a, b = mx.split(part, 2, axis=-1) if rope.halves else (part[..., 0::2], part[..., 1::2])
-        turned = mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-2 if rope.halves else -1)
+        a, b = mx.split(part, 2, axis=-1) if rope.neox else (part[..., 0::2], part[..., 1::2])
+        turned = mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-2 if rope.neox else -1)
         return mx.concatenate([turned.reshape(part.shape), rest], axis=-1)

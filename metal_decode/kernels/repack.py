@@ -13,8 +13,8 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Tensor
-from metal_decode.kernels.matrix import Matrix, join
-from metal_decode.kernels.state import SHORT_PASS
+from metal_decode.kernels.matrix import Matrix, concat
+from metal_decode.kernels.state import SMALL_BATCH
 
 GROUP = 32
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -25,7 +25,7 @@ _Affine = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def _gathered(multiply: Callable[..., mx.array], x: mx.array, experts: mx.array) -> mx.array:
     """A long pass is sorted by expert, so that each is read once."""
-    if experts.shape[0] <= SHORT_PASS:
+    if experts.shape[0] <= SMALL_BATCH:
         return multiply(x[:, :, None], rhs_indices=experts).squeeze(2)
     flat = experts.reshape(-1)
     order = mx.argsort(flat)
@@ -41,10 +41,10 @@ class Dense:
     def __call__(self, x: mx.array) -> mx.array:
         return x.astype(self.weight.dtype) @ self.weight.T
 
-    def rows(self, ids: mx.array) -> mx.array:
+    def embed(self, ids: mx.array) -> mx.array:
         return self.weight[ids].astype(mx.float32)
 
-    def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
+    def gather_matmul(self, x: mx.array, experts: mx.array) -> mx.array:
         weight = self.weight.swapaxes(1, 2)
         return _gathered(lambda rows, **how: mx.gather_mm(rows, weight, **how), x.astype(weight.dtype), experts)
 
@@ -60,11 +60,11 @@ class Affine:
         x = x.astype(self.scales.dtype)
         return mx.quantized_matmul(x, self.weight, self.scales, self.biases, group_size=GROUP, bits=self.bits)
 
-    def rows(self, ids: mx.array) -> mx.array:
+    def embed(self, ids: mx.array) -> mx.array:
         scales, biases = self.scales[ids].astype(mx.float32), self.biases[ids].astype(mx.float32)
         return mx.dequantize(self.weight[ids], scales, biases, group_size=GROUP, bits=self.bits)
 
-    def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
+    def gather_matmul(self, x: mx.array, experts: mx.array) -> mx.array:
         own = self.weight, self.scales, self.biases
         return _gathered(
             lambda rows, **how: mx.gather_qmm(rows, *own, group_size=GROUP, bits=self.bits, **how),
@@ -181,15 +181,15 @@ def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Affine | Dense:
     mx.eval(weight)
     words, top = np.asarray(weight), 0
     for band in (band for tensor in tensors for band in tensor.bands()):
-        height = band.shape[0]
+        n_rows = band.shape[0]
         if bits:
             with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
                 integers, scales, biases = _affine(band)
-            words[top : top + height] = _pack(integers, bits).view(np.uint32).reshape(height, -1)
-            pieces.append(_narrowed([scales.reshape(height, -1), biases.reshape(height, -1)], dtype))
+            words[top : top + n_rows] = _pack(integers, bits).view(np.uint32).reshape(n_rows, -1)
+            pieces.append(_narrowed([scales.reshape(n_rows, -1), biases.reshape(n_rows, -1)], dtype))
         else:
             pieces.append(_narrowed([band.dequantize()], dtype))
-        top += height
+        top += n_rows
     # One band that needs float32 promotes the whole matrix.
     arrays = [weight] * bool(bits) + [mx.concatenate(list(column)) for column in zip(*pieces, strict=True)]
     arrays = [array.reshape(*tensors[0].shape[:-2], -1, array.shape[1]) for array in arrays]
@@ -200,6 +200,6 @@ def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Affine | Dense:
 def load(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Matrix:
     """Neighbours that repack alike are stacked, and so take one dispatch. Experts are a stack already."""
     if tensors[0].shape[2:]:
-        return join([repack([tensor], preferred) for tensor in tensors])
+        return concat([repack([tensor], preferred) for tensor in tensors])
     runs = groupby(tensors, lambda tensor: (bits_of(tensor), str(dtype_of(tensor, preferred))))
-    return join([repack(list(run), preferred) for _, run in runs])
+    return concat([repack(list(run), preferred) for _, run in runs])

@@ -1,6 +1,6 @@
-"""A model: weights on a kernel set, and the passes that feed tokens to sequences."""
+"""A model: weights on a kernel set, and the call that feeds new tokens to sequences."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 import mlx.core as mx
@@ -8,49 +8,63 @@ import mlx.core as mx
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
-from metal_decode.kernels.state import SHORT_PASS, State
-from metal_decode.model.forward import forward
+from metal_decode.kernels.state import SMALL_BATCH, LayerState
+from metal_decode.model.forward import Caches, forward
 from metal_decode.model.sequence import GROWTH, Tokens, TokenSequence
 from metal_decode.model.weights import Weights, load_weights
 
-COMPILED_TOKENS = SHORT_PASS  # Passes up to this width repeat, so tracing them pays.
-_KEPT_PASSES = 64
+COMPILED_TOKENS = SMALL_BATCH  # Forward passes of up to this many tokens repeat, so they are worth compiling.
+_KEPT_TRACES = 64
 
-# (tokens, positions, the arrays of each sequence's states, what a part is handed) -> (logits, their next arrays)
-Arrays = list[list[mx.array]]
-Pure = Callable[..., tuple[mx.array, Arrays]]
-
-
-def pure_pass(kernels: Kernels, weights: Weights, spans: tuple[int, ...]) -> Pure:
-    """The forward pass as a function of arrays alone, which is what MLX can trace. It holds on to no state."""
-
-    def run(
-        tokens: mx.array, positions: mx.array, arrays: Arrays, handed: mx.array | None = None
-    ) -> tuple[mx.array, Arrays]:
-        mixers = weights.mixers
-        states = [kernels.state(mixer) for _ in spans for mixer in mixers]
-        for state, own in zip(states, arrays, strict=True):
-            state.arrays = own
-        by_layer = [states[index :: len(mixers)] for index in range(len(mixers))]
-        logits = forward(kernels, weights, Batch(tokens, spans, positions), by_layer, handed=handed)
-        return logits, [state.arrays for state in states]
-
-    return run
+# `forward`, or a function that is built from its parts: (ops, weights, batch, caches, *further inputs) -> its output.
+Forward = Callable[..., mx.array]
+StateArrays = list[list[mx.array]]
+# (tokens, positions, the arrays of each sequence's states, *further inputs) -> (the output, the states' next arrays)
+PureForward = Callable[..., tuple[mx.array, StateArrays]]
 
 
-def _compiled(kernels: Kernels, weights: Weights, spans: tuple[int, ...], capacities: tuple[int, ...]) -> Pure:
-    """One for each set of capacities, because MLX keeps every trace for as long as the function that it traced."""
-    return mx.compile(pure_pass(kernels, weights, spans))
+def caches_by_layer(weights: Weights, states_by_sequence: Sequence[Sequence[LayerState]]) -> Caches:
+    """Give each layer its state in every sequence. A layer that shares a KV cache gets its source layer's."""
+    caches = list(zip(*states_by_sequence, strict=True))
+    sources = [layer.kv_source_layer for layer in weights.layers[len(caches) :]]
+    return caches + [caches[source] for source in sources if source is not None]
+
+
+def pure_forward(
+    kernels: Kernels, weights: Weights, query_lens: tuple[int, ...], run: Forward = forward
+) -> PureForward:
+    """Wrap the forward pass as a function of arrays alone, which `mx.compile` can trace."""
+
+    def pure(
+        tokens: mx.array, positions: mx.array, arrays: StateArrays, *inputs: mx.array
+    ) -> tuple[mx.array, StateArrays]:
+        by_sequence = [[kernels.state(attn) for attn in weights.stateful_attention] for _ in query_lens]
+        states = [state for sequence in by_sequence for state in sequence]
+        for state, state_arrays in zip(states, arrays, strict=True):
+            state.arrays = state_arrays
+        batch = Batch(tokens, query_lens, positions)
+        output = run(kernels, weights, batch, caches_by_layer(weights, by_sequence), *inputs)
+        return output, [state.arrays for state in states]
+
+    return pure
+
+
+def _compile(
+    kernels: Kernels, weights: Weights, run: Forward, query_lens: tuple[int, ...], capacities: tuple[int, ...]
+) -> PureForward:
+    """Each set of cache capacities gets its own function, because MLX frees a trace only with its function."""
+    return mx.compile(pure_forward(kernels, weights, query_lens, run))
 
 
 class Model:
-    is_lazy = True  # Whether a pass returns before it is computed.
+    is_lazy = True  # Whether a call returns before its logits are computed.
 
-    def __init__(self, kernels: Kernels, weights: Weights) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, run: Forward = forward) -> None:
         self.kernels = kernels
         self.weights = weights
+        self._forward = run
         self._stream = kernels.stream
-        self._compiled = lru_cache(_KEPT_PASSES)(partial(_compiled, kernels, weights))
+        self._compiled = lru_cache(_KEPT_TRACES)(partial(_compile, kernels, weights, run))
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, kernels: Kernels) -> "Model":
@@ -59,41 +73,42 @@ class Model:
     def sequence(self, growth: int = GROWTH) -> TokenSequence:
         return TokenSequence(self._states(), self._stream, growth)
 
-    def _states(self) -> list[State]:
+    def _states(self) -> list[LayerState]:
         with mx.stream(self._stream):
-            return [self.kernels.state(mixer) for mixer in self.weights.mixers]
+            return [self.kernels.state(attn) for attn in self.weights.stateful_attention]
 
     def __call__(
-        self, *feeds: tuple[TokenSequence, Tokens], every_position: bool = False, handed: mx.array | None = None
+        self, *feeds: tuple[TokenSequence, Tokens], all_logits: bool = False, inputs: Sequence[mx.array] = ()
     ) -> mx.array:
-        """Add tokens to sequences in one pass. Return lazy logits: a row for each sequence, or for every token."""
-        sequences, parts, starts, spans = [], [], [], []
+        """Append tokens to sequences in one forward pass. Return lazy logits for each last token, or for all tokens.
+
+        `inputs` are further arguments for a model whose `run` function takes them.
+        """
+        sequences, token_arrays, starts, query_lens = [], [], [], []
         for sequence, new in feeds:
             if sequence in sequences:
-                raise ValueError("a sequence can have only one span in a pass")
+                raise ValueError("a sequence may appear only once in a batch")
             sequences.append(sequence)
-            parts.append(new if isinstance(new, mx.array) else mx.array(list(new), mx.uint32))
+            token_arrays.append(new if isinstance(new, mx.array) else mx.array(list(new), mx.uint32))
             starts.append(sequence.length)
-            spans.append(parts[-1].size)
-            sequence.begin(spans[-1])
+            query_lens.append(token_arrays[-1].size)
+            sequence.begin(query_lens[-1])
         with mx.stream(self._stream):
-            at = Batch(parts[0] if len(parts) == 1 else mx.concatenate(parts), tuple(spans), tuple(starts))
-            every_position |= at.count == len(spans)
-            if self.kernels.compiles and every_position and at.count <= COMPILED_TOKENS:
-                logits = self._replay(at, sequences, handed)
+            tokens = token_arrays[0] if len(feeds) == 1 else mx.concatenate(token_arrays)
+            batch = Batch(tokens, tuple(query_lens), tuple(starts), all_logits or tokens.size == len(feeds))
+            if self.kernels.compiles and batch.all_logits and batch.n_tokens <= COMPILED_TOKENS:
+                logits = self._run_compiled(batch, sequences, inputs)
             else:
-                by_layer = list(zip(*[sequence.states for sequence in sequences], strict=True))
-                logits = forward(self.kernels, self.weights, at, by_layer, every_position, handed)
+                caches = caches_by_layer(self.weights, [sequence.states for sequence in sequences])
+                logits = self._forward(self.kernels, self.weights, batch, caches, *inputs)
         for sequence, new in feeds:
             sequence.extend(new)
         return logits
 
-    def _replay(self, at: Batch, sequences: list[TokenSequence], handed: mx.array | None) -> mx.array:
+    def _run_compiled(self, batch: Batch, sequences: list[TokenSequence], inputs: Sequence[mx.array]) -> mx.array:
         states = [state for sequence in sequences for state in sequence.states]
-        run = self._compiled(at.spans, tuple([sequence.capacity for sequence in sequences]))
-        logits, arrays = run(
-            at.tokens, at.positions, [state.arrays for state in states], *[] if handed is None else [handed]
-        )
-        for state, own in zip(states, arrays, strict=True):
-            state.arrays = own
+        run = self._compiled(batch.query_lens, tuple([sequence.capacity for sequence in sequences]))
+        logits, arrays = run(batch.tokens, batch.positions, [state.arrays for state in states], *inputs)
+        for state, state_arrays in zip(states, arrays, strict=True):
+            state.arrays = state_arrays
         return logits

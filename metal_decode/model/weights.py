@@ -1,37 +1,40 @@
-"""A checkpoint's plan, filled with what a kernel set makes of its tensors."""
+"""Loading: a checkpoint's tensor map, filled with the arrays that a kernel set makes from its tensors."""
 
+from functools import partial
 from typing import TypeAlias
 
 import mlx.core as mx
 import numpy as np
 
-from metal_decode import progress
-from metal_decode.formats import plan
+from metal_decode.formats import tensor_map
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.layers import Network
+from metal_decode.formats.tensor_map import TensorGroup
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.matrix import Matrix
+from metal_decode.utils import progress
 
 Weights: TypeAlias = Network[Matrix, mx.array]
 
 
+def load_vector(checkpoint: Checkpoint, group: TensorGroup) -> mx.array | None:
+    """Concatenate a group's vectors. An optional one that the file lacks is zeros. If it lacks all, return None."""
+    if not (tensors := {tensor.name: tensor for tensor in checkpoint.tensors_of(group)}):
+        return None
+    parts = [
+        tensors[ref.name].dequantize() if ref.name in tensors else np.zeros(ref.shape, np.float32) for ref in group.refs
+    ]
+    return mx.array(np.concatenate(parts, axis=-1))
+
+
 def load_weights(checkpoint: Checkpoint, kernels: Kernels) -> Weights:
-    def vector(group: plan.Group) -> mx.array | None:
-        """An optional one that the file lacks is zeros, or nothing if it lacks the whole group."""
-        if not (tensors := {tensor.name: tensor for tensor in checkpoint.tensors_of(group)}):
-            return None
-        found = ((slot, tensors.get(slot.name)) for slot in group.slots)
-        return mx.array(
-            np.concatenate([t.dequantize() if t else np.zeros(s.shape, np.float32) for s, t in found], axis=-1)
-        )
+    with progress.task(f"Loading {checkpoint.name}", len(tensor_map.matrices(checkpoint.tensor_map))) as advance:
 
-    with progress.task(f"Loading {checkpoint.name}", len(plan.matrices(checkpoint.plan))) as advance:
-
-        def matrix(group: plan.Group) -> Matrix:
-            loaded = kernels.load(*checkpoint.tensors_of(group))
+        def load_matrix(group: TensorGroup) -> Matrix:
+            matrix = kernels.load(*checkpoint.tensors_of(group))
             advance(1)
-            return loaded
+            return matrix
 
-        weights = plan.filled(checkpoint.plan, matrix, vector)
-    mx.clear_cache()  # Repacking's scratch buffers.
+        weights = tensor_map.filled(checkpoint.tensor_map, load_matrix, partial(load_vector, checkpoint))
+    mx.clear_cache()  # Free the scratch buffers of repacking.
     return weights

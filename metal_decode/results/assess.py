@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from metal_decode.findings import Notice
 from metal_decode.results import comparison, labels, stats
 from metal_decode.results.record import OURS, PIN, Arm, Comparison, Host, ModelFacts, Record
+from metal_decode.utils.diagnostics import Notice
 
 COV_LIMIT = 0.05
 DRIFT_LIMIT = 0.05

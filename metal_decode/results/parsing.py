@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from metal_decode.errors import InputError
-from metal_decode.findings import Notice
-from metal_decode.results import imported, printouts
+from metal_decode.results import llama_bench_json, llama_bench_tables
 from metal_decode.results.record import Arm, Record
+from metal_decode.utils.diagnostics import Notice
 
 _Value = TypeVar("_Value")
 # Possessive, so that a long run of blanks is read once.
@@ -21,17 +21,17 @@ _OPENING = re.compile(r"^[ \t,\[\]]*+(?=\{\s*+(?:\"|\Z))", re.MULTILINE)
 _BRACKETS = re.compile(r"^[ \t]*+\]|\[[ \t]*+$", re.MULTILINE)
 _MOST_DAMAGED = 100
 _LARGEST = 2**63
-_ROW_KEYS = frozenset(field.name for field in fields(imported.Row)) - {"rest"}
+_ROW_KEYS = frozenset(field.name for field in fields(llama_bench_json.LlamaBenchRow)) - {"rest"}
 
 
 @dataclass(frozen=True)
-class Contents:
+class ParsedResults:
     records: list[Record]
-    rows: list[imported.Row]
+    rows: list[llama_bench_json.LlamaBenchRow]
     notices: list[Notice]
 
 
-def parse(text: str, source: str) -> Contents:
+def parse(text: str, source: str) -> ParsedResults:
     text = text.replace("\ufeff", "")  # Files that were joined keep their byte order marks.
     values, damage = _objects(text)
     records = [_record(value, source) for value in values if "schema" in value]
@@ -41,7 +41,7 @@ def parse(text: str, source: str) -> Contents:
     notices, name = [], PurePath(source).name  # A report shows the notices, and must not name the user's folders.
     if unnamed := sum("samples_ns" in value and not value.keys() & {"schema", "build_commit"} for value in values):
         notices.append(Notice("skipped", f"{name} has {unnamed} rows with no build_commit, which are left out."))
-    for printout in printouts.read(text):
+    for printout in llama_bench_tables.read(text):
         # llama-bench can print each test twice, as with `-o json -oe md`. The two outputs then garble each other.
         if (lines := printout.unread_lines) and not rows:
             cause = f"{name} has {len(lines)} lines that could not be read as llama-bench's rows and are left out"
@@ -52,11 +52,11 @@ def parse(text: str, source: str) -> Contents:
         raise InputError(f"{source} {f'is {damage}; run the benchmark again' if damage else _instead(text)}")
     if damage:
         notices.append(Notice("incomplete", f"{name} is {damage}, so only what is whole in it is shown."))
-    is_debug = imported.warns_of_debug_build(text)
-    return Contents(records, [replace(row, debug_build=is_debug) for row in rows], notices)
+    is_debug = llama_bench_json.warns_of_debug_build(text)
+    return ParsedResults(records, [replace(row, debug_build=is_debug) for row in rows], notices)
 
 
-def _test_of(row: imported.Row) -> tuple[object, ...]:
+def _test_of(row: llama_bench_json.LlamaBenchRow) -> tuple[object, ...]:
     """It is equal for one test in two of llama-bench's formats."""
     speed = row.printed.tokens_per_s if row.printed else row.rest.get("avg_ts")
     return row.n_prompt, row.n_gen, row.n_depth, f"{speed:.2f}" if isinstance(speed, float) else None
@@ -137,11 +137,11 @@ def _record(value: dict[str, Any], source: str) -> Record:
     return record
 
 
-def _row(value: dict[str, Any], source: str) -> imported.Row:
+def _row(value: dict[str, Any], source: str) -> llama_bench_json.LlamaBenchRow:
     known = {key: item for key, item in value.items() if key in _ROW_KEYS}
-    row = _convert(known, imported.Row, source, strict=value["printed"] is None)
+    row = _convert(known, llama_bench_json.LlamaBenchRow, source, strict=value["printed"] is None)
     row = replace(row, rest={key: item for key, item in value.items() if key not in known})
-    _require_samples(imported.arms([row], imported.model_facts(row), None), source)
+    _require_samples(llama_bench_json.arms([row], llama_bench_json.model_facts(row), None), source)
     return row
 
 

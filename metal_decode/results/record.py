@@ -6,7 +6,7 @@ Saved records must open in every later release: add fields with defaults, and ne
 from dataclasses import dataclass, field
 from typing import Literal
 
-from metal_decode.findings import Check, Notice, Step
+from metal_decode.utils.diagnostics import Check, Notice, Step
 
 OURS = "metal-decode"
 PIN = "b25346221dadb9101aa9dda55431dde4d3596943"

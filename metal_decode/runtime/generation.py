@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Mapping, Set
+from collections.abc import Generator, Mapping, Sequence, Set
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -10,16 +10,16 @@ from typing import Literal
 import mlx.core as mx
 import numpy as np
 
-from metal_decode import progress
 from metal_decode.kernels.mlx_threads import claim_mlx
 from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
-from metal_decode.runtime import steps
-from metal_decode.runtime.prefixes import Prefixes
+from metal_decode.runtime import decode_loop
+from metal_decode.runtime.logprobs import TokenLogprob, token_logprob
+from metal_decode.runtime.prefix_cache import PrefixCache
 from metal_decode.runtime.sampling import Allowed, Sampler, Sampling, make_sampler, seeded
-from metal_decode.runtime.scores import Score, score
-from metal_decode.runtime.speculation import Speculation, Tally, speculative_steps
-from metal_decode.text.stream import TextStream
+from metal_decode.runtime.speculative import DraftStats, SpeculativeConfig, speculative_steps
+from metal_decode.tokenizer.detokenizer import Detokenizer
+from metal_decode.utils import progress
 
 Stop = Literal["eos", "length", "context", "stop"]
 Pieces = Generator[str, None, None]
@@ -28,91 +28,108 @@ _LONG_PROMPT = 64  # Tokens. Reading more shows its progress.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class DecodeConfig:
     sampling: Sampling
-    count: int  # The most tokens to generate,
-    at_count: Stop  # and what it means to reach that.
+    max_tokens: int  # The most tokens to generate,
+    limit_reason: Stop  # and what it means to reach that.
     end_tokens: Set[int]
-    bias: Mapping[int, float]
+    logit_bias: Mapping[int, float]
     allowed: Allowed | None
-    alternatives: int | None  # For each token's score. None keeps no scores.
-    stream: TextStream | None  # None where there is no tokenizer.
+    top_logprobs: int | None  # For each token's score. None keeps no scores.
+    detokenizer: Detokenizer | None  # None where there is no tokenizer.
 
 
 @dataclass
-class Transcript:
+class RequestState:
     """The run so far. It holds nothing of MLX's, so any thread may make it or read it."""
 
     prompt_tokens: list[int]
-    rules: Rules
+    config: DecodeConfig
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     stop: Stop | None = None
     chosen: list[int] = field(default_factory=list)  # With the end token,
-    scores: list[Score] = field(default_factory=list)  # as these are.
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # as these are.
     first_logits: np.ndarray | None = None
-    reused: int = 0  # Prompt tokens that were not computed again.
+    cached_tokens: int = 0  # Prompt tokens that were not computed again.
     prefill_s: float = 0.0
     decode_s: float = 0.0
-    tally: Tally = field(default_factory=Tally)
+    draft_stats: DraftStats = field(default_factory=DraftStats)
 
     @property
     def has_text(self) -> bool:
-        return self.rules.stream is not None
+        return self.config.detokenizer is not None
 
     @property
     def passes(self) -> int:
         """Those that gave the tokens after the first, which is the prompt's."""
-        return max(len(self.chosen) - 1 - self.tally.accepted, 0)
+        return max(len(self.chosen) - 1 - self.draft_stats.accepted, 0)
 
 
-class Writer:
+def timings(states: Sequence[RequestState], predicted_n: int) -> dict[str, float]:
+    """Return llama-server's `timings`, summed over these requests, which have produced `predicted_n` tokens so far."""
+    cache_n = sum(state.cached_tokens for state in states)
+    phases = {
+        "prompt": (sum(len(state.prompt_tokens) for state in states) - cache_n, sum(s.prefill_s for s in states)),
+        "predicted": (predicted_n, sum(state.decode_s for state in states)),
+    }
+    result: dict[str, float] = {"cache_n": cache_n}
+    for name, (count, seconds) in phases.items():
+        result |= {f"{name}_n": count, f"{name}_ms": 1e3 * seconds}
+        result[f"{name}_per_token_ms"] = 1e3 * seconds / count if count else 0.0
+        result[f"{name}_per_second"] = count / seconds if seconds else 0.0
+    if drafted := sum(state.draft_stats.drafted for state in states):
+        result |= {"draft_n": drafted, "draft_n_accepted": sum(state.draft_stats.accepted for state in states)}
+    return result
+
+
+class OutputProcessor:
     """It chooses a run's tokens, and writes those that are kept into the transcript."""
 
-    def __init__(self, run: Transcript) -> None:
-        run.rules = replace(run.rules, sampling=seeded(run.rules.sampling))
-        self._run, self._start_s = run, 0.0
+    def __init__(self, state: RequestState) -> None:
+        state.config = replace(state.config, sampling=seeded(state.config.sampling))
+        self._state, self._start_s = state, 0.0
         self.resume()
 
     def resume(self) -> None:
         """Forget any token that was chosen ahead."""
-        run, rules, rows = self._run, self._run.rules, deque[mx.array]()
-        sampler = make_sampler(rules.sampling, run.prompt_tokens, run.chosen, rules.bias, rules.allowed)
+        state, config, rows = self._state, self._state.config, deque[mx.array]()
+        sampler = make_sampler(config.sampling, state.prompt_tokens, state.chosen, config.logit_bias, config.allowed)
 
         def keeping(logits: mx.array) -> mx.array:
             rows.append(logits)
             return sampler(logits)
 
         self._rows = rows
-        self.sampler: Sampler = sampler if rules.alternatives is None else keeping
+        self.sampler: Sampler = sampler if config.top_logprobs is None else keeping
 
     def start_prompt(self) -> None:
         self._start_s = time.perf_counter()
 
     def end_prompt(self) -> None:
-        self._run.prefill_s = time.perf_counter() - self._start_s
-        if not self._run.rules.count:
-            self._run.stop = self._run.rules.at_count
+        self._state.prefill_s = time.perf_counter() - self._start_s
+        if not self._state.config.max_tokens:
+            self._state.stop = self._state.config.limit_reason
 
     def write(self, token: int) -> str:
         """The text that it completes, which may be none."""
-        run, rules, piece = self._run, self._run.rules, ""
-        run.decode_s = time.perf_counter() - self._start_s - run.prefill_s
-        run.chosen.append(token)
-        if rules.alternatives is not None:
-            run.scores.append(score(np.asarray(self._rows.popleft())[0], token, rules.alternatives))
-        if token in rules.end_tokens:
-            run.stop = "eos"
+        state, config, piece = self._state, self._state.config, ""
+        state.decode_s = time.perf_counter() - self._start_s - state.prefill_s
+        state.chosen.append(token)
+        if config.top_logprobs is not None:
+            state.logprobs.append(token_logprob(np.asarray(self._rows.popleft())[0], token, config.top_logprobs))
+        if token in config.end_tokens:
+            state.stop = "eos"
         else:
-            run.tokens.append(token)
-            piece = rules.stream.push(token) if rules.stream else ""
-            if rules.stream and rules.stream.stopped:
-                run.stop = "stop"
-            elif len(run.chosen) == rules.count:
-                run.stop = rules.at_count
-        if run.stop and rules.stream:
-            piece += rules.stream.finish()
-        run.text += piece
+            state.tokens.append(token)
+            piece = config.detokenizer.push(token) if config.detokenizer else ""
+            if config.detokenizer and config.detokenizer.stopped:
+                state.stop = "stop"
+            elif len(state.chosen) == config.max_tokens:
+                state.stop = config.limit_reason
+        if state.stop and config.detokenizer:
+            piece += config.detokenizer.finish()
+        state.text += piece
         return piece
 
 
@@ -122,14 +139,14 @@ def decode(
     logits: mx.array,
     sampler: Sampler,
     count: int,
-    speculation: Speculation | None,
-    tally: Tally,
+    speculation: SpeculativeConfig | None,
+    stats: DraftStats,
 ) -> Generator[int, None, None]:
     """Generate `count` tokens. However it ends, the sequence then holds those that were yielded, but for the last."""
     if speculation:
-        tokens = speculative_steps(model, sequence, logits, sampler, count, speculation, tally)
+        tokens = speculative_steps(model, sequence, logits, sampler, count, speculation, stats)
     else:
-        tokens = steps.pipelined_steps(model, sequence, logits, sampler, count)
+        tokens = decode_loop.pipelined_steps(model, sequence, logits, sampler, count)
     length = start = sequence.length
     try:
         for token in tokens:
@@ -139,25 +156,27 @@ def decode(
         sequence.rewind(max(length - 1, start))
 
 
-def generate(model: Model, prefixes: Prefixes, speculation: Speculation | None, run: Transcript) -> Pieces:
-    """Yield the text that each token completes, which may be none, and keep `run` up to date."""
+def generate(
+    model: Model, prefix_cache: PrefixCache, speculation: SpeculativeConfig | None, state: RequestState
+) -> Pieces:
+    """Yield the text that each token completes, which may be none, and keep `state` up to date."""
     claim_mlx()
-    writer = Writer(run)
-    with prefixes.lend(run.prompt_tokens) as sequence:
-        run.reused, new = sequence.length, run.prompt_tokens[sequence.length :]
+    output = OutputProcessor(state)
+    with prefix_cache.acquire(state.prompt_tokens) as sequence:
+        state.cached_tokens, new = sequence.length, state.prompt_tokens[sequence.length :]
         with progress.task("Reading the prompt", len(new)) if len(new) > _LONG_PROMPT else nullcontext() as advance:
-            writer.start_prompt()
-            logits = steps.prefill(model, sequence, new, advance)
-        run.first_logits = np.array(logits)[0]
-        writer.end_prompt()
+            output.start_prompt()
+            logits = decode_loop.prefill(model, sequence, new, advance)
+        state.first_logits = np.array(logits)[0]
+        output.end_prompt()
         with closing(
-            decode(model, sequence, logits, writer.sampler, run.rules.count, speculation, run.tally)
+            decode(model, sequence, logits, output.sampler, state.config.max_tokens, speculation, state.draft_stats)
         ) as tokens:
             for token in tokens:
-                piece = writer.write(token)
-                if run.stop:
+                piece = output.write(token)
+                if state.stop:
                     break
                 yield piece
                 claim_mlx()
-    if run.chosen:
+    if state.chosen:
         yield piece

@@ -1,9 +1,8 @@
 """Choosing the next token."""
 
-import importlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import cast
@@ -63,11 +62,6 @@ def _filters(sampling: Sampling) -> bool:
     return bool(sampling.top_k or sampling.min_p or sampling.top_p < 1)
 
 
-def import_filters() -> None:
-    """It takes seconds, so not within a step."""
-    importlib.import_module("mlx_lm.sample_utils")
-
-
 def seeded(sampling: Sampling) -> Sampling:
     """Without a seed, one is drawn from MLX's global state."""
     if sampling.seed is not None or sampling.temp == 0:
@@ -88,8 +82,6 @@ def make_sampler(
 
 
 def _random(sampling: Sampling, first: int) -> Sampler:
-    if _filters(sampling):
-        import_filters()
     places = count(first)
 
     def sampler(logits: mx.array) -> mx.array:
@@ -138,28 +130,20 @@ def _masked(inner: Sampler, allowed: Allowed, chosen: Sequence[int]) -> Sampler:
     return sampler
 
 
-def _filtered(log_probabilities: mx.array, sampling: Sampling) -> mx.array:
-    """mlx-lm's filters, in its order."""
-    from mlx_lm import sample_utils
-
-    with _compiled_only_on_gpu():
-        if sampling.top_p < 1:
-            log_probabilities = sample_utils.apply_top_p(log_probabilities, max(sampling.top_p, 1 / _EXTREME))
-        if sampling.min_p:
-            log_probabilities = sample_utils.apply_min_p(log_probabilities, sampling.min_p)
-        if 0 < sampling.top_k < log_probabilities.shape[-1]:
-            log_probabilities = sample_utils.apply_top_k(log_probabilities, sampling.top_k)
-    return log_probabilities
-
-
-@contextmanager
-def _compiled_only_on_gpu() -> Iterator[None]:
-    """mlx-lm compiles its samplers. On a CPU that runs g++ for about eight seconds, and gains nothing."""
-    if mx.metal.is_available():
-        yield
-        return
-    mx.disable_compile()
-    try:
-        yield
-    finally:
-        mx.enable_compile()
+def _filtered(logprobs: mx.array, sampling: Sampling) -> mx.array:
+    """Apply top-p, min-p and top-k, in mlx-lm's order. A dropped token gets -inf."""
+    if sampling.top_p < 1:
+        ascending = mx.sort(logprobs, axis=-1)
+        probabilities = mx.exp(ascending)
+        likelier = mx.cumsum(probabilities, axis=-1, reverse=True, inclusive=False)  # The mass of all likelier tokens.
+        enough = max(sampling.top_p, 1 / _EXTREME) * (likelier[:, :1] + probabilities[:, :1])
+        least_kept = mx.take_along_axis(ascending, (likelier >= enough).sum(axis=-1, keepdims=True), axis=-1)
+        logprobs = mx.where(logprobs < least_kept, -mx.inf, logprobs)
+    if sampling.min_p:
+        logprobs = mx.where(
+            logprobs < logprobs.max(axis=-1, keepdims=True) + math.log(sampling.min_p), -mx.inf, logprobs
+        )
+    if 0 < sampling.top_k < logprobs.shape[-1]:
+        dropped = mx.argpartition(-logprobs, sampling.top_k - 1, axis=-1)[:, sampling.top_k :]
+        logprobs = mx.put_along_axis(logprobs, dropped, mx.array(-mx.inf), axis=-1)
+    return logprobs

@@ -11,11 +11,11 @@ import mlx.core as mx
 from metal_decode.errors import SetupError
 from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
-from metal_decode.runtime import steps
-from metal_decode.runtime.generation import Stop, Transcript, Writer, decode
-from metal_decode.runtime.prefixes import WORTH_A_PASS, Budget, Prefixes, shared_length
-from metal_decode.runtime.scores import Score, score
-from metal_decode.runtime.speculation import Speculation
+from metal_decode.runtime import decode_loop
+from metal_decode.runtime.generation import OutputProcessor, RequestState, Stop, decode
+from metal_decode.runtime.logprobs import TokenLogprob, token_logprob
+from metal_decode.runtime.prefix_cache import MIN_USEFUL_PREFIX, CacheBudget, PrefixCache, common_prefix_length
+from metal_decode.runtime.speculative import SpeculativeConfig
 
 _PIECES = 4  # While others wait, a prompt is read in this share of a pass at a time.
 
@@ -28,83 +28,86 @@ class Update(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    run: Transcript
-    tell: Callable[[Update | Exception], None]  # It ends with an update that has a stop, or with an error.
-    reuses: bool = True
-    prompt_scores: list[Score] | None = None  # If it is a list, it gets each token's but the first's.
+    state: RequestState
+    on_update: Callable[[Update | Exception], None]  # It ends with an update that has a stop, or with an error.
+    use_prefix_cache: bool = True
+    prompt_logprobs: list[TokenLogprob] | None = None  # If it is a list, it gets each token's but the first's.
     owner: Hashable = None  # Only the jobs of one owner share cached prefixes.
     request: Hashable = field(default_factory=object)  # The `n` choices of one request share this value.
     cancelled: bool = False  # Any thread may set it.
 
 
 @dataclass(eq=False)
-class _Place:
+class _Slot:
     job: Job
     sequence: TokenSequence
-    writer: Writer
+    output: OutputProcessor
     held: ExitStack = field(repr=False)
     shared: dict[Job, int] = field(default_factory=dict)  # How many prompt tokens each waiting job has in common.
 
     @property
-    def is_reading(self) -> bool:
-        return not self.job.run.chosen
+    def is_prefilling(self) -> bool:
+        return not self.job.state.chosen
 
 
 class Scheduler:
-    def __init__(self, model: Model, speculation: Speculation | None, places: int, budget: Budget) -> None:
-        self._model, self._speculation, self._most, self._budget = model, speculation, places, budget
-        self.prefixes = Prefixes(model, budget)
+    def __init__(self, model: Model, speculation: SpeculativeConfig | None, slots: int, budget: CacheBudget) -> None:
+        self._model, self._speculation, self._max_running, self._budget = model, speculation, slots, budget
+        self.prefix_cache = PrefixCache(model, budget)
         self.waiting: deque[Job] = deque()
-        self._places: list[_Place] = []  # The oldest first.
-        self._alone: Generator[int, None, None] | None = None  # The steps of the only place, which may speculate.
+        self._slots: list[_Slot] = []  # The oldest first.
+        self._single_decode: Generator[int, None, None] | None = (
+            None  # The steps of the only place, which may speculate.
+        )
         self._turn = 0
         self._draft_owner: Hashable = None  # Whose tokens are in the draft model's KV cache.
 
     @property
     def is_idle(self) -> bool:
-        return not (self._places or self.waiting)
+        return not (self._slots or self.waiting)
 
     def step(self) -> None:
         """Give each answer a token, and read a piece of one prompt. A failure ends only the jobs that it touches."""
-        for place in [place for place in self._places if place.job.cancelled]:
-            self._leave(place)
+        for slot in [slot for slot in self._slots if slot.job.cancelled]:
+            self._release(slot)
         self._admit()
-        while len(self._places) > 1 and self._used_bytes() > self._budget.total:
+        while len(self._slots) > 1 and self._used_bytes() > self._budget.total:
             full = SetupError("the other requests left no memory for this one; try again, or lower --parallel")
-            self._leave(self._by_priority()[-1], full)
-        self.prefixes.trim(self._used_bytes())
-        running = self._by_priority()[: self._most]  # Any others are paused.
-        reading = [place for place in running if place.is_reading]
-        if writing := [place for place in running if not place.is_reading]:
-            with self._answering_for(writing):
-                self._write_alone(writing[0]) if len(self._places) == 1 else self._write_together(writing)
-        if reading:
+            self._release(self._by_priority()[-1], full)
+        self.prefix_cache.trim(self._used_bytes())
+        running = self._by_priority()[: self._max_running]  # Any others are paused.
+        prefilling = [slot for slot in running if slot.is_prefilling]
+        if decoding := [slot for slot in running if not slot.is_prefilling]:
+            with self._fail_on_error(decoding):
+                self._decode_single(decoding[0]) if len(self._slots) == 1 else self._decode_batch(decoding)
+        if prefilling:
             self._turn += 1
-            place = reading[self._turn % len(reading)]
-            with self._answering_for([place]):
-                self._read(place)
-        self.prefixes.trim(self._used_bytes())
+            slot = prefilling[self._turn % len(prefilling)]
+            with self._fail_on_error([slot]):
+                self._prefill_chunk(slot)
+        self.prefix_cache.trim(self._used_bytes())
 
     def close(self, error: Exception) -> None:
-        for place in list(self._places):
-            self._leave(place, error)
+        for slot in list(self._slots):
+            self._release(slot, error)
         while self.waiting:
-            self.waiting.popleft().tell(error)
+            self.waiting.popleft().on_update(error)
 
     def _used_bytes(self) -> int:
         """After the next step."""
-        runs = ((place.sequence, place.job.run) for place in self._places)
+        runs = ((slot.sequence, slot.job.state) for slot in self._slots)
         return sum(
-            self._budget.size(max(own.capacity, len(run.prompt_tokens) + len(run.chosen) + 1)) for own, run in runs
+            self._budget.size(max(own.capacity, len(state.prompt_tokens) + len(state.chosen) + 1))
+            for own, state in runs
         )
 
-    def _by_priority(self) -> list[_Place]:
+    def _by_priority(self) -> list[_Slot]:
         """The oldest place of every request, then the second oldest of every request, and so on."""
         counts, ranks = Counter[Hashable](), {}
-        for place in self._places:
-            ranks[place] = counts[place.job.request]
-            counts[place.job.request] += 1
-        return sorted(self._places, key=ranks.__getitem__)
+        for slot in self._slots:
+            ranks[slot] = counts[slot.job.request]
+            counts[slot.job.request] += 1
+        return sorted(self._slots, key=ranks.__getitem__)
 
     def _admit(self) -> None:
         """Requests take turns. A request with fewer running choices may preempt one from a request with more."""
@@ -112,105 +115,109 @@ class Scheduler:
         while job := self._next_waiting():
             self.waiting.remove(job)
             self.waiting = deque(sorted(self.waiting, key=lambda each: each.request == job.request))
-            self._enter(job)
+            self._start(job)
 
     def _next_waiting(self) -> Job | None:
-        counts = Counter(place.job.request for place in self._places)
+        counts = Counter(slot.job.request for slot in self._slots)
         ready = (job for job in self.waiting if not self._follows(job))
         job = min(ready, key=lambda each: counts[each.request], default=None)
-        if job is None or not self._places:
+        if job is None or not self._slots:
             return job
         ahead = sum(min(count, counts[job.request] + 1) for count in counts.values())
-        needed_bytes = self._budget.size(len(job.run.prompt_tokens) + 1)
-        return job if ahead < self._most and self._used_bytes() + needed_bytes <= self._budget.total else None
+        needed_bytes = self._budget.size(len(job.state.prompt_tokens) + 1)
+        return job if ahead < self._max_running and self._used_bytes() + needed_bytes <= self._budget.total else None
 
     def _follows(self, job: Job) -> bool:
         """Whether another job of the same owner is about to prefill much of this job's prompt."""
-        for place in self._places:
-            if job.reuses and place.is_reading and place.job.owner == job.owner:
-                if job not in place.shared:
-                    place.shared[job] = shared_length(place.job.run.prompt_tokens, job.run.prompt_tokens)
-                if place.shared[job] > place.sequence.length + WORTH_A_PASS:
+        for slot in self._slots:
+            if job.use_prefix_cache and slot.is_prefilling and slot.job.owner == job.owner:
+                if job not in slot.shared:
+                    slot.shared[job] = common_prefix_length(slot.job.state.prompt_tokens, job.state.prompt_tokens)
+                if slot.shared[job] > slot.sequence.length + MIN_USEFUL_PREFIX:
                     return True
         return False
 
-    def _enter(self, job: Job) -> None:
-        if self._alone:
-            with self._answering_for(self._places):
-                self._stop_alone()
+    def _start(self, job: Job) -> None:
+        if self._single_decode:
+            with self._fail_on_error(self._slots):
+                self._stop_single_decode()
         try:
             with ExitStack() as held:
-                sequence = held.enter_context(self.prefixes.lend(job.run.prompt_tokens, job.reuses, job.owner))
-                job.run.reused, writer = sequence.length, Writer(job.run)
-                writer.start_prompt()
-                self._places.append(_Place(job, sequence, writer, held.pop_all()))
+                sequence = held.enter_context(
+                    self.prefix_cache.acquire(job.state.prompt_tokens, job.use_prefix_cache, job.owner)
+                )
+                job.state.cached_tokens, output = sequence.length, OutputProcessor(job.state)
+                output.start_prompt()
+                self._slots.append(_Slot(job, sequence, output, held.pop_all()))
         except Exception as error:
-            job.tell(error)
+            job.on_update(error)
 
     @contextmanager
-    def _answering_for(self, places: Sequence[_Place]) -> Iterator[None]:
+    def _fail_on_error(self, slots: Sequence[_Slot]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            for place in [place for place in places if place in self._places]:
-                self._leave(place, error)
+            for slot in [slot for slot in slots if slot in self._slots]:
+                self._release(slot, error)
 
-    def _leave(self, place: _Place, error: Exception | None = None) -> None:
-        self._places.remove(place)
-        alone, self._alone = self._alone, None
+    def _release(self, slot: _Slot, error: Exception | None = None) -> None:
+        self._slots.remove(slot)
+        alone, self._single_decode = self._single_decode, None
         try:
-            with place.held:  # After an error, its sequence is not kept.
+            with slot.held:  # After an error, its sequence is not kept.
                 if alone:
                     alone.close()
                 if error:
                     raise error
         except Exception as failure:
-            place.job.tell(failure)
+            slot.job.on_update(failure)
 
-    def _read(self, place: _Place) -> None:
-        run, sequence, scores = place.job.run, place.sequence, place.job.prompt_scores
-        size = self._model.kernels.prefill_tokens // (_PIECES if len(self._places) > 1 else 1)
-        start, end = sequence.length, min(sequence.length + max(size, 1), len(run.prompt_tokens))
-        sequence.reserve(len(run.prompt_tokens))
-        if scores is None:
-            logits = steps.prefill(self._model, sequence, run.prompt_tokens[start:end])
+    def _prefill_chunk(self, slot: _Slot) -> None:
+        state, sequence, logprobs = slot.job.state, slot.sequence, slot.job.prompt_logprobs
+        size = self._model.kernels.prefill_chunk // (_PIECES if len(self._slots) > 1 else 1)
+        start, end = sequence.length, min(sequence.length + max(size, 1), len(state.prompt_tokens))
+        sequence.reserve(len(state.prompt_tokens))
+        if logprobs is None:
+            logits = decode_loop.prefill(self._model, sequence, state.prompt_tokens[start:end])
         else:
-            rows = steps.prefill_logits(self._model, sequence, run.prompt_tokens[start:end])
-            following = zip(rows, run.prompt_tokens[start + 1 : end + 1], strict=False)
-            scores += [score(row, token, run.rules.alternatives or 0) for row, token in following]
+            rows = decode_loop.prefill_logits(self._model, sequence, state.prompt_tokens[start:end])
+            following = zip(rows, state.prompt_tokens[start + 1 : end + 1], strict=False)
+            logprobs += [token_logprob(row, token, state.config.top_logprobs or 0) for row, token in following]
             logits = mx.array(rows[-1:])
-        if end == len(run.prompt_tokens):
-            place.writer.end_prompt()
-            self._tell(place, None if run.stop else cast(int, place.writer.sampler(logits).item()))
+        if end == len(state.prompt_tokens):
+            slot.output.end_prompt()
+            self._emit(slot, None if state.stop else cast(int, slot.output.sampler(logits).item()))
 
-    def _write_alone(self, place: _Place) -> None:
-        if self._alone is None:
-            if self._speculation and self._speculation.draft and self._draft_owner != place.job.owner:
-                self._speculation.draft.prefixes.kept.clear()
-            self._draft_owner = place.job.owner
-            run, sequence, sampler = place.job.run, place.sequence, place.writer.sampler
-            logits, left = self._model((sequence, run.chosen[-1:])), run.rules.count - len(run.chosen)
-            self._alone = decode(self._model, sequence, logits, sampler, left, self._speculation, run.tally)
-        self._tell(place, next(self._alone))
+    def _decode_single(self, slot: _Slot) -> None:
+        if self._single_decode is None:
+            if self._speculation and self._speculation.draft and self._draft_owner != slot.job.owner:
+                self._speculation.draft.prefix_cache.kept.clear()
+            self._draft_owner = slot.job.owner
+            state, sequence, sampler = slot.job.state, slot.sequence, slot.output.sampler
+            logits, left = self._model((sequence, state.chosen[-1:])), state.config.max_tokens - len(state.chosen)
+            self._single_decode = decode(
+                self._model, sequence, logits, sampler, left, self._speculation, state.draft_stats
+            )
+        self._emit(slot, next(self._single_decode))
 
-    def _stop_alone(self) -> None:
-        assert self._alone
-        self._alone.close()
-        self._alone = None
-        self._places[0].writer.resume()
+    def _stop_single_decode(self) -> None:
+        assert self._single_decode
+        self._single_decode.close()
+        self._single_decode = None
+        self._slots[0].output.resume()
 
-    def _write_together(self, places: list[_Place]) -> None:
-        places = sorted(places, key=lambda place: place.sequence.capacity)  # A GPU compiles a pass for each order.
-        logits = self._model(*((place.sequence, place.job.run.chosen[-1:]) for place in places))
+    def _decode_batch(self, slots: list[_Slot]) -> None:
+        slots = sorted(slots, key=lambda slot: slot.sequence.capacity)  # A GPU compiles a pass for each order.
+        logits = self._model(*((slot.sequence, slot.job.state.chosen[-1:]) for slot in slots))
         mx.eval(logits)
-        for index, place in enumerate(places):
-            with self._answering_for([place]):
+        for index, slot in enumerate(slots):
+            with self._fail_on_error([slot]):
                 row = logits[index : index + 1]
-                steps.finite(row)
-                self._tell(place, cast(int, place.writer.sampler(row).item()))
+                decode_loop.finite(row)
+                self._emit(slot, cast(int, slot.output.sampler(row).item()))
 
-    def _tell(self, place: _Place, token: int | None) -> None:
-        run = place.job.run
-        place.job.tell(Update("" if token is None else place.writer.write(token), len(run.chosen), run.stop))
-        if run.stop:
-            self._leave(place)
+    def _emit(self, slot: _Slot, token: int | None) -> None:
+        state = slot.job.state
+        slot.job.on_update(Update("" if token is None else slot.output.write(token), len(state.chosen), state.stop))
+        if state.stop:
+            self._release(slot)

@@ -2,8 +2,8 @@
 
 import time
 
-from metal_decode.findings import Step
 from metal_decode.kernels.base import Kernels
+from metal_decode.utils.diagnostics import Step
 
 
 class StepTimer:

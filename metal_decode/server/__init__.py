@@ -12,15 +12,14 @@ from dataclasses import dataclass
 
 import uvicorn
 
+from metal_decode.chat.template import NoTemplateError
 from metal_decode.errors import SetupError, first_line
-from metal_decode.runtime import sampling
 from metal_decode.runtime.scheduler import Scheduler
 from metal_decode.server import app, memory
-from metal_decode.server.bodies import Defaults
-from metal_decode.server.guard import Guard
-from metal_decode.server.worker import Worker
-from metal_decode.session import Session
-from metal_decode.text.chat import NoTemplateError
+from metal_decode.server.auth import AuthMiddleware
+from metal_decode.server.openai.requests import Defaults
+from metal_decode.server.worker import EngineWorker
+from metal_decode.serving.session import Session
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ _KEEP_ALIVE_S = 75  # Longer than clients keep theirs, or one may send just as w
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     parallel: int
     cache_bytes: int | None
     api_key: str | None
@@ -51,7 +50,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    def __init__(self, session: Session, listener: socket.socket, settings: Settings) -> None:
+    def __init__(self, session: Session, listener: socket.socket, settings: ServerSettings) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         is_local = ipaddress.ip_address(host).is_loopback
@@ -60,24 +59,23 @@ class Server:
         for name in settings.defaults.template_vars:
             session.warn_if_unused(name)
         try:
-            session.asking.dialect  # noqa: B018 (an unusable tokenizer or template fails now, and not in each request)
+            session.input_processor.chat_format  # noqa: B018 (an unusable tokenizer or template fails now, and not in each request)
         except NoTemplateError as error:
             _log.warning("Only /v1/completions will work: %s.", error)
-        sampling.import_filters()
-        session.asking.context_length, budget = memory.share(session, settings.cache_bytes)
+        session.input_processor.context_length, budget = memory.share(session, settings.cache_bytes)
         engine = session.engine
-        if not engine.kernels.same_bits:
+        if not engine.kernels.batch_invariant:
             _log.warning(
                 "On the %s kernels, sharing a pass or reusing a prefix may round differently, and so change a "
                 "near-tie. For a plain run's tokens, use --parallel 1 and send cache_prompt: false.",
                 engine.kernels.name,
             )
-        self.worker = Worker(Scheduler(engine.model, session.drafting.speculation, settings.parallel, budget))
+        self.worker = EngineWorker(Scheduler(engine.model, session.draft_setup.speculation, settings.parallel, budget))
         self._routes = app.Routes(
-            session.asking, engine.checkpoint.spelling, self.worker, settings.parallel, settings.defaults
+            session.input_processor, engine.checkpoint.spelling, self.worker, settings.parallel, settings.defaults
         )
         config = uvicorn.Config(
-            Guard(self._routes.app, settings.api_key, is_local),
+            AuthMiddleware(self._routes.app, settings.api_key, is_local),
             log_config=None,
             log_level="critical",
             access_log=False,

@@ -10,8 +10,8 @@ from metal_decode.engine import memory
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
 from metal_decode.model.sequence import GROWTH
-from metal_decode.runtime.prefixes import Budget
-from metal_decode.session import Session
+from metal_decode.runtime.prefix_cache import CacheBudget
+from metal_decode.serving.session import Session
 
 _log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _USABLE = 0.75  # Of what the weights and a pass leave.
 _MOST_IDLE_BYTES = 8 << 30
 
 
-def _fit(held: Checkpoint, others: Sequence[Checkpoint], kernels: Kernels, available: int) -> tuple[int, Budget]:
+def _fit(held: Checkpoint, others: Sequence[Checkpoint], kernels: Kernels, available: int) -> tuple[int, CacheBudget]:
     @cache
     def of_growths(count: int) -> int:
         return memory.sequence_bytes(held, kernels, count * GROWTH)
@@ -35,14 +35,17 @@ def _fit(held: Checkpoint, others: Sequence[Checkpoint], kernels: Kernels, avail
     fitting = bisect_right(lengths, False, key=lambda each: size(each) > room(each))
     context = min(GROWTH * max(fitting, 1), held.config.context_length)
     total = max(room(context), size(context))
-    return context, Budget(size, total, min(total // 2, _MOST_IDLE_BYTES))
+    return context, CacheBudget(size, total, min(total // 2, _MOST_IDLE_BYTES))
 
 
-def share(session: Session, idle_bytes: int | None) -> tuple[int, Budget]:
+def share(session: Session, idle_bytes: int | None) -> tuple[int, CacheBudget]:
     """The most positions that a request may have, and the budget. Of several ranks, the one with least room rules."""
-    engine, speculation = session.engine, session.drafting.speculation
+    engine, speculation = session.engine, session.draft_setup.speculation
     draft = [speculation.draft.checkpoint] if speculation and speculation.draft else []
-    fits = [_fit(held, draft * (rank == 0), engine.kernels, there) for rank, (held, there) in enumerate(engine.shares)]
+    fits = [
+        _fit(held, draft * (rank == 0), engine.kernels, available)
+        for rank, (held, available) in enumerate(engine.stage_memory)
+    ]
     context = min(context for context, _ in fits)
     budget = min((budget for _, budget in fits), key=lambda each: each.total / each.size(context))
     if idle_bytes is not None:

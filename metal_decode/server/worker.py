@@ -11,7 +11,7 @@ from metal_decode.runtime.scheduler import Job, Scheduler
 _WAKE_S = 0.5  # A signal may reach another thread, and is handled only when this one runs.
 
 
-class Worker:
+class EngineWorker:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._inbox: SimpleQueue[Sequence[Job]] = SimpleQueue()

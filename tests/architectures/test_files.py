@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from metal_decode import catalog, formats
+from metal_decode import formats, hub
 from metal_decode.errors import ModelError
-from metal_decode.formats.plan import Rows
+from metal_decode.formats.tensor_map import RowSlice
 from tests import families
 from tests.families import EXPERTS, VOCAB, W
 from tests.models import TINY, write_gguf
@@ -35,9 +35,9 @@ def test_what_no_step_reads_is_not_counted(tmp_path):
     assert (gemma["kv_bytes_per_position"], gemma["window"]) == (2 * (16 + 32) * 2, families.WINDOW)
 
 
-@pytest.mark.parametrize("rows", [Rows(0, 32, 64), Rows(32, 64, 64), Rows(3, 5, 8)])
+@pytest.mark.parametrize("rows", [RowSlice(0, 32, 64), RowSlice(32, 64, 64), RowSlice(3, 5, 8)])
 def test_a_part_of_a_tensor_reads_its_own_rows_from_anywhere(tmp_path, rows):
-    whole = catalog.describe(families.write("qwen35moe fused", tmp_path / "m.gguf", "Q8_0")).tensors[
+    whole = hub.describe(families.write("qwen35moe fused", tmp_path / "m.gguf", "Q8_0")).tensors[
         "blk.0.ffn_gate_up_exps.weight"
     ]
     expected = whole.dequantize().reshape(-1, rows.period, W)[:, rows.start : rows.stop].reshape(EXPERTS, -1, W)

@@ -6,12 +6,22 @@ from functools import cache
 import numpy as np
 import pytest
 
-from metal_decode import catalog, engine
-from metal_decode.engine import selfcheck
-from metal_decode.formats.layers import Attention, AttentionSpec, End, Ffn, Layer, Network, Rope, Router
+from metal_decode import engine, hub
+from metal_decode.engine import selftest
+from metal_decode.formats.layers import (
+    Attention,
+    AttentionSpec,
+    Gemma4Extras,
+    Mlp,
+    MlpBlock,
+    Network,
+    OutProj,
+    Rope,
+    Router,
+)
 from metal_decode.kernels.reference import ReferenceKernels
 from metal_decode.model import Model
-from metal_decode.runtime import steps
+from metal_decode.runtime import decode_loop
 from tests import families
 from tests.recorded import gemma, seeded
 from tests.sets import FACTORIES, TOLERANCES, load_model, logits_of
@@ -32,8 +42,8 @@ def logits(model, tokens):
     """A prompt, a wide pass and steps, past a window's end and across two growths of the cache."""
     sequence = model.sequence(growth=9)
     assert len(tokens) > 3 * families.WINDOW
-    passes = [steps.prefill_logits(model, sequence, part) for part in (tokens[:9], tokens[9:13])]
-    return seeded.sampled(np.concatenate([*passes, *steps.sync_steps(model, sequence, tokens[13:])]))
+    passes = [decode_loop.prefill_logits(model, sequence, part) for part in (tokens[:9], tokens[9:13])]
+    return seeded.sampled(np.concatenate([*passes, *decode_loop.sync_steps(model, sequence, tokens[13:])]))
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
@@ -52,9 +62,9 @@ def test_each_fast_set_gives_the_oracles_logits(fast_set, name, tmp_path):
 
 @pytest.mark.parametrize("name", families.MAIN)
 def test_each_fast_set_passes_its_checks_on_quantized_weights(fast_set, name, tmp_path):
-    checkpoint = catalog.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0"))
+    checkpoint = hub.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0"))
     loaded = engine.Engine(checkpoint, Model.load(checkpoint, FACTORIES[fast_set]()), ())
-    assert max(check.error for check in loaded.checked()) < TOLERANCES[fast_set]
+    assert max(check.error for check in loaded.self_test()) < TOLERANCES[fast_set]
     if fast_set == "metal":
         assert ("unfused" in loaded.detail) == (name in ("phi3 long", "llama with every bias"))
 
@@ -78,33 +88,35 @@ def without(part, kind, changes):
 @pytest.mark.parametrize(
     ("name", "kind", "changes"),
     [
-        ("qwen3moe", Router, {"used": 3}),
-        ("qwen35moe", Ffn, {"share": None}),
+        ("qwen3moe", Router, {"top_k": 3}),
+        ("qwen35moe", Mlp, {"shared_expert_gate": None}),
         ("gemma3", AttentionSpec, {"window": None}),
         ("gemma3", AttentionSpec, {"window": families.WINDOW + 1}),
-        ("gemma3", End, {"norm": None}),
-        ("gemma3", Ffn, {"activation": "silu"}),
+        ("gemma3", OutProj, {"norm": None}),
+        ("gemma3", Mlp, {"activation": "silu"}),
         ("gemma3", Network, {"embed_scale": 1.0}),
         ("gemma3 27b", AttentionSpec, {"scale": 8**-0.5}),
         ("gemma4", AttentionSpec, {"value_epsilon": None}),
-        ("gemma4", Layer, {"inlet": None}),
-        ("gemma4", Layer, {"scale": None}),
-        ("gemma4", Network, {"cap": None}),
-        ("gemma4 with experts", Router, {"gain": 1.0}),
+        ("gemma4", Gemma4Extras, {"per_layer_input": None}),
+        ("gemma4", Gemma4Extras, {"output_scale": None}),
+        ("gemma4", Network, {"logit_softcap": None}),
+        ("gemma4 with experts", Router, {"logit_scale": 1.0}),
         ("gemma4 with experts", Router, {"scales": None}),
-        ("gemma4 with experts", Layer, {"ffns_norm": None}),
+        ("gemma4 with experts", MlpBlock, {"post_norm": None}),
         ("gpt-oss", Attention, {"sinks": None}),
         ("gpt-oss", Router, {"bias": None}),
-        ("gpt-oss", Ffn, {"activation": "gelu"}),
-        *((name, kind, {"bias": None}) for name in ("gpt-oss", "llama with every bias") for kind in (Ffn, End)),
-        *((name, Rope, {"gain": 1.0}) for name in ("llama with yarn", "mistral3", "phi3 short")),
-        ("mistral3", AttentionSpec, {"temperature": None}),
+        ("gpt-oss", Mlp, {"activation": "gelu"}),
+        *((name, kind, {"bias": None}) for name in ("gpt-oss", "llama with every bias") for kind in (Mlp, OutProj)),
+        *((name, Rope, {"attn_factor": 1.0}) for name in ("llama with yarn", "mistral3", "phi3 short")),
+        ("mistral3", AttentionSpec, {"query_scale_by_position": None}),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else getattr(value, "__name__", None),
 )
 def test_the_oracle_notices_a_missing_feature(name, kind, changes, tmp_path):
-    (tokens, right), checkpoint = expected(name), catalog.open_checkpoint(seeded.write(name, tmp_path))
-    model = Model.load(replace(checkpoint, plan=without(checkpoint.plan, kind, changes)), ReferenceKernels())
+    (tokens, right), checkpoint = expected(name), hub.open_checkpoint(seeded.write(name, tmp_path))
+    model = Model.load(
+        replace(checkpoint, tensor_map=without(checkpoint.tensor_map, kind, changes)), ReferenceKernels()
+    )
     assert np.abs(seeded.sampled(logits_of(model, tokens)) - right).max() > 1e-2
 
 
@@ -134,23 +146,24 @@ def test_the_oracle_notices_a_key_that_is_not_heeded(name, keys, tmp_path):
     ("name", "kind", "changes"),
     [
         ("gemma3", AttentionSpec, {"window": None}),
-        ("gemma4", Layer, {"scale": None}),
-        ("gemma4", Layer, {"inlet": None}),
-        ("gemma4", Network, {"cap": None}),
-        ("gemma4 with experts", Layer, {"ffns_norm": None}),
-        ("qwen35moe", Ffn, {"share": None}),
-        ("mistral3", AttentionSpec, {"temperature": None}),
+        ("gemma4", Gemma4Extras, {"output_scale": None}),
+        ("gemma4", Gemma4Extras, {"per_layer_input": None}),
+        ("gemma4", Network, {"logit_softcap": None}),
+        ("gemma4 with experts", MlpBlock, {"post_norm": None}),
+        ("qwen35moe", Mlp, {"shared_expert_gate": None}),
+        ("mistral3", AttentionSpec, {"query_scale_by_position": None}),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else getattr(value, "__name__", None),
 )
 def test_the_check_before_timing_runs_the_models_own_kinds_of_layer(native, name, kind, changes, tmp_path, monkeypatch):
-    checkpoint, load = catalog.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0")), Model.load
+    checkpoint, load = hub.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0")), Model.load
 
     def faulty(small, kernels):
         return load(
-            replace(small, plan=without(small.plan, kind, changes)) if kernels.name == "cpu" else small, kernels
+            replace(small, tensor_map=without(small.tensor_map, kind, changes)) if kernels.name == "cpu" else small,
+            kernels,
         )
 
     monkeypatch.setattr(Model, "load", faulty)
-    assert not selfcheck.check_steps(FACTORIES["cpu"](), checkpoint).passed
-    assert selfcheck.check_steps(FACTORIES["cpu"]()).passed
+    assert not selftest.check_steps(FACTORIES["cpu"](), checkpoint).passed
+    assert selftest.check_steps(FACTORIES["cpu"]()).passed

@@ -9,10 +9,11 @@ import mlx.core as mx
 import pytest
 
 from metal_decode import engine
-from metal_decode.bench import doctor, macos, runs
-from metal_decode.engine.choice import Choice
+from metal_decode.bench import macos, runner
+from metal_decode.engine.select_kernels import KernelSelection
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
+from metal_decode.profiler import doctor
 from metal_decode.results import parsing
 from metal_decode.results.render import render
 from metal_decode.runtime import timer
@@ -167,8 +168,8 @@ def test_passes_of_each_width_are_timed_on_every_set(tiny, kernel_set, monkeypat
 
     monkeypatch.setattr(Model, "__call__", counted)
     monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter_ns=lambda: now[0], thread_time_ns=lambda: 0))
-    for module in (engine, runs):
-        monkeypatch.setattr(module, "choose", lambda *given: Choice(FACTORIES[kernel_set]()))
+    for module in (engine, runner):
+        monkeypatch.setattr(module, "select_kernels", lambda *given: KernelSelection(FACTORIES[kernel_set]()))
     record = cli_json(
         "bench", tiny, "-n", "4", "-r", "2", "-d", "9", "--width", "1,3", "--width", "8", "--mode", "sync"
     )

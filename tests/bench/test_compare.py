@@ -11,11 +11,12 @@ import numpy as np
 import psutil
 import pytest
 
-from metal_decode import catalog, machine
-from metal_decode.bench import host, runs
-from metal_decode.bench.peers.contender import Contender
+from metal_decode import hub
+from metal_decode.bench import host, runner
+from metal_decode.bench.peers.base import Runner
 from metal_decode.bench.workload import Measurement, Workload
 from metal_decode.kernels.mlx import MlxKernels
+from metal_decode.utils import machine
 from tests import families
 from tests.fakes import calls_of, fake_llama_bench
 from tests.models import BLOCKY, write_gguf
@@ -47,8 +48,8 @@ def test_conda_forges_llama_bench_runs_end_to_end_and_is_invalid(native, mixed):
 
 def test_the_order_reverses_each_round():
     order = []
-    contenders = [Contender(n, lambda _, n=n: order.append(n) or Measurement([arm([1.0], n)])) for n in "abc"]
-    records = list(runs.interleave(OPENCHAT, HOST, contenders, 3))
+    runners = [Runner(n, lambda _, n=n: order.append(n) or Measurement([arm([1.0], n)])) for n in "abc"]
+    records = list(runner.interleave(OPENCHAT, HOST, runners, 3))
     assert "".join(order) == "abccbaabc"
     assert ["incomplete" in {w.code for w in record.warnings} for record in records] == [True, True, False]
 
@@ -152,7 +153,7 @@ def test_mlx_lms_arm_computes_the_same_model(tmp_path, changes):
     from metal_decode.bench.peers.mlx_lm_arm import build_model
 
     path, tokens = write_gguf(tmp_path / "m.gguf", **{"config": BLOCKY, "kind": "Q4_K"} | changes), list(range(9))
-    checkpoint = catalog.open_checkpoint(path)
+    checkpoint = hub.open_checkpoint(path)
     theirs = build_model(checkpoint, MlxKernels())(mx.array([tokens]))[0]
     assert relative_error(theirs, logits_of(load_model(path, "reference"), tokens)) < TOLERANCES["mlx"]
 
@@ -191,7 +192,7 @@ def test_mlx_lms_native_arm_is_the_same_model_quantized_again(tmp_path):
     from metal_decode.bench.peers.mlx_lm_arm import build_model, native_bits
 
     path, tokens = write_gguf(tmp_path / "m.gguf", BLOCKY, "Q8_0"), list(range(9))
-    checkpoint = catalog.open_checkpoint(path)
+    checkpoint = hub.open_checkpoint(path)
     assert native_bits(checkpoint) == 8
     theirs = build_model(checkpoint, MlxKernels(), 8)(mx.array([tokens]))[0]
     assert 0 < relative_error(theirs, logits_of(load_model(path, "reference"), tokens)) < 5e-2
@@ -203,7 +204,7 @@ def test_mlx_lm_frees_its_buffers_off_the_clock(tiny, monkeypatch):
     now = [0]
     monkeypatch.setattr(mx, "clear_cache", lambda: now.append(now[-1] + 1))
     monkeypatch.setattr(mlx_lm_arm, "time", SimpleNamespace(perf_counter_ns=lambda: now[-1]))
-    (measured,) = mlx_lm_arm.measure(catalog.open_checkpoint(tiny), Workload(n_gen=4, repetitions=2)).arms
+    (measured,) = mlx_lm_arm.measure(hub.open_checkpoint(tiny), Workload(n_gen=4, repetitions=2)).arms
     assert (measured.samples_ns, len(now) > 2) == ([0, 0], True)
 
 
@@ -275,5 +276,5 @@ def test_mlx_lms_peak_on_a_gpu_is_of_each_depth_alone(endless):
     from metal_decode.bench.peers import mlx_lm_arm
 
     work = Workload(n_gen=2, repetitions=1, depths=(600, 0))
-    deep, shallow = mlx_lm_arm.measure(catalog.open_checkpoint(endless), work).arms
+    deep, shallow = mlx_lm_arm.measure(hub.open_checkpoint(endless), work).arms
     assert shallow.peak_memory_bytes < deep.peak_memory_bytes

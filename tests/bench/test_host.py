@@ -10,9 +10,11 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from metal_decode import engine, machine
-from metal_decode.bench import doctor, host, watch
-from metal_decode.engine import chains
+from metal_decode import engine
+from metal_decode.bench import host, load_monitor
+from metal_decode.engine import microbench
+from metal_decode.profiler import doctor
+from metal_decode.utils import machine
 from tests.support import cli, cli_json, warning_codes
 
 V1 = "4:memory:/a/b\n1:cpu,cpuacct:/a/b\n0::/\n"
@@ -52,13 +54,15 @@ def test_cores_and_memory_follow_either_version_of_cgroups(tmp_path, monkeypatch
 def test_load_is_what_others_used_during_a_turn(monkeypatch, threads, ours_s, all_s, loaded):
     """Ten seconds on sixteen cores. One busy core matters only where every core computes."""
     now, cpu = [0], namedtuple("Cpu", "user idle")
-    monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: 10 * now[0], sleep=lambda seconds: None))
-    monkeypatch.setattr(watch, "os", SimpleNamespace(times=lambda: (0, 0, ours_s * now[0], 0, 99)))
+    monkeypatch.setattr(
+        load_monitor, "time", SimpleNamespace(monotonic=lambda: 10 * now[0], sleep=lambda seconds: None)
+    )
+    monkeypatch.setattr(load_monitor, "os", SimpleNamespace(times=lambda: (0, 0, ours_s * now[0], 0, 99)))
     monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [cpu(all_s * now[0] / 16, 99)] * 16)
     monkeypatch.setattr(machine, "cpus", lambda: list(range(16)))
     monkeypatch.setattr(machine, "cores", lambda: 16)
-    watcher, now[0] = watch.Watch(threads), 1
-    watcher.look()
+    watcher, now[0] = load_monitor.LoadMonitor(threads), 1
+    watcher.sample()
     assert ("loaded_host" in {notice.code for notice in watcher.notices}) == loaded
 
 
@@ -77,8 +81,8 @@ def test_a_comparison_beside_busy_programs_is_invalid(tiny):
 def test_swapping_gets_its_warning(monkeypatch):
     swaps = iter(SimpleNamespace(sin=size, sout=0, used=size) for size in (0, 1 << 30))
     monkeypatch.setattr(psutil, "swap_memory", lambda: next(swaps))
-    watcher = watch.Watch(1)
-    watcher.look()
+    watcher = load_monitor.LoadMonitor(1)
+    watcher.sample()
     assert "swapping" in {notice.code for notice in watcher.notices}
 
 
@@ -104,9 +108,9 @@ def test_a_chain_is_built_off_the_clock_warmed_up_and_timed_for_50_ms(monkeypatc
         now[0] += 0.001 * length + (0 if lengths else 9)
         lengths.append(length)
 
-    monkeypatch.setattr(chains, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr(chains, "mx", SimpleNamespace(eval=run))
-    assert chains.chain_s([link] * 3, 0) == pytest.approx(0.003)
+    monkeypatch.setattr(microbench, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(microbench, "mx", SimpleNamespace(eval=run))
+    assert microbench.chain_s([link] * 3, 0) == pytest.approx(0.003)
     assert min(lengths[-6:]) >= 50
 
 
@@ -116,9 +120,9 @@ def test_each_of_doctors_links_reads_the_one_before_it(native, monkeypatch):
         assert not mx.array_equal(links[0](first), first)
         return 1.0
 
-    monkeypatch.setattr(chains, "chain_s", chain_s)
+    monkeypatch.setattr(microbench, "chain_s", chain_s)
     assert cli_json("doctor")["kernels"][0]["error"] is None
-    assert {case[0] for case in doctor._CASES} == {"attention", "project_add", "swiglu", "project"}
+    assert {case[0] for case in doctor._CASES} == {"attention", "linear_add", "swiglu", "norm_linear"}
 
 
 def test_the_gpus_probe_reads_the_bytes_that_it_counts(monkeypatch):
@@ -126,7 +130,7 @@ def test_the_gpus_probe_reads_the_bytes_that_it_counts(monkeypatch):
         assert mx.allclose(links[0](links[0](start)), start), "a chain of any length stays finite"
         return start.size**2 * 4 / 123e9
 
-    monkeypatch.setattr(chains, "chain_s", chain_s)
+    monkeypatch.setattr(microbench, "chain_s", chain_s)
     assert host.read_gb_per_s("gpu", 1) == pytest.approx(123)
 
 
@@ -146,8 +150,8 @@ def test_the_probe_comes_before_the_weights_and_its_failure_costs_only_its_figur
 
 
 def test_a_gpus_peak_leaves_out_the_checks(tiny, gpu, monkeypatch):
-    checked = engine.Engine.checked
-    monkeypatch.setattr(engine.Engine, "checked", lambda *given: mx.eval(mx.ones(50_000_000) + 1) or checked(*given))
+    checked = engine.Engine.self_test
+    monkeypatch.setattr(engine.Engine, "self_test", lambda *given: mx.eval(mx.ones(50_000_000) + 1) or checked(*given))
     mx.clear_cache()
     before = mx.get_active_memory()
     (arm,) = cli_json("bench", tiny, "-n", "2", "-r", "1", "--mode", "sync")["arms"]

@@ -6,7 +6,7 @@ from itertools import product
 
 import pytest
 
-from metal_decode.bench import runs
+from metal_decode.bench import runner
 from metal_decode.errors import SetupError
 from tests.fakes import calls_of, fake_llama_bench
 from tests.support import ROOT, cli, cli_json, refusal, validate, warning_codes
@@ -63,14 +63,14 @@ def test_several_models_give_a_list_that_report_reads(tiny, mixed, tmp_path, ver
 
 
 def test_a_bad_model_or_setting_is_refused_before_any_is_timed(tiny, monkeypatch):
-    monkeypatch.setattr(runs.Run, "bench", None)
+    monkeypatch.setattr(runner.BenchmarkRun, "bench", None)
     assert "no file" in refusal("bench", tiny, "absent.gguf")
     assert "context holds" in refusal("bench", tiny, "-n", "2,999")
     assert "thread count is 0" in refusal("bench", tiny, "-t", "1,0")
 
 
 def test_a_failure_keeps_the_models_that_finished(tiny, mixed, tmp_path, monkeypatch):
-    bench, calls = runs.Run.bench, []
+    bench, calls = runner.BenchmarkRun.bench, []
 
     def once(run):
         calls.append(run)
@@ -78,7 +78,7 @@ def test_a_failure_keeps_the_models_that_finished(tiny, mixed, tmp_path, monkeyp
             raise SetupError("it broke; mend it")
         yield from bench(run)
 
-    monkeypatch.setattr(runs.Run, "bench", once)
+    monkeypatch.setattr(runner.BenchmarkRun, "bench", once)
     assert "1 of 2 models" in cli("bench", tiny, mixed, "-n", "2", "-o", tmp_path / "r.json", status=1).stderr
     assert len(json.loads((tmp_path / "r.json").read_text())) == 1
     calls.clear()

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import metal_decode
-from metal_decode.text.tokenizer import Tokenizer
+from metal_decode.tokenizer import Tokenizer
 from tests.models import TOKENS, write_scripted
 from tests.recorded.seeded import greedy_cases
 from tests.support import cli, cli_json, refusal, start
@@ -99,7 +99,7 @@ def test_a_chat_that_reuses_its_cache_answers_as_a_fresh_one(endless):
         each.chat(messages, max_tokens=12) for each in (llm, metal_decode.load(endless, kernels="reference"))
     )
     assert reused.read() == fresh.read()
-    assert (reused._run.reused > 20, fresh._run.reused) == (True, 0)
+    assert (reused._state.cached_tokens > 20, fresh._state.cached_tokens) == (True, 0)
 
 
 def test_a_conversation_on_a_terminal_keeps_its_cache(endless):

@@ -7,8 +7,9 @@ import pytest
 from scipy import special, stats
 
 import metal_decode
-from metal_decode import catalog, files
-from metal_decode.text.tokenizer import Tokenizer
+from metal_decode import hub
+from metal_decode.tokenizer import Tokenizer
+from metal_decode.utils import files
 from tests.models import BLOCKY, TINY, TOKENS, write_gguf
 from tests.oracles import as_f32
 from tests.support import cli, cli_json, data_file, refusal, tool
@@ -73,14 +74,16 @@ def test_a_base_gives_scipys_kl_and_the_share_of_equal_top_tokens(tmp_path, text
 
 @pytest.mark.parametrize("model", ["tiny", "smollm2"])
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(model, request, tmp_path):
-    tokenizer, whole = Tokenizer(catalog.describe(request.getfixturevalue(model)).vocabulary), prose(30_000)
+    tokenizer, whole = Tokenizer(hub.describe(request.getfixturevalue(model)).vocabulary), prose(30_000)
     (tmp_path / "t").write_bytes(whole.replace("\n", "\r\n").encode("utf-16"))
     assert list(tokenizer.encode_pieces(files.read_pieces(tmp_path / "t"))) == tokenizer.encode(whole, special=False)
 
 
 def test_memory_does_not_grow_with_the_text(tiny, text, monkeypatch):
     """The scoring is cut short, but all of the text is read."""
-    monkeypatch.setattr("metal_decode.perplexity._scored", lambda loaded, base, each, chunks, c: sum(1 for _ in each))
+    monkeypatch.setattr(
+        "metal_decode.eval.perplexity._scored", lambda loaded, base, each, chunks, c: sum(1 for _ in each)
+    )
 
     def peak(count):
         text.write_text(prose(count))

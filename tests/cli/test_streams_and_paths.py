@@ -71,12 +71,12 @@ def test_the_longest_name_can_be_written(gate, tmp_path):
 
 
 def test_an_endless_file_is_not_read_to_its_end(monkeypatch):
-    monkeypatch.setattr("metal_decode.files.MAX_TEXT_BYTES", 1 << 20)
+    monkeypatch.setattr("metal_decode.utils.files.MAX_TEXT_BYTES", 1 << 20)
     assert "past the limit of 1 MiB" in refusal("report", "/dev/zero")
 
 
 def test_a_read_only_cache_that_holds_the_model_works(tiny, empty_cache):
-    from metal_decode.catalog import generated
+    from metal_decode.hub import generated
 
     generated.made("smollm2-Q8_0.gguf", 1, lambda path: shutil.copy(tiny, path))
     for path in [*empty_cache.rglob("*"), empty_cache]:

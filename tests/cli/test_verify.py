@@ -6,11 +6,12 @@ import pytest
 from scipy import special, stats
 
 import metal_decode
-from metal_decode import catalog, verify
-from metal_decode.catalog import openchat
-from metal_decode.engine import accuracy
+from metal_decode import hub
+from metal_decode.engine import kl
+from metal_decode.eval import verify
+from metal_decode.hub import openchat
 from metal_decode.kernels.mlx import MlxKernels
-from metal_decode.text.tokenizer import Tokenizer
+from metal_decode.tokenizer import Tokenizer
 from tests.models import TINY, TOKENS, write_gguf, write_scripted
 from tests.recorded.seeded import greedy_cases
 from tests.support import cli, cli_json, refusal
@@ -21,7 +22,7 @@ CASES = greedy_cases()
 def test_mean_kl_equals_scipys():
     exact, got = np.random.default_rng(0).standard_normal((2, 5, 30))
     expected = stats.entropy(special.softmax(exact, 1), special.softmax(got, 1), axis=1).mean()
-    assert accuracy.mean_kl(exact, got) == pytest.approx(expected)
+    assert kl.mean_kl(exact, got) == pytest.approx(expected)
 
 
 def test_working_kernels_pass_on_real_weights(smollm2):
@@ -36,7 +37,7 @@ def test_a_kernel_broken_on_either_path_fails(endless, monkeypatch, broken_in):
     rope = MlxKernels.rope
 
     def broken(self, x, spec, at):
-        return x if (at.count > 1) == (broken_in == "prefill") else rope(self, x, spec, at)
+        return x if (at.n_tokens > 1) == (broken_in == "prefill") else rope(self, x, spec, at)
 
     monkeypatch.setattr(MlxKernels, "rope", broken)
     result = cli_json("verify", endless, "--kernels", "mlx", status=1)
@@ -95,7 +96,7 @@ def test_known_answers_allow_near_ties_only(endless, monkeypatch, choice, status
 
 
 def test_the_known_answers_read_as_their_published_prompts(openchat_header):
-    tokenizer = Tokenizer(catalog.describe(openchat_header).vocabulary)
+    tokenizer = Tokenizer(hub.describe(openchat_header).vocabulary)
     texts = [b"".join(map(tokenizer.piece, prompt + answer)) for prompt, answer in openchat.KNOWN_ANSWERS]
     assert texts[0].startswith(b" The capital of France is known for its rich history")
     assert texts[1].startswith(b" def fibonacci(n):\n    if n <= 0:")

@@ -12,7 +12,9 @@ from tests.formats.reading import read_or_refuse
 from tests.models import TINY, write_gguf, write_llama2c
 
 kind, seconds = sys.argv[1:]
-config = replace(TINY, width=4, ffn_width=2, layers=1, heads=2, kv_heads=1, head_size=2, vocab_size=5, context_length=2)
+config = replace(
+    TINY, hidden_size=4, intermediate_size=2, layers=1, heads=2, kv_heads=1, head_dim=2, vocab_size=5, context_length=2
+)
 
 with tempfile.TemporaryDirectory() as scratch:
     corpus, path = Path(scratch, "corpus"), Path(scratch, "model")

@@ -3,7 +3,7 @@
 from metal_decode import formats
 from metal_decode.errors import Error
 from metal_decode.formats import zeros
-from metal_decode.text.tokenizer import Tokenizer
+from metal_decode.tokenizer import Tokenizer
 
 
 def _read_model(path):

@@ -8,8 +8,9 @@ import gguf
 import numpy as np
 import pytest
 
-from metal_decode import formats, machine
+from metal_decode import formats
 from metal_decode.errors import ModelError
+from metal_decode.utils import machine
 from tests.models import TINY, write_gguf, write_llama2c
 from tests.support import cli_json, data_file, refusal
 

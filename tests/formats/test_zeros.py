@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from metal_decode import catalog
+from metal_decode import hub
 from metal_decode.errors import ModelError
 from metal_decode.formats import zeros
 from tests.models import TINY, write_gguf
@@ -33,17 +33,19 @@ def test_an_unfinished_draft_model_is_refused(tiny, tmp_path):
 
 
 def test_a_gap_inside_one_large_matrix_is_found(tmp_path):
-    whole = write_gguf(tmp_path / "whole.gguf", replace(TINY, layers=1, width=256, head_size=64, ffn_width=4096))
-    zeros.require_downloaded(catalog.describe(whole))
+    whole = write_gguf(
+        tmp_path / "whole.gguf", replace(TINY, layers=1, hidden_size=256, head_dim=64, intermediate_size=4096)
+    )
+    zeros.require_downloaded(hub.describe(whole))
     with pytest.raises(ModelError, match="ffn_up"):
-        zeros.require_downloaded(catalog.describe(with_gap(whole, tmp_path / "m.gguf", 0.45, 0.56)))
+        zeros.require_downloaded(hub.describe(with_gap(whole, tmp_path / "m.gguf", 0.45, 0.56)))
 
 
 def test_a_gap_inside_an_embedding_table_is_found(tmp_path):
     whole = write_gguf(tmp_path / "whole.gguf", replace(TINY, layers=1, vocab_size=16000))
-    zeros.require_downloaded(catalog.describe(whole))
+    zeros.require_downloaded(hub.describe(whole))
     with pytest.raises(ModelError, match="token_embd"):
-        zeros.require_downloaded(catalog.describe(with_gap(whole, tmp_path / "m.gguf", 0.11, 0.4)))
+        zeros.require_downloaded(hub.describe(with_gap(whole, tmp_path / "m.gguf", 0.11, 0.4)))
 
 
 def test_pruned_neurons_are_no_gap(tmp_path):

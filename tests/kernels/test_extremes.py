@@ -6,8 +6,8 @@ import pytest
 from scipy.special import expit, softmax
 
 from metal_decode.formats.checkpoint import Tensor
-from metal_decode.formats.layers import Attention, AttentionSpec, End, Ffn, Norm, Rope
-from tests.sets import FACTORIES, span
+from metal_decode.formats.layers import Attention, AttentionSpec, Mlp, Norm, OutProj, Rope
+from tests.sets import FACTORIES, batch_at
 
 WIDTH = 256
 each_path = pytest.mark.parametrize("count", [1, 3, 9, 65])
@@ -27,7 +27,7 @@ def signs(count):
 @pytest.mark.parametrize("size", [0.0, 1e-4, 3e-3, 1e6])
 def test_a_norm_keeps_its_epsilon_and_takes_any_size(kernel_set, count, size):
     kernels, x = FACTORIES[kernel_set](), signs(count) * size
-    got = kernels.project(mx.array(x), kernels.load(diagonal()), Norm(mx.ones(WIDTH), 1e-5))
+    got = kernels.norm_linear(mx.array(x), kernels.load(diagonal()), Norm(mx.ones(WIDTH), 1e-5))
     assert np.array(got) == pytest.approx(x / np.sqrt(size**2 + 1e-5) * 127 / 128, rel=3e-3)
 
 
@@ -35,7 +35,7 @@ def test_a_norm_keeps_its_epsilon_and_takes_any_size(kernel_set, count, size):
 @pytest.mark.parametrize("gain", [2.0**-6, 8, 16, 128])
 def test_swiglu_is_right_far_along_both_tails(kernel_set, count, gain):
     kernels, x = FACTORIES[kernel_set](), signs(count)
-    got = kernels.glu(mx.array(x), Ffn(Norm(mx.ones(WIDTH), 0.0), kernels.load(diagonal(gain), diagonal()), None))
+    got = kernels.glu(mx.array(x), Mlp(Norm(mx.ones(WIDTH), 0.0), kernels.load(diagonal(gain), diagonal()), None))
     up = x.astype(np.float64) * 127 / 128
     assert np.array(got) == pytest.approx(up * gain * expit(up * gain) * up, rel=2e-2, abs=1e-30)
 
@@ -44,7 +44,7 @@ def test_swiglu_is_right_far_along_both_tails(kernel_set, count, gain):
 @pytest.mark.parametrize("size", [2.0**-6, 1e5])
 def test_a_product_takes_small_and_large_inputs(kernel_set, count, size):
     kernels, x = FACTORIES[kernel_set](), signs(count) * size
-    got = kernels.join(mx.array(x), End(kernels.load(diagonal())), mx.array(x))
+    got = kernels.out_proj_add(mx.array(x), OutProj(kernels.load(diagonal())), mx.array(x))
     assert np.array(got) == pytest.approx(x * 255 / 128, rel=2e-3)
 
 
@@ -54,13 +54,20 @@ def test_attention_is_right_when_flat_when_sharp_and_when_long(kernel_set, passe
     """Q, K and V are the input itself, with one head of 64, so each token's own key wins where scores are sharp."""
     kernels, x = FACTORIES[kernel_set](), signs(sum(passes))
     frequencies = np.float32(0.9 ** np.arange(32))
-    spec = AttentionSpec(1, 1, 64, scale, Rope(tuple(frequencies.tolist()), halves=False))
+    spec = AttentionSpec(1, 1, 64, scale, Rope(tuple(frequencies.tolist()), neox=False))
     norms = (Norm(mx.ones(64), 3.0), Norm(mx.ones(64), 0.25)) if head_norms else None
-    mixer = Attention(spec, Norm(mx.ones(WIDTH), 0.0), kernels.load(*[diagonal(rows=64)] * 3), None, *(norms or ()))
+    attn = Attention(
+        spec,
+        Norm(mx.ones(WIDTH), 0.0),
+        kernels.load(*[diagonal(rows=64)] * 3),
+        None,
+        *(norms or ()),
+        o_proj=OutProj(kernels.load(diagonal())),
+    )
     state, ends = kernels.cache(spec), np.cumsum(passes).tolist()
     state.reserve(512)
-    parts = [(mx.array(x[end - n : end]), span(end - n, n)) for n, end in zip(passes, ends, strict=True)]
-    got = np.concatenate([np.array(kernels.mix(part, mixer, [state], at)) for part, at in parts])
+    parts = [(mx.array(x[end - n : end]), batch_at(end - n, n)) for n, end in zip(passes, ends, strict=True)]
+    got = np.concatenate([np.array(kernels.attention(part, attn, [state], at)) for part, at in parts])
 
     values = x[:, :64].astype(np.float64) * 127 / 128
     turned = values.view(np.complex128) * np.exp(1j * np.arange(len(x))[:, None] * frequencies)

@@ -6,14 +6,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal_decode.catalog import openchat
-from metal_decode.formats.layers import Attention, Ffn, Norm
+from metal_decode.formats.layers import Attention, Mlp, Norm
 from metal_decode.formats.synthetic import random_checkpoint, random_tensor
+from metal_decode.hub import openchat
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.model import Model
 from tests.models import BLOCKY, llamas_spec
 from tests.msl.graph import pass_graph
-from tests.sets import greedy_ids, load_model, logits_of, span
+from tests.sets import batch_at, greedy_ids, load_model, logits_of
 from tests.support import relative_error
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("gpu")]
@@ -37,7 +37,7 @@ def exact(x, tensor, norm=None):
 def test_the_matvec_adds_its_residual(kind, width):
     kernels, tensor = MetalKernels(), random_tensor("w", kind, (37, width))
     x, residual = normal(2, width), normal(2, 37)
-    got = kernels.project_add(mx.array(x), kernels.load(tensor), mx.array(residual))
+    got = kernels.linear_add(mx.array(x), kernels.load(tensor), mx.array(residual))
     assert relative_error(got, exact(x, tensor) + residual) < TOLERANCE
 
 
@@ -48,7 +48,7 @@ def test_the_matvec_adds_its_residual(kind, width):
 def test_the_matvec_fuses_its_norm(kind, rows, width):
     kernels, tensor = MetalKernels(), random_tensor("w", kind, (rows, width))
     x, norm = normal(1, width) * 300, normal(width)
-    got = kernels.project(mx.array(x), kernels.load(tensor), Norm(mx.array(norm), 1e-5))
+    got = kernels.norm_linear(mx.array(x), kernels.load(tensor), Norm(mx.array(norm), 1e-5))
     assert relative_error(got, exact(x, tensor, norm)) < TOLERANCE
 
 
@@ -57,34 +57,34 @@ def test_gate_and_up_fuse_with_swiglu(kind):
     kernels = MetalKernels()
     gate, up = (random_tensor(name, kind, (21, 4096)) for name in ("gate", "up"))
     x, norm = normal(2, 4096), normal(4096)
-    got = kernels.glu(mx.array(x), Ffn(Norm(mx.array(norm), 1e-5), kernels.load(gate, up), None))
+    got = kernels.glu(mx.array(x), Mlp(Norm(mx.array(norm), 1e-5), kernels.load(gate, up), None))
     gated = exact(x, gate, norm)
     assert relative_error(got, gated / (1 + np.exp(-gated)) * exact(x, up, norm)) < TOLERANCE
 
 
 @pytest.mark.parametrize(
-    ("kinds", "head_size", "halves"),
+    ("kinds", "head_dim", "neox"),
     [
         (("Q4_K", "Q4_K", "Q5_K"), 128, False),
         (("Q8_0", "Q4_0", "Q6_K"), 128, True),
-        *((("Q4_K",) * 3, 6, halves) for halves in (False, True)),
+        *((("Q4_K",) * 3, 6, neox) for neox in (False, True)),
     ],
 )
-def test_q_k_and_v_fuse_with_rope(kinds, head_size, halves):
-    config = replace(openchat.CONFIG, heads=3, kv_heads=1, head_size=head_size)
+def test_q_k_and_v_fuse_with_rope(kinds, head_dim, neox):
+    config = replace(openchat.CONFIG, heads=3, kv_heads=1, head_dim=head_dim)
     kernels = MetalKernels()
     kernels.cache_dtype = mx.float32
     heads = zip("qkv", kinds, (3, 1, 1), strict=True)
-    tensors = [random_tensor(name, kind, (count * head_size, 4096)) for name, kind, count in heads]
-    x, norm, bias, start = normal(2, 4096), normal(4096), normal(5 * head_size), 77
-    weights = Attention(llamas_spec(config, halves), Norm(mx.array(norm), 1e-5), kernels.load(*tensors), mx.array(bias))
-    q, kv, _ = kernels.qkv(mx.array(x), weights, span(start, 2))
+    tensors = [random_tensor(name, kind, (count * head_dim, 4096)) for name, kind, count in heads]
+    x, norm, bias, start = normal(2, 4096), normal(4096), normal(5 * head_dim), 77
+    weights = Attention(
+        llamas_spec(config, neox), Norm(mx.array(norm), 1e-5), kernels.load(*tensors), mx.array(bias), o_proj=None
+    )
+    q, kv, _ = kernels.qkv(mx.array(x), weights, batch_at(start, 2))
 
     plain = np.concatenate([exact(x, tensor, norm) for tensor in tensors], axis=1) + bias
-    plain = mx.array(plain.reshape(1, 2, 5, head_size).transpose(0, 2, 1, 3))
-    turned = mx.fast.rope(
-        plain, head_size, traditional=not halves, base=10000.0, scale=1.0, offset=start, stream=mx.cpu
-    )
+    plain = mx.array(plain.reshape(1, 2, 5, head_dim).transpose(0, 2, 1, 3))
+    turned = mx.fast.rope(plain, head_dim, traditional=not neox, base=10000.0, scale=1.0, offset=start, stream=mx.cpu)
     assert relative_error(q, turned[:, :3]) < TOLERANCE
     assert relative_error(kv, mx.concatenate([turned[:, 3:4], plain[:, 4:]])) < TOLERANCE
 
@@ -92,13 +92,15 @@ def test_q_k_and_v_fuse_with_rope(kinds, head_size, halves):
 @each_type
 def test_embedding_rows_come_from_raw_blocks(kind):
     kernels, table, tokens = MetalKernels(), random_tensor("w", kind, (13, 4096)), [12, 0, 5]
-    got = kernels.load(table).rows(mx.array(tokens, mx.uint32))
+    got = kernels.load(table).embed(mx.array(tokens, mx.uint32))
     assert relative_error(got, table.dequantize()[tokens]) < TOLERANCE
 
 
 def test_an_id_outside_the_table_is_never_read():
     table = random_tensor("w", "Q8_0", (3, 64))
-    assert relative_error(MetalKernels().load(table).rows(mx.array([3], mx.uint32)), table.dequantize()[2:]) < TOLERANCE
+    assert (
+        relative_error(MetalKernels().load(table).embed(mx.array([3], mx.uint32)), table.dequantize()[2:]) < TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("prompt", [[1, 270, 290], list(range(261, 281))], ids=["matvec", "tiled"])

@@ -4,17 +4,17 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from metal_decode import catalog, engine
-from metal_decode.engine import race, sample, trial
-from metal_decode.formats.layers import Attention, AttentionSpec, DeltaNet, DeltaSpec, End, Ffn, Norm, Rope
+from metal_decode import engine, hub
+from metal_decode.engine.autotune import first_run, proxy_model, search
+from metal_decode.formats.layers import Attention, AttentionSpec, DeltaNet, DeltaNetSpec, Mlp, Norm, OutProj, Rope
 from metal_decode.formats.synthetic import random_tensor
-from metal_decode.kernels.base import Route
 from metal_decode.kernels.metal import MetalKernels, launch, source
+from metal_decode.kernels.ops import Route
 from metal_decode.kernels.reference import ReferenceKernels
 from tests import families
 from tests.msl.dispatch import counting_loads
 from tests.msl.graph import pass_graph
-from tests.sets import load_model, logits_of, span
+from tests.sets import batch_at, load_model, logits_of
 from tests.support import relative_error
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("gpu")]
@@ -41,7 +41,7 @@ ROUTE = Route(mx.array([[6, 0, 3], [2, 6, 5]], mx.uint32), normal(2, 3))
     ("kinds", "width", "activation"),
     [
         (("Q4_K",) * 2, 768, "silu"),
-        (("MXFP4",) * 2, 96, "clipped"),
+        (("MXFP4",) * 2, 96, "swiglu_oai"),
         (("IQ4_NL",) * 2, 704, "gelu"),
         (("Q3_K", "Q2_K"), 256, "silu"),
     ],
@@ -50,7 +50,7 @@ def test_the_chosen_experts_gate_and_up_take_their_own_biases(kinds, width, acti
     stacks = [random_tensor(str(index), kind, (7, 11, width)) for index, kind in enumerate(kinds)]
     norm, x, bias = Norm(normal(width), 1e-5), normal(2, width), normal(7, 22, scale=6)
     assert (
-        relative_error(*both(lambda ops: ops.glu(x, Ffn(norm, ops.load(*stacks), None, activation, bias, True), ROUTE)))
+        relative_error(*both(lambda ops: ops.glu(x, Mlp(norm, ops.load(*stacks), None, activation, bias, True), ROUTE)))
         < 1e-4
     )
 
@@ -65,7 +65,9 @@ def test_the_chosen_experts_are_weighed_and_added(kind, width, normed):
         Norm(normal(11), 1e-5) if normed else None,
     )
     assert (
-        relative_error(*both(lambda ops: ops.join(x, End(ops.load(stack), normal(7, 11), norm), normal(2, 11), ROUTE)))
+        relative_error(
+            *both(lambda ops: ops.out_proj_add(x, OutProj(ops.load(stack), normal(7, 11), norm), normal(2, 11), ROUTE))
+        )
         < 1e-4
     )
 
@@ -76,9 +78,9 @@ def test_only_the_chosen_experts_are_read_and_none_outside_the_stack():
         kernels, stack = MetalKernels(), random_tensor("w", "Q4_K", (experts, 8, 256))
         route = Route(mx.array([chosen], mx.uint32), mx.ones((1, len(chosen))))
         with counting_loads() as loaded:
-            kernels.join(normal(1, len(chosen), 256), End(kernels.load(stack)), normal(1, 8), route)
+            kernels.out_proj_add(normal(1, len(chosen), 256), OutProj(kernels.load(stack)), normal(1, 8), route)
             kernels.glu(
-                normal(1, 256), Ffn(Norm(normal(256), 0.0), kernels.load(stack, stack), None, router=True), route
+                normal(1, 256), Mlp(Norm(normal(256), 0.0), kernels.load(stack, stack), None, router=True), route
             )
         return loaded["weights"] + loaded["gate"] + loaded["up"]
 
@@ -87,13 +89,15 @@ def test_only_the_chosen_experts_are_read_and_none_outside_the_stack():
 
 @pytest.mark.parametrize(("size", "counts"), [(128, (1, 2)), (40, (2, 9, 1))])
 def test_the_delta_net_follows_reference_through_several_passes(size, counts):
-    spec = DeltaSpec(key_heads=2, value_heads=4, head_size=size, taps=4)
-    rates, rate_bias = -mx.array([0.01, 0.3, 2.0, 50.0]), mx.array([0.0, 100.0, -100.0, -4.0])
-    net = DeltaNet(spec, None, None, normal(spec.channels, 4, scale=0.1), rates, rate_bias, Norm(normal(size), 1e-3))
+    spec = DeltaNetSpec(key_heads=2, value_heads=4, head_dim=size, conv_kernel=4)
+    rates, dt_bias = -mx.array([0.01, 0.3, 2.0, 50.0]), mx.array([0.0, 100.0, -100.0, -4.0])
+    net = DeltaNet(
+        spec, None, None, normal(spec.channels, 4, scale=0.1), rates, dt_bias, Norm(normal(size), 1e-3), None
+    )
 
     def run(ops):
         state = ops.state(net)
-        return mx.concatenate([state.run(normal(count, sum(spec.heights))) for count in counts])
+        return mx.concatenate([state.run(normal(count, sum(spec.proj_dims))) for count in counts])
 
     assert relative_error(*both(run)) < 1e-4
 
@@ -103,14 +107,16 @@ def test_the_delta_net_follows_reference_through_several_passes(size, counts):
     [(256, 32, {"gated": True}), (512, 256, {"projects": "qk", "value_epsilon": 1e-2}), (40, 20, {"projects": "q"})],
 )
 def test_heads_are_normed_and_turned(size, pairs, changes):
-    spec = AttentionSpec(4, 2, size, 1.0, Rope(tuple(np.geomspace(1, 1e-4, pairs).tolist()), True, gain=1.3), **changes)
-    tensors = [random_tensor(str(index), "Q8_0", (height, 32)) for index, height in enumerate(spec.heights)]
-    q_norm, k_norm = Norm(normal(size), 1e-2), Norm(normal(size) + 1, 1e-2) if "k" in spec.projects else None
+    spec = AttentionSpec(
+        4, 2, size, 1.0, Rope(tuple(np.geomspace(1, 1e-4, pairs).tolist()), True, attn_factor=1.3), **changes
+    )
+    tensors = [random_tensor(str(index), "Q8_0", (height, 32)) for index, height in enumerate(spec.proj_dims)]
+    q_norm, k_norm = Norm(normal(size), 1e-2), Norm(normal(size) + 1, 1e-2) if "k" in spec.projections else None
 
     def run(ops):
-        mixer = Attention(spec, Norm(normal(32) / 8, 1e-5), ops.load(*tensors), None, q_norm, k_norm)
+        attn = Attention(spec, Norm(normal(32) / 8, 1e-5), ops.load(*tensors), None, q_norm, k_norm, o_proj=None)
         return mx.concatenate(
-            [part.reshape(-1) for part in ops.qkv(normal(3, 32), mixer, span(77, 3)) if part is not None]
+            [part.reshape(-1) for part in ops.qkv(normal(3, 32), attn, batch_at(77, 3)) if part is not None]
         )
 
     assert relative_error(*both(run)) < 1e-4
@@ -118,7 +124,8 @@ def test_heads_are_normed_and_turned(size, pairs, changes):
 
 @pytest.mark.usefixtures("emulated_gpu")
 @pytest.mark.parametrize(
-    ("name", "kernels"), [("qwen35moe", {"recur": 2, "expert_glu": 3, "heads": 1}), ("gemma4", {"heads": 4})]
+    ("name", "kernels"),
+    [("qwen35moe", {"gated_delta": 2, "expert_glu": 3, "qk_norm_rope": 1}), ("gemma4", {"qk_norm_rope": 4})],
 )
 def test_a_whole_step_is_one_graph_with_our_kernels_in_it(name, kernels, tmp_path):
     """A graph cannot be traced if routing asks the host for a value."""
@@ -134,17 +141,18 @@ def test_the_mlx_step_survives_the_real_compiler(tmp_path, monkeypatch):
 
 
 def quick_trial(monkeypatch):
-    monkeypatch.setattr(race, "launch_s", lambda *given: 1.0)
-    monkeypatch.setattr(race, "pass_ms", lambda *given: 1.0)
-    monkeypatch.setattr(race, "same_bits", lambda *given: [1])
-    monkeypatch.setattr(trial, "OPTIONAL", trial.FOR_LAYERS)
+    monkeypatch.setattr(search, "launch_s", lambda *given: 1.0)
+    monkeypatch.setattr(search, "pass_ms", lambda *given: 1.0)
+    monkeypatch.setattr(search, "batch_invariant_widths", lambda *given: [1])
+    monkeypatch.setattr(first_run, "OPTIONAL", first_run.FOR_LAYERS)
     monkeypatch.setattr(launch, "TYPES", ())  # Another test has their checks.
-    monkeypatch.setattr(trial.selfcheck, "check_steps", lambda *given: trial.selfcheck.Check("none", 0, 1, True))
+    monkeypatch.setattr(first_run.selftest, "check_steps", lambda *given: first_run.selftest.Check("none", 0, 1, True))
 
 
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
 @pytest.mark.parametrize(
-    ("kernel", "lost"), [(None, None), ("expert_sum", "experts"), ("recur", "delta"), ("heads", "heads")]
+    ("kernel", "lost"),
+    [(None, None), ("expert_sum", "experts"), ("gated_delta", "gated_delta"), ("qk_norm_rope", "qk_norm_rope")],
 )
 def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost, tmp_path, monkeypatch):
     run = source.Library.run
@@ -155,8 +163,8 @@ def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost,
     monkeypatch.setattr(source.Library, "run", faulty)
     quick_trial(monkeypatch)
     path = families.write("qwen35moe fused", tmp_path / "m.gguf", "Q8_0", {"expert_used_count": families.EXPERTS})
-    loaded = engine.load(catalog.open_checkpoint(path), "metal")
-    assert (loaded.kernels.name, loaded.kernels.tuning.off) == ("metal", {lost} - {None})
+    loaded = engine.load(hub.open_checkpoint(path), "metal")
+    assert (loaded.kernels.name, loaded.kernels.tuning.disabled) == ("metal", {lost} - {None})
     assert [f"without the {lost} kernel" in notice.message for notice in loaded.notices] == [True] * bool(lost)
     tokens = list(range(260, 265))
     assert relative_error(logits_of(loaded.model, tokens, 2), logits_of(load_model(path, "reference"), tokens)) < 2e-2
@@ -164,14 +172,14 @@ def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost,
 
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "gemma4 with experts"])
 def test_the_trials_sample_keeps_each_layers_role_and_only_some_experts(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "_STACK_WEIGHTS", 3 * 32 * families.W)
-    whole = catalog.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0"))
-    some = sample.of(whole)
-    assert [(each.mixer.spec, each.borrows) for each in some.plan.layers] == [
-        (each.mixer.spec, each.borrows) for each in whole.plan.layers
+    monkeypatch.setattr(proxy_model, "_STACK_WEIGHTS", 3 * 32 * families.W)
+    whole = hub.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0"))
+    some = proxy_model.of(whole)
+    assert [(each.attention.spec, each.kv_source_layer) for each in some.tensor_map.layers] == [
+        (each.attention.spec, each.kv_source_layer) for each in whole.tensor_map.layers
     ]
     assert {t.experts for group in some.matrices() for t in group} == {1, 1 if name == "gemma4" else 3}
-    assert np.isfinite(logits_of(engine.Model.load(some, ReferenceKernels()), [1, sample.TOKENS - 1])).all()
+    assert np.isfinite(logits_of(engine.Model.load(some, ReferenceKernels()), [1, proxy_model.TOKENS - 1])).all()
 
 
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
@@ -180,13 +188,13 @@ def test_experts_that_were_lost_to_a_full_gpu_are_tried_again_and_need_no_workin
         raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
 
     quick_trial(monkeypatch)
-    checkpoint = catalog.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
+    checkpoint = hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
     with monkeypatch.context() as patch:
         patch.setattr(launch.Launcher, "expert_glu", full)
-        assert list(trial.outcome(checkpoint, retry_failure=False).lost) == ["experts"]
+        assert list(first_run.load_or_tune(checkpoint, retry_failure=False).failed_kernels) == ["experts"]
     monkeypatch.setattr(mx, "gather_qmm", full)
-    again = trial.outcome(checkpoint, retry_failure=False)
-    assert (again.failure, again.lost) == (None, {})
+    again = first_run.load_or_tune(checkpoint, retry_failure=False)
+    assert (again.failure, again.failed_kernels) == (None, {})
 
 
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
@@ -194,5 +202,5 @@ def test_the_trial_checks_a_prompt_that_is_long_enough_to_write_the_models_own_e
     quick_trial(monkeypatch)
     gather_mm = mx.gather_mm
     monkeypatch.setattr(mx, "gather_mm", lambda *given, **how: -gather_mm(*given, **how))
-    checkpoint = catalog.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
-    assert list(trial.outcome(checkpoint, retry_failure=False).lost) == ["experts"]
+    checkpoint = hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
+    assert list(first_run.load_or_tune(checkpoint, retry_failure=False).failed_kernels) == ["experts"]

@@ -1,4 +1,4 @@
-"""From the Metal source that MLX generates to a sanitized program, refusing what a Mac would refuse."""
+"""From the Metal source that MLX generates to a sanitized shared library, refusing what a Mac would refuse."""
 
 import hashlib
 import os
@@ -32,6 +32,7 @@ _LINTS = {
     "this keyword": r"\b(union|virtual|noexcept|register|new|delete|try|throw|typeid|dynamic_cast|thread_local)\b",
     "a lambda": r"\[[&=]?\]\s*[({]",
 }
+_linted = set()
 
 
 class Fault(Exception):
@@ -55,16 +56,28 @@ def _opencl(*options, extensions=""):
 
 
 @cache
-def _workshop():
-    """Programs are kept between runs, for as long as the emulator itself is unchanged."""
-    own = b"".join(path.read_bytes() for path in (Path(__file__), HERE / "runner.cpp", HERE / "include/metal_stdlib"))
-    folder = HERE.parent.parent / ".pytest_cache" / "msl" / hashlib.sha256(own + CLANG.encode()).hexdigest()[:12]
-    if not (folder / "runner.o").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        own = folder / f"runner.{os.getpid()}.o"
-        _run(CLANG, "-std=c++20", "-O2", "-Wall", "-Werror", "-U_FORTIFY_SOURCE", "-c", HERE / "runner.cpp", "-o", own)
-        own.replace(folder / "runner.o")  # Tests run in parallel.
+def _cache_folder():
+    """Compiled kernels are kept between runs, for as long as the emulator itself is unchanged."""
+    emulator = b"".join(
+        path.read_bytes() for path in (Path(__file__), HERE / "runner.cpp", HERE / "include/metal_stdlib")
+    )
+    folder = HERE.parent.parent / ".pytest_cache" / "msl" / hashlib.sha256(emulator + CLANG.encode()).hexdigest()[:12]
+    folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+@cache
+def runner():
+    """The program that loads any kernel. It has the sanitizers' runtime, but its own code is not instrumented."""
+    if not (path := _cache_folder() / "runner").exists():
+        with tempfile.TemporaryDirectory(dir=_cache_folder()) as scratch:
+            compiled, linked = Path(scratch, "runner.o"), Path(scratch, "runner")
+            warnings = ("-Wall", "-Werror", "-U_FORTIFY_SOURCE")
+            _run(CLANG, "-std=c++20", "-O2", *warnings, "-c", HERE / "runner.cpp", "-o", compiled)
+            runtime = ("-rtlib=compiler-rt", "-unwindlib=libgcc", "-static-libstdc++")
+            _run(CLANG, *_SANITIZE, *runtime, "-rdynamic", compiled, "-lm", "-o", linked)
+            linked.replace(path)  # Tests run in parallel.
+    return path
 
 
 def _as_opencl(name, source):
@@ -93,15 +106,22 @@ def _as_opencl(name, source):
     return f"#include <metal_stdlib>\n{source.replace('[[kernel]] void', '__kernel void')}\n{entry}\n"
 
 
+def _code_of(source):
+    return re.sub(r"//.*", "", source)
+
+
 def _lint(source, path):
-    code = re.sub(r"//.*", "", source)
+    code = _code_of(source)
     for what, pattern in _LINTS.items():
         if match := re.search(pattern, code):
             raise Fault(f"Metal does not allow {what}: {match[0]}")
-    # OpenCL takes a pointer with no address space as private. Given a generic one, it shows itself in the tree.
-    tree = _opencl("-fsyntax-only", "-Xclang", "-ast-dump", path, extensions=",+__opencl_c_generic_address_space")
-    if match := re.search(r"(?:Var|Field)Decl .* [A-Za-z_]\w* '[^']*__generic[^']*[*&].*", tree):
-        raise Fault(f"a pointer or reference has no address space: {match[0]}")
+    # OpenCL takes a pointer with no address space as private. With a generic address space, the AST shows it.
+    # The AST holds every template, so one dump serves all the template values of a kernel.
+    if (template := re.sub(r"custom_kernel_\w+|\ntemplate \[\[host_name.*", "", source)) not in _linted:
+        tree = _opencl("-fsyntax-only", "-Xclang", "-ast-dump", path, extensions=",+__opencl_c_generic_address_space")
+        if match := re.search(r"(?:Var|Field)Decl .* [A-Za-z_]\w* '[^']*__generic[^']*[*&].*", tree):
+            raise Fault(f"a pointer or reference has no address space: {match[0]}")
+        _linted.add(template)
     if re.search(r"\bthreadgroup\s", code):
         _opencl("-O0", "-c", path, "-o", path.with_suffix(".plain.o"))
         sizes = re.findall(r"^\.bss\S*\s+(\d+)", _run("size", "-A", path.with_suffix(".plain.o")), re.MULTILINE)
@@ -111,27 +131,30 @@ def _lint(source, path):
 
 @cache
 def build(name, source, counting=False):
-    """A program that is `counting` is not optimised, so it counts the loads that the text makes."""
-    program = _workshop() / (hashlib.sha256(source.encode()).hexdigest()[:16] + "-counting" * counting)
-    if program.exists():
-        return program
-    with tempfile.TemporaryDirectory(dir=_workshop()) as scratch:
-        path, compiled, linked = (Path(scratch, file) for file in ("kernel.cl", "kernel.o", "kernel"))
-        path.write_text(_as_opencl(name, source))
-        one_bss = "-fno-sanitize-address-globals-dead-stripping"
+    """A kernel that is built for `counting` is not optimised, so that it makes every load that its source makes."""
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    library = _cache_folder() / (f"{digest}-counting.so" if counting else f"{digest}.so")
+    if library.exists():
+        return library
+    with tempfile.TemporaryDirectory(dir=_cache_folder()) as scratch:
+        path, compiled, linked = (Path(scratch, file) for file in ("kernel.cl", "kernel.o", "kernel.so"))
+        # Unrolling changes no result here, and doubles the time to compile.
+        path.write_text(_as_opencl(name, source).replace("loop unroll(full)", "loop unroll(disable)"))
         options = (
             ("-O0", "-fsanitize-coverage=func,inline-8bit-counters,trace-loads") if counting else ("-O1", *_SANITIZE)
         )
+        one_bss = "-fno-sanitize-address-globals-dead-stripping"
         _opencl(*options, "-gline-tables-only", one_bss, "-c", path, "-o", compiled)
         _lint(source, path)
-        _run("objcopy", "--rename-section", ".bss=tgmem", compiled)  # The runner poisons it for each threadgroup.
-        runtime = ("-shared-libsan", "-rtlib=compiler-rt", "-unwindlib=libgcc")
-        rpath = f"-Wl,-rpath,{_runtime_folder()}"
-        _run(CLANG, *_SANITIZE, *runtime, rpath, compiled, _workshop() / "runner.o", "-lm", "-o", linked)
-        linked.replace(program)
-    return program
-
-
-@cache
-def _runtime_folder():
-    return Path(_run(CLANG, "-print-resource-dir").strip(), "lib", "linux")
+        # Threadgroup memory is the library's .bss, which the runner poisons for each threadgroup.
+        bounds = ("--defsym=tgmem_start=ADDR(.bss)", "--defsym=tgmem_end=ADDR(.bss)+SIZEOF(.bss)")
+        _run(
+            "ld",
+            "-shared",
+            *(bounds if re.search(r"\bthreadgroup\s", _code_of(source)) else ()),
+            compiled,
+            "-o",
+            linked,
+        )
+        linked.replace(library)
+    return library

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import mlx.core as mx
 import numpy as np
 
-from tests.msl.compiler import Fault, build
+from tests.msl.compiler import Fault, build, runner
 
 _OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:symbolize=0"}
 _counts = []
@@ -28,18 +28,16 @@ def counting_loads():
 
 def dispatch(name, source, grid, threadgroup, inputs, outputs):
     """`inputs` are arrays, and `outputs` are (shape, dtype) pairs."""
-    program = build(name, source, counting=bool(_counts))
+    library = build(name, source, counting=bool(_counts))
     data = [np.array(array).tobytes() for array in inputs]
     blanks = [np.empty(shape, str(dtype).rpartition(".")[2]) for shape, dtype in outputs]
-    results = []
-    for reversed_order in (0, 1):
-        numbers = [*grid, *threadgroup, reversed_order, len(data), len(blanks)]
-        numbers += [*map(len, data), *(blank.nbytes for blank in blanks)]
-        job = b"".join([struct.pack(f"<{len(numbers)}Q", *numbers), *data])
-        finished = subprocess.run([program], input=job, capture_output=True, env=os.environ | _OPTIONS)
-        if finished.returncode:
-            raise Fault(finished.stderr.decode()[:2000])
-        results.append(finished.stdout)
+    numbers = [*grid, *threadgroup, len(data), len(blanks), *map(len, data), *(blank.nbytes for blank in blanks)]
+    job = b"".join([struct.pack(f"<{len(numbers)}Q", *numbers), *data])
+    finished = subprocess.run([runner(), library], input=job, capture_output=True, env=os.environ | _OPTIONS)
+    if finished.returncode:
+        raise Fault(finished.stderr.decode()[:2000])
+    half = len(finished.stdout) // 2
+    results = finished.stdout[:half], finished.stdout[half:]
     if results[0] != results[1]:
         raise Fault("the result depends on the order in which threads run")
     arrays, at = [], 0

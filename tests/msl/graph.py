@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from metal_decode.model import pure_pass
+from metal_decode.model import pure_forward
 from tests.msl.dispatch import dispatch
 
 _METAL_KERNEL = mx.fast.metal_kernel
@@ -134,7 +134,7 @@ class Graph:
             if name == "CustomKernel":
                 call = self._call_of(node)
                 counts[
-                    call[0].__name__ if call else re.search(r"_md_((?:expert_)?[a-z]+)", node["arguments"][0])[1]
+                    call[0].__name__ if call else re.search(r"_md_([a-z_]+?)_(?:\d|_|$)", node["arguments"][0])[1]
                 ] += 1
             elif name not in _VIEWS and not (name in _ELEMENTWISE and feeds_only_elementwise(node)):
                 # A dynamic update first computes its offset, and a concatenation copies each input.
@@ -207,4 +207,4 @@ def pass_arguments(model, width=1):
 
 def pass_graph(model, width=1):
     """A compiled pass of one sequence."""
-    return Graph(pure_pass(model.kernels, model.weights, (width,)), *pass_arguments(model, width))
+    return Graph(pure_forward(model.kernels, model.weights, (width,)), *pass_arguments(model, width))

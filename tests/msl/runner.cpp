@@ -1,11 +1,13 @@
-// Runs one dispatch: a fiber for each GPU thread, and one threadgroup at a time.
+// Runs one dispatch twice, in opposite orders: a fiber for each GPU thread, and one threadgroup at a time.
 //
-// stdin:  uint64 grid[3], threadgroup[3], reversed, input count, output count, each buffer's size; the inputs.
-// stdout: the outputs; the bytes loaded from each input, as uint64.
+// argv:   the kernel, as a shared library.
+// stdin:  uint64 grid[3], threadgroup[3], input count, output count, each buffer's size; the inputs.
+// stdout: for each order, the outputs; the bytes loaded from each input, as uint64.
 // Each buffer is a heap block of its exact size, so AddressSanitizer knows where it ends.
 #include <dlfcn.h>
 #include <setjmp.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -25,9 +27,6 @@ struct Ids {
   uint32_t simdgroup_index_in_threadgroup, thread_index_in_simdgroup;
 };
 
-extern "C" void entry(void** buffers, const Ids* ids);
-extern char __start_tgmem[] __attribute__((weak)), __stop_tgmem[] __attribute__((weak));
-
 namespace {
 
 constexpr size_t kLanes = 32, kMaxThreads = 1024, kStackBytes = 1 << 16;
@@ -45,6 +44,8 @@ struct Fiber {
   alignas(64) char stack[kStackBytes];
 };
 
+void (*entry)(void** buffers, const Ids* ids);
+char *tgmem_start, *tgmem_end;
 Fiber fibers[kMaxThreads];
 Fiber* current;
 jmp_buf scheduler;
@@ -123,7 +124,7 @@ void run_simdgroup(std::span<Fiber> lanes) {
 }
 
 void run_threadgroup(std::span<Fiber> threads) {
-  for (volatile char* byte = __start_tgmem; byte != __stop_tgmem; byte = byte + 1) *byte = char(0xff);  // NaNs.
+  for (volatile char* byte = tgmem_start; byte != tgmem_end; byte = byte + 1) *byte = char(0xff);  // NaNs.
   const size_t simdgroups = (threads.size() + kLanes - 1) / kLanes;
   for (;;) {
     for (size_t i = 0; i < simdgroups; i++) {
@@ -194,11 +195,15 @@ extern "C" void emulator_multiply_accumulate(float* values, uint32_t line) {
   }
 COUNT_LOADS(1) COUNT_LOADS(2) COUNT_LOADS(4) COUNT_LOADS(8) COUNT_LOADS(16)
 
-int main() {
+int main(int, char** argv) {
+  void* kernel = dlopen(argv[1], RTLD_NOW);
+  if (!kernel) fail(dlerror());
+  entry = reinterpret_cast<decltype(entry)>(dlsym(kernel, "entry"));
+  tgmem_start = static_cast<char*>(dlsym(kernel, "tgmem_start"));
+  tgmem_end = static_cast<char*>(dlsym(kernel, "tgmem_end"));
   Triple grid, threadgroup;
   for (auto& size : grid) size = read_number();
   for (int d = 0; d < 3; d++) threadgroup[d] = std::min<uint32_t>(read_number(), grid[d]);
-  reversed = read_number();
   const size_t inputs = read_number();
   sizes.resize(inputs + read_number());
   loaded_bytes.resize(sizes.size());
@@ -206,10 +211,16 @@ int main() {
   buffers.resize(sizes.size());
   for (size_t i = 0; i < sizes.size(); i++) {
     if (posix_memalign(&buffers[i], 256, sizes[i])) fail("out of memory");
-    if (i >= inputs) memset(buffers[i], 0xff, sizes[i]);  // So that an element which is never written shows.
-    else if (fread(buffers[i], 1, sizes[i], stdin) != sizes[i]) fail("the job is cut short");
+    if (i < inputs && fread(buffers[i], 1, sizes[i], stdin) != sizes[i]) fail("the job is cut short");
   }
-  dispatch(grid, threadgroup);
-  for (size_t i = inputs; i < sizes.size(); i++) fwrite(buffers[i], 1, sizes[i], stdout);
-  fwrite(loaded_bytes.data(), sizeof(uint64_t), inputs, stdout);
+  for (const bool order : {false, true}) {
+    reversed = order;
+    std::ranges::fill(loaded_bytes, 0);
+    for (size_t i = inputs; i < sizes.size(); i++) memset(buffers[i], 0xff, sizes[i]);  // An unwritten element shows.
+    dispatch(grid, threadgroup);
+    for (size_t i = inputs; i < sizes.size(); i++) fwrite(buffers[i], 1, sizes[i], stdout);
+    fwrite(loaded_bytes.data(), sizeof(uint64_t), inputs, stdout);
+  }
+  fflush(stdout);
+  _exit(0);
 }

@@ -22,15 +22,15 @@ MIXED = {"attn_v": "Q5_K", "output": "Q6_K", "ffn_up": "Q8_0"}
 VARIANTS = {
     "plain": {},
     "qwen2": {"config": replace(TINY, architecture="qwen2")},
-    "qwen3": {"config": replace(TINY, architecture="qwen3", head_size=32)},
+    "qwen3": {"config": replace(TINY, architecture="qwen3", head_dim=32)},
     "quantized qwen2": {"config": replace(BLOCKY, architecture="qwen2"), "kind": "Q4_K"},
     "quantized qwen3": {"config": replace(BLOCKY, architecture="qwen3"), "kind": "Q4_K"},
     "llama with biases": {
         "tensors": {f"blk.0.attn_{n}.bias": np.linspace(-1, 1, s) for n, s in (("q", 64), ("v", 32))}
     },
-    "four heads to a KV head": {"config": replace(TINY, heads=8, head_size=8)},
+    "four heads to a KV head": {"config": replace(TINY, heads=8, head_dim=8)},
     "no KV head count": {"config": replace(TINY, kv_heads=4), "keys": {"llama.attention.head_count_kv": None}},
-    "explicit head size": {"config": replace(TINY, head_size=32)},
+    "explicit head size": {"config": replace(TINY, head_dim=32)},
     "tied embeddings": {"tensors": {"output.weight": None}},
     "llama 3 RoPE factors": {"tensors": {"rope_freqs.weight": np.array([1, 2, 4, 8, 8, 32, 32, 32])}},
     "linear scaling": {"keys": {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 8.0}},
@@ -39,8 +39,8 @@ VARIANTS = {
     "another base and epsilon": {"config": replace(TINY, rope_base=100.0, norm_epsilon=0.1)},
     "no optional keys": {"keys": {"llama.rope.freq_base": None, "tokenizer.ggml.scores": None}},
     "mixed types": {"config": BLOCKY, "kind": lambda name: MIXED.get(name.split(".")[-2], "Q4_K")},
-    "width 576": {"config": replace(TINY, width=576, heads=9, kv_heads=3, head_size=64), "kind": "Q8_0"},
-    "FFN 172": {"config": replace(TINY, ffn_width=172), "kind": "F16"},
+    "width 576": {"config": replace(TINY, hidden_size=576, heads=9, kv_heads=3, head_dim=64), "kind": "Q8_0"},
+    "FFN 172": {"config": replace(TINY, intermediate_size=172), "kind": "F16"},
     "32,002 rows": {"config": replace(TINY, vocab_size=32002)},
     "BF16 weights past float16": {"tensors": {"blk.0.ffn_down.weight": scaled("w", (64, 96), 1e6, "BF16")}},
     "a residual past float16": {"tensors": {"blk.0.ffn_down.weight": scaled("w", (64, 96), 1e5, "Q8_0")}},
@@ -58,13 +58,13 @@ def write(name, folder):
         return families.write(name, path)
     if name in VARIANTS:
         return write_gguf(path, **VARIANTS[name])
-    config, ffn = (
-        replace(BLOCKY, layers=1, ffn_width=256),
+    config, mlp = (
+        replace(BLOCKY, layers=1, intermediate_size=256),
         [f"blk.0.ffn_{part}.weight" for part in ("gate", "up", "down")],
     )
     if name in FLOAT_TYPES:
-        return write_gguf(path, config, lambda tensor: name if tensor in ffn else "Q8_0")
-    return write_gguf(path, config, "Q8_0", tensors={each: random_blocks(each, name, (256, 256)) for each in ffn})
+        return write_gguf(path, config, lambda tensor: name if tensor in mlp else "Q8_0")
+    return write_gguf(path, config, "Q8_0", tensors={each: random_blocks(each, name, (256, 256)) for each in mlp})
 
 
 def sampled(logits):

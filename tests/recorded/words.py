@@ -12,11 +12,11 @@ from pathlib import Path
 import gguf
 from gguf.vocab import bytes_to_unicode
 
-from metal_decode.text.pre_tokenizers import PRE_TOKENIZERS
+from metal_decode.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from tests.support import run_tool
 
 RECORDED = Path(__file__).with_name("words.json")
-# llama.cpp departs from the publishers of these, so tests/text/test_publishers_ids.py has their expected ids.
+# llama.cpp departs from the publishers of these, so tests/tokenizer/test_publishers_ids.py has their expected ids.
 AS_PUBLISHED = {
     name: names.split()[0]
     for names in (

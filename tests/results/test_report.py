@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metal_decode.errors import InputError
-from metal_decode.findings import Notice
 from metal_decode.results import parsing, storage
 from metal_decode.results.render import render
+from metal_decode.utils.diagnostics import Notice
 from tests.records import OPENCHAT, arm, record, saved
 from tests.support import ROOT, cli, refusal, validate
 

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats as scipy_stats
 
-from metal_decode.bench import runs
-from metal_decode.bench.peers.contender import Contender
+from metal_decode.bench.peers.base import Runner
 from metal_decode.bench.workload import Measurement
-from metal_decode.findings import Check
 from metal_decode.results.record import SplitStep
 from metal_decode.results.render import render
+from metal_decode.utils.diagnostics import Check
 from tests.records import HOST, OPENCHAT, arm, record
 
 OURS, THEIRS = [15.0, 15.3, 14.8, 15.1], [17.2, 17.3, 16.7, 17.4]
@@ -63,14 +62,14 @@ def simulated_verdicts(advantage, runs_count):
     for _ in range(runs_count):
         level = np.cumsum(random.normal(random.normal(0, 0.01), 0.01, 12)).tolist()
 
-        def contender(engine, factor, level=level):
+        def runner(engine, factor, level=level):
             def run(number):
                 times = 17 * factor * np.exp(level.pop(0) + random.normal(0, 0.02) + random.normal(0, 0.02, 3))
                 return Measurement([arm(times.tolist(), engine)])
 
-            return Contender(engine, run)
+            return Runner(engine, run)
 
-        *_, last = runs.interleave(OPENCHAT, HOST, [contender("metal-decode", 1), contender("peer", advantage)], 6)
+        *_, last = runner.interleave(OPENCHAT, HOST, [runner("metal-decode", 1), runner("peer", advantage)], 6)
         verdicts.append(last.comparisons[0].verdict)
     return verdicts
 

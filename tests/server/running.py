@@ -11,8 +11,8 @@ from contextlib import closing, contextmanager
 import openai
 
 from metal_decode import Sampling, server
-from metal_decode.server.bodies import Defaults
-from metal_decode.session import Session
+from metal_decode.server.openai.requests import Defaults
+from metal_decode.serving.session import Session
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 ASK = [{"role": "user", "content": "the dog"}]
@@ -75,7 +75,7 @@ def serving(path, parallel=4, key=None, cache_bytes=None, sampling=None, kernels
     def own_mlx():
         try:
             with server.listen("127.0.0.1", 0) as listener:
-                settings = server.Settings(parallel, cache_bytes, key, Defaults(sampling or Sampling(), {}))
+                settings = server.ServerSettings(parallel, cache_bytes, key, Defaults(sampling or Sampling(), {}))
                 running = server.Server(Session(path, kernels, 1, None, "auto"), listener, settings)
                 started.set_result((running, listener.getsockname()[1]))
                 running.run()

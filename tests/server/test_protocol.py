@@ -18,7 +18,7 @@ from tests import oracles
 from tests.models import TOKENS
 from tests.server.running import ASK, CHAT, TEXT, Client, serving
 from tests.speakers import ARGUMENTS, CLOCK, FAMILIES, WEATHER, template, write_speaker
-from tests.test_choosing import SCHEMA
+from tests.test_sampling import SCHEMA
 
 
 @pytest.fixture(scope="module")

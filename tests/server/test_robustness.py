@@ -18,9 +18,10 @@ from starlette.datastructures import Headers
 from metal_decode import server as server_package
 from metal_decode.engine import memory
 from metal_decode.model import Model
-from metal_decode.server import app, bodies
-from metal_decode.server.guard import Guard
-from metal_decode.session import Session
+from metal_decode.server import app
+from metal_decode.server.auth import AuthMiddleware
+from metal_decode.server.openai import requests
+from metal_decode.serving.session import Session
 from tests.server.running import ASK, CHAT, TEXT, Client, serving, until
 from tests.speakers import WEATHER
 from tests.support import cli, refusal, start
@@ -118,7 +119,7 @@ def test_no_value_of_any_field_is_the_servers_fault(speaking):
     with speaking(["a"], "<tool_call><function=") as server:
 
         @settings(max_examples=400)
-        @given(st.sampled_from(["schema", "message", *bodies.ChatBody.__struct_fields__]), JSON)
+        @given(st.sampled_from(["schema", "message", *requests.ChatBody.__struct_fields__]), JSON)
         def check(name, value):
             tool = {"name": "f", "parameters": {"properties": {"x": value}}}
             special = {
@@ -149,7 +150,7 @@ def test_the_context_is_what_memory_holds(endless, monkeypatch, caplog):
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_body_past_the_limit_is_a_413(served, chunked):
-    data = b" " * (app.MOST_BODY_BYTES + 1)
+    data = b" " * (app.MAX_BODY_BYTES + 1)
     assert_refused(served.ask(CHAT, iter([data]) if chunked else data), 413, "16 MiB")
 
 
@@ -169,15 +170,15 @@ def test_a_client_that_goes_away_frees_its_place(endless, stream):
         for each in (half, waiting, writing):
             each.close()
         assert server.chat(max_tokens=3).usage.completion_tokens == 3
-        assert max(each.length for each in list(server.scheduler.prefixes.kept)) < 50_000
+        assert max(each.length for each in list(server.scheduler.prefix_cache.kept)) < 50_000
 
 
 def test_a_full_queue_is_a_429_and_then_clears(endless):
     with serving(endless, parallel=1) as server:
         with ExitStack() as connections:
-            for _ in range(1 + app.MOST_WAITING):
+            for _ in range(1 + app.MAX_WAITING):
                 connections.enter_context(closing(server.send(CHAT, ENDLESS)))
-            until(lambda: len(server.scheduler.waiting) == app.MOST_WAITING >= 32)
+            until(lambda: len(server.scheduler.waiting) == app.MAX_WAITING >= 32)
             assert_refused(server.ask(CHAT, GOOD), 429)
             assert server.ask("/health")[0] == 200
         until(lambda: server.scheduler.is_idle)
@@ -240,7 +241,7 @@ def test_a_web_page_from_another_origin_cannot_use_it(served):
 
 
 def test_a_site_that_names_an_open_server_as_itself_is_refused_too():
-    guard, site = Guard(None, None, is_local=False), {"host": "site.example:8080"}
+    guard, site = AuthMiddleware(None, None, is_local=False), {"host": "site.example:8080"}
     assert guard._refusal(CHAT, Headers(site | {"origin": "http://site.example:8080"})).status == 403
     assert guard._refusal(CHAT, Headers(site)) is None
 
@@ -253,7 +254,7 @@ def test_an_open_server_without_a_key_is_warned_of(endless, caplog, key):
         def getsockname(self):
             return "0.0.0.0", 8080
 
-    options = server_package.Settings(1, None, key, bodies.Defaults(None, {}))
+    options = server_package.ServerSettings(1, None, key, requests.Defaults(None, {}))
     with caplog.at_level(logging.WARNING):
         server_package.Server(Session(endless, "auto", 1, None, "off"), Open(), options)
     assert ("--api-key" in caplog.text) == (key is None)

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 
 from metal_decode import CheckError, InputError, Sampling, SetupError, engine
-from metal_decode.asking import Request
-from metal_decode.engine.choice import Choice
+from metal_decode.engine.select_kernels import KernelSelection
 from metal_decode.model import Model
-from metal_decode.runtime import prefixes
-from metal_decode.runtime.prefixes import Budget
+from metal_decode.runtime import prefix_cache
+from metal_decode.runtime.prefix_cache import CacheBudget
 from metal_decode.runtime.scheduler import Job, Scheduler
-from metal_decode.session import Session
+from metal_decode.serving.input_processor import GenerationParams
+from metal_decode.serving.session import Session
 from tests import families
 from tests.models import BLOCKY, write_endless
 from tests.sets import FACTORIES
 
-ROOMY = Budget(lambda positions: positions + -positions % 256, 10**9, 10**9)  # A byte for each position.
+ROOMY = CacheBudget(lambda positions: positions + -positions % 256, 10**9, 10**9)  # A byte for each position.
 
 
 def words(seed, count):
@@ -28,13 +28,15 @@ def words(seed, count):
 class Bench:
     def __init__(self, path, kernels="cpu", draft="lookup", places=4, budget=ROOMY):
         self.session = Session(path, kernels, None, None, draft)
-        self.scheduler = Scheduler(self.session.engine.model, self.session.drafting.speculation, places, budget)
+        self.scheduler = Scheduler(self.session.engine.model, self.session.draft_setup.speculation, places, budget)
         self.told = {}
 
     def add(self, prompt, count=20, sampling=None, **options):
-        request = Request(count, sampling or Sampling(), (), ignore_eos="json_schema" not in options, **options)
+        request = GenerationParams(
+            count, sampling or Sampling(), (), ignore_eos="json_schema" not in options, **options
+        )
         told = []
-        job = Job(self.session.asking.completion(prompt, request), told.append)
+        job = Job(self.session.input_processor.completion(prompt, request), told.append)
         self.told[job] = (told, prompt, request)
         self.scheduler.waiting.append(job)
         return job
@@ -56,13 +58,13 @@ class Bench:
             plain._completion.kept.clear()
             run, pieces = plain.generate(prompt, request)
             assert "".join(update.text for update in told) == "".join(pieces)
-            assert (job.run.chosen, job.run.scores, told[-1].stop) == (run.chosen, run.scores, run.stop)
+            assert (job.state.chosen, job.state.logprobs, told[-1].stop) == (run.chosen, run.logprobs, run.stop)
 
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     return write_endless(
-        tmp_path_factory.mktemp("scheduled") / "m.gguf", replace(BLOCKY, layers=1, ffn_width=256), "Q8_0"
+        tmp_path_factory.mktemp("scheduled") / "m.gguf", replace(BLOCKY, layers=1, intermediate_size=256), "Q8_0"
     )
 
 
@@ -111,25 +113,25 @@ def test_prefixes_are_reused_exactly_on_windows_and_recurrent_state(native, tmp_
     beside = bench.add(document + words(2, 8))  # While the first is still writing.
     bench.step()
     later, inside = (
-        bench.add(first.run.prompt_tokens + first.run.tokens + words(3, 5)),
+        bench.add(first.state.prompt_tokens + first.state.tokens + words(3, 5)),
         bench.add(document[:300] + words(4, 5)),
     )
     bench.step()
     again = bench.add(document[:300] + words(5, 5))
     bench.step()
-    assert min(beside.run.reused, later.run.reused - 40) >= 690
-    assert (inside.run.reused <= 300, again.run.reused >= 289) == (True, True)
+    assert min(beside.state.cached_tokens, later.state.cached_tokens - 40) >= 690
+    assert (inside.state.cached_tokens <= 300, again.state.cached_tokens >= 289) == (True, True)
     bench.assert_as_alone()
 
 
 def test_it_runs_on_every_set(path, kernel_set, monkeypatch):
-    monkeypatch.setattr(engine, "choose", lambda *given: Choice(FACTORIES[kernel_set]()))
+    monkeypatch.setattr(engine, "select_kernels", lambda *given: KernelSelection(FACTORIES[kernel_set]()))
     bench = Bench(path, kernel_set, "off")
     first = bench.add(words(0, 6), 3)
     bench.step(1)
     second = bench.add(words(0, 6), 3)
     bench.step()
-    assert (second.run.reused, second.run.tokens) == (5, first.run.tokens)
+    assert (second.state.cached_tokens, second.state.tokens) == (5, first.state.tokens)
     bench.assert_as_alone(first)
 
 
@@ -138,7 +140,7 @@ def test_up_to_parallel_share_a_pass_and_a_lone_one_speculates(native, path, pas
     jobs = [bench.add(words(seed, 4), 10) for seed in range(3)] + [bench.add(words(9, 4), 200)]
     bench.step()
     assert max(map(len, passes)) == 3
-    assert [job.run.tally.accepted > 0 for job in jobs] == [False, False, False, True]
+    assert [job.state.draft_stats.accepted > 0 for job in jobs] == [False, False, False, True]
 
 
 def test_a_long_prompt_is_read_in_pieces_while_others_write(bench, passes):
@@ -146,17 +148,17 @@ def test_a_long_prompt_is_read_in_pieces_while_others_write(bench, passes):
     bench.step(3)
     long, short = bench.add(words(1, 1000)), bench.add(words(2, 4), 1)
     del passes[:]
-    while not long.run.chosen:
-        before = len(writing.run.chosen)
+    while not long.state.chosen:
+        before = len(writing.state.chosen)
         bench.step(1)
-        assert len(writing.run.chosen) == before + 1
-    assert (max(map(sum, passes)), short.run.stop) == (32, "length")
+        assert len(writing.state.chosen) == before + 1
+    assert (max(map(sum, passes)), short.state.stop) == (32, "length")
 
 
 def test_requests_that_share_a_prompt_read_it_once(bench):
     jobs = [bench.add([*words(0, 500), 300 + seed]) for seed in range(4)]
     bench.step()
-    assert sum(501 - job.run.reused for job in jobs) < 501 + 3 * 65
+    assert sum(501 - job.state.cached_tokens for job in jobs) < 501 + 3 * 65
 
 
 @pytest.mark.parametrize("when", ["waiting", "reading", "alone", "together"])
@@ -165,9 +167,9 @@ def test_a_cancelled_job_frees_its_place_within_a_step(native, path, when):
     other = bench.add(words(5, 4), 200) if when == "together" else None
     gone, next_ = bench.add(words(0, 900 if when == "reading" else 4), 900), bench.add(words(1, 4))
     bench.step(1 + 3 * (when != "waiting")) if when != "waiting" else None
-    gone.cancelled, before = True, len(gone.run.chosen)
+    gone.cancelled, before = True, len(gone.state.chosen)
     bench.step(1)
-    assert (len(gone.run.chosen), len(next_.run.chosen)) == (before, 1)
+    assert (len(gone.state.chosen), len(next_.state.chosen)) == (before, 1)
     bench.step()
     bench.assert_as_alone(*filter(None, [next_, other]))
 
@@ -177,28 +179,30 @@ def test_idle_prefixes_stay_within_their_bound_and_the_latest_are_kept(native, p
     for seed in (0, 1, 2, 0, 3):
         bench.add([260 + seed, *words(seed, 100)], 2)
         bench.step()
-        assert sum(each.capacity for each in bench.scheduler.prefixes.kept) <= 3 * 256
-    assert [each.tokens[0] - 260 for each in bench.scheduler.prefixes.kept] == [2, 0, 3]
+        assert sum(each.capacity for each in bench.scheduler.prefix_cache.kept) <= 3 * 256
+    assert [each.tokens[0] - 260 for each in bench.scheduler.prefix_cache.kept] == [2, 0, 3]
     bench.add(words(7, 1000), 2)
     bench.step()
-    assert [each.tokens[0] - 260 for each in bench.scheduler.prefixes.kept] == [2, 0, 3], "one too large evicts none"
-    monkeypatch.setattr(prefixes, "MOST_KEPT", 2)
+    assert [each.tokens[0] - 260 for each in bench.scheduler.prefix_cache.kept] == [2, 0, 3], (
+        "one too large evicts none"
+    )
+    monkeypatch.setattr(prefix_cache, "MAX_IDLE_SEQUENCES", 2)
     bench.step(1)
-    assert len(bench.scheduler.prefixes.kept) == 2
+    assert len(bench.scheduler.prefix_cache.kept) == 2
 
 
 def test_a_short_shared_start_does_not_cost_a_long_conversation_its_cache(bench):
     for prompt in (words(0, 600), words(0, 600)[:20] + [301] * 5, words(0, 600)):
         job = bench.add(prompt, 2)
         bench.step()
-    assert job.run.reused == 599
+    assert job.state.cached_tokens == 599
 
 
 def test_when_memory_is_short_a_job_waits_and_the_youngest_gives_way(native, path):
     bench = Bench(path, budget=replace(ROOMY, total=512))
     old, young, waits = bench.add(words(0, 240), 40), bench.add(words(1, 4), 200), bench.add(words(2, 4))
     bench.step(5)
-    assert not waits.run.chosen
+    assert not waits.state.chosen
     bench.step()
     assert isinstance(bench.error(young), SetupError)
     bench.assert_as_alone(old, waits)
@@ -213,7 +217,7 @@ def test_one_jobs_failure_ends_no_other(bench, others, after):
         return np.ones(bench.session.engine.checkpoint.config.vocab_size, bool)
 
     bad, good = bench.add(words(0, 4)), [bench.add(words(seed + 1, 4)) for seed in range(others)]
-    bad.run.rules = replace(bad.run.rules, allowed=allowed)
+    bad.state.config = replace(bad.state.config, allowed=allowed)
     bench.step()
     good.append(bench.add(words(0, 4)))
     bench.step()
@@ -230,14 +234,14 @@ def test_a_row_that_is_not_finite_fails_alone_and_its_cache_is_dropped(bench, mo
         bench.step(1)
     again = bench.add(words(0, 40))
     bench.step()
-    assert (type(bench.error(bad)), again.run.reused) == (CheckError, 0)
+    assert (type(bench.error(bad)), again.state.cached_tokens) == (CheckError, 0)
     bench.assert_as_alone(good, again)
 
 
 def test_a_job_that_waits_for_a_shared_prompt_holds_up_no_other(bench):
     _, follower, other = bench.add(words(0, 900)), bench.add(words(0, 900)), bench.add(words(1, 4))
     bench.step(2)
-    assert (len(other.run.chosen) > 0, follower in bench.scheduler.waiting) == (True, True)
+    assert (len(other.state.chosen) > 0, follower in bench.scheduler.waiting) == (True, True)
 
 
 def test_a_full_cache_gives_up_its_oldest_prefix_and_not_its_newest(native, path):
@@ -245,7 +249,7 @@ def test_a_full_cache_gives_up_its_oldest_prefix_and_not_its_newest(native, path
     for prompt in (words(1, 100), words(2, 100), words(3, 400), words(4, 10), words(3, 400)):
         job = bench.add(opening + prompt, 2)
         bench.step()
-    assert job.run.reused == 402
+    assert job.state.cached_tokens == 402
 
 
 def test_a_snapshot_is_taken_where_a_piece_ends(native, tmp_path):
@@ -253,4 +257,4 @@ def test_a_snapshot_is_taken_where_a_piece_ends(native, tmp_path):
     for ending in (words(1, 16), [301] * 9):
         job = bench.add(words(0, 128) + ending)
         bench.step()
-    assert job.run.reused == 128
+    assert job.state.cached_tokens == 128

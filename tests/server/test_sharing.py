@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from metal_decode.replies import lark
-from metal_decode.replies.masks import Lexicon
-from metal_decode.text import sandbox
-from metal_decode.text.chat import Template
+from metal_decode.chat.template import ChatTemplate
+from metal_decode.grammar import builder
+from metal_decode.grammar.matcher import GrammarVocab
+from metal_decode.utils import sandbox
 from tests.models import TOKENS, write_gguf
 from tests.server.running import ASK, CHAT, TEXT, serving, until
 from tests.server.test_scheduler import Bench, words
@@ -38,7 +38,7 @@ def test_a_request_does_not_wait_for_another_clients_prompt(native, endless):
     bench.step(1)
     assert not bench.scheduler.waiting
     bench.step()
-    assert other.run.reused == 0
+    assert other.state.cached_tokens == 0
 
 
 @pytest.mark.parametrize(("places", "count"), [(1, 3), (2, 60)])
@@ -50,14 +50,14 @@ def test_a_request_gets_a_turn_among_anothers_choices(native, endless, places, c
     bench.step(2)
     small = bench.add(words(9, 4), 2)
     bench.step(10)
-    assert small.run.stop == "length"
+    assert small.state.stop == "length"
     bench.step()
     bench.assert_as_alone()
 
 
 def test_the_choices_of_a_request_share_one_rendering_and_one_compiled_schema(served, monkeypatch):
     calls = []
-    for kind, name in ((Template, "render"), (Lexicon, "masks")):
+    for kind, name in ((ChatTemplate, "render"), (GrammarVocab, "matcher")):
         real = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *given, real=real: calls.append(real.__name__) or real(*given))
     choices = served.ask(CHAT, held_to(2, n=5))[1]["choices"]
@@ -67,14 +67,14 @@ def test_the_choices_of_a_request_share_one_rendering_and_one_compiled_schema(se
 
 def test_a_wide_schema_works_or_is_refused_before_the_stream_begins(served):
     quote = {TOKENS.index("<0x22>"): 100, TOKENS.index("<0x7B>"): 100}
-    events = served.events(CHAT, held_to(lark.MAX_BRANCHES, max_tokens=30, logit_bias=quote))
+    events = served.events(CHAT, held_to(builder.MAX_BRANCHES, max_tokens=30, logit_bias=quote))
     assert [event for event in events if "error" in event] == []
     assert events[-1]["timings"]["predicted_n"] > 8
-    assert served.raw(CHAT, held_to(lark.MAX_BRANCHES + 1, stream=True))[0].status == 400
+    assert served.raw(CHAT, held_to(builder.MAX_BRANCHES + 1, stream=True))[0].status == 400
 
 
 def test_a_stop_refuses_a_request_that_is_compiling_at_once_and_waits_for_its_thread(endless, monkeypatch):
-    began, release, threads, real = threading.Event(), threading.Event(), [], Lexicon.masks
+    began, release, threads, real = threading.Event(), threading.Event(), [], GrammarVocab.matcher
 
     def slow(*given):
         threads.append(threading.current_thread())
@@ -82,7 +82,7 @@ def test_a_stop_refuses_a_request_that_is_compiling_at_once_and_waits_for_its_th
         release.wait(60)
         return real(*given)
 
-    monkeypatch.setattr(Lexicon, "masks", slow)
+    monkeypatch.setattr(GrammarVocab, "matcher", slow)
     with serving(endless) as server:
         connection = server.send(CHAT, held_to(2))
         assert began.wait(60)

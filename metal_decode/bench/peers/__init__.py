@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from metal_decode.results.record import OURS, Mode
 
 if TYPE_CHECKING:
-    from metal_decode.bench.peers.contender import Contender, Setting
+    from metal_decode.bench.peers.base import PeerContext, Runner
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,14 @@ class Peer:
     takes_prompts: bool = False
     gives_logits: bool = True
 
-    def contenders(self, setting: "Setting") -> list["Contender"]:
-        found: list[Contender] = pkgutil.resolve_name(f"{__name__}.{self.function}")(setting)
+    def runners(self, context: "PeerContext") -> list["Runner"]:
+        found: list[Runner] = pkgutil.resolve_name(f"{__name__}.{self.function}")(context)
         return found
 
 
 PEERS = {
-    "llama-bench": Peer("sync", "llama_bench:contenders", gives_logits=False),
-    "llama-cpp-python": Peer("sync", "in_python:llama_cpp_python", takes_prompts=True),
-    "mlx-lm": Peer("pipelined", "in_python:mlx_lm"),
-    OURS: Peer("sync", "ourselves:contenders", takes_prompts=True),
+    "llama-bench": Peer("sync", "llama_bench:runners", gives_logits=False),
+    "llama-cpp-python": Peer("sync", "python_worker:llama_cpp_python", takes_prompts=True),
+    "mlx-lm": Peer("pipelined", "python_worker:mlx_lm"),
+    OURS: Peer("sync", "metal_decode:runners", takes_prompts=True),
 }

@@ -12,15 +12,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from metal_decode import files
 from metal_decode.bench import host, process
-from metal_decode.bench.peers.contender import Contender, Setting, located, missing_instructions
+from metal_decode.bench.peers.base import PeerContext, Runner, located, missing_instructions
 from metal_decode.bench.workload import Measurement, Workload, model_facts
 from metal_decode.errors import InputError, SetupError
-from metal_decode.findings import Notice
-from metal_decode.results import imported, parsing
+from metal_decode.results import llama_bench_json, parsing
 from metal_decode.results.comparison import PHASES
 from metal_decode.results.record import PIN, Arm, is_pin
+from metal_decode.utils import files
+from metal_decode.utils.diagnostics import Notice
 
 _log = logging.getLogger(__name__)
 _DEFAULT_CHECKOUT = "~/repos/others/llama.cpp"
@@ -66,61 +66,59 @@ def commit_of(binary: Path) -> str:
     raise SetupError(f"{binary} did not name its build and {finished.failure}; check that it is a working llama-bench")
 
 
-def command(binary: Path, setting: Setting, threads: int, flash_attention: bool | None) -> list[str]:
+def command(binary: Path, context: PeerContext, threads: int, flash_attention: bool | None) -> list[str]:
     """run.sh's command, and then the settings whose defaults differ between builds. None leaves -fa at its default."""
-    w, cache = setting.workload, setting.workload.cache_type
-    words: list[object] = [*_tool(binary, "bench"), "-m", setting.checkpoint.paths[0], "-n", w.n_gen]
+    w, cache = context.workload, context.workload.cache_type
+    words: list[object] = [*_tool(binary, "bench"), "-m", context.checkpoint.paths[0], "-n", w.n_gen]
     words += ["-r", w.repetitions, "-t", threads, "-ngl", 99, "-b", 2048, "-ub", 512]
     words += ["-p", w.n_prompt, "-d", ",".join(map(str, w.depths))]
     words += [] if flash_attention is None else ["-fa", int(flash_attention)]
     return [str(word) for word in [*words, "-ctk", cache, "-ctv", cache, "-o", "json"]]
 
 
-def contenders(setting: Setting) -> list[Contender]:
+def runners(context: PeerContext) -> list[Runner]:
     """Each build runs at its own flash-attention default, and without flash attention if that is not the same."""
-    setting.require_gguf("llama-bench")
-    binaries: list[Path | None] = [*map(located, setting.options.llama_bench)] or [find()]
-    threads, found = setting.workload.threads or 1, []
+    context.require_gguf("llama-bench")
+    binaries: list[Path | None] = [*map(located, context.options.llama_bench)] or [find()]
+    threads, found = context.workload.threads or 1, []
     for index, binary in enumerate(binaries):
-        build = _inspect(binary, setting)
+        build = _inspect(binary, context)
         choices: list[bool | None] = [False] if is_pin(build.commit) else [None, False]  # The pin's default is off.
         variants = [(threads, choice, False) for choice in choices]
-        if setting.options.flash_attention:
+        if context.options.flash_attention:
             variants.append((threads, True, False))
-        if setting.on_gpu and threads > 1 and index == 0:
+        if context.on_gpu and threads > 1 and index == 0:
             variants.append((1, choices[0], True))
         for count, flash_attention, control in variants:
-            words = command(build.binary, setting, count, flash_attention)
+            words = command(build.binary, context, count, flash_attention)
             name = _label(build, bool(flash_attention), control)
-            found.append(
-                Contender(name, partial(_run, words, build, setting, flash_attention, control), (name, *words))
-            )
+            found.append(Runner(name, partial(_run, words, build, context, flash_attention, control), (name, *words)))
     return found
 
 
 def _label(build: _Build, flash_attention: bool | None, control: bool) -> str:
-    return imported.label(build.commit, flash_attention) + (" -t 1 control" if control else "")
+    return llama_bench_json.label(build.commit, flash_attention) + (" -t 1 control" if control else "")
 
 
-def _inspect(binary: Path | None, setting: Setting) -> _Build:
+def _inspect(binary: Path | None, context: PeerContext) -> _Build:
     if binary is None:
         raise SetupError(
             f"llama-bench was not found; build llama.cpp at {PIN[:9]}, then set LLAMA_BENCH to the binary "
             "or LLAMA_CPP_CHECKOUT to the checkout (or choose another --peer)"
         )
     commit = commit_of(binary)
-    if setting.options.require_pin and not is_pin(commit):
+    if context.options.require_pin and not is_pin(commit):
         raise SetupError(f"{binary} is build {commit}, not the pin {PIN[:9]}; build the pin, or drop --require-pin")
-    return _Build(binary, commit, _missing_instructions(binary, setting))
+    return _Build(binary, commit, _missing_instructions(binary, context))
 
 
-def _missing_instructions(binary: Path, setting: Setting) -> list[str] | None:
+def _missing_instructions(binary: Path, context: PeerContext) -> list[str] | None:
     """llama-bench never prints its instruction sets, but a program built beside it does, once it has a model."""
     if not host.vector_instructions():
         return []
     # Each tool has its own options to end without asking for input, and to show its log.
     for name, options in {"completion": ["-no-cnv"], "cli": ["-st", "-v"]}.items():
-        words = [*_tool(binary, name), "-m", str(setting.checkpoint.paths[0]), "-n", "0", "-p", "a", "-c", "64"]
+        words = [*_tool(binary, name), "-m", str(context.checkpoint.paths[0]), "-n", "0", "-p", "a", "-c", "64"]
         with suppress(SetupError):
             finished = process.run([*words, "--no-warmup", *options], _PROBE_TIMEOUT_S)
             if match := re.search(r"system_info:.*", finished.stderr + finished.stdout):
@@ -153,35 +151,36 @@ def _missing_tests(arms: Sequence[Arm], workload: Workload) -> list[Notice]:
 
 
 def _run(
-    words: list[str], build: _Build, setting: Setting, flash_attention: bool | None, control: bool, number: int
+    words: list[str], build: _Build, context: PeerContext, flash_attention: bool | None, control: bool, number: int
 ) -> Measurement:
     if flash_attention is not None and not control and build.default_flash_attention == {flash_attention}:
         return Measurement([])  # The arm at the build's default has this setting already.
     if not number:
         _log.info("Peer: %s", shlex.join(words))
     at = words.index("-m") + 1
-    with _without_commas(setting.checkpoint.paths) as model:
-        finished = process.run([*words[:at], str(model), *words[at + 1 :]], setting.options.timeout_s)
+    with _without_commas(context.checkpoint.paths) as model:
+        finished = process.run([*words[:at], str(model), *words[at + 1 :]], context.options.timeout_s)
     if finished.status:
         raise SetupError(f"llama-bench {finished.failure}; run `{shlex.join(words)} -v` to see why")
     try:
         output = parsing.parse(finished.stdout, "llama-bench's output")
     except InputError as error:
         raise SetupError(str(error)) from None
-    recorded = [Path(word).name for word in words]  # Without folders, which can name the user.
     arms = [
         replace(
             arm,
             label=_label(build, arm.flash_attention, control),
             control=control,
-            command=recorded,
-            debug_build=arm.debug_build or imported.warns_of_debug_build(finished.stderr),
+            command=words,
+            debug_build=arm.debug_build or llama_bench_json.warns_of_debug_build(finished.stderr),
             missing_instructions=arm.missing_instructions
             if build.missing_instructions is None
             else build.missing_instructions,
         )
-        for arm in imported.arms(output.rows, replace(model_facts(setting.checkpoint), file=model.name), chip=None)
+        for arm in llama_bench_json.arms(
+            output.rows, replace(model_facts(context.checkpoint), file=model.name), chip=None
+        )
     ]
     if flash_attention is None:
         build.default_flash_attention.update(arm.flash_attention for arm in arms)
-    return Measurement(arms, output.notices + _missing_tests(arms, setting.workload))
+    return Measurement(arms, output.notices + _missing_tests(arms, context.workload))

@@ -15,16 +15,17 @@ import llama_cpp
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from metal_decode.bench import accuracy, answers
-from metal_decode.bench.peers.contender import missing_instructions
-from metal_decode.bench.prompting import Prompt, Prompting
+from metal_decode.bench import accuracy
+from metal_decode.bench.peers.base import missing_instructions
+from metal_decode.bench.speculative import timing
+from metal_decode.bench.speculative.dataset import BenchPrompt, PromptSet
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
 from metal_decode.engine import memory
 from metal_decode.errors import CheckError, SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.results.record import Arm
-from metal_decode.runtime.speculation import Tally
-from metal_decode.runtime.steps import finite
+from metal_decode.runtime.decode_loop import finite
+from metal_decode.runtime.speculative import DraftStats
 
 _BATCH, _MICRO_BATCH = 2048, 512
 _DRAFT_TOKENS = {"cpu": (2,), "gpu": (2, 10)}  # Its README's advice for a CPU, and its default.
@@ -136,7 +137,9 @@ def _blank(workload: Workload, flash_attention: bool) -> Arm:
     )
 
 
-def _answer(context: _Context, text: list[int], lookup: Any, count: int, tally: Tally) -> Generator[int, None, None]:
+def _answer(
+    context: _Context, text: list[int], lookup: Any, count: int, tally: DraftStats
+) -> Generator[int, None, None]:
     """`Llama.generate`'s greedy loop, without its copies of the logits. `text` ends with the first token."""
     end = len(text) - 1 + count
     yield text[-1]
@@ -154,22 +157,22 @@ def _answer(context: _Context, text: list[int], lookup: Any, count: int, tally: 
 
 
 def _answering_arms(
-    model: Any, checkpoint: Checkpoint, workload: Workload, prompting: Prompting, flash_attention: bool
+    model: Any, checkpoint: Checkpoint, workload: Workload, prompt_set: PromptSet, flash_attention: bool
 ) -> list[Arm]:
-    context, blank = _Context(model, workload, prompting.positions, flash_attention), _blank(workload, flash_attention)
+    context, blank = _Context(model, workload, prompt_set.positions, flash_attention), _blank(workload, flash_attention)
     lengths = _DRAFT_TOKENS[blank.device] if context.takes_drafts else ()
     lookups = {f"lookup of {n}": LlamaPromptLookupDecoding(num_pred_tokens=n) for n in lengths}
 
-    def start(text: list[int], name: str | None, count: int, tally: Tally) -> Generator[int, None, None]:
+    def start(text: list[int], name: str | None, count: int, tally: DraftStats) -> Generator[int, None, None]:
         return _answer(context, list(text), lookups.get(name or ""), count, tally)
 
-    def prime(prompt: Prompt) -> answers.Primed:
+    def prime(prompt: BenchPrompt) -> timing.Primed:
         context.time_ns(0, prompt.tokens, _BATCH)
         context.save(len(prompt.tokens))
         return partial(start, [*prompt.tokens, context.best(-1)])
 
     blanks = {name: replace(blank, draft=name or "off") for name in (None, *lookups)}
-    arms = answers.measure(prompting, prime, blanks, checkpoint.end_tokens)
+    arms = timing.measure(prompt_set, prime, blanks, checkpoint.end_tokens)
     llama_cpp.llama_free(context.handle)
     return arms
 
@@ -191,13 +194,13 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
         raise SetupError(f"llama-cpp-python cannot load {checkpoint.paths[0].name}; upgrade it")
     depths = workload.depths if "sync" in workload.modes else ()
     arms = [_arm(model, checkpoint, workload, depth, flash) for depth in depths for flash in (False, True)]
-    if prompting := workload.prompting:
+    if prompt_set := workload.prompt_set:
         arms += [
-            arm for flash in (False, True) for arm in _answering_arms(model, checkpoint, workload, prompting, flash)
+            arm for flash in (False, True) for arm in _answering_arms(model, checkpoint, workload, prompt_set, flash)
         ]
     peak_memory_bytes, found = memory.peak_bytes("cpu"), []  # MLX does not see its GPU buffers.
     for flash in (False, True):
         own = [replace(arm, peak_memory_bytes=peak_memory_bytes) for arm in arms if arm.flash_attention == flash]
-        found += accuracy.with_kl(own, workload.exact, partial(_single_steps, model, workload, flash))
+        found += accuracy.with_kl(own, workload.reference_logits, partial(_single_steps, model, workload, flash))
     llama_cpp.llama_model_free(model)
     return Measurement(found)

@@ -23,42 +23,42 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import KVCache
 
 from metal_decode.bench import accuracy
-from metal_decode.bench.ours import cache_type
+from metal_decode.bench.decode import cache_type
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
 from metal_decode.engine import memory
 from metal_decode.engine.memory import require_memory
-from metal_decode.formats.architectures import plan_of
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Checkpoint, Tensor
 from metal_decode.formats.layers import AttentionSpec
+from metal_decode.formats.models import tensor_map_of
 from metal_decode.kernels import repack
-from metal_decode.kernels.base import turned
 from metal_decode.kernels.mlx import MlxKernels
+from metal_decode.kernels.ops import apply_rope
 from metal_decode.results.record import Arm
-from metal_decode.runtime.steps import finite
+from metal_decode.runtime.decode_loop import finite
 
 _NATIVE_BITS, _NATIVE_GROUP = (2, 3, 4, 5, 6, 8), 64
 
 
 def _spec(checkpoint: Checkpoint) -> AttentionSpec:
-    return cast(AttentionSpec, checkpoint.plan.layers[0].mixer.spec)
+    return cast(AttentionSpec, checkpoint.tensor_map.layers[0].attention.spec)
 
 
 def _arguments(checkpoint: Checkpoint) -> dict[str, object]:
-    config, plan = checkpoint.config, checkpoint.plan
+    config, tensor_map = checkpoint.config, checkpoint.tensor_map
     return {
         "model_type": config.architecture,
-        "hidden_size": config.width,
-        "intermediate_size": config.ffn_width,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
         "num_hidden_layers": config.layers,
         "num_attention_heads": config.heads,
         "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_size,
+        "head_dim": config.head_dim,
         "vocab_size": config.vocab_size,
         "max_position_embeddings": config.context_length,
         "rms_norm_eps": config.norm_epsilon,
         "rope_theta": config.rope_base,
-        "rope_traditional": not _spec(checkpoint).rope.halves,
-        "tie_word_embeddings": plan.output == plan.embed,
+        "rope_traditional": not _spec(checkpoint).rope.neox,
+        "tie_word_embeddings": tensor_map.output == tensor_map.embed,
     }
 
 
@@ -116,11 +116,11 @@ def build_model(checkpoint: Checkpoint, kernels: MlxKernels, bits: int | None = 
                 module.bias = mx.array(bias.dequantize()).astype(kernels.dtype)
             filled.append((path, module))
     model.update_modules(tree_unflatten(filled))
-    spec, plain = _spec(checkpoint), _spec(replace(checkpoint, plan=plan_of(config)))
+    spec, plain = _spec(checkpoint), _spec(replace(checkpoint, tensor_map=tensor_map_of(config)))
     for layer in model.layers:
         layer.self_attn.scale = spec.scale
         if spec.rope != plain.rope:  # The file has the factors, and not the settings that mlx-lm derives them from.
-            layer.self_attn.rope = partial(turned, rope=spec.rope, offset=0)
+            layer.self_attn.rope = partial(apply_rope, rope=spec.rope, offset=0)
     mx.eval(model.parameters())
     return model
 
@@ -132,7 +132,7 @@ class _HalfCache(KVCache):
         return super().update_and_fetch(keys.astype(mx.float16), values.astype(mx.float16))
 
 
-class _AtDepth:
+class _MlxLmAtDepth:
     def __init__(self, model: Any, checkpoint: Checkpoint, depth: int, half_cache: bool) -> None:
         self._model, self._depth, self._tokens = model, depth, RandomTokens(checkpoint)
         self.cache = [_HalfCache() if half_cache else KVCache() for _ in model.layers]
@@ -168,7 +168,11 @@ def _streamed_bytes(model: Any, checkpoint: Checkpoint) -> int:
     """Of the embedding table a step reads one row, and all of it again if it is the output matrix too."""
     parts: Any = (tree_flatten(part.parameters()) for part in (model, model.model.embed_tokens))
     whole, table = (sum(array.nbytes for _, array in part) for part in parts)
-    return whole - table * (checkpoint.plan.output != checkpoint.plan.embed) + table // checkpoint.config.vocab_size
+    return (
+        whole
+        - table * (checkpoint.tensor_map.output != checkpoint.tensor_map.embed)
+        + table // checkpoint.config.vocab_size
+    )
 
 
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
@@ -188,7 +192,7 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
     for depth in workload.depths:
         mx.synchronize()
         mx.reset_peak_memory()  # As for our arms on a GPU, loading and other depths do not count.
-        runner = _AtDepth(model, checkpoint, depth, workload.cache_type == "f16")
+        runner = _MlxLmAtDepth(model, checkpoint, depth, workload.cache_type == "f16")
         runner.decode_ns(min(2, workload.n_gen))
         samples = [runner.decode_ns(workload.n_gen) for _ in range(workload.repetitions)]
         prefills = [runner.prefill_ns(workload.n_prompt) for _ in range(1 + workload.repetitions) if workload.n_prompt]
@@ -214,7 +218,7 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
         del runner
 
     def single_steps(tokens: Sequence[int]) -> Iterator[np.ndarray]:
-        cache = _AtDepth(model, checkpoint, 0, workload.cache_type == "f16").cache
+        cache = _MlxLmAtDepth(model, checkpoint, 0, workload.cache_type == "f16").cache
         return (finite(model(mx.array([[token]]), cache=cache)[0, 0].astype(mx.float32)) for token in tokens)
 
-    return accuracy.with_kl(arms, workload.exact, single_steps)
+    return accuracy.with_kl(arms, workload.reference_logits, single_steps)

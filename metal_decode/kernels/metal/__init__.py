@@ -8,12 +8,13 @@ import mlx.core as mx
 from metal_decode.formats import layers
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.kernels import apple, repack
-from metal_decode.kernels.base import Attention, DeltaNet, End, Ffn, Heads, Kernels, Layer, Norm, Route
+from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
-from metal_decode.kernels.matrix import Joined, Matrix, join
-from metal_decode.kernels.metal import mixers
-from metal_decode.kernels.metal.launch import TYPES, Blocks, Launcher
+from metal_decode.kernels.matrix import ConcatMatrix, Matrix, concat
+from metal_decode.kernels.metal import attention
+from metal_decode.kernels.metal.launch import TYPES, Launcher, QuantBlocks
 from metal_decode.kernels.metal.tuning import Tuning, kind_of
+from metal_decode.kernels.ops import QKV, Attention, DeltaNet, Layer, Mlp, Norm, OutProj, Route
 
 MATVEC_TOKENS, TILE_TOKENS = 8, 64  # The most that each takes. Past that, MLX's matmul repays a matrix written out.
 
@@ -29,7 +30,7 @@ def _is_tiled(tuning: Tuning, count: int, kind: str) -> bool:
 
 @dataclass(frozen=True)
 class BlockMatrix:
-    blocks: Blocks
+    blocks: QuantBlocks
     launch: Launcher
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -37,45 +38,47 @@ class BlockMatrix:
             return self.launch.project(x, self.blocks)
         if _is_tiled(self.launch.tuning, x.shape[0], self.blocks.kind):
             return self.launch.tile(x, self.blocks)
-        return repack.Dense(self._written_out(x))(x)
+        return repack.Dense(self._dequantized(x))(x)
 
-    def rows(self, ids: mx.array) -> mx.array:
+    def embed(self, ids: mx.array) -> mx.array:
         return self.launch.dequantize(ids, self.blocks, mx.float32)
 
-    def chosen(self, x: mx.array, experts: mx.array) -> mx.array:
+    def gather_matmul(self, x: mx.array, experts: mx.array) -> mx.array:
         blocks = self.blocks
         if not _is_routed(experts.size, blocks.experts):
             mx.eval(x)  # MLX would otherwise encode several layers ahead, and hold all their stacks at once.
-            return repack.Dense(self._written_out(x).reshape(-1, blocks.height, blocks.width)).chosen(x, experts)
-        each = mx.broadcast_to(x, (*experts.shape, blocks.width)).reshape(-1, 1, blocks.width)
+            return repack.Dense(self._dequantized(x).reshape(-1, blocks.n_rows, blocks.n_cols)).gather_matmul(
+                x, experts
+            )
+        each = mx.broadcast_to(x, (*experts.shape, blocks.n_cols)).reshape(-1, 1, blocks.n_cols)
         alone = Route(experts.reshape(-1, 1), mx.ones((experts.size, 1)))
         return self.launch.expert_sum(each, alone, blocks).reshape(*experts.shape, -1)
 
-    def _written_out(self, x: mx.array) -> mx.array:
+    def _dequantized(self, x: mx.array) -> mx.array:
         # Waiting for x stops MLX from dequantizing later layers' matrices ahead of their turn.
-        (every_row,) = mx.depends([mx.arange(self.blocks.experts * self.blocks.height, dtype=mx.uint32)], x)
+        (every_row,) = mx.depends([mx.arange(self.blocks.experts * self.blocks.n_rows, dtype=mx.uint32)], x)
         return self.launch.dequantize(every_row, self.blocks, mx.float16)
 
 
-def _blocks(matrix: Matrix, parts: int) -> list[Blocks] | None:
+def _blocks(matrix: Matrix, parts: int) -> list[QuantBlocks] | None:
     """If the matrix is so many tensors, each in the file's blocks."""
-    each = matrix.parts if isinstance(matrix, Joined) else (matrix,)
+    each = matrix.parts if isinstance(matrix, ConcatMatrix) else (matrix,)
     found = [part.blocks for part in each if isinstance(part, BlockMatrix)]
     return found if len(found) == len(each) == parts else None
 
 
-def _gate_and_up(ffn: Ffn) -> list[Blocks] | None:
-    both = _blocks(ffn.gate_up, 2)
-    return both if both and both[0].type_id == both[1].type_id and (ffn.router or ffn.bias is None) else None
+def _gate_and_up(mlp: Mlp) -> list[QuantBlocks] | None:
+    both = _blocks(mlp.gate_up, 2)
+    return both if both and both[0].type_id == both[1].type_id and (mlp.router or mlp.bias is None) else None
 
 
-def attention_kernel(mixer: layers.Attention[object, object]) -> str | None:
+def attention_kernel(attn: layers.Attention[object, object]) -> str | None:
     """The one that fits. A head's norm needs the whole head, which no simdgroup of `qkv` has."""
-    if not mixer.q_norm:
-        return "qkv" if mixer.spec.is_llamas else None
-    spec, epsilon = mixer.spec, mixer.q_norm.epsilon
-    one_epsilon = (mixer.k_norm or mixer.q_norm).epsilon == (spec.value_epsilon or epsilon) == epsilon
-    return "heads" if one_epsilon and mixer.bias is None and spec.rope.halves and spec.head_size >= 8 else None
+    if not attn.q_norm:
+        return "qkv" if attn.spec.is_plain_rope else None
+    spec, epsilon = attn.spec, attn.q_norm.epsilon
+    one_epsilon = (attn.k_norm or attn.q_norm).epsilon == (spec.value_epsilon or epsilon) == epsilon
+    return "qk_norm_rope" if one_epsilon and attn.bias is None and spec.rope.neox and spec.head_dim >= 8 else None
 
 
 class MetalKernels(Kernels):
@@ -85,7 +88,7 @@ class MetalKernels(Kernels):
     compiles = True
     tolerance = 2e-2  # That of `mlx`, whose kernels it uses for other types.
 
-    def __init__(self, tuning: Tuning | None = None, upload: Callable[[Tensor], Blocks] = Blocks.of) -> None:
+    def __init__(self, tuning: Tuning | None = None, upload: Callable[[Tensor], QuantBlocks] = QuantBlocks.of) -> None:
         """Sets that differ only in tuning can share their weights through `upload`."""
         self.tuning = tuning or Tuning()
         self.detail = f"compiled step; {self.tuning.summary}"
@@ -95,12 +98,12 @@ class MetalKernels(Kernels):
 
     def _keeps(self, tensor: Tensor) -> bool:
         """In the file's blocks."""
-        return tensor.type in TYPES and not (tensor.shape[2:] and "experts" in self.tuning.off)
+        return tensor.type in TYPES and not (tensor.shape[2:] and "experts" in self.tuning.disabled)
 
     def load(self, *tensors: Tensor) -> Matrix:
         if not any(map(self._keeps, tensors)):
             return repack.load(tensors, mx.float16)
-        return join([self._load_one(tensor) for tensor in tensors])
+        return concat([self._load_one(tensor) for tensor in tensors])
 
     def _load_one(self, tensor: Tensor) -> Matrix:
         if self._keeps(tensor):
@@ -119,63 +122,65 @@ class MetalKernels(Kernels):
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
         return [tensor for tensor in tensors if not self._keeps(tensor) and repack.is_requantized(tensor)]
 
-    def _fused_qkv(self, mixer: Attention) -> list[Blocks] | None:
-        kernel = attention_kernel(mixer)
-        return _blocks(mixer.qkv, len(mixer.spec.heights)) if kernel and kernel not in self.tuning.off else None
+    def _fused_qkv(self, attn: Attention) -> list[QuantBlocks] | None:
+        kernel = attention_kernel(attn)
+        return _blocks(attn.qkv, len(attn.spec.proj_dims)) if kernel and kernel not in self.tuning.disabled else None
 
     def unfused(self, layer: Layer) -> list[str]:
-        ends = [layer.mixer_out, *(ffn.down for ffn in layer.ffns)]
+        projections = [layer.attention.o_proj, *(mlp.down for mlp in layer.mlp.branches)]
         fused = {
-            "attention": not isinstance(layer.mixer, layers.Attention) or self._fused_qkv(layer.mixer),
-            "SwiGLU": all(map(_gate_and_up, layer.ffns)),
-            "the residual": all(_blocks(end.matrix, 1) for end in ends),
+            "attention": not isinstance(layer.attention, layers.Attention) or self._fused_qkv(layer.attention),
+            "SwiGLU": all(map(_gate_and_up, layer.mlp.branches)),
+            "the residual": all(_blocks(proj.matrix, 1) for proj in projections),
         }
         return [name for name, is_fused in fused.items() if not is_fused]
 
-    def adds_within(self, matrix: Matrix) -> bool:
+    def fuses_residual(self, matrix: Matrix) -> bool:
         return isinstance(matrix, BlockMatrix)
 
-    def join(self, x: mx.array, end: End, residual: mx.array, route: Route | None = None) -> mx.array:
-        matrix = end.matrix
+    def out_proj_add(self, x: mx.array, proj: OutProj, residual: mx.array, route: Route | None = None) -> mx.array:
+        matrix = proj.matrix
         if not (route and isinstance(matrix, BlockMatrix) and _is_routed(route.experts.size, matrix.blocks.experts)):
-            return super().join(x, end, residual, route)
-        if end.norm:
-            return residual + self.norm(self._launch.expert_sum(x, route, matrix.blocks, end.bias), end.norm)
-        return self._launch.expert_sum(x, route, matrix.blocks, end.bias, residual)
+            return super().out_proj_add(x, proj, residual, route)
+        if proj.norm:
+            return residual + self.rms_norm(self._launch.expert_sum(x, route, matrix.blocks, proj.bias), proj.norm)
+        return self._launch.expert_sum(x, route, matrix.blocks, proj.bias, residual)
 
-    def project(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
+    def norm_linear(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
         if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
             return self._launch.project(x, matrix.blocks, norm=norm)
-        return super().project(x, matrix, norm)
+        return super().norm_linear(x, matrix, norm)
 
-    def multiply(self, x: mx.array, matrix: Matrix) -> mx.array:
+    def linear(self, x: mx.array, matrix: Matrix) -> mx.array:
         if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
             return matrix(x)  # In float32, so it needs no headroom.
-        return super().multiply(x, matrix)
+        return super().linear(x, matrix)
 
-    def project_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
+    def linear_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
         if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
             return self._launch.project(x, matrix.blocks, residual=residual)
-        return super().project_add(x, matrix, residual)
+        return super().linear_add(x, matrix, residual)
 
-    def glu(self, x: mx.array, ffn: Ffn, route: Route | None = None) -> mx.array:
-        if blocks := _gate_and_up(ffn):
+    def glu(self, x: mx.array, mlp: Mlp, route: Route | None = None) -> mx.array:
+        if blocks := _gate_and_up(mlp):
             if route and _is_routed(route.experts.size, blocks[0].experts):
-                return self._launch.expert_glu(x, ffn, route.experts, *blocks)
+                return self._launch.expert_glu(x, mlp, route.experts, *blocks)
             if not route and x.shape[0] <= MATVEC_TOKENS:
-                return self._launch.swiglu(x, ffn, *blocks)
-        return super().glu(x, ffn, route)
+                return self._launch.swiglu(x, mlp, *blocks)
+        return super().glu(x, mlp, route)
 
-    def recur(self, net: DeltaNet, rows: mx.array, before: Sequence[mx.array]) -> tuple[mx.array, list[mx.array]]:
-        if "delta" in self.tuning.off:
-            return super().recur(net, rows, before)
-        return mixers.recur(self._launch.library, net, rows, before)
+    def gated_delta_update(
+        self, projected: mx.array, net: DeltaNet, before: Sequence[mx.array]
+    ) -> tuple[mx.array, list[mx.array]]:
+        if "gated_delta" in self.tuning.disabled:
+            return super().gated_delta_update(projected, net, before)
+        return attention.gated_delta_update(self._launch.library, projected, net, before)
 
-    def qkv(self, x: mx.array, mixer: Attention, at: Batch) -> Heads:
-        if x.shape[0] > MATVEC_TOKENS or not (blocks := self._fused_qkv(mixer)):
-            return super().qkv(x, mixer, at)
-        rotation = at.rotation(mixer.spec.rope)
-        if not mixer.q_norm:
-            return Heads(*self._launch.qkv(x, mixer, blocks, rotation, self.cache_dtype))
-        parts = [self._launch.project(x, each, norm=mixer.norm) for each in blocks]
-        return mixers.heads(self._launch.library, parts, mixer, rotation, self.cache_dtype)
+    def qkv(self, x: mx.array, attn: Attention, batch: Batch) -> QKV:
+        if x.shape[0] > MATVEC_TOKENS or not (blocks := self._fused_qkv(attn)):
+            return super().qkv(x, attn, batch)
+        rotation = batch.rotation(attn.spec.rope)
+        if not attn.q_norm:
+            return QKV(*self._launch.qkv(x, attn, blocks, rotation, self.cache_dtype))
+        parts = [self._launch.project(x, each, norm=attn.norm) for each in blocks]
+        return attention.qk_norm_rope(self._launch.library, parts, attn, rotation, self.cache_dtype)

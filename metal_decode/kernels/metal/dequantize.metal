@@ -3,14 +3,14 @@
 typedef MdBlock<TYPE> Block;
 const uint b = thread_position_in_grid.x / Block::LANES;
 const uint part = thread_position_in_grid.x % Block::LANES;
-if (b >= uint(WIDTH / Block::VALUES)) {
+if (b >= uint(N_COLS / Block::VALUES)) {
   return;
 }
-const uint row = min(uint(indexes[thread_position_in_grid.y]), uint(HEIGHT - 1));
-const device uchar* block = md_row<TYPE, WIDTH>(weights, row) + b * Block::BYTES;
-device OUT* to = out + size_t(thread_position_in_grid.y) * WIDTH + b * Block::VALUES;
+const uint row = min(uint(indexes[thread_position_in_grid.y]), uint(N_ROWS - 1));
+const device uchar* block = md_row<TYPE, N_COLS>(weights, row) + b * Block::BYTES;
+device OUT* to = out + size_t(thread_position_in_grid.y) * N_COLS + b * Block::VALUES;
 
-MD_UNROLL for (int r = 0; r < Block::RUNS; r++) {
+MD_UNROLL for (int r = 0; r < Block::CHUNKS; r++) {
   const MdWeights values = md_weights<TYPE>(block, part, r);
   MD_UNROLL for (int i = 0; i < 4; i++) {
     to[Block::start(part, r) + i] = OUT(values.first[i]);

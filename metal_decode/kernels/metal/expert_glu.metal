@@ -1,27 +1,27 @@
-// swiglu.metal on stacks of EXPERTS matrices, with their biases if BIASED.
-// Along the grid's x lie the route's places: USED for each token. Only a chosen expert's rows are read.
+// swiglu.metal on stacks of EXPERTS matrices, with their biases if HAS_BIAS.
+// Along the grid's x lie the route's places: TOP_K for each token. Only a chosen expert's rows are read.
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
-const uint place = threadgroup_position_in_grid.x;
+const uint assignment = threadgroup_position_in_grid.x;
 const uint lane = thread_index_in_simdgroup;
-if (first >= uint(HEIGHT)) {
+if (first >= uint(N_ROWS)) {
   return;
 }
-const uint expert = min(uint(experts[place]), uint(EXPERTS - 1));
+const uint expert = min(uint(experts[assignment]), uint(EXPERTS - 1));
 
 MdRows<2 * ROWS> rows;
 MD_UNROLL for (int i = 0; i < ROWS; i++) {
-  const uint row = expert * HEIGHT + min(first + uint(i), uint(HEIGHT - 1));
-  rows.at[2 * i] = md_row<TYPE, WIDTH>(gate, row);
-  rows.at[2 * i + 1] = md_row<TYPE, WIDTH>(up, row);
+  const uint row = expert * N_ROWS + min(first + uint(i), uint(N_ROWS - 1));
+  rows.at[2 * i] = md_row<TYPE, N_COLS>(gate, row);
+  rows.at[2 * i + 1] = md_row<TYPE, N_COLS>(up, row);
 }
 float sums[2 * ROWS];
-md_matvec<TYPE, WIDTH, 2 * ROWS, 1, NORMED>(rows, x, place / USED, place / USED, norm, epsilon, lane, sums);
+md_matvec<TYPE, N_COLS, 2 * ROWS, 1, FUSE_NORM>(rows, x, assignment / TOP_K, assignment / TOP_K, norm, epsilon, lane, sums);
 
 MD_UNROLL for (uint i = 0; i < ROWS; i++) {
-  if (lane == 0 && first + i < uint(HEIGHT)) {
-    const uint at = 2 * expert * HEIGHT + first + i;
-    const float gated = BIASED ? sums[2 * i] + bias[at] : sums[2 * i];
-    const float raised = BIASED ? sums[2 * i + 1] + bias[at + HEIGHT] : sums[2 * i + 1];
-    out[size_t(place) * HEIGHT + first + i] = md_activate<ACTIVATION>(gated, raised);
+  if (lane == 0 && first + i < uint(N_ROWS)) {
+    const uint at = 2 * expert * N_ROWS + first + i;
+    const float gated = HAS_BIAS ? sums[2 * i] + bias[at] : sums[2 * i];
+    const float raised = HAS_BIAS ? sums[2 * i + 1] + bias[at + N_ROWS] : sums[2 * i + 1];
+    out[size_t(assignment) * N_ROWS + first + i] = md_activate<ACTIVATION>(gated, raised);
   }
 }

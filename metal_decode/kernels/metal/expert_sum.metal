@@ -1,9 +1,9 @@
-// For each token, the sum over its USED experts of share * (weights . x + bias), plus a residual if ADDED.
-// x has a row for each place of the route. Tokens lie along the grid's x, one to a simdgroup.
+// For each token, the sum over its TOP_K experts of share * (weights . x + bias), plus a residual if ADD_RESIDUAL.
+// x has a row for each assignment of the route. Tokens lie along the grid's x, one to a simdgroup.
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
 const uint token = threadgroup_position_in_grid.x;
 const uint lane = thread_index_in_simdgroup;
-if (first >= uint(HEIGHT)) {
+if (first >= uint(N_ROWS)) {
   return;
 }
 
@@ -11,23 +11,23 @@ float totals[ROWS];
 MD_UNROLL for (int i = 0; i < ROWS; i++) {
   totals[i] = 0.0f;
 }
-for (uint place = token * USED; place < (token + 1) * USED; place++) {
-  const uint top = min(uint(experts[place]), uint(EXPERTS - 1)) * HEIGHT;
+for (uint assignment = token * TOP_K; assignment < (token + 1) * TOP_K; assignment++) {
+  const uint top = min(uint(experts[assignment]), uint(EXPERTS - 1)) * N_ROWS;
   MdRows<ROWS> rows;
   MD_UNROLL for (int i = 0; i < ROWS; i++) {
-    rows.at[i] = md_row<TYPE, WIDTH>(weights, top + min(first + uint(i), uint(HEIGHT - 1)));
+    rows.at[i] = md_row<TYPE, N_COLS>(weights, top + min(first + uint(i), uint(N_ROWS - 1)));
   }
   float sums[ROWS];
-  md_matvec<TYPE, WIDTH, ROWS, 1, NORMED>(rows, x, place, place, norm, epsilon, lane, sums);
+  md_matvec<TYPE, N_COLS, ROWS, 1, FUSE_NORM>(rows, x, assignment, assignment, norm, epsilon, lane, sums);
   MD_UNROLL for (int i = 0; i < ROWS; i++) {
-    const float own = BIASED ? sums[i] + bias[top + min(first + uint(i), uint(HEIGHT - 1))] : sums[i];
-    totals[i] = metal::fma(float(shares[place]), own, totals[i]);
+    const float own = HAS_BIAS ? sums[i] + bias[top + min(first + uint(i), uint(N_ROWS - 1))] : sums[i];
+    totals[i] = metal::fma(float(route_weights[assignment]), own, totals[i]);
   }
 }
 
 MD_UNROLL for (uint i = 0; i < ROWS; i++) {
-  if (lane == 0 && first + i < uint(HEIGHT)) {
-    const size_t at = size_t(token) * HEIGHT + first + i;
-    out[at] = ADDED ? residual[at] + totals[i] : totals[i];
+  if (lane == 0 && first + i < uint(N_ROWS)) {
+    const size_t at = size_t(token) * N_ROWS + first + i;
+    out[at] = ADD_RESIDUAL ? residual[at] + totals[i] : totals[i];
   }
 }

@@ -26,9 +26,9 @@ inline float md_dot(float4 a, float4 b) {
 }
 
 // Every lane gets all the results, as sums[t * ROWS + row], for the tokens from `token` on. Those past `last` repeat it.
-// With NORMED, x is RMS-normalised and multiplied by `norm` on the way: the lanes see each activation exactly once,
+// With FUSE_NORM, x is RMS-normalised and multiplied by `norm` on the way: the lanes see each activation exactly once,
 // so the sum of squares comes with the same loads.
-template <int TYPE, int WIDTH, int ROWS, int TOKENS, bool NORMED, typename X>
+template <int TYPE, int N_COLS, int ROWS, int TOKENS, bool FUSE_NORM, typename X>
 inline void md_matvec(
     const thread MdRows<ROWS>& rows,
     const device X* x,
@@ -48,20 +48,20 @@ inline void md_matvec(
     sums[i] = 0.0f;
   }
 
-  for (uint b = lane / Block::LANES; b < uint(WIDTH / Block::VALUES); b += 32 / Block::LANES) {
+  for (uint b = lane / Block::LANES; b < uint(N_COLS / Block::VALUES); b += 32 / Block::LANES) {
     // In units of the block's d and dmin, which are applied once, at the end.
     float scaled[TOKENS * ROWS];
     float offsets[TOKENS * ROWS];
-    MD_UNROLL for (int r = 0; r < Block::RUNS; r++) {
+    MD_UNROLL for (int r = 0; r < Block::CHUNKS; r++) {
       const uint at = b * Block::VALUES + Block::start(part, r);
       float4 even[TOKENS];
       float4 odd[TOKENS];
       float total[TOKENS];
       MD_UNROLL for (int t = 0; t < TOKENS; t++) {
-        const device X* own = x + min(token + uint(t), last) * uint(WIDTH) + at;
+        const device X* own = x + min(token + uint(t), last) * uint(N_COLS) + at;
         float4 first = md_four(own);
         float4 second = md_four(own + 4);
-        if (NORMED) {
+        if (FUSE_NORM) {
           squares[t] = md_add_dot(md_add_dot(squares[t], first, first), second, second);
           first *= md_four(norm + at);
           second *= md_four(norm + at + 4);
@@ -73,15 +73,15 @@ inline void md_matvec(
       }
 
       MD_UNROLL for (int row = 0; row < ROWS; row++) {
-        const MdRun run = Block::run(rows.at[row] + b * Block::BYTES, part, r);
+        const MdChunk chunk = Block::chunk(rows.at[row] + b * Block::BYTES, part, r);
         // Odd weights stay in the high byte of their word, so their products are divided by 256 instead.
-        const float4 low = float4(run.bytes & ushort4(0x00ff));
-        const float4 high = float4(run.bytes & ushort4(0xff00));
+        const float4 low = float4(chunk.bytes & ushort4(0x00ff));
+        const float4 high = float4(chunk.bytes & ushort4(0xff00));
         MD_UNROLL for (int t = 0; t < TOKENS; t++) {
           const int i = t * ROWS + row;
           const float products = metal::fma(md_dot(high, odd[t]), 1.0f / 256.0f, md_dot(low, even[t]));
-          scaled[i] = r == 0 ? run.scale * products : metal::fma(run.scale, products, scaled[i]);
-          offsets[i] = r == 0 ? run.offset * total[t] : metal::fma(run.offset, total[t], offsets[i]);
+          scaled[i] = r == 0 ? chunk.scale * products : metal::fma(chunk.scale, products, scaled[i]);
+          offsets[i] = r == 0 ? chunk.offset * total[t] : metal::fma(chunk.offset, total[t], offsets[i]);
         }
       }
     }
@@ -97,7 +97,7 @@ inline void md_matvec(
   }
 
   MD_UNROLL for (int t = 0; t < TOKENS; t++) {
-    const float scale = NORMED ? metal::precise::rsqrt(simd_sum(squares[t]) / float(WIDTH) + epsilon) : 1.0f;
+    const float scale = FUSE_NORM ? metal::precise::rsqrt(simd_sum(squares[t]) / float(N_COLS) + epsilon) : 1.0f;
     MD_UNROLL for (int row = 0; row < ROWS; row++) {
       sums[t * ROWS + row] = simd_sum(sums[t * ROWS + row]) * scale;
     }

@@ -9,9 +9,9 @@ import mlx.core as mx
 
 LANES = 32
 
-Template = dict[str, int | mx.Dtype]
+TemplateArgs = dict[str, int | mx.Dtype]
 
-_HEADERS = ("blocks", "matvec", "activation")
+_HEADERS = ("quants", "matvec", "activation")
 # Each kernel's inputs and outputs.
 _NORMED = ("token_count", "x", "norm", "epsilon")
 _KERNELS = {
@@ -21,13 +21,13 @@ _KERNELS = {
     "tile": (("token_count", "x", "weights"), ("out",)),
     "dequantize": (("indexes", "weights"), ("out",)),
     "expert_glu": ((*_NORMED, "gate", "up", "bias", "experts"), ("out",)),
-    "expert_sum": ((*_NORMED, "weights", "bias", "experts", "shares", "residual"), ("out",)),
-    "heads": (("token_count", "q", "k", "v", "q_norm", "k_norm", "epsilon", "rotation"), ("out",)),
-    "convolve": (
-        ("token_count", "rows", "tail", "convolution", "rates", "rate_bias", "epsilon"),
-        ("mixed", "steps", "next_tail"),
+    "expert_sum": ((*_NORMED, "weights", "bias", "experts", "route_weights", "residual"), ("out",)),
+    "qk_norm_rope": (("token_count", "q", "k", "v", "q_norm", "k_norm", "epsilon", "rotation"), ("out",)),
+    "ssm_conv": (
+        ("token_count", "rows", "tail", "convolution", "ssm_a", "dt_bias", "epsilon"),
+        ("conv_out", "decay_and_beta", "next_tail"),
     ),
-    "recur": (("token_count", "mixed", "steps", "before"), ("found", "after")),
+    "gated_delta": (("token_count", "conv_out", "decay_and_beta", "before"), ("out", "after")),
 }
 
 
@@ -39,7 +39,7 @@ def _text(file: str) -> str:
 def digest() -> str:
     """Of the kernels, and of the code that launches them."""
     files = [f"{name}.metal" for name in (*_HEADERS, *_KERNELS)]
-    files += [f"{name}.py" for name in ("__init__", "source", "launch", "mixers", "tuning")]
+    files += [f"{name}.py" for name in ("__init__", "source", "launch", "attention", "tuning")]
     return hashlib.sha256("".join(map(_text, files)).encode()).hexdigest()
 
 
@@ -68,7 +68,7 @@ class Library:
         self,
         name: str,
         inputs: list[mx.array],
-        template: Template,
+        template: TemplateArgs,
         grid: tuple[int, int, int],
         threadgroup: tuple[int, int, int],
         shapes: Sequence[tuple[int, ...]],

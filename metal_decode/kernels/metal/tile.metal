@@ -2,13 +2,13 @@
 // Each simdgroup takes ROWS rows and TOKENS tokens, both multiples of 8, on the same grid as project.metal.
 //
 // A lane holds two neighbours in a row of each matrix. Columns may come in any order, so long as weights and x agree.
-// So the four lanes of a row each unpack one run of eight weights, and product j takes weights j and j + 4 of each run.
+// So the four lanes of a row each unpack one chunk of eight weights, and product j takes weights j and j + 4 of each chunk.
 typedef MdBlock<TYPE> Block;
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
 const uint token = threadgroup_position_in_grid.x * TOKENS;
 const uint tokens = uint(token_count);
 const uint lane = thread_index_in_simdgroup;
-if (first >= uint(HEIGHT)) {
+if (first >= uint(N_ROWS)) {
   return;
 }
 const uint down = (lane / 4 & 4) + lane / 2 % 4;
@@ -20,12 +20,12 @@ MD_UNROLL for (int i = 0; i < ROWS / 8 * (TOKENS / 8); i++) {
   sums[i].thread_elements()[1] = 0.0f;
 }
 
-for (uint b = 0; b < uint(WIDTH / Block::VALUES); b++) {
-  for (uint four = 0; four < uint(Block::VALUES / 8); four += 4) {  // Runs, numbered part by part.
+for (uint b = 0; b < uint(N_COLS / Block::VALUES); b++) {
+  for (uint four = 0; four < uint(Block::VALUES / 8); four += 4) {  // Chunks, numbered part by part.
     const uint own = four + across / 2;
     simdgroup_matrix<float, 8, 8> left[ROWS / 8 * 4];
     MD_UNROLL for (uint i = 0; i < ROWS / 8; i++) {
-      const device uchar* row = md_row<TYPE, WIDTH>(weights, min(first + 8 * i + down, uint(HEIGHT - 1)));
+      const device uchar* row = md_row<TYPE, N_COLS>(weights, min(first + 8 * i + down, uint(N_ROWS - 1)));
       const MdWeights values = md_weights<TYPE>(row + b * Block::BYTES, own % Block::LANES, own / Block::LANES);
       MD_UNROLL for (uint j = 0; j < 4; j++) {
         left[4 * i + j].thread_elements()[0] = values.first[j];
@@ -36,8 +36,8 @@ for (uint b = 0; b < uint(WIDTH / Block::VALUES); b++) {
     const uint met = four + down / 2;
     const uint column = b * Block::VALUES + Block::start(met % Block::LANES, met / Block::LANES) + down % 2 * 4;
     MD_UNROLL for (uint t = 0; t < TOKENS / 8; t++) {
-      const float4 one = md_four(x + min(token + 8 * t + across, tokens - 1) * uint(WIDTH) + column);
-      const float4 next = md_four(x + min(token + 8 * t + across + 1, tokens - 1) * uint(WIDTH) + column);
+      const float4 one = md_four(x + min(token + 8 * t + across, tokens - 1) * uint(N_COLS) + column);
+      const float4 next = md_four(x + min(token + 8 * t + across + 1, tokens - 1) * uint(N_COLS) + column);
       MD_UNROLL for (uint j = 0; j < 4; j++) {
         simdgroup_matrix<float, 8, 8> right;
         right.thread_elements()[0] = one[j];
@@ -54,8 +54,8 @@ MD_UNROLL for (uint t = 0; t < TOKENS / 8; t++) {
   MD_UNROLL for (uint i = 0; i < ROWS / 8; i++) {
     MD_UNROLL for (uint e = 0; e < 2; e++) {
       const uint its_token = token + 8 * t + across + e;
-      if (its_token < tokens && first + 8 * i + down < uint(HEIGHT)) {
-        out[size_t(its_token) * HEIGHT + first + 8 * i + down] = sums[t * (ROWS / 8) + i].thread_elements()[e];
+      if (its_token < tokens && first + 8 * i + down < uint(N_ROWS)) {
+        out[size_t(its_token) * N_ROWS + first + 8 * i + down] = sums[t * (ROWS / 8) + i].thread_elements()[e];
       }
     }
   }

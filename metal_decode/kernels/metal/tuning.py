@@ -8,7 +8,7 @@ from metal_decode.formats.checkpoint import Tensor
 ROWS = {"project": (4, 2, 1, 8), "swiglu": (2, 1, 4), "qkv": (2, 1, 4)}
 WIDE_ROWS = {"project": (2, 1, 4), "swiglu": (1, 2), "qkv": (1, 2)}
 # The kernels that only some layers use, and those that only wider passes do. Each has another way to the same result.
-FOR_LAYERS = ("experts", "delta", "heads")
+FOR_LAYERS = ("experts", "gated_delta", "qk_norm_rope")
 OPTIONAL = (*FOR_LAYERS, *(f"wide {kernel}" for kernel in ROWS), "tile")
 
 
@@ -33,12 +33,12 @@ def kind_of(tensor: Tensor) -> str:
 @dataclass(frozen=True)
 class Tuning:
     launches: dict[str, Launch] = field(default_factory=dict)  # By `key`.
-    off: frozenset[str] = frozenset()  # Of OPTIONAL.
+    disabled: frozenset[str] = frozenset()  # Of OPTIONAL.
 
     def of(self, kernel: str, *kinds: str) -> Launch:
         found = self.launches.get(key(kernel, *kinds)) or Launch(ROWS[kernel][0], WIDE_ROWS[kernel][0])
-        wide_rows = 0 if f"wide {kernel}" in self.off else found.wide_rows
-        return replace(found, wide_rows=wide_rows, tiled=found.tiled and "tile" not in self.off)
+        wide_rows = 0 if f"wide {kernel}" in self.disabled else found.wide_rows
+        return replace(found, wide_rows=wide_rows, tiled=found.tiled and "tile" not in self.disabled)
 
     def with_launch(self, name: str, launch: Launch) -> "Tuning":
         return replace(self, launches=self.launches | {name: launch})
@@ -59,4 +59,6 @@ class Tuning:
                 None
             )
         rows = ", ".join(f"{kernel} {'/'.join(each)}" for kernel, each in ways.items())
-        return (f"rows: {rows}" if rows else "untuned") + "".join(f"; no {name} kernel" for name in sorted(self.off))
+        return (f"rows: {rows}" if rows else "untuned") + "".join(
+            f"; no {name} kernel" for name in sorted(self.disabled)
+        )

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from metal_decode.results.record import Record
 
 if TYPE_CHECKING:
-    from metal_decode.results.gate import Gate
+    from metal_decode.results.regression import Gate
 
 # By name, which is also the suffix.
-FORMATS = {"md": "markdown", "html": "page", "csv": "spreadsheet"}
+FORMATS = {"md": "markdown", "html": "html", "csv": "csv"}
 _OTHER_SUFFIXES = {"markdown": "md", "htm": "html"}
 
 

@@ -157,8 +157,8 @@ def _depths(record: Record, arms: Sequence[Arm], width: float) -> Figure:
     for name, line in lines.items():
         speeds = [stats.speed(arm) for arm in line]
         values, ends = [s.value for s in speeds], [s.interval or (s.value, s.value) for s in speeds]
-        reach = [[abs(end[side] - value) for value, end in zip(values, ends, strict=True)] for side in (0, 1)]
-        axes.errorbar([arm.depth for arm in line], values, reach, label=name, marker="o", capsize=3)
+        max_rollback = [[abs(end[side] - value) for value, end in zip(values, ends, strict=True)] for side in (0, 1)]
+        axes.errorbar([arm.depth for arm in line], values, max_rollback, label=name, marker="o", capsize=3)
         top = max(top, *values)
     axes.set(xlabel="tokens already in the cache", ylabel="tokens/s", ylim=(0, 1.3 * top))
     figure.legend(loc="outside lower left", frameon=False)

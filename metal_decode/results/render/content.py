@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from metal_decode.results.assess import threads_differ
 from metal_decode.results.comparison import PHASES
-from metal_decode.results.gate import Gate
 from metal_decode.results.record import Arm, Record
-from metal_decode.results.render import headline, reading, tables
+from metal_decode.results.regression import Gate
+from metal_decode.results.render import headline, legend, tables
 from metal_decode.results.render.tables import Table, plain, show
 
 
@@ -35,7 +35,7 @@ class Overview:
 
 
 @dataclass(frozen=True)
-class Content:
+class ReportContent:
     overview: Overview | None  # Of several records.
     gate: Table | None
     sections: list[Section]
@@ -140,7 +140,7 @@ def _section(record: Record, title: str) -> Section:
         thread_asymmetry=plain(record.thread_asymmetry),
         threads_differ=threads_differ(record.arms),
         tables=tables.of_record(record),
-        caveats=[(kind, list(map(plain, lines))) for kind, lines in reading.caveats(record)],
+        caveats=[(kind, list(map(plain, lines))) for kind, lines in legend.caveats(record)],
         facts=[plain(fact) for fact in _facts(record)],
         commands=list(dict.fromkeys(plain(shlex.join(command)) for command in commands if command)),
     )
@@ -148,7 +148,9 @@ def _section(record: Record, title: str) -> Section:
 
 def _overview(records: Sequence[Record], titles: Sequence[str]) -> Overview:
     rows = [
-        tables.Run(title, record, record.arms[index], *(headline.worst(record, phase, index) for phase in PHASES))
+        tables.OverviewRow(
+            title, record, record.arms[index], *(headline.worst(record, phase, index) for phase in PHASES)
+        )
         for record, title in zip(records, titles, strict=True)
         for index in headline.leading_arms(record)
     ]
@@ -156,9 +158,9 @@ def _overview(records: Sequence[Record], titles: Sequence[str]) -> Overview:
     return Overview(title, plain(headline.of_records(records)), tables.across(rows))
 
 
-def content(records: Sequence[Record], gate: Gate | None = None) -> Content:
+def content(records: Sequence[Record], gate: Gate | None = None) -> ReportContent:
     titles = headings(records)
     sections = [_section(record, title) for record, title in zip(records, titles, strict=True)]
     overview, outcome = _overview(records, titles) if len(records) > 1 else None, tables.of_gate(gate) if gate else None
     shown = [outcome, overview and overview.table, *(table for section in sections for table in section.tables)]
-    return Content(overview, outcome, sections, reading.key(h for table in shown if table for h in table.headers))
+    return ReportContent(overview, outcome, sections, legend.key(h for table in shown if table for h in table.headers))

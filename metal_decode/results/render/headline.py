@@ -85,7 +85,7 @@ def _speculating(record: Record, where: str, arms: Sequence[Arm]) -> str:
     return f"{text}."
 
 
-def _alone(record: Record, where: str, arm: Arm) -> str:
+def _single_decode(record: Record, where: str, arm: Arm) -> str:
     estimate = stats.speed(arm)
     speed = f"at {estimate.value:.2f} tokens/s {_interval(estimate.interval)}"
     count = sum(bool(record.arms[index].samples_ns) for index in leading_arms(record))
@@ -103,7 +103,7 @@ def of_record(record: Record) -> str:
     elif not timed:
         sentences.append(f"There are no samples of decoding {record.model.name} here, and so no interval.")
     elif not timed[0].answers or record.comparisons:
-        sentences.append(_alone(record, where, timed[0]))
+        sentences.append(_single_decode(record, where, timed[0]))
     if speculating := [arm for arm in timed if arm.is_ours and arm.answers]:
         sentences.append(_speculating(record, "the prompts' answers" if sentences else where, speculating))
     if pairs := _valid(record, "prefill"):

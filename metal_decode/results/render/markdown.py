@@ -1,10 +1,10 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from metal_decode.results.gate import Gate
 from metal_decode.results.record import Record
+from metal_decode.results.regression import Gate
 from metal_decode.results.render import seal
-from metal_decode.results.render.content import Content, Section, content
+from metal_decode.results.render.content import ReportContent, Section, content
 from metal_decode.results.render.tables import Table
 
 # An underscore inside a word, as in Q4_K_S, is not markup.
@@ -30,11 +30,11 @@ def _list(lines: Iterable[str]) -> str:
     return "\n".join(f"- {_escape(line)}" for line in lines)
 
 
-def _key(report: Content) -> list[str]:
+def _key(report: ReportContent) -> list[str]:
     return ["### Key", "\n".join(f"- **{term}**: {meaning}" for term, meaning in report.key)]
 
 
-def _section(section: Section, report: Content) -> Iterator[str]:
+def _section(section: Section, report: ReportContent) -> Iterator[str]:
     """A lone record's holds the gate and the key too."""
     yield from (f"## {_escape(section.title)}", _escape(section.headline))
     yield ("> **{}**" if section.threads_differ else "{}").format(_escape(section.thread_asymmetry))

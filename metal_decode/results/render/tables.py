@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from metal_decode.results.record import OURS, Arm, Comparison, Gains, Printed, Rank, Record
 
 if TYPE_CHECKING:
-    from metal_decode.results.gate import Change, Gate
+    from metal_decode.results.regression import Change, Gate
 
 _Item = TypeVar("_Item")
 _ABSENT = "-"
@@ -214,7 +214,7 @@ def of_record(record: Record) -> list[Table]:
     return [table for table in (*tables, _engines(record), _steps(arms), _ranks(arms)) if table.rows]
 
 
-class Run(NamedTuple):
+class OverviewRow(NamedTuple):
     """A row of the overview: an arm, and its least favourable valid comparison in each phase."""
 
     heading: str
@@ -224,13 +224,13 @@ class Run(NamedTuple):
     prefill: Comparison | None
 
 
-def across(runs: Sequence[Run]) -> Table:
+def across(runs: Sequence[OverviewRow]) -> Table:
     from metal_decode.results import stats
 
     def speed(arm: Arm) -> str:
         return _within(*astuple(stats.speed(arm))) if arm.samples_ns else _ABSENT
 
-    columns: dict[str, Callable[[Run], object]] = {
+    columns: dict[str, Callable[[OverviewRow], object]] = {
         "run": lambda run: run.heading,
         "arm": lambda run: run.arm.title,
         "tokens/s (95% interval)": lambda run: speed(run.arm),

@@ -26,21 +26,21 @@ struct BF16 {
 };
 
 // A row, of any width, times `Tokens` tokens.
-template <class Type, int Tokens> MD_INLINE void dots(const uint8_t* row, int width, const float* x, float* out) {
+template <class Type, int Tokens> MD_INLINE void dots(const uint8_t* row, int n_cols, const float* x, float* out) {
   F32x8 sums[Tokens][2] = {};
   int at = 0;
-  for (; at + 16 <= width; at += 16) {
+  for (; at + 16 <= n_cols; at += 16) {
     __builtin_prefetch(row + at * Type::kBytes + 2048);  // Hardware prefetchers stop at the edge of each 4 KB page.
     MD_UNROLL for (int i = 0; i < 2; i++) {
       const F32x8 weights = Type::eight(row + (at + 8 * i) * Type::kBytes);
       MD_UNROLL for (int t = 0; t < Tokens; t++) {
-        sums[t][i] = multiply_add(weights, load<F32x8>(x + t * width + at + 8 * i), sums[t][i]);
+        sums[t][i] = multiply_add(weights, load<F32x8>(x + t * n_cols + at + 8 * i), sums[t][i]);
       }
     }
   }
   MD_UNROLL for (int t = 0; t < Tokens; t++) {
-    float sum = total(sums[t][0] + sums[t][1]);
-    for (int i = at; i < width; i++) sum += Type::one(row + i * Type::kBytes) * x[t * width + i];
+    float sum = reduce_sum(sums[t][0] + sums[t][1]);
+    for (int i = at; i < n_cols; i++) sum += Type::one(row + i * Type::kBytes) * x[t * n_cols + i];
     out[t * kStripRows] = sum;
   }
 }
@@ -48,23 +48,23 @@ template <class Type, int Tokens> MD_INLINE void dots(const uint8_t* row, int wi
 template <class Type> struct FloatFormat {
   static constexpr int kValues = 1, kBytes = Type::kBytes;
 
-  static void pack(const uint8_t* rows, int count, int width, uint8_t* strip) {
-    memcpy(strip, rows, size_t(count) * width * kBytes);
+  static void pack(const uint8_t* rows, int count, int n_cols, uint8_t* strip) {
+    memcpy(strip, rows, size_t(count) * n_cols * kBytes);
   }
 
-  template <int Tokens> static void some(const uint8_t* strip, int width, const float* x, float* out) {
-    for (size_t r = 0; r < kStripRows; r++) dots<Type, Tokens>(strip + r * width * kBytes, width, x, out + r);
+  template <int Tokens> static void some(const uint8_t* strip, int n_cols, const float* x, float* out) {
+    for (size_t r = 0; r < kStripRows; r++) dots<Type, Tokens>(strip + r * n_cols * kBytes, n_cols, x, out + r);
   }
 
   static void multiply(const uint8_t* strip, const Activations& x, float* out) {
     static constexpr decltype(&some<1>) kByCount[] = {some<1>, some<2>, some<3>, some<4>};
     for (int t = 0; t < x.tokens; t += 4) {
-      kByCount[lesser(4, x.tokens - t) - 1](strip, x.width, x.values + size_t(t) * x.width, out + t * kStripRows);
+      kByCount[min(4, x.tokens - t) - 1](strip, x.n_cols, x.values + size_t(t) * x.n_cols, out + t * kStripRows);
     }
   }
 
-  static void dequantize(const uint8_t* strip, int row, int width, float* out) {
-    for (int at = 0; at < width; at++) out[at] = Type::one(strip + (size_t(row) * width + at) * kBytes);
+  static void dequantize(const uint8_t* strip, int row, int n_cols, float* out) {
+    for (int at = 0; at < n_cols; at++) out[at] = Type::one(strip + (size_t(row) * n_cols + at) * kBytes);
   }
 };
 

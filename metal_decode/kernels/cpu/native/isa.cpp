@@ -2,44 +2,44 @@
 #include "isa.h"
 
 #include "attention.h"
-#include "delta.h"
+#include "gated_delta.h"
 #include "floats.h"
-#include "strip.h"
+#include "qmatmul.h"
 
 namespace md {
 namespace {
 
-void rms_norm(const float* x, const float* weight, int width, float epsilon, float* out) {
+void rms_norm(const float* x, const float* weight, int n_cols, float epsilon, float* out) {
   float squares;
-  dots<F32, 1>(reinterpret_cast<const uint8_t*>(x), width, x, &squares);
-  const float scale = 1 / __builtin_sqrtf(squares / width + epsilon);
-  for (int i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+  dots<F32, 1>(reinterpret_cast<const uint8_t*>(x), n_cols, x, &squares);
+  const float scale = 1 / __builtin_sqrtf(squares / n_cols + epsilon);
+  for (int i = 0; i < n_cols; i++) out[i] = x[i] * scale * weight[i];
 }
 
 void quantize(const Activations& x, int token) {
-  for (size_t at = 0; at < size_t(x.width); at += kGroup) {
-    Panel& panel = x.panels[at / kPanel * x.tokens + token];
+  for (size_t at = 0; at < size_t(x.n_cols); at += kGroup) {
+    Q8Activations& panel = x.panels[at / kPanel * x.tokens + token];
     const int g = at % kPanel / kGroup;
     F32x8 values[4], magnitudes{}, poison{};
     MD_UNROLL for (int i = 0; i < 4; i++) {
-      values[i] = load<F32x8>(x.values + size_t(token) * x.width + at + 8 * i);
-      magnitudes = greater(magnitudes, F32x8(I32x8(values[i]) & 0x7fffffff));
+      values[i] = load<F32x8>(x.values + size_t(token) * x.n_cols + at + 8 * i);
+      magnitudes = max(magnitudes, F32x8(I32x8(values[i]) & 0x7fffffff));
       poison += values[i] * 0.0f;  // A NaN or an infinity must reach the logits, where it is noticed.
     }
-    const float peak = highest(magnitudes), scale = peak / 127 + total(poison);
+    const float peak = reduce_max(magnitudes), scale = peak / 127 + reduce_sum(poison);
     const float inverse = peak > 1e-30f ? 127 / peak : 0;
     I32x8 quants[4];
     MD_UNROLL for (int i = 0; i < 4; i++) quants[i] = nearest(values[i] * inverse);
     store(panel.quants + g * kGroup, narrow(quants));
     panel.scales[g] = scale;
-    panel.half_sums[2 * g] = scale * total(to_float(quants[0]) + to_float(quants[1]));
-    panel.half_sums[2 * g + 1] = scale * total(to_float(quants[2]) + to_float(quants[3]));
+    panel.half_sums[2 * g] = scale * reduce_sum(to_float(quants[0]) + to_float(quants[1]));
+    panel.half_sums[2 * g + 1] = scale * reduce_sum(to_float(quants[2]) + to_float(quants[3]));
     panel.sums[g] = panel.half_sums[2 * g] + panel.half_sums[2 * g + 1];
   }
 }
 
 // out = f(a, b), eight at a time. The last few take the same path, so a value's bits do not depend on its place.
-template <class F> MD_INLINE void each_eight(const float* a, const float* b, int count, float* out, F f) {
+template <class F> MD_INLINE void map_vectors(const float* a, const float* b, int count, float* out, F f) {
   int i = 0;
   for (; i + 8 <= count; i += 8) store(out + i, f(load<F32x8>(a + i), b ? load<F32x8>(b + i) : splat(1)));
   if (i == count) return;
@@ -50,21 +50,21 @@ template <class F> MD_INLINE void each_eight(const float* a, const float* b, int
 }
 
 void activate(Activation kind, const float* gate, const float* up, int count, float* out) {
-  each_eight(gate, up, count, out, [kind](F32x8 g, F32x8 u) {
+  map_vectors(gate, up, count, out, [kind](F32x8 g, F32x8 u) {
     F32x8 z = g;
     if (kind == Activation::kGelu) z = g * (1.5957691f + 0.07135482f * g * g);  // 1 + tanh(z) is 2 sigmoid(2 z).
     if (kind == Activation::kSigmoid) g = splat(1);
-    if (kind == Activation::kClipped) {
-      g = lesser(splat(7), g), z = g * 1.702f;
-      u = lesser(splat(7), greater(splat(-7), u)) + 1.0f;
+    if (kind == Activation::kSwigluOai) {
+      g = min(splat(7), g), z = g * 1.702f;
+      u = min(splat(7), max(splat(-7), u)) + 1.0f;
     }
-    return g / (1.0f + exponential(-z)) * u;
+    return g / (1.0f + exp(-z)) * u;
   });
 }
 
-void cap(const float* x, float limit, int count, float* out) {
-  each_eight(x, nullptr, count, out, [limit](F32x8 value, F32x8) {
-    const F32x8 e = exponential(value * (-2 / limit));
+void softcap(const float* x, float limit, int count, float* out) {
+  map_vectors(x, nullptr, count, out, [limit](F32x8 value, F32x8) {
+    const F32x8 e = exp(value * (-2 / limit));
     return (1.0f - e) / (1.0f + e) * limit + value * 0.0f;  // An infinity must not pass for the limit.
   });
 }
@@ -112,6 +112,6 @@ constexpr Format kFormats[] = {
 
 #define MD_QUOTE(name) #name
 #define MD_NAME(name) MD_QUOTE(name)
-const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, activate, cap, to_halves, attend, recur, read};
+const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, activate, softcap, to_halves, attend, gated_delta_update, read};
 
 }  // namespace md

@@ -6,7 +6,7 @@
 #include <cpuid.h>
 #endif
 
-#include "bound.h"
+#include "bindings.h"
 
 namespace md {
 namespace {
@@ -30,17 +30,17 @@ class Kernels {
     device_ = std::make_shared<Device>(**found, threads);
   }
 
-  // Zeroed matrices of these types and row counts, for `Strips::fill`.
-  Strips allocate(int experts, int width, const std::vector<std::pair<std::string, int>>& matrices) {
-    require(experts > 0 && width > 0 && !matrices.empty(), "there are no weights");
+  // Zeroed matrices of these types and row counts, for `PackedMatrix::fill`.
+  PackedMatrix allocate(int experts, int n_cols, const std::vector<std::pair<std::string, int>>& matrices) {
+    require(experts > 0 && n_cols > 0 && !matrices.empty(), "there are no weights");
     auto p = std::make_shared<Projection>();
-    p->width = width, p->experts = experts;
+    p->n_cols = n_cols, p->experts = experts;
     for (const auto& [type, rows] : matrices) {
       const Format* format = device_->ops.isa.formats;
       while (format->name && type != format->name) format++;
-      require(format->name && width % format->block_values == 0, "the type is unknown, or does not fit the width");
+      require(format->name && n_cols % format->block_values == 0, "the type is unknown, or does not fit the n_cols");
       require(rows > 0 && rows <= (1 << 30) - p->rows, "the row count is out of range");
-      Matrix m{format, nullptr, rows, size_t(width) / format->block_values * format->block_bytes};
+      Matrix m{format, nullptr, rows, size_t(n_cols) / format->block_values * format->block_bytes};
       m.data = arena_.take(size_t(experts) * m.strips() * kStripRows * m.row_bytes);
       p->matrices.push_back(m);
       p->rows += rows;
@@ -48,12 +48,12 @@ class Kernels {
     return {device_, p};
   }
 
-  mx::array norm(const mx::array& x, const mx::array& weight, float epsilon) const {
-    const int count = x.shape(0), width = x.shape(-1);
+  mx::array rms_norm(const mx::array& x, const mx::array& weight, float epsilon) const {
+    const int count = x.shape(0), n_cols = x.shape(-1);
     auto body = [=](Ops& ops, auto& in, float* out) {
-      ops.norm(floats(in[0]), count, width, {floats(in[1]), epsilon}, out);
+      ops.rms_norm(floats(in[0]), count, n_cols, {floats(in[1]), epsilon}, out);
     };
-    return computed(device_, x.shape(), {checked(x, {count, width}), checked(weight, {width})}, body);
+    return computed(device_, x.shape(), {checked(x, {count, n_cols}), checked(weight, {n_cols})}, body);
   }
 
   mx::array activate(const mx::array& gate, const mx::array& up, const std::string& name) const {
@@ -63,8 +63,8 @@ class Kernels {
     return computed(device_, gate.shape(), {checked(gate, gate.shape()), checked(up, gate.shape())}, body);
   }
 
-  mx::array cap(const mx::array& x, float limit) const {
-    auto body = [size = x.size(), limit](Ops& ops, auto& in, float* out) { ops.cap(floats(in[0]), limit, size, out); };
+  mx::array softcap(const mx::array& x, float limit) const {
+    auto body = [size = x.size(), limit](Ops& ops, auto& in, float* out) { ops.softcap(floats(in[0]), limit, size, out); };
     return computed(device_, x.shape(), {checked(x, x.shape())}, body);
   }
 
@@ -99,30 +99,28 @@ NB_MODULE(_native, m) {
   m.attr("TYPES") = types;
   m.attr("STRIP_ROWS") = kStripRows;
   m.attr("KEY_BLOCK") = kKeyBlock;
-  m.attr("SPAN_POSITIONS") = kSpanPositions;
+  m.attr("KV_TILE_POSITIONS") = kKvTilePositions;
 
-  nb::class_<Strips>(m, "Strips")
-      .def("fill", &Strips::fill)
-      .def("__call__", &Strips::multiply)
-      .def("address", [](const Strips& strips) { return uintptr_t(strips.projection.get()); })
-      .def("rows", &Strips::rows)
-      .def("project", &Strips::project);
+  nb::class_<PackedMatrix>(m, "PackedMatrix")
+      .def("fill", &PackedMatrix::fill)
+      .def("__call__", &PackedMatrix::linear)
+      .def("address", [](const PackedMatrix& strips) { return uintptr_t(strips.projection.get()); })
+      .def("embed", &PackedMatrix::embed)
+      .def("norm_linear", &PackedMatrix::norm_linear);
   nb::class_<BoundRouter>(m, "Router").def(nb::init<nb::handle>()).def("run", &BoundRouter::run);
   nb::class_<BoundGlu>(m, "Glu").def(nb::init<nb::handle>()).def("run", &BoundGlu::run, nb::arg(), nb::arg().none());
-  nb::class_<BoundEnd>(m, "End")
+  nb::class_<BoundOutProj>(m, "OutProj")
       .def(nb::init<nb::handle>())
-      .def("run", &BoundEnd::run, nb::arg(), nb::arg(), nb::arg().none());
-  nb::class_<BoundFfn>(m, "Ffn").def(nb::init<nb::handle>()).def("run", &BoundFfn::run);
-  nb::class_<BoundAttention>(m, "Attention")
-      .def(nb::init<nb::handle>())
-      .def("run", &BoundAttention::run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def("run", &BoundOutProj::run, nb::arg(), nb::arg(), nb::arg().none());
+  nb::class_<BoundMlp>(m, "Mlp").def(nb::init<nb::handle>()).def("run", &BoundMlp::run);
+  nb::class_<BoundAttention>(m, "Attention").def(nb::init<nb::handle>()).def("run", &BoundAttention::run);
   nb::class_<BoundDeltaNet>(m, "DeltaNet").def(nb::init<nb::handle>()).def("run", &BoundDeltaNet::run);
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&, int>())
       .def("allocate", &Kernels::allocate)
-      .def("norm", &Kernels::norm)
+      .def("rms_norm", &Kernels::rms_norm)
       .def("activate", &Kernels::activate)
-      .def("cap", &Kernels::cap)
+      .def("softcap", &Kernels::softcap)
       .def("read", &Kernels::read)
       .def("record", &Kernels::record)
       .def("busy_ns", &Kernels::busy_ns);

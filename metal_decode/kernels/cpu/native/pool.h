@@ -17,7 +17,7 @@ namespace md {
 
 class Pool {
  public:
-  explicit Pool(int threads) : runs_(threads) {
+  explicit Pool(int threads) : ranges_(threads) {
     try {
       for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { serve(thread); });
     } catch (...) {
@@ -31,7 +31,7 @@ class Pool {
     else new std::vector(std::move(workers_));  // A forked child has no threads to join, and may not destroy them.
   }
 
-  int threads() const { return int(runs_.size()); }
+  int threads() const { return int(ranges_.size()); }
 
   // Calls body(item, thread) once for each item in [0, count).
   template <class Body> void for_each(int count, const Body& body) {
@@ -39,8 +39,8 @@ class Pool {
     body_ = &body;
     call_ = [](const void* erased, int item, int thread) { (*static_cast<const Body*>(erased))(item, thread); };
     for (int thread = 0; thread < threads(); thread++) {
-      runs_[thread].next.store(int64_t(count) * thread / threads(), std::memory_order_relaxed);
-      runs_[thread].end = int64_t(count) * (thread + 1) / threads();
+      ranges_[thread].next.store(int64_t(count) * thread / threads(), std::memory_order_relaxed);
+      ranges_[thread].end = int64_t(count) * (thread + 1) / threads();
     }
     open_ = true;
     announce();
@@ -53,7 +53,7 @@ class Pool {
   // Long enough to bridge the gap between two operations, and short enough to free the core between steps.
   static constexpr std::chrono::microseconds kSpinTime{100};
 
-  struct alignas(64) Run {
+  struct alignas(64) Range {
     std::atomic<int> next;
     int end;
   };
@@ -79,8 +79,8 @@ class Pool {
   // Unwinding would leave the other threads with a dead stack frame.
   void work(int thread) noexcept {
     for (int i = 0; i < threads(); i++) {
-      Run& run = runs_[(thread + i) % threads()];
-      for (int item; (item = run.next.fetch_add(1, std::memory_order_relaxed)) < run.end;) call_(body_, item, thread);
+      Range& range = ranges_[(thread + i) % threads()];
+      for (int item; (item = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;) call_(body_, item, thread);
     }
   }
 
@@ -99,7 +99,7 @@ class Pool {
   }
 
   const pid_t process_ = getpid();
-  std::vector<Run> runs_;
+  std::vector<Range> ranges_;
   const void* body_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;
   std::atomic<unsigned> generation_ = 0;

@@ -45,12 +45,12 @@ struct Device {
 inline constexpr char kOperationName[] = "MetalDecodeCpu";
 
 // What an operation's outputs after the first are: new arrays, or the inputs after the first, updated in place.
-enum class Further { kNew, kInPlace };
+enum class ExtraOutputs { kNew, kInPlace };
 
 // `body(ops, data, out)` as a primitive, which is evaluated once. `data` has the inputs, then any further new outputs.
 template <class Body> class Operation : public mx::Primitive {
  public:
-  Operation(std::shared_ptr<Device> device, Body body, Further further)
+  Operation(std::shared_ptr<Device> device, Body body, ExtraOutputs further)
       : Primitive(mx::default_stream(mx::Device::cpu)), device_(std::move(device)), body_(std::move(body)),
         further_(further) {}
 
@@ -64,7 +64,7 @@ template <class Body> class Operation : public mx::Primitive {
     for (const mx::array& input : inputs) data.push_back(const_cast<void*>(input.data<void>()));
     std::vector<std::shared_ptr<mx::array::Data>> others;
     for (size_t i = 1; i < outputs.size(); i++) {
-      if (further_ == Further::kInPlace) {
+      if (further_ == ExtraOutputs::kInPlace) {
         outputs[i].copy_shared_buffer(inputs[i]);
         continue;
       }
@@ -88,11 +88,11 @@ template <class Body> class Operation : public mx::Primitive {
  private:
   std::shared_ptr<Device> device_;
   Body body_;
-  Further further_;
+  ExtraOutputs further_;
 };
 
 template <class Body>
-std::shared_ptr<mx::Primitive> operation(std::shared_ptr<Device> device, Body body, Further further = Further::kNew) {
+std::shared_ptr<mx::Primitive> operation(std::shared_ptr<Device> device, Body body, ExtraOutputs further = ExtraOutputs::kNew) {
   return std::make_shared<Operation<Body>>(std::move(device), std::move(body), further);
 }
 

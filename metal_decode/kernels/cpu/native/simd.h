@@ -38,8 +38,8 @@ template <class T> MD_INLINE T load(const void* from) {
   return value;
 }
 template <class T> MD_INLINE void store(void* to, T value) { memcpy(to, &value, sizeof value); }
-template <class T> MD_INLINE T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> MD_INLINE T greater(T a, T b) { return a > b ? a : b; }
+template <class T> MD_INLINE T min(T a, T b) { return a < b ? a : b; }
+template <class T> MD_INLINE T max(T a, T b) { return a > b ? a : b; }
 
 MD_INLINE F32x8 splat(float x) { return F32x8{x, x, x, x, x, x, x, x}; }
 MD_INLINE U8x32 splat4(uint32_t x) { return U8x32(U32x8{x, x, x, x, x, x, x, x}); }
@@ -60,9 +60,9 @@ MD_INLINE I32x8 widen_bytes(const uint8_t* p) {
   return I32x8(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));
 }
 MD_INLINE F32x8 multiply_add(F32x8 a, F32x8 b, F32x8 c) { return _mm256_fmadd_ps(a, b, c); }
-MD_INLINE F32x8 pick(F32x8 x, I32x8 index) { return _mm256_permutevar8x32_ps(x, __m256i(index)); }
+MD_INLINE F32x8 permute(F32x8 x, I32x8 index) { return _mm256_permutevar8x32_ps(x, __m256i(index)); }
 // Byte `i` of each 32-bit lane, copied to each of that lane's bytes where `to` has a 1. The others are zero.
-MD_INLINE U32x8 spread(U8x32 x, int i, uint32_t to) {
+MD_INLINE U32x8 broadcast_byte(U8x32 x, int i, uint32_t to) {
   const U32x8 index = (U32x8{0, 4, 8, 12, 0, 4, 8, 12} + uint32_t(i)) * to | (0x01010101 - to) * 0x80;
   return U32x8(_mm256_shuffle_epi8(__m256i(x), __m256i(index)));
 }
@@ -79,7 +79,7 @@ MD_INLINE I32x8 pair_products(I16x16 a, I16x16 b) { return I32x8(_mm256_madd_epi
 MD_INLINE I8x32 narrow(const I32x8 x[4]) {
   const __m256i packed = _mm256_packs_epi16(
       _mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])), _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3])));
-  return I8x32(pick(F32x8(packed), I32x8{0, 4, 1, 5, 2, 6, 3, 7}));
+  return I8x32(permute(F32x8(packed), I32x8{0, 4, 1, 5, 2, 6, 3, 7}));
 }
 // Stops the compiler from regrouping a chain of sums, which would spill every product to memory.
 template <class T> MD_INLINE void pin(T& x) { asm("" : "+x"(x)); }
@@ -111,8 +111,8 @@ MD_INLINE F32x8 load_halves(const void* p) {
   MD_LANES(F32x8, 8, half_to_float(load<uint16_t>((const char*)p + 2 * i)));
 }
 MD_INLINE F32x8 multiply_add(F32x8 a, F32x8 b, F32x8 c) { return a * b + c; }
-MD_INLINE U32x8 spread(U8x32 x, int i, uint32_t to) { return (U32x8(x) >> 8 * i & 0xff) * to; }
-MD_INLINE F32x8 pick(F32x8 x, I32x8 index) { MD_LANES(F32x8, 8, x[index[i]]); }
+MD_INLINE U32x8 broadcast_byte(U8x32 x, int i, uint32_t to) { return (U32x8(x) >> 8 * i & 0xff) * to; }
+MD_INLINE F32x8 permute(F32x8 x, I32x8 index) { MD_LANES(F32x8, 8, x[index[i]]); }
 MD_INLINE U8x32 look_up(const int8_t (&table)[16], U8x32 x) { MD_LANES(U8x32, 32, table[x[i]]); }
 MD_INLINE I16x16 even_bytes(I8x32 x) { return I16x16(U16x16(x) << 8) >> 8; }
 MD_INLINE I16x16 pair_products(U8x32 a, I8x32 b) {
@@ -133,24 +133,24 @@ MD_INLINE void add_in_place(I16x16& sum, I16x16 x) { sum += x; }
 // Stops the compiler from keeping what it has loaded for later, in registers that it does not have.
 MD_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
 
-MD_INLINE float total(F32x8 x) {
-  x += pick(x, I32x8{4, 5, 6, 7, 0, 1, 2, 3});
-  x += pick(x, I32x8{2, 3, 0, 1, 6, 7, 4, 5});
+MD_INLINE float reduce_sum(F32x8 x) {
+  x += permute(x, I32x8{4, 5, 6, 7, 0, 1, 2, 3});
+  x += permute(x, I32x8{2, 3, 0, 1, 6, 7, 4, 5});
   return x[0] + x[1];
 }
 
-MD_INLINE float highest(F32x8 x) {
-  x = greater(x, pick(x, I32x8{4, 5, 6, 7, 0, 1, 2, 3}));
-  x = greater(x, pick(x, I32x8{2, 3, 0, 1, 6, 7, 4, 5}));
-  return greater(x[0], x[1]);
+MD_INLINE float reduce_max(F32x8 x) {
+  x = max(x, permute(x, I32x8{4, 5, 6, 7, 0, 1, 2, 3}));
+  x = max(x, permute(x, I32x8{2, 3, 0, 1, 6, 7, 4, 5}));
+  return max(x[0], x[1]);
 }
 
 // The nearest integer, for |x| < 2^22: adding 1.5 * 2^23 pushes the fraction out of the mantissa.
 MD_INLINE I32x8 nearest(F32x8 x) { return I32x8(x + 0x1.8p23f) - 0x4b400000; }
 
 // e^x, to about 2 units in the last place. It saturates near 1e-38 and 1e38, and keeps a NaN.
-MD_INLINE F32x8 exponential(F32x8 x) {
-  x = lesser(splat(88.0f), greater(splat(-87.0f), x));
+MD_INLINE F32x8 exp(F32x8 x) {
+  x = min(splat(88.0f), max(splat(-87.0f), x));
   const I32x8 n = nearest(x * 1.44269504f);
   const F32x8 coarse = multiply_add(to_float(n), splat(-0.693359375f), x);
   const F32x8 r = multiply_add(to_float(n), splat(2.12194440e-4f), coarse);  // x - n ln 2, in two parts.

@@ -1,0 +1,223 @@
+"""Our own arms."""
+
+import gc
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+
+from metal_decode import engine
+from metal_decode.bench import accuracy, distributed, macos
+from metal_decode.bench.speculative import ours
+from metal_decode.bench.workload import PIPELINE_DEPTH, Measurement, RandomTokens, Workload
+from metal_decode.distributed import Cluster, PipelineEngine
+from metal_decode.distributed.model import PassTimes
+from metal_decode.engine import memory
+from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.formats.tensor_map import cache_bytes
+from metal_decode.kernels import apple
+from metal_decode.kernels.kv_cache import cache_type
+from metal_decode.model import COMPILED_TOKENS
+from metal_decode.results.record import OURS, Arm, Mode, SplitStep
+from metal_decode.runtime import decode_loop as loops
+from metal_decode.runtime.sampling import greedy
+from metal_decode.runtime.timer import StepTimer
+from metal_decode.utils import progress
+from metal_decode.utils.diagnostics import Check, Step
+
+_WARM_UP_STEPS = 2
+_BLAS_SPIN_S = 0.2  # After the check's last product, NumPy's BLAS threads keep a core busy for about half of this.
+
+SERIAL_PASS = (
+    "a serial pass with one command buffer a step; the wait for it is an upper bound on GPU time, "
+    "because it includes the latency of the commit"
+)
+KERNEL_TIMER = (
+    "wall time inside the cpu kernels, by their own clock; an upper bound on arithmetic, because it includes "
+    "hand-offs between threads. Orchestration is the rest of the step"
+)
+HOST_CLOCK = "the step less the calling thread's CPU time; a lower bound, because the two overlap"
+
+
+def checked(loaded: engine.Engine, widths: Sequence[int] = ()) -> list[Check]:
+    """What comes before any timing."""
+    with progress.task("Checking the kernels against reference", 1):
+        checks = loaded.self_test(widths)
+    mx.clear_cache()
+    time.sleep(_BLAS_SPIN_S)
+    return checks
+
+
+def measure(checkpoint: Checkpoint, workload: Workload, cluster: Cluster | None = None) -> Measurement:
+    return deque(measuring(checkpoint, workload, cluster), maxlen=1)[0][0]
+
+
+def measuring(
+    checkpoint: Checkpoint, workload: Workload, cluster: Cluster | None = None
+) -> Iterator[tuple[Measurement, bool]]:
+    """Yield the measurement so far after each arm, and whether it is complete."""
+    workload.require_fit(checkpoint)
+    prompt_set = workload.prompt_set
+    gc.collect()  # An earlier setting's model.
+    mx.clear_cache()
+    memory.reset_peak()
+    loaded = (cluster or engine).load(checkpoint, workload.kernels, workload.threads, workload.most_positions)
+    checks = checked(loaded, [*workload.widths, *range(2, COMPILED_TOKENS + 1)] if prompt_set else workload.widths)
+    arms: list[Arm] = []
+    for depth in workload.depths if workload.modes else ():
+        for arm in _AtDepth(loaded, workload, depth).arms():
+            arms.append(arm)
+            yield Measurement([replace(each, checks=checks) for each in arms], [*loaded.notices]), False
+    answered, notices = ours.measure(loaded, prompt_set, _blank(loaded)) if prompt_set else ([], [])
+    if isinstance(loaded, PipelineEngine):
+        answered = [distributed.with_ranks(arm, loaded, ()) for arm in answered]
+
+    def single_steps(tokens: Sequence[int]) -> Iterator[np.ndarray]:
+        return (row for (row,) in loops.sync_steps(loaded.model, loaded.model.sequence(), tokens))
+
+    arms = accuracy.with_kl([*arms, *answered], workload.reference_logits, single_steps)
+    yield Measurement([replace(arm, checks=checks) for arm in arms], [*loaded.notices, *notices]), True
+
+
+def _blank(loaded: engine.Engine) -> Arm:
+    """What ran, without its work."""
+    kernels = loaded.kernels
+    return Arm(
+        engine=OURS,
+        mode="sync",
+        device=kernels.device,
+        kernels=kernels.name,
+        threads=kernels.threads,
+        n_gen=0,
+        depth=0,
+        samples_ns=[],
+        label=OURS,
+        detail=loaded.detail,
+        cache_type=cache_type(kernels.cache_dtype),
+    )
+
+
+class _AtDepth:
+    """The arms at one depth. The cache is filled to it once, and wound back to it for each repetition."""
+
+    def __init__(self, loaded: engine.Engine, workload: Workload, depth: int) -> None:
+        self._engine, self._workload, self._depth = loaded, workload, depth
+        self._model, self._kernels = loaded.model, loaded.kernels
+        self._tokens = RandomTokens(loaded.checkpoint)
+        mx.reset_peak_memory()  # Forget the trial, the checks and other depths.
+        self._sequence = loaded.model.sequence()
+        self._sequence.reserve(workload.positions(depth))
+        self._passes: dict[tuple[Mode, int], list[PassTimes]] = defaultdict(list)  # Of a split model's timed steps.
+
+    def arms(self) -> Iterator[Arm]:
+        workload = self._workload
+        if self._depth:
+            with progress.task(f"Filling the cache to depth {self._depth}", 1):
+                loops.prefill(self._model, self._sequence, self._tokens.take(self._depth))
+            self._sequence.snapshot()
+        arms = [arm for mode in workload.modes for arm in self._arms(mode)]
+        if workload.n_prompt:
+            with progress.task(f"Timing prefill, depth {self._depth}", 1):
+                samples = [self._prefill_ns() for _ in range(1 + workload.repetitions)][1:]  # After a warm-up.
+            arms[0] = replace(arms[0], n_prompt=workload.n_prompt, prefill_samples_ns=samples)
+        if isinstance(self._engine, PipelineEngine):
+            yield from (distributed.with_ranks(arm, self._engine, self._passes[arm.mode, arm.width]) for arm in arms)
+            return
+        on_gpu = self._kernels.device == "gpu"
+        serial = {width: self._serial_pass(width) for width in {arm.width for arm in arms} if on_gpu}
+        peak_memory_bytes = memory.peak_bytes(self._kernels.device)
+        for arm in arms:
+            parts, source = (serial[arm.width], SERIAL_PASS) if on_gpu else _split_on_cpu(arm.steps)
+            yield replace(arm, split_steps=parts, device_time_source=source, peak_memory_bytes=peak_memory_bytes)
+
+    def _arms(self, mode: Mode) -> list[Arm]:
+        """The widths take turns, so that drift affects them alike."""
+        workload = self._workload
+        run, widths = (self._sync, workload.widths) if mode == "sync" else (self._pipelined, (1,))
+        repetitions: dict[int, list[list[Step]]] = {width: [] for width in widths}
+        with progress.task(f"Timing {mode}, depth {self._depth}", workload.repetitions) as advance:
+            counter_before_ns = self._gpu_counter_ns()
+            warm_up = [step for width in widths for step in run(self._warm_up_tokens(width), width)]
+            for number in range(workload.repetitions):
+                for width in widths[:: -1 if number % 2 else 1]:
+                    repetitions[width].append(steps := run(workload.tokens(width), width))
+                    if isinstance(self._engine, PipelineEngine):
+                        self._passes[mode, width] += self._engine.model.latest(len(steps))
+                advance(1)
+        counted_ns = (self._gpu_counter_ns() or 0) - (counter_before_ns or 0)
+        # The counter is read outside the warm-up, so that the GPU does not idle just before the timed steps.
+        untimed = len(warm_up) + (1 + workload.repetitions) * PIPELINE_DEPTH * (mode == "pipelined")
+        steps_run = untimed + sum(map(len, repetitions[widths[0]]))
+        readable = counter_before_ns is not None and counted_ns > 0 and len(widths) == 1
+        counter_ms = counted_ns / steps_run / 1e6 if readable else None
+        return [replace(self._arm(mode, width, repetitions[width]), gpu_counter_ms=counter_ms) for width in widths]
+
+    def _arm(self, mode: Mode, width: int, repetitions: Sequence[Sequence[Step]]) -> Arm:
+        kernels, tokens = self._kernels, self._workload.tokens(width)
+        middle = self._depth + (tokens + 1) // 2
+        return replace(
+            _blank(self._engine),
+            mode=mode,
+            n_gen=tokens,
+            depth=self._depth,
+            samples_ns=[sum(step.total_ns for step in steps) for steps in repetitions],
+            width=width,
+            steps=[step for steps in repetitions for step in steps],
+            streamed_bytes_per_token=self._engine.streamed_bytes_per_token,
+            kv_bytes_per_token=cache_bytes(self._engine.checkpoint.tensor_map, middle, kernels.cache_dtype.size),
+        )
+
+    def _warm_up_tokens(self, width: int) -> int:
+        return min(_WARM_UP_STEPS * width, self._workload.tokens(width))
+
+    def _gpu_counter_ns(self) -> int | None:
+        return macos.gpu_time_ns() if self._kernels.device == "gpu" else None
+
+    def _sync(self, count: int, width: int) -> list[Step]:
+        self._sequence.rewind(self._depth)
+        return self._timed(self._tokens.take(count), width)
+
+    def _timed(self, tokens: Sequence[int], width: int) -> list[Step]:
+        timer = StepTimer(self._kernels)
+        deque(loops.sync_steps(self._model, self._sequence, tokens, timer, width), maxlen=0)
+        return timer.steps
+
+    def _pipelined(self, count: int, width: int) -> list[Step]:
+        """From one token's arrival to the arrival of the token `count` later, with a step always queued."""
+        self._sequence.rewind(self._depth)
+        logits = loops.prefill(self._model, self._sequence, self._tokens.take(1))
+        timer = StepTimer(self._kernels)
+        tokens = loops.pipelined_steps(self._model, self._sequence, logits, greedy, count + PIPELINE_DEPTH, timer)
+        deque(tokens, maxlen=0)
+        return timer.steps[1:-1]  # The first has no step to wait for, and the last has none to queue.
+
+    def _prefill_ns(self) -> int:
+        self._sequence.rewind(self._depth)
+        tokens = self._tokens.take(self._workload.n_prompt)
+        start_ns = time.perf_counter_ns()
+        loops.prefill(self._model, self._sequence, tokens)
+        return time.perf_counter_ns() - start_ns
+
+    def _serial_pass(self, width: int) -> list[SplitStep]:
+        """At MLX's usual caps, submitting blocks on the GPU. With one command buffer it is pure host work."""
+        steps = []
+        with progress.task("Timing the serial pass", 1), apple.one_command_buffer():
+            self._sync(self._warm_up_tokens(width), width)
+            self._sequence.rewind(self._depth)
+            tokens = self._tokens.take(self._workload.tokens(width))
+            for start in range(0, len(tokens), width):
+                mx.synchronize()  # Until the last buffer lets go of the cache, an update would copy it.
+                steps += self._timed(tokens[start : start + width], width)
+        return [SplitStep(step.build_ns + step.submit_ns, step.wait_ns) for step in steps]
+
+
+def _split_on_cpu(steps: Sequence[Step]) -> tuple[list[SplitStep], str]:
+    parts = []
+    for step in steps:
+        device_ns = step.total_ns - step.host_cpu_ns if step.kernel_ns is None else step.kernel_ns
+        device_ns = min(max(device_ns, 0), step.total_ns)  # The two clocks are read a moment apart.
+        parts.append(SplitStep(step.total_ns - device_ns, device_ns))
+    return parts, HOST_CLOCK if steps[0].kernel_ns is None else KERNEL_TIMER

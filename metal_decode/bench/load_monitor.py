@@ -1,0 +1,67 @@
+"""Whether the machine was quiet while we measured."""
+
+import os
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from metal_decode.bench import macos
+from metal_decode.kernels import apple
+from metal_decode.utils import machine
+from metal_decode.utils.diagnostics import Notice
+
+_BUSY_CORES, _BUSY_SHARE = 0.5, 0.12  # A desktop with many cores is never quite idle.
+_SHORTEST_S = 0.5  # The system counts CPU time in hundredths of a second.
+_SWAP_BYTES = 64 << 20
+
+
+def _swapped_bytes() -> int | None:
+    try:
+        swap = psutil.swap_memory()
+    except (RuntimeError, OSError):  # As on some versions of macOS.
+        return None
+    return swap.sin + swap.sout if psutil.LINUX else swap.used  # On macOS, sin counts plain file reads too.
+
+
+def _others_cpu_s() -> float:
+    """The CPU time used so far on the cores that we may run on, less ours and that of our finished children."""
+    times = psutil.cpu_times(percpu=True)
+    ours = [times[cpu] for cpu in machine.cpus() if cpu < len(times)] or times
+    kinds = ("user", "nice", "system", "irq", "softirq", "steal")
+    return sum(getattr(cpu, kind, 0.0) for cpu in ours for kind in kinds) - sum(os.times()[:4])
+
+
+class LoadMonitor:
+    """Each look covers the time since the last, so that load which comes and goes within a turn shows too."""
+
+    def __init__(self, cpu_threads: int) -> None:
+        """`cpu_threads` compute at once: none, on a GPU."""
+        spare = len(machine.cpus()) - cpu_threads
+        self._allowed_cores = max(_BUSY_CORES, min(_BUSY_SHARE * machine.cores(), spare))
+        self._swapped_bytes = _swapped_bytes()
+        self._since_s, self._others_s = time.monotonic(), _others_cpu_s()
+        self._seen: dict[str, Notice] = {}
+
+    @property
+    def notices(self) -> list[Notice]:
+        return list(self._seen.values())
+
+    def sample(self) -> None:
+        """Call it while none of our children runs."""
+        self._seen |= {notice.code: notice for notice in self._conditions()}
+
+    def _busy_cores(self) -> float:
+        time.sleep(max(0.0, self._since_s + _SHORTEST_S - time.monotonic()))
+        since_s, others_s = self._since_s, self._others_s
+        self._since_s, self._others_s = time.monotonic(), _others_cpu_s()
+        return (self._others_s - others_s) / (self._since_s - since_s)
+
+    def _conditions(self) -> Iterator[Notice]:
+        if (busy := self._busy_cores()) > self._allowed_cores:
+            yield Notice("loaded_host", f"Other programs kept {busy:.1f} cores busy. Close them, and run again.")
+        before, now = self._swapped_bytes, _swapped_bytes()
+        if before is not None and now is not None and (swapped := now - before) > _SWAP_BYTES:
+            yield Notice("swapping", f"The system swapped {swapped / 1e6:.0f} MB. Free some memory, and run again.")
+        if apple.has_gpu():
+            yield from macos.power_notices()

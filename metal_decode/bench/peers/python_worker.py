@@ -1,0 +1,47 @@
+"""The engines that are Python packages. Each is measured by a module of its own, in a worker process."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+from metal_decode.bench import worker
+from metal_decode.bench.peers.base import PeerContext, Runner
+from metal_decode.bench.workload import Measurement
+from metal_decode.errors import InputError, SetupError
+from metal_decode.formats.tensor_map import tensor_refs
+from metal_decode.results.record import OURS
+
+_MLX_LM_FAMILIES = "llama", "qwen2", "qwen3"
+
+
+def _runner(name: str, module: str, context: PeerContext) -> Runner:
+    def run(number: int) -> Measurement:
+        path, workload = bytes(context.checkpoint.paths[0]), context.workload.for_round(number, context.rounds)
+        return worker.run(
+            name, worker.WorkerRequest(f"metal_decode.bench.{module}", path, workload), context.options.timeout_s
+        )
+
+    return Runner(name, run, (module, context.workload))
+
+
+def ours(context: PeerContext) -> Runner:
+    return _runner(OURS, "decode", replace(context, workload=replace(context.workload, threads=context.our_threads)))
+
+
+def llama_cpp_python(context: PeerContext) -> list[Runner]:
+    context.require_gguf("llama-cpp-python")
+    if find_spec("llama_cpp") is None:
+        raise SetupError("llama-cpp-python is not installed; run `pip install llama-cpp-python`, which compiles it")
+    return [_runner("llama-cpp-python", "peers.llama_cpp_arm", context)]
+
+
+def mlx_lm(context: PeerContext) -> list[Runner]:
+    tensor_map, name = context.checkpoint.tensor_map, context.checkpoint.config.architecture
+    if name not in _MLX_LM_FAMILIES or any(mlp.router for mlp in tensor_map.mlps):
+        raise InputError(
+            f"the mlx-lm peer takes dense {', '.join(_MLX_LM_FAMILIES)} models, not {name}; choose another --peer"
+        )
+    if any(ref.rows for ref in tensor_refs(tensor_map)):
+        raise InputError("the mlx-lm peer takes no file whose Q, K and V are one tensor; choose another --peer")
+    if context.checkpoint.transforms:
+        raise InputError("the mlx-lm peer takes no file with scaled or rotated weights; choose another --peer")
+    return [_runner("mlx-lm", "peers.mlx_lm_arm", replace(context, workload=replace(context.workload, threads=1)))]

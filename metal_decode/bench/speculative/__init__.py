@@ -1,0 +1,1 @@
+"""The benchmark of speculative decoding, which times answers to real prompts."""

@@ -1,0 +1,73 @@
+"""From the options of `bench`, `compare` and `benchmark()` to the workloads that they stand for."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+from metal_decode.bench.speculative import dataset
+from metal_decode.bench.workload import MODES, Workload
+from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.results.record import Mode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """Making one validates every option that needs no model, because opening a model may mean a download."""
+
+    modes: Collection[str]
+    n_gen: Sequence[int] | None  # None means each mode's own default.
+    repetitions: int | None  # None means each mode's own default.
+    n_prompt: Sequence[int]
+    depths: tuple[int, ...]
+    widths: tuple[int, ...]
+    threads: Sequence[int | None]
+    kernels: str
+    drafts: tuple[str | os.PathLike[str], ...]
+    prompts: Path | None
+
+    def __post_init__(self) -> None:
+        self._step_workloads()
+
+    @property
+    def _step_modes(self) -> tuple[Mode, ...]:
+        return cast(tuple[Mode, ...], tuple(mode for mode in self.modes if mode != "speculative"))
+
+    def unused_options(self) -> dict[str, str]:
+        """Return the options that are set but have no effect in these modes, each with the condition."""
+        if "speculative" not in self.modes:
+            is_set = {"drafts": bool(self.drafts), "prompts": bool(self.prompts)}
+            return {name: "without the speculative mode" for name in is_set if is_set[name]}
+        is_set = {"n_prompt": any(self.n_prompt), "depths": any(self.depths), "widths": self.widths != (1,)}
+        return {name: "in the speculative mode" for name in is_set if is_set[name] and not self._step_modes}
+
+    def _step_workloads(self) -> list[Workload]:
+        """One workload for each combination. Prefill is timed in the first arm, so later sizes of -p need no other."""
+        base = Workload(kernels=self.kernels, modes=MODES)
+        if self.repetitions is not None:
+            base = replace(base, repetitions=self.repetitions)
+        prompt_sizes: Sequence[int] = [0]
+        if self._step_modes or "speculative" not in self.modes:
+            base = replace(base, modes=self._step_modes, depths=self.depths, widths=self.widths)
+            prompt_sizes = self.n_prompt
+        first_arm = replace(base, modes=base.modes[:1], widths=base.widths[:1] if base.modes[0] == "sync" else (1,))
+        return [
+            replace(first_arm if index else base, threads=threads, n_gen=n_gen, n_prompt=n_prompt)
+            for threads in self.threads
+            for n_gen in self.n_gen or [base.n_gen]
+            for index, n_prompt in enumerate(prompt_sizes)
+        ]
+
+    def workloads(self, checkpoint: Checkpoint) -> list[Workload]:
+        workloads = self._step_workloads()
+        if "speculative" not in self.modes:
+            return workloads
+
+        def with_prompts(workload: Workload) -> Workload:
+            max_tokens = workload.n_gen if self.n_gen else dataset.ANSWER_TOKENS
+            repetitions = self.repetitions or dataset.ANSWER_REPETITIONS
+            prompt_set = dataset.prepare(checkpoint, self.prompts, self.drafts, max_tokens, repetitions)
+            return replace(workload, modes=self._step_modes, prompt_set=prompt_set)
+
+        return [with_prompts(each) if each.n_prompt == workloads[0].n_prompt else each for each in workloads]

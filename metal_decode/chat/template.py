@@ -1,0 +1,171 @@
+"""Chat templates: messages in, a prompt out."""
+
+import logging
+import os
+import re
+import secrets
+import string
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from metal_decode.chat import escaping, go_template
+from metal_decode.chat import messages as forms
+from metal_decode.chat.builtin_templates import NAMED, inferred_name
+from metal_decode.chat.jinja_template import JinjaTemplate
+from metal_decode.chat.messages import Message
+from metal_decode.errors import InputError, ModelError
+from metal_decode.formats.checkpoint import Vocabulary
+from metal_decode.tokenizer import Tokenizer
+from metal_decode.utils import files, sandbox
+
+_log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"[\w.-]+")
+_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template")
+_END_OF_STARTED = secrets.token_hex(8)  # No message holds it.
+_REMEDY = f"give --template a Jinja file, or one of {', '.join(NAMED)}"
+
+
+class NoTemplateError(InputError):
+    """The model cannot chat without `--template`, although it can complete a raw prompt."""
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    tokens: list[int]
+    started: str  # The start of the answer, with which the text ends.
+
+
+def read_template(spec: str | os.PathLike[str]) -> str:
+    """What `--template` means: a name, or the text of a file."""
+    if isinstance(spec, str) and spec in NAMED:
+        return spec
+    path = files.expanded(spec)
+    if _NAME.fullmatch(os.fspath(spec)) and not os.path.exists(path):  # noqa: PTH110 (Path's raises on a long name)
+        raise InputError(f"there is no template {str(spec)[:100]}; give a Jinja file, or one of {', '.join(NAMED)}")
+    if "{" not in (source := files.read_text(path)) and source.strip() not in NAMED:
+        raise InputError(f"{path} holds no Jinja template; give one, or one of {', '.join(NAMED)}")
+    return source
+
+
+def _token_variables(vocabulary: Vocabulary) -> dict[str, str | None]:
+    """The variables that transformers defines for every chat."""
+    named = {"bos": vocabulary.bos, "eos": vocabulary.eos, **dict(vocabulary.named)}
+    defined: dict[str, str | None] = {"documents": None, "bos_token": "", "eos_token": ""}
+    return defined | {f"{role}_token": vocabulary.tokens[token] for role, token in named.items() if token is not None}
+
+
+def _modelfile_template(vocabulary: Vocabulary, controls: list[str]) -> str | None:
+    """The Modelfile's TEMPLATE in Jinja, if the GGUF has no template or lacks some of that one's text."""
+    own, source = vocabulary.chat_template, vocabulary.modelfile.template
+    if re.fullmatch(r"\s*(\{\{-? *\.Prompt *-?\}\}\s*)?", source):  # Ollama's default, for a model with no format.
+        return None
+    added = go_template.literal_texts(source, controls)
+    if own:
+        jinja = JinjaTemplate(NAMED[own].source() if own in NAMED else own, _token_variables(vocabulary))
+        shown = jinja.sample_prompts()
+        if not (added := [text for text in added if text not in shown]):
+            return None
+    if not (translated := go_template.to_jinja(source)):
+        lost = f", and its text {added[0][:60]!r} would be lost" if added else ""
+        raise NoTemplateError(f"we cannot translate the TEMPLATE in Ollama's Modelfile to Jinja{lost}; {_REMEDY}")
+    return translated
+
+
+def _model_template(tokenizer: Tokenizer) -> str:
+    """The Jinja source or the name of the model's own chat format."""
+    vocabulary, controls = tokenizer.vocabulary, tokenizer.control_texts()
+    own = _modelfile_template(vocabulary, controls) or vocabulary.chat_template
+    if own:
+        return own
+    if not (name := inferred_name(controls, is_tekken=vocabulary.model == "gpt2")):
+        raise NoTemplateError(f"the model has no chat template, and its control tokens suggest none; {_REMEDY}")
+    _log.warning("The model has no chat template, so we use %s, whose control tokens it has.", name)
+    return name
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, context_length: int, given: str | None = None) -> None:
+        """`given` is from `read_template`, and takes the place of the model's own."""
+        self._tokenizer, self._context_length, vocabulary = tokenizer, context_length, tokenizer.vocabulary
+        source = given or _model_template(tokenizer)
+        if _NAME.fullmatch(name := source.strip()) and name not in NAMED:
+            raise ModelError(f"the model's chat template is only a name that we do not know, {name[:40]}; {_REMEDY}")
+        self.source = NAMED[name].source() if name in NAMED else source
+        self.tool_source = (
+            source == vocabulary.chat_template and not given and vocabulary.tool_template
+        ) or self.source
+        # The vocabulary may have no token for the end of a named format's turn.
+        self.stops = (*([NAMED[name].ending] if name in NAMED else []), *vocabulary.modelfile.stops)
+        defined = _token_variables(vocabulary)
+        self._jinja = {each: JinjaTemplate(each, defined) for each in (self.source, self.tool_source)}
+        self._escaper = escaping.Escaper(tokenizer.control_texts(), self.source + self.tool_source)
+
+    def uses(self, variable: str) -> bool:
+        return variable in self.source or variable in self.tool_source
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] = (),
+        variables: Mapping[str, object] | None = None,
+        parse_special: bool = False,
+        thought_marks: Collection[str] = (),
+    ) -> ChatPrompt:
+        """The prompt up to where the assistant speaks next. If the assistant has the last message, that is continued.
+
+        Unless `parse_special`, only the template's own control tokens are parsed, and `thought_marks` in the
+        assistant's messages: those are in the text that the model itself writes.
+        """
+        given = forms.as_data(variables or {}, "the template's variables")
+        if not isinstance(given, dict) or given.keys() & _OUR_VARIABLES:
+            raise InputError(f"a template's variables are a dict without {', '.join(_OUR_VARIABLES)}; give one")
+        turns = self._with_modelfile(forms.normalized(messages))
+        for turn in turns:  # Refuse a huge message before the template runs into its limit on characters.
+            if len(turn["content"]) > sandbox.MAX_CHARACTERS // 4:
+                self._tokenizer.require_room(turn["content"], self._context_length)
+        answered = turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
+        started = turns[-1]["content"] if answered else ""
+        if answered and not started:
+            turns.pop()
+        given |= {"tools": list(tools) or None, "add_generation_prompt": not started}
+        jinja = self._jinja[self.tool_source if tools else self.source]
+        turns = jinja.fitted(turns, given)
+        if not parse_special:
+            turns, given = self._escaped(turns, given, thought_marks)
+        if started:
+            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}{_END_OF_STARTED} "}
+        text = jinja.render(turns, given)
+        if started:
+            text, found, after = text.rpartition(_END_OF_STARTED)
+            if not found:
+                raise InputError("the chat template leaves out the started answer; end with the user's message")
+            text = text if after.startswith(" ") else text.rstrip()  # As transformers does.
+        return self._prompt(escaping.segments(text), started)
+
+    def _with_modelfile(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """As in Ollama, a chat's own system message replaces the Modelfile's."""
+        modelfile = self._tokenizer.vocabulary.modelfile
+        opening = [{"role": role, "content": content} for role, content in modelfile.messages]
+        if turns[0]["role"] in ("system", "developer"):
+            return [turns[0], *opening, *turns[1:]]
+        system = [{"role": "system", "content": modelfile.system}] if modelfile.system else []
+        return [*system, *opening, *turns]
+
+    def _escaped(
+        self, turns: list[dict[str, Any]], variables: dict[str, Any], thought_marks: Collection[str]
+    ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        escaped = self._escaper.escaped
+        allowed = {*thought_marks, *(mark.rstrip(string.ascii_letters) for mark in thought_marks)}  # <|channel>thought
+        answers = iter(escaped([turn for turn in turns if turn["role"] == "assistant"], allowed))
+        others = iter(escaped([turn for turn in turns if turn["role"] != "assistant"]))
+        tokens = {name: value for name, value in variables.items() if name.endswith("_token")}  # Such as bos_token.
+        return [next(answers if turn["role"] == "assistant" else others) for turn in turns], escaped(variables) | tokens
+
+    def _prompt(self, segments: list[str], started: str) -> ChatPrompt:
+        """The prompt has one BOS, whether the template or the tokenizer adds it, or both."""
+        self._tokenizer.require_room(text := "".join(segments), self._context_length)
+        tokens, prefix = self._tokenizer.encode_segments(segments), self._tokenizer.prefix
+        return ChatPrompt(text, tokens if tokens[:1] == prefix else prefix + tokens, started)

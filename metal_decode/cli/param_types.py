@@ -1,0 +1,89 @@
+"""Kinds of value that options take: how each is read, and what a shell may complete it with."""
+
+import glob
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from metal_decode.errors import Error
+from metal_decode.utils import files
+
+
+class _ExpandedPath(click.ParamType):
+    """Unlike click.Path it checks nothing: a missing file is bad input, which gets our own message."""
+
+    name = "file"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        return files.expanded(value)
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+        return [CompletionItem(incomplete, type="file")]
+
+
+class _NameOrPath(click.types.StringParamType):
+    """Only completion tells it from other text."""
+
+    def __init__(self, names: Callable[[], Iterable[str]]) -> None:
+        self._names = names
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
+        """A shell takes either our list or its own of files, so where names fit, the paths are listed too."""
+        if not (names := [name for name in self._names() if name.startswith(incomplete)]):
+            return FILE.shell_complete(ctx, param, incomplete)
+        paths = (path + "/" * Path(path).is_dir() for path in glob.iglob(glob.escape(incomplete) + "*"))  # noqa: PTH207
+        return list(map(CompletionItem, sorted({*names, *paths})))
+
+
+def _model_names() -> list[str]:
+    from metal_decode import hub
+    from metal_decode.hub import inventory
+
+    names = [*hub.BUILT_IN, *hub.REPOSITORIES]
+    with suppress(Error, OSError):
+        names += [entry.name for entry in inventory.entries() if not entry.name.startswith("/")]
+    return names
+
+
+def _template_names() -> Iterable[str]:
+    from metal_decode.chat.builtin_templates import NAMED
+
+    return NAMED
+
+
+class _Variable(click.ParamType):
+    name = "key=json"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, object]:
+        key, equals, text = value.partition("=")
+        if not (equals and key.isidentifier()):
+            self.fail(f"{value!r} is not KEY=JSON; give one such as enable_thinking=false", param, ctx)
+        try:
+            return key, json.loads(text)
+        except (ValueError, RecursionError):
+            if not re.fullmatch(r"\w[\w .,:/-]*", text):
+                self.fail(f"the value of {key} is not JSON; quote it, as in {key}='\"text\"'", param, ctx)
+        return key, {"True": True, "False": False, "None": None}.get(text, text)  # The shell has taken its quotes.
+
+
+class Between(click.FloatRange):
+    """click's own range lets NaN through, since it is neither below nor above."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number; give one from {self.min:g} to {self.max:g}", param, ctx)
+        return number
+
+
+FILE = _ExpandedPath()
+MODEL = _NameOrPath(_model_names)
+DRAFT = _NameOrPath(lambda: ["auto", "off", "lookup", *_model_names()])
+TEMPLATE = _NameOrPath(_template_names)
+VARIABLE = _Variable()

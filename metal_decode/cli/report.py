@@ -1,0 +1,84 @@
+"""report."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from metal_decode.cli import options, param_types
+from metal_decode.cli.output_file import OutputFile
+from metal_decode.errors import CheckError, InputError
+from metal_decode.results import render
+from metal_decode.results.render import seal
+
+if TYPE_CHECKING:
+    from metal_decode.results.regression import Change, Gate
+
+TOLERANCE = 0.03
+
+
+def _describe(change: "Change", old: str) -> str:
+    if change.speedup is None:
+        return f"{change.title}: cannot tell ({change.reason})"
+    interval = "{:.3f} to {:.3f}".format(*change.interval) if change.interval else "no interval"
+    return f"{change.title}: {change.speedup:.3f}x {old} speed ({interval}), {change.outcome}"
+
+
+def _enforce(gate: "Gate", baseline: Path | None) -> None:
+    from metal_decode.cli import console
+
+    for change in gate.changes:
+        console.say(_describe(change, "the baseline's" if baseline else "the peer's"))
+    if gate.outcome == "slower":
+        old = baseline or "--peer metal-decode"
+        raise CheckError(f"significantly slower than {old}; find the cause, or accept it with a new baseline")
+    if gate.outcome == "cannot tell":
+        reason = next(change.reason for change in gate.changes if change.reason)
+        cause = f"at least one timing may be more than {gate.tolerance:.1%} slower ({reason})"
+        if gate.strict:
+            remedy = "measure both sides in full with one file on one quiet machine, and with more --rounds"
+            raise CheckError(f"{cause}; {remedy}")
+        console.warn(f"The gate cannot tell: {cause}. With --strict, that fails.")
+
+
+@click.command(cls=options.Command)
+@click.argument("paths", metavar="FILE...", type=param_types.FILE, nargs=-1, required=True)
+@click.option("--format", "form", type=click.Choice(list(render.FORMATS)), help="By default, -o's suffix, or md.")
+@click.option("-o", "--output", type=param_types.FILE, help="Write the report here.")
+@click.option("--baseline", type=param_types.FILE, help="An earlier record: exit 1 on a significant slowdown from it.")
+@click.option(
+    "--tolerance", type=param_types.Between(0, 1), default=TOLERANCE, help="The slowdown that the gate accepts."
+)
+@click.option("--strict", is_flag=True, help="Exit 1 too if a larger slowdown cannot be ruled out.")
+@options.force
+@options.as_json
+def report(paths: tuple[Path, ...], form: str | None, output: Path | None, baseline: Path | None, **given: Any) -> None:
+    """Render saved records, and llama-bench's JSON or JSONL.
+
+    Without --baseline, --strict and --tolerance hold a record of `compare --peer metal-decode` to that peer.
+    """
+    from metal_decode.cli import console
+    from metal_decode.results import storage
+    from metal_decode.results.regression import has_other_install, judge
+
+    target = OutputFile(output, given["force"], seal.is_sealed) if output else None
+    records, is_enforced = storage.load(paths), bool(baseline or given["strict"] or options.is_given("tolerance"))
+    gate = None
+    if is_enforced or has_other_install(records):
+        gate = judge(records, storage.load([baseline]) if baseline else None, given["tolerance"], given["strict"])
+    if gate is None and given["strict"]:
+        raise InputError("--strict has nothing to judge; add --baseline, or give a record of --peer metal-decode")
+    if gate is None:
+        options.warn_if_given(["tolerance"], "without --baseline")
+    if not form and output and not (form := render.form_of(output.suffix)) and output.suffix:
+        console.warn(f"{output.suffix} is not a report's suffix, so the report is Markdown. Choose with --format.")
+    if target:
+        target.write(render.render(records, form or "md", gate))
+    elif given["as_json"]:
+        options.warn_if_given(["form"], "with --json and no -o")
+    else:
+        console.stdout.write(render.render(records, form or "md", gate))
+    if given["as_json"]:
+        console.show_json({"gate": gate, "records": list(map(storage.to_data, records))})
+    if gate and is_enforced:
+        _enforce(gate, baseline)

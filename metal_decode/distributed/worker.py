@@ -1,0 +1,109 @@
+"""What every rank but 0 does: it holds some layers, and their state for each of rank 0's sequences."""
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+from metal_decode import engine
+from metal_decode.distributed.handshake import Handshake
+from metal_decode.distributed.partition import part_of
+from metal_decode.distributed.protocol import RingMessage
+from metal_decode.distributed.stage import StageInfo, later_stage, time_on_device
+from metal_decode.distributed.transport import Transport
+from metal_decode.engine import memory
+from metal_decode.errors import Error
+from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.model import Model
+from metal_decode.model.sequence import TokenSequence
+from metal_decode.utils.diagnostics import Check
+
+
+class PipelineWorker:
+    def __init__(self, transport: Transport, opening: Callable[[], tuple[Checkpoint, Handshake]]) -> None:
+        self._link, self._sequences = transport, dict[int, TokenSequence]()
+        self._trouble: Error | None = None
+        try:
+            self._checkpoint, self._terms = opening()
+        except Error as error:  # It is for rank 0 to tell.
+            self._trouble = error
+
+    def follow(self) -> None:
+        """Until the link raises."""
+        while True:
+            data = self._link.get()
+            self._start_ns = time.perf_counter_ns()
+            self._message = message = RingMessage.decode(data)
+            *earlier, last = message.calls
+            for call in earlier:
+                self._make(*call)
+            try:
+                message.replies += [] if message.error else [self._make(*last)]
+            except Error as error:
+                message.error = f"rank {self._link.rank}: {error}"
+            self._link.put(message.encode())
+
+    def _make(self, name: str, *given: object) -> object:
+        with self._link.working(loads=name in ("load", "check")):
+            return getattr(self, f"on_{name}")(*given)
+
+    def on_meet(self) -> Handshake:
+        if self._trouble:
+            raise self._trouble
+        return self._terms
+
+    def on_load(self, kernels: str, threads: int | None, positions: int, cuts: list[tuple[int, int]]) -> StageInfo:
+        self._sequences.clear()
+        for name in ("_engine", "_model"):  # Free the model of an earlier benchmark setting.
+            vars(self).pop(name, None)
+        gc.collect()
+        mx.clear_cache()
+        memory.reset_peak()
+        layers = range(*cuts[self._link.rank])
+        part = part_of(self._checkpoint, self._link.rank, layers)
+        self._engine = engine.load(self._checkpoint, kernels, threads, positions, part)
+        self._model = Model(self._engine.kernels, self._engine.model.weights, later_stage)
+        return StageInfo.of(self._engine)
+
+    def on_check(self, widths: Sequence[int]) -> list[Check]:
+        checks = self._engine.self_test(widths)
+        mx.clear_cache()
+        mx.reset_peak_memory()
+        return checks
+
+    def on_peak(self) -> int:
+        return memory.peak_bytes(self._engine.kernels.device)
+
+    def on_new(self, key: int, growth: int) -> None:
+        self._sequences[key] = self._model.sequence(growth)
+
+    def on_fork(self, key: int, original: int, length: int | None) -> None:
+        self._sequences[key] = self._sequences[original].fork(length)
+
+    def on_drop(self, key: int) -> None:
+        self._sequences.pop(key, None)
+
+    def on_reserve(self, key: int, positions: int) -> None:
+        self._sequences[key].reserve(positions)
+
+    def on_snapshot(self, key: int) -> None:
+        self._sequences[key].snapshot()
+
+    def on_reachable(self, key: int, length: int) -> int:
+        return self._sequences[key].rewind_target(length)
+
+    def on_rewind(self, key: int, length: int) -> None:
+        self._sequences[key].rewind(length)
+
+    def on_pass(self, spans: list[tuple[int, int, int]], all_logits: bool) -> tuple[int, int]:
+        """Nanoseconds on this rank, and of them on its device."""
+        if any(self._sequences[key].length != start for key, start, _ in spans):
+            raise RuntimeError("a sequence is out of step with rank 0's")
+        feeds = [(self._sequences[key], [0] * count) for key, _, count in spans]  # Only rank 0 reads tokens.
+        inputs = [self._message.get_hidden_states()]
+        hidden_states, device_ns = time_on_device(
+            self._model.kernels, lambda: self._model(*feeds, all_logits=all_logits, inputs=inputs)
+        )
+        self._message.set_hidden_states(hidden_states)
+        return time.perf_counter_ns() - self._start_ns, device_ns

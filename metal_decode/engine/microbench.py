@@ -1,0 +1,135 @@
+"""Timing operations that are too short to time alone."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from metal_decode.formats import layers
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.kv_cache import KVCache
+from metal_decode.kernels.matrix import Matrix
+from metal_decode.kernels.ops import Attention, DeltaNet, Mlp, Norm, OutProj, Route, Router
+
+SHORTEST_S = 0.05  # A GPU needs tens of milliseconds to raise its clocks, and each wait for it has a latency.
+_TIMES = 5
+_LONGEST = 1 << 14
+
+ChainedOp = Callable[[mx.array], mx.array]
+
+
+def seconds_each(prepare: Callable[[int], Callable[[], object]], haste: int = 1) -> float:
+    """The best time for one unit of work. `prepare(count)` is off the clock, and returns what does so many.
+
+    The count doubles until a run is long enough. Those runs are the warm-up. `haste` divides that length, for a
+    device that is warm already.
+    """
+
+    def timed_s(count: int) -> float:
+        run = prepare(count)
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    count, shortest_s = 1, SHORTEST_S / haste
+    while True:
+        if timed_s(count) >= shortest_s or count >= _LONGEST:
+            best_s = min(timed_s(count) for _ in range(_TIMES))
+            if best_s >= shortest_s or count >= _LONGEST:  # The first run may only have been compiling.
+                return best_s / count
+        count *= 2
+
+
+def through(links: Sequence[ChainedOp], x: mx.array) -> mx.array:
+    for link in links:
+        x = link(x)
+    return x
+
+
+def chain_s(links: list[ChainedOp], start: mx.array, haste: int = 1) -> float:
+    """The time for one turn through the links. Each reads the last one's output, so no two can overlap."""
+
+    def prepare(turns: int) -> Callable[[], object]:
+        end = through(links * turns, start)
+        return lambda: mx.eval(end)
+
+    return seconds_each(prepare, haste)
+
+
+def _shaped(last: mx.array, shape: tuple[int, ...], dtype: mx.Dtype = mx.float32) -> mx.array:
+    """An input from the last link's output: a view of it, where it is large enough."""
+    size = math.prod(shape)
+    flat = last.reshape(-1) if last.size >= size else mx.tile(last.reshape(-1), -(-size // last.size))
+    return flat[:size].reshape(shape).astype(dtype)
+
+
+def _after(last: mx.array, x: mx.array) -> mx.array:
+    """`x`, once `last` is ready. Unfused, a residual would chain only the sums, and not the products."""
+    return x + 0 * last.reshape(-1)[:1]
+
+
+def out_proj_add(kernels: Kernels, x: mx.array, end: OutProj, height: int, route: Route | None = None) -> ChainedOp:
+    within = kernels.fuses_residual(end.matrix) and end.norm is None and (route is not None or end.bias is None)
+    return lambda last: kernels.out_proj_add(
+        x if within else _after(last, x), end, _shaped(last, (x.shape[0], height)), route
+    )
+
+
+def linear(kernels: Kernels, x: mx.array, matrix: Matrix) -> ChainedOp:
+    return lambda last: kernels.linear(_shaped(last, x.shape), matrix)
+
+
+def norm_linear(kernels: Kernels, x: mx.array, matrix: Matrix, norm: Norm) -> ChainedOp:
+    return lambda last: kernels.norm_linear(_shaped(last, x.shape), matrix, norm)
+
+
+def glu(kernels: Kernels, x: mx.array, mlp: Mlp, route: Route | None = None) -> ChainedOp:
+    return lambda last: kernels.glu(_shaped(last, x.shape), mlp, route)
+
+
+def route(kernels: Kernels, x: mx.array, router: Router) -> ChainedOp:
+    return lambda last: kernels.route(_shaped(last, x.shape), router).weights
+
+
+def attend(cache: KVCache, q: mx.array, kv: mx.array | None, batch: Batch, sinks: mx.array | None) -> ChainedOp:
+    return lambda last: cache.attend(_shaped(last, q.shape, q.dtype), kv, batch, sinks)
+
+
+def gated_delta_update(kernels: Kernels, rows: mx.array, net: DeltaNet, before: Sequence[mx.array]) -> ChainedOp:
+    return lambda last: kernels.gated_delta_update(_after(last, rows), net, before)[0]
+
+
+def qkv(kernels: Kernels, x: mx.array, attn: Attention, batch: Batch) -> ChainedOp:
+    def run(last: mx.array) -> mx.array:
+        q, *rest = kernels.qkv(_shaped(last, x.shape), attn, batch)
+        assert q is not None
+        others = [each for each in rest if each is not None]
+        return mx.depends([q], others)[0]  # Or, unfused, those would not be finished.
+
+    return run
+
+
+def standalone_op(
+    kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor], spec: layers.AttentionSpec | None
+) -> ChainedOp:
+    """An operation on these matrices and inputs like `x`, which depends on what the same operation gave before."""
+    matrix, norm = kernels.load(*tensors), layers.Norm(mx.array(np.ones(x.shape[1], np.float32)), 1e-5)
+    if name == "linear":
+        return lambda last: matrix(_after(last, x))
+    if name == "linear_add":
+        return out_proj_add(kernels, x, layers.OutProj(matrix), tensors[0].shape[0])
+    if name == "norm_linear":
+        return norm_linear(kernels, x, matrix, norm)
+    if name == "swiglu":
+        return glu(kernels, x, layers.Mlp(norm, matrix, layers.OutProj(matrix)))
+    assert spec
+    attn, batch = layers.Attention(spec, norm, matrix, o_proj=layers.OutProj(matrix)), Batch.of_positions(0, x.shape[0])
+    if name == "qkv":
+        return qkv(kernels, x, attn, batch)
+    state = kernels.cache(spec)
+    state.reserve(batch.n_tokens)
+    return lambda last: kernels.attention(_shaped(last, x.shape), attn, [state], batch)

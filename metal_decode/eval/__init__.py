@@ -1,0 +1,1 @@
+"""Accuracy checks: `verify`, perplexity, and token traces."""

@@ -1,0 +1,19 @@
+"""Ministral 3 and Devstral 2: Llama, with YaRN's settings, and queries that grow with the position."""
+
+from dataclasses import replace
+
+from metal_decode.formats.models import llama, rope
+from metal_decode.formats.models.hparams import ModelHeader
+from metal_decode.formats.tensor_map import TensorMap
+
+
+def build(header: ModelHeader) -> TensorMap:
+    keys, usual = header.keys, rope.Yarn()
+    yarn = rope.Yarn(
+        fast=keys.number("rope.scaling.yarn_beta_fast", usual.fast),
+        slow=keys.number("rope.scaling.yarn_beta_slow", usual.slow),
+        log_multiplier=keys.number("rope.scaling.yarn_log_multiplier", 0.0, low=0),
+    )
+    growth = keys.number("attention.temperature_scale", 0.0, low=0)
+    temperature = (growth, rope.original_context(header)) if growth else None
+    return llama.build(header, replace(llama.attention_spec(header, yarn), query_scale_by_position=temperature))

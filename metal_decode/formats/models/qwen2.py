@@ -1,0 +1,10 @@
+"""Qwen 2: RoPE turns halves."""
+
+from metal_decode.formats.models import builder, rope
+from metal_decode.formats.models.hparams import ModelHeader
+from metal_decode.formats.tensor_map import TensorMap
+
+
+def build(header: ModelHeader) -> TensorMap:
+    spec = builder.attention_spec(header, rope.read(header, neox=True))
+    return builder.network(header, lambda block, index: builder.layer(block.attention(spec), block.mlp("ffn_norm")))

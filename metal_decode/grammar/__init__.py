@@ -1,0 +1,1 @@
+"""Structured output: grammars for JSON schemas and tool calls, and the token masks that enforce them."""

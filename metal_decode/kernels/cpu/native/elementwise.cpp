@@ -1,0 +1,39 @@
+// The operations that read no matrix.
+#include "ops.h"
+
+namespace md {
+namespace {
+
+template <class Body> void in_chunks(Pool& pool, size_t count, size_t piece, Body body) {
+  pool.for_each(divide_up(count, piece),
+                [&](int item, int) { body(item * piece, std::min(piece, count - item * piece)); });
+}
+
+constexpr size_t kValues = 1 << 13;
+
+}  // namespace
+
+void Ops::rms_norm(const float* x, int count, int n_cols, Norm norm, float* out) {
+  in_chunks(pool_, count, divide_up(kValues, n_cols), [&](size_t first, size_t rows) {
+    for (size_t at = first * n_cols; rows--; at += n_cols)
+      isa.rms_norm(x + at, norm.weight, n_cols, norm.epsilon, out + at);
+  });
+}
+
+void Ops::activate(Activation kind, const float* gate, const float* up, size_t count, float* out) {
+  in_chunks(pool_, count, kValues,
+            [&](size_t at, int size) { isa.activate(kind, gate + at, up + at, size, out + at); });
+}
+
+void Ops::softcap(const float* x, float limit, size_t count, float* out) {
+  const Timed timed{*this};
+  in_chunks(pool_, count, kValues, [&](size_t at, int size) { isa.softcap(x + at, limit, size, out + at); });
+}
+
+uint64_t Ops::read(const uint8_t* bytes, size_t count) {
+  std::atomic<uint64_t> sum = 0;
+  in_chunks(pool_, count, 1 << 20, [&](size_t at, size_t size) { sum += isa.read(bytes + at, size); });
+  return sum;
+}
+
+}  // namespace md

@@ -1,0 +1,87 @@
+"""The KV cache of one layer for one sequence, and attention over it."""
+
+import copy
+from typing import Self
+
+import mlx.core as mx
+
+from metal_decode.formats.layers import AttentionSpec
+from metal_decode.kernels.batch import Batch
+
+
+def cache_type(dtype: mx.Dtype) -> str:
+    """Return llama.cpp's name for a KV cache of this dtype."""
+    return "f16" if dtype == mx.float16 else "f32"
+
+
+class KVCache:
+    """Keys, then values: (2, kv_heads, capacity, head_size). At the size `ring`, it stops growing and wraps around."""
+
+    def __init__(self, spec: AttentionSpec, dtype: mx.Dtype, ring_size: int | None = None) -> None:
+        self.spec, self.ring_size, self.needs_snapshots = spec, ring_size, ring_size is not None
+        self.storage = mx.zeros((2, spec.kv_heads, 0, spec.head_dim), dtype)
+        self._overwritten = 0  # Positions that later ones have overwritten.
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [self.storage]
+
+    @arrays.setter
+    def arrays(self, arrays: list[mx.array]) -> None:
+        (self.storage,) = arrays
+
+    def reserve(self, positions: int) -> None:
+        if (more := min(positions, self.ring_size or positions) - self.storage.shape[2]) > 0:
+            room = mx.zeros((*self.storage.shape[:2], more, *self.storage.shape[3:]), self.storage.dtype)
+            self.storage = mx.concatenate([self.storage, room], axis=2)
+            # A layer at a time, and without MLX keeping the old buffer: memory never holds two caches.
+            mx.eval(self.storage)
+            mx.clear_cache()
+
+    def begin(self, start: int, end: int, max_rollback: int) -> None:
+        overwritten = max(self._overwritten, end - (self.ring_size or end))
+        if overwritten > self._first_seen(start):
+            raise ValueError("the pass would overwrite positions that it needs")
+        self._overwritten = overwritten
+
+    def _first_seen(self, position: int) -> int:
+        return max(position + 1 - self.spec.window, 0) if self.spec.window else 0
+
+    def can_rewind_to(self, length: int) -> bool:
+        return length == 0 or self._overwritten <= self._first_seen(length)
+
+    def rewind(self, length: int) -> None:
+        if length == 0:  # Otherwise there is nothing to do: no token sees the positions after its own.
+            self._overwritten = 0
+
+    def fork(self, capacity: int | None = None) -> Self:
+        twin = copy.copy(self)
+        twin.storage = copy.copy(self.storage)  # MLX writes in place only to a buffer that nothing else holds.
+        if capacity is not None and capacity < self.storage.shape[2]:
+            twin.storage = mx.take(self.storage, mx.arange(capacity), axis=2)  # A slice would keep all of it alive.
+            mx.eval(twin.storage)
+        return twin
+
+    def attend(self, q: mx.array, kv: mx.array | None, batch: Batch, sinks: mx.array | None = None) -> mx.array:
+        """Remember one span's keys and values, and return what its queries find, in the shape of `q`.
+
+        `q` is (1, heads, count, head_size), and `kv` is (2, kv_heads, count, head_size): keys, then values.
+        """
+        capacity, window = self.storage.shape[2], self.spec.window
+        # A compiled pass cannot slice by its position, so it masks the whole cache.
+        sliced = bool(batch.starts) and batch.starts[0] + batch.n_tokens <= capacity
+        end = batch.starts[0] + batch.n_tokens if sliced else capacity
+        if kv is not None and sliced:
+            self.storage[:, :, batch.starts[0] : end] = kv
+        elif kv is not None and self.ring_size:
+            self.storage = mx.put_along_axis(
+                self.storage, batch.ring_indexes(capacity).reshape(1, 1, -1, 1), kv, axis=2
+            )
+        elif kv is not None:
+            self.storage = mx.slice_update(self.storage, kv, batch.positions[:1], axes=(2,))
+        causal = sliced and end <= (window or end)
+        mask = batch.mask(end, window) if not causal else "causal" if batch.n_tokens > 1 else None
+        # Slices are views. An integer index would be a gather, which copies.
+        keys, values = self.storage[:1, :, :end], self.storage[1:, :, :end]
+        sinks = None if sinks is None else sinks.astype(q.dtype)
+        return mx.fast.scaled_dot_product_attention(q, keys, values, scale=self.spec.scale, mask=mask, sinks=sinks)

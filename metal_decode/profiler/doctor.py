@@ -1,0 +1,139 @@
+"""A health report that needs no model: the machine, each kernel's check and speed, and what was found."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import cast
+
+import mlx.core as mx
+import numpy as np
+
+from metal_decode import hub
+from metal_decode.bench import host
+from metal_decode.bench.peers import llama_bench
+from metal_decode.engine import microbench, selftest
+from metal_decode.engine.selftest.ops import measure
+from metal_decode.errors import SetupError
+from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.layers import AttentionSpec
+from metal_decode.formats.models import tensor_map_of
+from metal_decode.formats.synthetic import random_tensor
+from metal_decode.hub.openchat import CONFIG
+from metal_decode.kernels import apple, cpu
+from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.metal import MetalKernels, launch
+from metal_decode.kernels.mlx import MlxKernels
+from metal_decode.kernels.reference import ReferenceKernels
+from metal_decode.results.record import Host, is_pin
+from metal_decode.utils import machine, progress
+from metal_decode.utils.diagnostics import Check
+
+_STREAM_BYTES = 400_000_000  # Copies of a matrix are read in turn, so that none stays in a cache.
+_PATTERN_ROWS = 1021  # Random rows repeat after this many: making them is slower than timing them.
+_WIDTH, _FFN, _KV = CONFIG.hidden_size, CONFIG.intermediate_size, CONFIG.kv_heads * CONFIG.head_dim
+# An operation, its type, and its matrices' shapes in openchat.
+_CASES = (
+    ("attention", "Q4_K", ((_WIDTH, _WIDTH), (_KV, _WIDTH), (_KV, _WIDTH))),
+    ("linear_add", "Q4_K", ((_WIDTH, _WIDTH),)),
+    ("swiglu", "Q4_K", ((_FFN, _WIDTH), (_FFN, _WIDTH))),
+    *(("linear_add", kind, ((_WIDTH, _FFN),)) for kind in ("Q4_K", "Q5_K", "Q8_0", "Q4_0")),
+    ("norm_linear", "Q6_K", ((CONFIG.vocab_size, _WIDTH),)),
+)
+
+
+@dataclass(frozen=True)
+class Speed:
+    check: Check
+    gb_per_s: float | None  # Of the file's bytes. None where the check failed.
+
+
+@dataclass(frozen=True)
+class SetReport:
+    name: str
+    device: str
+    detail: str
+    checks: list[Check]
+    speeds: list[Speed]
+    error: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return not self.error and all(check.passed for check in (*self.checks, *(s.check for s in self.speeds)))
+
+
+@dataclass(frozen=True)
+class DoctorReport:
+    passed: bool
+    host: Host
+    kernels: list[SetReport]
+    llama_bench: str
+    openchat_found: bool
+
+
+def examine() -> DoctorReport:
+    sets = list(_sets())
+    return DoctorReport(
+        passed=all(report.passed for report in sets),
+        host=host.describe("gpu" if apple.has_gpu() else "cpu", machine.cores()),
+        kernels=sets,
+        llama_bench=_llama_bench(),
+        openchat_found=hub.find_openchat() is not None,
+    )
+
+
+def _llama_bench() -> str:
+    binary = llama_bench.find()
+    try:
+        commit = binary and llama_bench.commit_of(binary)
+    except SetupError:
+        return "found, but it does not run"
+    return f"found, build {commit} ({'the' if is_pin(commit) else 'not the'} pin)" if commit else "not found"
+
+
+def _sets() -> Iterator[SetReport]:
+    if apple.has_gpu():
+        yield _examine_set(MetalKernels(), launch.TYPES)
+        yield _examine_set(MlxKernels(), (*launch.TYPES, "F16"))
+        return
+    try:
+        types = tuple(cpu.native().TYPES)
+    except SetupError as error:
+        yield SetReport("cpu", "cpu", "", [], [], str(error))
+        return
+    yield _examine_set(cpu.CpuKernels(machine.cores()), types)
+
+
+def _examine_set(kernels: Kernels, types: tuple[str, ...]) -> SetReport:
+    report = SetReport(kernels.name, kernels.device, kernels.detail, [], [])
+    try:
+        with progress.task(f"Checking and timing the {kernels.name} kernels", len(types) + len(_CASES)) as advance:
+            for kind in types:
+                report.checks.extend(selftest.check_type(kernels, kind))
+                advance(1)
+            report.checks.append(selftest.check_steps(kernels))
+            hybrid = selftest.check_steps(kernels, selftest.hybrid())
+            report.checks.append(replace(hybrid, name="whole steps with experts and a delta net"))
+            for case in _CASES:
+                report.speeds.append(_speed(kernels, *case))
+                mx.clear_cache()
+                advance(1)
+    except Exception as error:  # A bug report needs all that Metal's compiler or driver said.
+        return replace(report, error=str(error))
+    return report
+
+
+def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int], ...]) -> Speed:
+    def make(index: int, rows: int, n_cols: int) -> Tensor:
+        pattern = random_tensor(str(index), kind, (min(rows, _PATTERN_ROWS), n_cols))
+        return pattern.take(np.arange(rows) % _PATTERN_ROWS)
+
+    tensors = [make(index, *shape) for index, shape in enumerate(shapes)]
+    x = mx.array(np.random.default_rng(0).standard_normal((1, shapes[0][1]), np.float32))
+    spec = cast(AttentionSpec, tensor_map_of(CONFIG).layers[0].attention.spec)
+    reference, size = ReferenceKernels(), sum(tensor.data.size for tensor in tensors)
+    with mx.stream(reference.stream):
+        expected = np.array(microbench.standalone_op(reference, name, x, tensors, spec)(x))
+    copies = [tensors] * -(-_STREAM_BYTES // size)  # Each load makes its own.
+    links = [microbench.standalone_op(kernels, name, x, copy, spec) for copy in copies]
+    title = f"{name} {kind} {sum(rows for rows, _ in shapes)} x {x.size}"
+    check = measure(title, np.array(links[0](x).astype(mx.float32)), expected, kernels.tolerance)
+    return Speed(check, size * len(links) / microbench.chain_s(links, x) / 1e9 if check.passed else None)

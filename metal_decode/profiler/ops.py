@@ -1,0 +1,73 @@
+"""The operations of one decode step, each ready to be timed on the loaded weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from metal_decode import engine
+from metal_decode.engine import microbench
+from metal_decode.engine.recorder import OpCall, record_forward
+from metal_decode.formats import tensor_map
+from metal_decode.kernels.batch import Batch, positions_of
+from metal_decode.kernels.kv_cache import KVCache, cache_type
+from metal_decode.kernels.matrix import Matrix
+from metal_decode.kernels.ops import Route
+from metal_decode.model.sequence import TokenSequence
+
+Kind = tuple[str, str]  # An operation's name, and the types of its tensors.
+
+
+@dataclass(frozen=True)
+class ProfiledOp:
+    kind: Kind
+    bytes: int  # What the operation reads of the file, or of the layer's state.
+    start: mx.array  # An input for `link`.
+    link: microbench.ChainedOp
+    matrix: Matrix | None = None
+    is_compiled: bool = True  # False for a lookup, which has nothing to fuse, and for a write to the KV cache.
+
+
+def step_ops(loaded: engine.Engine, sequence: TokenSequence) -> Iterator[ProfiledOp]:
+    """Yield the operations of the decode step that would follow this sequence."""
+    kernels, random, starts = loaded.kernels, np.random.default_rng(0), (sequence.length,)
+    batch = Batch(mx.zeros(1, mx.uint32), (1,), positions_of(starts, (1,)) if kernels.compiles else starts)
+    matrices = tensor_map.by_group(loaded.checkpoint.tensor_map, loaded.model.weights)
+
+    def values(*shape: int) -> mx.array:
+        return mx.array(random.standard_normal(shape, np.float32))
+
+    def without_matrix(call: OpCall) -> ProfiledOp:
+        x, (weights,) = values(1, *call.input_shape), call.with_matrices(lambda ref: matrices[ref.group])
+        if call.op == "softcap":
+            return ProfiledOp((call.name, ""), 0, x, lambda last: kernels.softcap(last, weights))
+        spec, state, dtype = weights.spec, sequence.states[call.state_index], kernels.cache_dtype
+        size = tensor_map.state_bytes(spec, sequence.length + 1, dtype.size)
+        if not isinstance(state, KVCache):
+            link = microbench.gated_delta_update(kernels, x, weights, state.arrays[:2])
+            return ProfiledOp((call.name, "f32"), size, x, link)
+        q = values(1, spec.heads, 1, spec.head_dim).astype(dtype)
+        kv = values(2, spec.kv_heads, 1, spec.head_dim).astype(dtype) if spec.has_k else None
+        link = microbench.attend(state, q, kv, batch, weights.sinks)
+        return ProfiledOp((call.name, cache_type(dtype)), size, q, link, is_compiled=False)
+
+    def with_matrix(call: OpCall) -> ProfiledOp:
+        ref, weights = call.matrices[0], call.with_matrices(lambda ref: matrices[ref.group])
+        kind = call.name, "+".join(dict.fromkeys(tensor.type for tensor in ref.tensors))
+        x, matrix, route = values(1, *call.input_shape), matrices[ref.group], None
+        if call.op == "embedding":
+            size = ref.tensors[0].row_bytes
+            return ProfiledOp(kind, size, x, lambda last: kernels.embedding(batch.tokens, matrix), matrix, False)
+        if call.top_k:
+            experts = random.permutation(ref.group.experts)[None, : call.top_k].astype(np.uint32)
+            route = Route(mx.array(experts), values(1, call.top_k))
+        further = {"qkv": (batch,), "glu": (route,), "out_proj_add": (ref.n_rows, route)}.get(call.op, ())
+        size = sum(tensor.data.size // tensor.experts for tensor in ref.tensors) * (call.top_k or 1)
+        return ProfiledOp(kind, size, x, getattr(microbench, call.op)(kernels, x, *weights, *further), matrix)
+
+    for call in record_forward(loaded.checkpoint):
+        if call.op in ("attention", "gated_delta_update", "softcap"):  # `qkv` is timed apart from `attention`.
+            yield without_matrix(call)
+        elif call.op not in ("attention_block", "mlp_block"):
+            yield with_matrix(call)

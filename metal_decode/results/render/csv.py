@@ -1,0 +1,99 @@
+"""CSV, with one row for each arm. A peer's row holds our speed-up over it, once for each of our drafters."""
+
+import csv
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+
+from metal_decode.results.comparison import PHASES
+from metal_decode.results.record import Arm, Comparison, Record
+from metal_decode.results.regression import Change, Gate
+from metal_decode.results.render import seal
+from metal_decode.results.render.tables import plain, verdict_text
+
+_ARM_FIELDS = (
+    *("engine", "label", "mode", "device", "kernels", "threads", "n_gen", "depth", "n_prompt", "cache_type"),
+    *("ms_per_token", "tokens_per_s", "cov", "gb_per_s", "gmac_per_s", "read_bandwidth_share", "peak_bandwidth_share"),
+    *("prefill_tokens_per_s", "first_token_ms", "step_cov", "step_p50_ms", "step_p99_ms"),
+    *("orchestration_ms", "orchestration_cov", "device_ms", "device_cov", "peak_memory_bytes"),
+)
+_MORE_ARM_FIELDS = (
+    *("streamed_bytes_per_token", "width"),
+    *("draft", "plain_ms_per_token", "tokens_per_pass", "speedup_over_plain", "same_tokens"),
+)
+_PREFIXES = {"decode": "", "prefill": "prefill_"}
+
+_Row = dict[str, object]
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = plain(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _interval(name: str, interval: tuple[float, float] | None) -> _Row:
+    return dict(zip((f"{name}_low", f"{name}_high"), interval or (None, None), strict=True))
+
+
+def _comparison(prefix: str, pair: Comparison | None) -> _Row:
+    valid = pair if pair and pair.verdict != "invalid" else None
+    speedup = {f"{prefix}speedup": valid and valid.speedup} | _interval(
+        f"{prefix}speedup", valid.interval if valid else None
+    )
+    return speedup | {f"{prefix}verdict": pair and verdict_text(pair)}
+
+
+def _row(record: Record, arm: Arm, pairs: Sequence[Comparison | None], changes: Mapping[str, Change]) -> _Row:
+    """`pairs` holds the comparisons of decode and prefill, and `changes` the regression gate's result for each."""
+    printed = {each.test[:2]: each.tokens_per_s for each in arm.printed}
+    row: _Row = {"model": record.model.name, "synthetic": record.model.synthetic, "chip": record.host.chip}
+    row |= {name: getattr(arm, name) for name in _ARM_FIELDS}
+    for prefix, pair in zip(_PREFIXES.values(), pairs, strict=True):
+        row |= _comparison(prefix, pair)
+    row |= {
+        "thread_asymmetry": record.thread_asymmetry,
+        "warnings": " ".join(dict.fromkeys(warning.code for warning in record.warnings)),
+        "printed_tokens_per_s": printed.get("tg"),
+        "printed_prefill_tokens_per_s": printed.get("pp"),
+        **{name: getattr(arm, name) for name in _MORE_ARM_FIELDS},
+        "our_draft": pairs[0] and record.arms[pairs[0].arm].draft,
+        "date": record.created,
+        "commit": record.host.commit,
+        "sha256": record.model.sha256,
+        "rounds": len(set(arm.rounds)) or None,
+        "build": arm.build,
+        "mean_kl": arm.mean_kl,
+        "reason": "; ".join(dict.fromkeys(pair.reason for pair in pairs if pair and pair.reason)),
+    }
+    for phase, prefix in _PREFIXES.items():
+        names = ("outcome", "speedup", "smallest_slowdown")
+        row |= {f"{prefix}gate_{name}": getattr(changes.get(phase), name, None) for name in names}
+    row |= {"ranks": len(arm.ranks) or None, "wire_ms": arm.wire_ms}
+    row |= _interval("speedup_over_plain", arm.speedup_interval)
+    for phase, prefix in _PREFIXES.items():
+        row |= _interval(f"{prefix}gate_speedup", getattr(changes.get(phase), "interval", None))
+    return {name: _cell(value) for name, value in row.items()}
+
+
+def _rows(record: Record, changes: Sequence[Change]) -> Iterator[_Row]:
+    for index, arm in enumerate(record.arms):
+        decodes, prefills = ([c for c in record.comparisons if (c.peer, c.phase) == (index, phase)] for phase in PHASES)
+        by_phase: dict[str, Change] = {change.phase: change for change in changes if change.arm == index}
+        for pairs in list(zip_longest(decodes, prefills)) or [(None, None)]:
+            yield _row(record, arm, pairs, by_phase)
+
+
+def render(records: Sequence[Record], gate: Gate | None) -> str:
+    rows = [
+        row
+        for number, record in enumerate(records)
+        for row in _rows(record, [change for change in (gate.changes if gate else ()) if change.record == number])
+    ]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [*rows[0], "report_digest"], lineterminator="\n")  # The seal fills the last cell.
+    writer.writeheader()
+    writer.writerows(rows)
+    return seal.sealed(text.getvalue().removesuffix("\n"), seal.LAST_CELL)

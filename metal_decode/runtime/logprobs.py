@@ -1,0 +1,26 @@
+"""Log-probabilities, of the model's own logits: before any temperature, penalty or grammar."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MAX_TOP_LOGPROBS = 1024
+
+
+class TokenLogprob(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # The likeliest first.
+
+
+def log_sum_exp(logits: np.ndarray) -> float:
+    """Subtract this from a logit to get its log-probability. The exponentials have the precision of `logits`."""
+    peak = logits.max()
+    return float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+
+
+def token_logprob(logits: np.ndarray, token: int, top_logprobs: int) -> TokenLogprob:
+    total, count = log_sum_exp(logits), min(top_logprobs, len(logits))
+    likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
+    top = sorted(((each, float(logits[each]) - total) for each in likeliest), key=lambda pair: (-pair[1], pair[0]))
+    return TokenLogprob(token, float(logits[token]) - total, top)

@@ -1,0 +1,44 @@
+"""Errors, in OpenAI's shape."""
+
+import logging
+import traceback
+from pathlib import Path
+from typing import Any
+
+from starlette.responses import Response
+
+from metal_decode.errors import ContextError, Error, InputError, SetupError
+from metal_decode.server.openai.responses import json_response
+
+_log = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class ApiError(Error):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: BaseException) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, InputError):
+            return cls(400, str(error), code="context_length_exceeded" if isinstance(error, ContextError) else None)
+        if isinstance(error, Error):
+            return cls(503 if isinstance(error, SetupError) else 500, str(error))
+        # Its message could quote a prompt.
+        last = traceback.extract_tb(error.__traceback__)[-1:]
+        cause = type(error).__name__ + "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in last)
+        _log.warning("A request failed with %s. Please report this.", cause)
+        return cls(500, f"the request failed with {cause}; please report this")
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        message = str(self).encode(errors="replace").decode()
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(self.status)
+        return json_response(self.body(), self.status, headers)

@@ -1,0 +1,212 @@
+"""A prompt or a chat, and its options, made into a run that is ready to start. Any thread may do this."""
+
+import logging
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from metal_decode.chat.format import ChatFormat
+from metal_decode.chat.messages import Message, as_data
+from metal_decode.chat.output_parser import OutputParser
+from metal_decode.chat.template import ChatPrompt, ChatTemplate
+from metal_decode.chat.tool_parsers import FORMATS
+from metal_decode.chat.tools import Tool, read_tools
+from metal_decode.errors import InputError, ModelError
+from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.grammar.builder import SPACE, GrammarBuilder, Schema
+from metal_decode.grammar.matcher import GrammarMatcher, GrammarVocab
+from metal_decode.runtime import decode_loop
+from metal_decode.runtime.generation import DecodeConfig, RequestState
+from metal_decode.runtime.logprobs import MAX_TOP_LOGPROBS, TokenLogprob
+from metal_decode.runtime.sampling import Sampling
+from metal_decode.tokenizer import Tokenizer
+from metal_decode.tokenizer.detokenizer import Detokenizer
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class GenerationParams:
+    max_tokens: int | None
+    sampling: Sampling
+    stop: str | Sequence[str]
+    logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None and self.max_tokens < 0:
+            raise InputError(f"the token limit is {self.max_tokens}; give 0 or more, or leave it out for no limit")
+        if self.logprobs is not None and not 0 <= operator.index(self.logprobs) <= MAX_TOP_LOGPROBS:
+            raise InputError(f"logprobs is {self.logprobs}; give from 0 to {MAX_TOP_LOGPROBS} alternatives")
+        if not isinstance(self.json_schema, Mapping | None):
+            raise InputError('the JSON schema is not an object; give one, such as {"type": "object"}')
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop)
+
+    @property
+    def schema(self) -> Schema | None:
+        return None if self.json_schema is None else as_data(self.json_schema, "the schema's values")
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: Sequence[Message]
+    tools: Sequence[Message] = ()
+    template_vars: Mapping[str, object] = field(default_factory=dict)
+    tool_required: bool = False
+    allowed_tools: Sequence[str] | None = None  # The names of the only tools that may be called.
+    single_tool_call: bool = False
+    parse_special: bool = False  # Whether control tokens that the messages spell are parsed.
+
+
+class InputProcessor:
+    def __init__(self, checkpoint: Checkpoint, template: str | None) -> None:
+        self._checkpoint, self._template = checkpoint, template
+        self.context_length = checkpoint.config.context_length
+        self._grammar_vocabs: dict[tuple[int, ...], GrammarVocab] = {}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._checkpoint.vocabulary)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.context_length, self._template)
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat.of(self.template, self.tokenizer)
+
+    def ids(self, prompt: str | Sequence[int]) -> list[int]:
+        if isinstance(prompt, bytes | bytearray):
+            raise InputError("the prompt is bytes; decode it, or give a list of ids")
+        if isinstance(prompt, str):
+            self.tokenizer.require_room(prompt, self.context_length)
+            prompt = self.tokenizer.encode(prompt)
+        tokens = [operator.index(token) for token in prompt]
+        decode_loop.require_prompt(replace(self._checkpoint.config, context_length=self.context_length), tokens)
+        return tokens
+
+    def completion(self, prompt: str | Sequence[int], request: GenerationParams) -> RequestState:
+        return self.completion_choices([self.ids(prompt)], [request])[0]
+
+    def completion_choices(
+        self, prompts: Sequence[list[int]], requests: Sequence[GenerationParams]
+    ) -> list[RequestState]:
+        """One run for each request on each prompt. The requests differ only in their seeds."""
+        first, matcher = requests[0], None
+        if (schema := first.schema) is not None:
+            config = GrammarBuilder()
+            matcher = self._matcher(config.text(f"{SPACE} {config.json(schema)}"), {})
+        return [
+            self._request_state(tokens, request, self._detokenizer(tokens, request), matcher)
+            for tokens in prompts
+            for request in requests
+        ]
+
+    def _detokenizer(self, tokens: list[int], request: GenerationParams) -> Detokenizer | None:
+        try:
+            return Detokenizer(self.tokenizer, request.stops, starts_text=tokens == [self.tokenizer.vocabulary.bos])
+        except ModelError as error:
+            if request.stop:
+                raise
+            _log.warning("There will be ids but no text: %s.", str(error).partition(";")[0])
+            return None
+
+    def chat(self, chat: ChatRequest, request: GenerationParams) -> tuple[RequestState, OutputParser]:
+        return self.chat_choices(chat, [request])[0]
+
+    def chat_choices(
+        self, chat: ChatRequest, requests: Sequence[GenerationParams]
+    ) -> list[tuple[RequestState, OutputParser]]:
+        """The requests differ only in their seeds, so the prompt is rendered once and the grammar compiled once."""
+        tools, chat_format, first = self._tools(chat), self.chat_format, requests[0]
+        offered = [tool.offered for tool in tools]
+        prompt = self.template.render(
+            chat.messages, offered, chat.template_vars, chat.parse_special, chat_format.reasoning_tags
+        )
+        tokens, preserved_tokens, stops = (
+            self.ids(prompt.tokens),
+            dict(chat_format.preserved_tokens),
+            [*first.stops, *self.template.stops],
+        )
+        grammar = self._grammar(chat, prompt, tools, first.schema)
+        matcher = self._matcher(grammar, preserved_tokens) if grammar else None
+        return [
+            (
+                self._request_state(
+                    tokens, request, Detokenizer(self.tokenizer, stops, not prompt.started, preserved_tokens), matcher
+                ),
+                OutputParser(chat_format, prompt, tools, chat.single_tool_call),
+            )
+            for request in requests
+        ]
+
+    def format_logprob(self, score: TokenLogprob) -> dict[str, Any]:
+        """In the form of OpenAI's chat, with llama-server's ids. Without a tokenizer, a token has no text."""
+
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            try:
+                piece = self.tokenizer.piece(token)
+            except ModelError:
+                piece = b""
+            return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
+
+        return entry(score.token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
+
+    def _tools(self, chat: ChatRequest) -> list[Tool]:
+        tools = read_tools(chat.tools)
+        if tools and not (self.chat_format.tool_calls and "tools" in self.template.tool_source):
+            known = ", ".join(dict.fromkeys(each.name for each in FORMATS))
+            raise InputError(
+                f"tools cannot be used with {self._checkpoint.name}, whose chat template has no form of call that we "
+                f"can parse ({known}); leave them out, or choose another model or --template"
+            )
+        if unknown := set(chat.allowed_tools or ()) - {tool.name for tool in tools}:
+            raise InputError(f"tool_choice names {min(unknown)[:128]}, which is not among the tools; add it")
+        if chat.tool_required and not tools:
+            raise InputError("tool_choice asks for a call, and there are no tools; give some")
+        return tools
+
+    def _grammar(self, chat: ChatRequest, prompt: ChatPrompt, tools: list[Tool], schema: Schema | None) -> str | None:
+        chosen = [tool for tool in tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]
+        if schema is None and not chat.tool_required and chosen == tools and not any(tool.strict for tool in tools):
+            return None
+        if prompt.started:
+            raise InputError("a started answer cannot be held to a schema or a tool; end with the user's message")
+        return self.chat_format.grammar(prompt, schema, chosen, chat.tool_required)
+
+    def _matcher(self, grammar: str, preserved_tokens: Mapping[int, str]) -> GrammarMatcher:
+        if (key := tuple(preserved_tokens)) not in self._grammar_vocabs:
+            size, ends = self._checkpoint.config.vocab_size, self._checkpoint.end_tokens
+            self._grammar_vocabs[key] = GrammarVocab(self.tokenizer, size, ends, preserved_tokens)
+        return self._grammar_vocabs[key].matcher(grammar)
+
+    def _request_state(
+        self, prompt: list[int], request: GenerationParams, stream: Detokenizer | None, matcher: GrammarMatcher | None
+    ) -> RequestState:
+        checkpoint, room = self._checkpoint, self.context_length - len(prompt) + 1  # The last token is never fed back.
+        if request.ignore_eos and matcher:
+            raise InputError("an answer that is held to a schema or a tool must end; leave out ignore_eos")
+        decode_loop.require_ids(checkpoint.config, request.logit_bias)
+        suppressed = checkpoint.vocabulary.suppressed if checkpoint.vocabulary else ()
+        barred = dict.fromkeys([*suppressed, *(checkpoint.end_tokens if request.ignore_eos else ())], -math.inf)
+        count = room if request.max_tokens is None else min(request.max_tokens, room)
+        config = DecodeConfig(
+            sampling=request.sampling,
+            max_tokens=count,
+            limit_reason="length" if count == request.max_tokens else "context",
+            end_tokens=checkpoint.end_tokens,
+            logit_bias={**request.logit_bias, **barred},
+            allowed=matcher.copy().allowed_after if matcher else None,
+            top_logprobs=request.logprobs,
+            detokenizer=stream,
+        )
+        return RequestState(prompt, config)

@@ -1,0 +1,78 @@
+"""A loaded model with its last conversation: what the API, the command line and the server drive."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from metal_decode import engine, hub
+from metal_decode.chat.output_parser import OutputParser
+from metal_decode.chat.template import read_template
+from metal_decode.distributed import Cluster
+from metal_decode.engine import draft_setup
+from metal_decode.kernels.mlx_threads import claim_mlx
+from metal_decode.runtime import decode_loop, sampling
+from metal_decode.runtime.generation import Pieces, RequestState, generate
+from metal_decode.runtime.prefix_cache import PrefixCache
+from metal_decode.serving.input_processor import ChatRequest, GenerationParams, InputProcessor
+
+_log = logging.getLogger(__name__)
+
+
+class Session:
+    """A generation computes nothing until its pieces are read, and ends when they are dropped."""
+
+    def __init__(
+        self,
+        model: hub.Spec,
+        kernels: str,
+        threads: int | None,
+        tokenizer: Path | None,
+        draft: str | os.PathLike[str],
+        template: str | os.PathLike[str] | None = None,
+        cluster: Cluster | None = None,
+    ) -> None:
+        source = None if template is None else read_template(template)
+        checkpoint = hub.open_checkpoint(model, tokenizer)
+        chosen = draft_setup.resolve(draft, checkpoint)
+        self.input_processor = InputProcessor(checkpoint, source)
+        self.engine = engine.log_summary((cluster or engine).load(checkpoint, kernels, threads))
+        self.draft_setup = draft_setup.load(self.engine, chosen)
+        _log.info("Speculation: %s", self.draft_setup.description)
+        for notice in self.draft_setup.notices:
+            _log.warning("%s", notice.message)
+        self._conversation, self._completion = PrefixCache(self.engine.model), PrefixCache(self.engine.model)
+        self._unused_variables: set[str] = set()
+
+    def logits(self, prompt: str | Sequence[int]) -> np.ndarray:
+        self._require_room(tokens := self.input_processor.ids(prompt))
+        return decode_loop.prefill_logits(self.engine.model, self.engine.model.sequence(), tokens)
+
+    def generate(self, prompt: str | Sequence[int], request: GenerationParams) -> tuple[RequestState, Pieces]:
+        state = self.input_processor.completion(prompt, request)
+        # Elsewhere, a prompt's answer could depend on the prompt before it.
+        return state, self._start(
+            state, self._completion if self.engine.kernels.batch_invariant else PrefixCache(self.engine.model)
+        )
+
+    def chat(self, chat: ChatRequest, request: GenerationParams) -> tuple[RequestState, Pieces, OutputParser]:
+        state, parser = self.input_processor.chat(chat, request)
+        for name in chat.template_vars:
+            self.warn_if_unused(str(name))
+        return state, self._start(state, self._conversation), parser
+
+    def warn_if_unused(self, variable: str) -> None:
+        if not (self.input_processor.template.uses(variable) or variable in self._unused_variables):
+            self._unused_variables.add(variable)
+            _log.warning("The chat template has no variable %s, so it has no effect.", variable)
+
+    def _start(self, state: RequestState, prefix_cache: PrefixCache) -> Pieces:
+        self._require_room(state.prompt_tokens)
+        sampling.warn_of_idle_filters(state.config.sampling)
+        return generate(self.engine.model, prefix_cache, self.draft_setup.speculation, state)
+
+    def _require_room(self, tokens: Sequence[int]) -> None:
+        claim_mlx()
+        self.engine.require_room(len(tokens))

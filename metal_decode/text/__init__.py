@@ -1,1 +1,0 @@
-"""Text to ids and back: tokenizers, the streaming decoder and chat templates."""

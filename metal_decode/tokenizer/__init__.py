@@ -1,0 +1,173 @@
+"""A model's tokenizer, with special tokens parsed as llama.cpp parses them."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+
+from gguf import TokenType
+from tokenizers import normalizers
+
+from metal_decode.errors import ContextError, InputError, ModelError
+from metal_decode.formats.checkpoint import Vocabulary
+from metal_decode.tokenizer.bpe import BpeTokenizer
+from metal_decode.tokenizer.gemma4 import Gemma4Tokenizer
+from metal_decode.tokenizer.spm import SpmTokenizer
+
+_KINDS: dict[str, type[SpmTokenizer | BpeTokenizer | Gemma4Tokenizer]] = {
+    "llama": SpmTokenizer,
+    "gpt2": BpeTokenizer,
+    "gemma4": Gemma4Tokenizer,
+}
+_CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
+# Some GGUFs type these as user-defined, so that they show in the output, although they delimit turns.
+_DELIMITER = re.compile("<[|\uff5c].+>|<.+[|\uff5c]>|<start_of_turn>")
+_NORMALIZERS = {"NFC": normalizers.NFC, "NFD": normalizers.NFD, "NFKC": normalizers.NFKC, "NFKD": normalizers.NFKD}
+_PIECE_CHARACTERS = 1 << 16
+_TO_LAST_SPACE = re.compile(r".*\w(?= \w)", re.DOTALL)  # No token spans the start of a lone space between words.
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        if vocabulary is None:
+            raise ModelError(
+                "the model has no vocabulary; give ids with -T, or for a llama2.c checkpoint its own --tokenizer"
+            )
+        if vocabulary.model not in _KINDS:
+            raise ModelError(
+                f"the tokenizer {vocabulary.model[:40]} is not supported, only {', '.join(_KINDS)}; give ids with -T"
+            )
+        self.vocabulary = vocabulary
+        self._words = _KINDS[vocabulary.model](vocabulary)
+        if (normalizer := vocabulary.normalizer or self._words.normalizer) not in ("none", *_NORMALIZERS):
+            raise ModelError(f"the tokenizer's normalizer {normalizer[:40]} is not supported; give ids with -T")
+        self._normalize = str if normalizer == "none" else _NORMALIZERS[normalizer]().normalize_str
+        adds_bos = self._words.adds_bos if vocabulary.add_bos is None else vocabulary.add_bos
+        self.prefix = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
+        self._suffix = [vocabulary.eos] if vocabulary.add_eos and vocabulary.eos is not None else []
+        special = (*_CONTROL, TokenType.USER_DEFINED)
+        self._specials = [t for t, kind in enumerate(vocabulary.types) if kind in special and vocabulary.tokens[t]]
+        self._special_set = frozenset(self._specials)
+        self._specials.sort(key=lambda token: -len(vocabulary.tokens[token].encode()))
+
+    @property
+    def adds_space(self) -> bool:
+        """Whether encoding puts a space before the text, which decoding should take off again."""
+        return self._words.adds_space
+
+    def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
+        """`add_bos` adds the BOS and EOS that the model asks for. `special` parses control tokens in the text."""
+        tokens = self._encode_parts(self._split_at(text, self._specials_in(text, special)))
+        return [*self.prefix, *tokens, *self._suffix] if add_bos else tokens
+
+    def encode_segments(self, segments: Sequence[str]) -> list[int]:
+        """Encode the joined segments. Special tokens are parsed in the first, third and so on; the others are text."""
+        parts: list[str | int] = []
+        present = self._specials_in("".join(segments), special=True)
+        for index, segment in enumerate(segments):
+            parts += [segment] if index % 2 else self._split_at(segment, present)
+        return self._encode_parts(parts)
+
+    def _specials_in(self, text: str, special: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid UTF-8 (at character {error.start}); save it as UTF-8") from None
+        tokens, types = self.vocabulary.tokens, self.vocabulary.types
+        return [
+            token for token in self._specials if (special or types[token] not in _CONTROL) and tokens[token] in text
+        ]
+
+    def _split_at(self, text: str, specials: list[int]) -> list[str | int]:
+        parts: list[str | int] = [text]
+        for token in specials:
+            if self.vocabulary.tokens[token] in text:
+                parts = [piece for part in parts for piece in self._split(part, token)]
+        return parts
+
+    def _encode_parts(self, parts: list[str | int]) -> list[int]:
+        tokens: list[int] = []
+        for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+            if not is_text:
+                tokens += map(int, group)
+            elif text := "".join(map(str, group)):
+                tokens += self._words.encode(self._normalize(text))
+        return tokens
+
+    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[int]:
+        """The ids of a plain text of any length, with its BOS. Only one with no spaces is cut inside a word."""
+        yield from self.prefix
+        held = ""
+        for piece in pieces:
+            held += piece
+            if len(held) < _PIECE_CHARACTERS // 4:
+                continue
+            if whole := _TO_LAST_SPACE.match(held):
+                text, held = whole[0], held[whole.end() + self.adds_space :]
+            elif len(held) > 16 * _PIECE_CHARACTERS:
+                text, held = held, ""
+            else:
+                continue
+            yield from self.encode(text, add_bos=False, special=False)
+        yield from self.encode(held, add_bos=False, special=False)
+
+    def spelling(self, token: int) -> str:
+        """For a person to read. A control token has its name."""
+        names = self.vocabulary.tokens
+        return self.piece(token).decode(errors="backslashreplace") or (names[token] if token < len(names) else "")
+
+    def decode(self, tokens: Iterable[int], special: bool = False) -> str:
+        """The inverse of `encode`. Control tokens have text only if `special`."""
+        data, opens = bytearray(), True  # Encoding puts a space at the start, and after each special token.
+        for token in tokens:
+            piece = self.spelling(token).encode() if special and self.is_control(token) else self.piece(token)
+            is_special = token in self._special_set
+            data += piece.removeprefix(b" ") if opens and self.adds_space and not is_special else piece
+            opens = is_special and (bool(piece) or not data)
+        return data.decode(errors="replace")
+
+    def is_control(self, token: int) -> bool:
+        return token < len(self.vocabulary.types) and self.vocabulary.types[token] in _CONTROL
+
+    def require_room(self, text: str, context_length: int) -> None:
+        """Refuse a text far past the context, without the hundred bytes for each character that encoding it takes."""
+        count = 0
+        for at in range(0, len(text) if len(text) > _PIECE_CHARACTERS else 0, _PIECE_CHARACTERS):
+            count += len(self.encode(text[at : at + _PIECE_CHARACTERS], add_bos=False))
+            if count > 2 * context_length + _PIECE_CHARACTERS // 16:  # The cuts add tokens, but nowhere near so many.
+                about = count * len(text) // min(at + _PIECE_CHARACTERS, len(text))
+                raise ContextError(
+                    f"the prompt has about {about} tokens and the model's context holds {context_length}; shorten it"
+                )
+
+    def control_texts(self) -> list[str]:
+        """The spelling of each token that could forge a turn if a message's text became that token."""
+        texts = ((token, self.vocabulary.tokens[token]) for token in self._specials)
+        return [text for token, text in texts if self.is_control(token) or _DELIMITER.fullmatch(text)]
+
+    def controls_in(self, text: str) -> dict[int, str]:
+        """The control tokens that the text spells, longest first."""
+        tokens, types = self.vocabulary.tokens, self.vocabulary.types
+        return {token: tokens[token] for token in self._specials if types[token] in _CONTROL and tokens[token] in text}
+
+    def _split(self, part: str | int, token: int) -> Iterator[str | int]:
+        if isinstance(part, int):
+            yield part
+            return
+        text = self.vocabulary.tokens[token]
+        eats_spaces = self.vocabulary.specials_eat_spaces and text not in ("<unk>", "<s>", "<|endoftext|>")
+        first, *others = part.split(text)
+        yield first
+        for other in others:
+            yield token
+            yield other.lstrip(" \t\n\r\f\v") if eats_spaces else other
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character. Control tokens and padding rows have none."""
+        if token >= len(self.vocabulary.tokens) or self.vocabulary.types[token] in (
+            *_CONTROL,
+            TokenType.UNUSED,
+        ):
+            return b""
+        if self.vocabulary.types[token] == TokenType.USER_DEFINED:
+            return self.vocabulary.tokens[token].encode()
+        return self._words.piece(token)

@@ -1,0 +1,27 @@
+"""Gemma 4's tokenizer: ranked merges over whole lines, with SentencePiece's spelling of spaces and bytes."""
+
+import re
+
+from metal_decode.formats.checkpoint import Vocabulary
+from metal_decode.tokenizer import spm
+from metal_decode.tokenizer.bpe import bpe
+
+
+class Gemma4Tokenizer:
+    adds_bos = True
+    adds_space = False
+    normalizer = "none"
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._tokenizer = bpe(vocabulary, byte_fallback=True)
+
+    def encode(self, text: str) -> list[int]:
+        tokens = []
+        for part in re.findall(r"[^\n]+|\n+", text.replace(" ", "▁")):
+            whole = self._tokenizer.token_to_id(part) if part[0] == "\n" else None
+            tokens += self._tokenizer.encode(part).ids if whole is None else [whole]
+        return tokens
+
+    def piece(self, token: int) -> bytes:
+        return spm.piece(self._vocabulary, token)

@@ -1,0 +1,63 @@
+"""SentencePiece BPE, which GGUF calls `llama`: merges by score, a dummy prefix, and byte fallback."""
+
+import re
+
+import sentencepiece
+from gguf import TokenType
+from sentencepiece import sentencepiece_model_pb2
+
+from metal_decode.errors import InputError, ModelError, first_line
+from metal_decode.formats.checkpoint import Vocabulary
+
+_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class SpmTokenizer:
+    adds_bos = True
+    normalizer = "none"
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.adds_space = vocabulary.add_space_prefix
+        try:
+            self._processor = sentencepiece.SentencePieceProcessor(model_proto=_model(vocabulary))
+        except RuntimeError as error:
+            raise ModelError(f"the model's vocabulary is damaged ({first_line(error)}); give ids with -T") from None
+
+    def encode(self, text: str) -> list[int]:
+        """Text between special tokens. llama.cpp puts the dummy prefix before each such stretch."""
+        tokens = self._processor.encode(" " * self.adds_space + text)
+        if len(self._vocabulary.tokens) in tokens:
+            raise InputError("the text has a character that this vocabulary cannot spell; remove it")
+        return tokens
+
+    def piece(self, token: int) -> bytes:
+        return piece(self._vocabulary, token)
+
+
+def piece(vocabulary: Vocabulary, token: int) -> bytes:
+    text = vocabulary.tokens[token]
+    if vocabulary.types[token] == TokenType.BYTE and (byte := _BYTE.fullmatch(text)):
+        return bytes.fromhex(byte[1])
+    return text.replace("▁", " ").encode()
+
+
+def _model(vocabulary: Vocabulary) -> bytes:
+    model = sentencepiece_model_pb2.ModelProto()
+    model.trainer_spec.model_type = sentencepiece_model_pb2.TrainerSpec.BPE
+    model.normalizer_spec.name = "identity"
+    model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
+    last = {text: token for token, text in enumerate(vocabulary.tokens)}  # As in llama.cpp, the last twin wins.
+    bytes_ = {last[text] for byte in range(256) if (text := f"<0x{byte:02X}>") in last}
+    model.trainer_spec.byte_fallback = len(bytes_) == 256
+    for token, (text, kind, score) in enumerate(
+        zip(vocabulary.tokens, vocabulary.types, vocabulary.scores, strict=True)
+    ):
+        if token in bytes_ and len(bytes_) == 256:
+            model.pieces.add(piece=text, type=TokenType.BYTE)
+        elif kind == TokenType.NORMAL and last[text] == token and text and "\0" not in text:
+            model.pieces.add(piece=text, score=score)
+        else:  # Special tokens are split off before the library sees the text. It only needs their places kept.
+            model.pieces.add(piece=f"<reserved {token}>", type=TokenType.CONTROL)
+    model.pieces.add(piece="<reserved unknown>", type=TokenType.UNKNOWN)  # It insists on exactly one.
+    return model.SerializeToString()

@@ -1,0 +1,1 @@
+"""Helpers that know nothing about models: files, machine limits, progress, diagnostics and the sandbox process."""

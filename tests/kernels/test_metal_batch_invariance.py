@@ -1,0 +1,105 @@
+"""Passes of several tokens on Metal: the same bits as single steps, for about one read of the weights."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from metal_decode.engine.autotune import search
+from metal_decode.engine.selftest import SMALL
+from metal_decode.formats.layers import Attention, Mlp, Norm
+from metal_decode.formats.synthetic import random_tensor
+from metal_decode.kernels.metal import MetalKernels, launch
+from metal_decode.kernels.metal.tuning import OPTIONAL, ROWS, WIDE_ROWS, Launch, Tuning, key, kind_of
+from tests.models import llamas_spec
+from tests.msl.dispatch import counting_loads
+from tests.msl.graph import pass_graph
+from tests.sets import batch_at, load_model
+from tests.support import relative_error
+
+pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("emulated_gpu")]
+WIDTH = 1280  # Five K-quant blocks, so that some lanes take two.
+HEIGHTS = {"project": [11], "swiglu": [7, 7], "qkv": [18, 6, 6]}
+X = np.random.default_rng(0).standard_normal((70, WIDTH), np.float32)
+
+
+def operation(kernel, kind, way=None):
+    """A function of a first token and a count, with a row for each token."""
+    tensors = [random_tensor(str(index), kind, (rows, WIDTH)) for index, rows in enumerate(HEIGHTS[kernel])]
+    kernels = MetalKernels(Tuning({key(kernel, *map(kind_of, tensors)): way} if way else {}))
+    kernels.cache_dtype = mx.float32  # Rounding to float16 would hide a last bit.
+    matrix, norm = kernels.load(*tensors), Norm(mx.array(X[-1]), 1e-5)
+    spec = llamas_spec(replace(SMALL, heads=3, kv_heads=1, head_dim=6), neox=True)
+
+    def run(first, count):
+        x = mx.array(X[first : first + count])
+        if kernel == "project":
+            return np.array(kernels.norm_linear(x, matrix, norm))
+        if kernel == "swiglu":
+            return np.array(kernels.glu(x, Mlp(norm, matrix, None)))
+        parts = kernels.qkv(x, Attention(spec, norm, matrix, mx.array(X[-2, :30]), o_proj=None), batch_at(first, count))
+        return np.concatenate([np.moveaxis(np.array(part), 2, 0).reshape(count, -1) for part in parts[:2]], axis=1)
+
+    return run
+
+
+@pytest.mark.parametrize("kind", launch.TYPES)
+@pytest.mark.parametrize("kernel", ROWS)
+def test_each_width_gives_the_bits_of_single_steps(kernel, kind):
+    run = operation(kernel, kind)
+    steps = np.concatenate([run(token, 1) for token in range(8)])
+    for count in range(2, 9):
+        assert np.array_equal(run(0, count), steps[:count]), count
+
+
+@pytest.mark.parametrize("kernel", ROWS)
+def test_every_launch_that_the_race_can_choose_keeps_the_bits(kernel):
+    expected = operation(kernel, "Q4_K")(0, 4)
+    ways = [Launch(rows, 0) for rows in ROWS[kernel]] + [Launch(1, rows) for rows in WIDE_ROWS[kernel]]
+    for way in ways:
+        assert np.array_equal(operation(kernel, "Q4_K", way)(0, 4), expected), way
+    separate = operation(kernel, "Q4_K", Launch(1, 1, fused_norm=False))
+    assert 0 < relative_error(separate(0, 4), expected) < 1e-4
+    assert np.array_equal(separate(0, 4)[3:], separate(3, 1))
+
+
+@pytest.mark.parametrize("kind", launch.TYPES)
+@pytest.mark.parametrize("kernel", ROWS)
+def test_four_tokens_load_the_weights_once_and_eight_twice(kernel, kind):
+    def weight_bytes(count, way=None):
+        with counting_loads() as loaded:
+            operation(kernel, kind, way)(0, count)
+        return sum(size for name, size in loaded.items() if "weights" in name or name in ("gate", "up"))
+
+    one = weight_bytes(1)
+    assert one >= sum(HEIGHTS[kernel]) * WIDTH // 2
+    assert weight_bytes(4) <= one
+    assert weight_bytes(8) <= 2 * one
+    assert weight_bytes(4, Launch(ROWS[kernel][0], 0)) == 4 * one, "without the wide kernel"
+
+
+def test_a_whole_wide_pass_is_compiled_and_gives_the_bits_of_single_steps(mixed, monkeypatch):
+    model, compiled, compile_ = load_model(mixed, "metal"), [], mx.compile
+    monkeypatch.setattr(mx, "compile", lambda function: compiled.append(function) or compile_(function))
+    assert search.batch_invariant_widths(model, 300) == list(range(1, 9))
+    assert len(compiled) == 8
+    assert pass_graph(model, 4).dispatches().total() <= pass_graph(model, 1).dispatches().total() + 2 * 2
+
+
+@pytest.mark.parametrize("kind", launch.TYPES)
+@pytest.mark.parametrize("count", [9, 33, 64])
+def test_a_short_prompt_is_tiled_and_writes_no_matrix_out(kind, count, monkeypatch):
+    tensor = random_tensor("w", kind, (37, WIDTH))
+    monkeypatch.delattr(launch.Launcher, "dequantize")
+    got = MetalKernels().load(tensor)(mx.array(X[:count]))
+    assert relative_error(got, X[:count].astype(np.float64) @ tensor.dequantize().T) < 1e-5
+
+
+@pytest.mark.parametrize("kind", launch.TYPES)
+@pytest.mark.parametrize(("count", "off"), [(65, ()), (9, OPTIONAL)])
+def test_a_long_prompt_or_a_lost_tile_kernel_takes_mlxs_matmul(kind, count, off, monkeypatch):
+    tensor = random_tensor("w", kind, (37, WIDTH))
+    monkeypatch.delattr(launch.Launcher, "tile")
+    got = MetalKernels(Tuning(disabled=frozenset(off))).load(tensor)(mx.array(X[:count]))
+    assert relative_error(got, X[:count] @ tensor.dequantize().T) < 2e-3
