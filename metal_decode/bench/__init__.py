@@ -1,1 +1,1 @@
-"""Measuring: our arm, the peers, interleaved rounds, and the facts about the host."""
+"""The benchmark: times our engine and its peers in interleaved rounds, and describes the host."""

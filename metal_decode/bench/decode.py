@@ -1,4 +1,4 @@
-"""Our own arms."""
+"""Times our own engine: decode steps in the sync and pipelined modes, and prefill, at each KV cache depth."""
 
 import gc
 import time
@@ -22,28 +22,29 @@ from metal_decode.kernels import apple
 from metal_decode.kernels.kv_cache import cache_type
 from metal_decode.model import COMPILED_TOKENS
 from metal_decode.results.record import OURS, Arm, Mode, SplitStep
-from metal_decode.runtime import decode_loop as loops
+from metal_decode.runtime import decode_loop
 from metal_decode.runtime.sampling import greedy
 from metal_decode.runtime.timer import StepTimer
 from metal_decode.utils import progress
 from metal_decode.utils.diagnostics import Check, Step
 
 _WARM_UP_STEPS = 2
-_BLAS_SPIN_S = 0.2  # After the check's last product, NumPy's BLAS threads keep a core busy for about half of this.
+_BLAS_SPIN_S = 0.2  # After the self-test's last matmul, NumPy's BLAS threads spin for about half this long.
 
-SERIAL_PASS = (
-    "a serial pass with one command buffer a step; the wait for it is an upper bound on GPU time, "
+# The values of `Arm.device_time_source`.
+_SERIAL_PASS = (
+    "the wait for the GPU in a separate, serial run with one command buffer per step. This is an upper bound, "
     "because it includes the latency of the commit"
 )
-KERNEL_TIMER = (
-    "wall time inside the cpu kernels, by their own clock; an upper bound on arithmetic, because it includes "
+_KERNEL_TIMER = (
+    "wall time inside the cpu kernels, by their own clock. This is an upper bound on arithmetic, because it includes "
     "hand-offs between threads. Orchestration is the rest of the step"
 )
-HOST_CLOCK = "the step less the calling thread's CPU time; a lower bound, because the two overlap"
+_HOST_CLOCK = "the step's time minus the calling thread's CPU time. This is a lower bound, because the two overlap"
 
 
 def checked(loaded: engine.Engine, widths: Sequence[int] = ()) -> list[Check]:
-    """What comes before any timing."""
+    """Run the self-test that precedes any timing, and let the machine settle."""
     with progress.task("Checking the kernels against reference", 1):
         checks = loaded.self_test(widths)
     mx.clear_cache()
@@ -61,7 +62,7 @@ def measuring(
     """Yield the measurement so far after each arm, and whether it is complete."""
     workload.require_fit(checkpoint)
     prompt_set = workload.prompt_set
-    gc.collect()  # An earlier setting's model.
+    gc.collect()  # Free the previous workload's model.
     mx.clear_cache()
     memory.reset_peak()
     loaded = (cluster or engine).load(checkpoint, workload.kernels, workload.threads, workload.most_positions)
@@ -70,20 +71,20 @@ def measuring(
     for depth in workload.depths if workload.modes else ():
         for arm in _AtDepth(loaded, workload, depth).arms():
             arms.append(arm)
-            yield Measurement([replace(each, checks=checks) for each in arms], [*loaded.notices]), False
-    answered, notices = ours.measure(loaded, prompt_set, _blank(loaded)) if prompt_set else ([], [])
+            yield Measurement([replace(done, checks=checks) for done in arms], [*loaded.notices]), False
+    speculative_arms, notices = ours.measure(loaded, prompt_set, _base_arm(loaded)) if prompt_set else ([], [])
     if isinstance(loaded, PipelineEngine):
-        answered = [distributed.with_ranks(arm, loaded, ()) for arm in answered]
+        speculative_arms = [distributed.with_ranks(arm, loaded, ()) for arm in speculative_arms]
 
     def single_steps(tokens: Sequence[int]) -> Iterator[np.ndarray]:
-        return (row for (row,) in loops.sync_steps(loaded.model, loaded.model.sequence(), tokens))
+        return (row for (row,) in decode_loop.sync_steps(loaded.model, loaded.model.sequence(), tokens))
 
-    arms = accuracy.with_kl([*arms, *answered], workload.reference_logits, single_steps)
+    arms = accuracy.with_kl([*arms, *speculative_arms], workload.reference_logits, single_steps)
     yield Measurement([replace(arm, checks=checks) for arm in arms], [*loaded.notices, *notices]), True
 
 
-def _blank(loaded: engine.Engine) -> Arm:
-    """What ran, without its work."""
+def _base_arm(loaded: engine.Engine) -> Arm:
+    """Return an arm that describes the engine, with no workload or samples yet."""
     kernels = loaded.kernels
     return Arm(
         engine=OURS,
@@ -101,22 +102,22 @@ def _blank(loaded: engine.Engine) -> Arm:
 
 
 class _AtDepth:
-    """The arms at one depth. The cache is filled to it once, and wound back to it for each repetition."""
+    """Times the arms at one depth. The KV cache is filled to that depth once, and rewound for each repetition."""
 
     def __init__(self, loaded: engine.Engine, workload: Workload, depth: int) -> None:
         self._engine, self._workload, self._depth = loaded, workload, depth
         self._model, self._kernels = loaded.model, loaded.kernels
         self._tokens = RandomTokens(loaded.checkpoint)
-        mx.reset_peak_memory()  # Forget the trial, the checks and other depths.
+        mx.reset_peak_memory()  # Autotuning, the self-test and other depths do not count.
         self._sequence = loaded.model.sequence()
         self._sequence.reserve(workload.positions(depth))
-        self._passes: dict[tuple[Mode, int], list[PassTimes]] = defaultdict(list)  # Of a split model's timed steps.
+        self._passes: dict[tuple[Mode, int], list[PassTimes]] = defaultdict(list)  # Only with --distributed.
 
     def arms(self) -> Iterator[Arm]:
         workload = self._workload
         if self._depth:
             with progress.task(f"Filling the cache to depth {self._depth}", 1):
-                loops.prefill(self._model, self._sequence, self._tokens.take(self._depth))
+                decode_loop.prefill(self._model, self._sequence, self._tokens.take(self._depth))
             self._sequence.snapshot()
         arms = [arm for mode in workload.modes for arm in self._arms(mode)]
         if workload.n_prompt:
@@ -130,11 +131,11 @@ class _AtDepth:
         serial = {width: self._serial_pass(width) for width in {arm.width for arm in arms} if on_gpu}
         peak_memory_bytes = memory.peak_bytes(self._kernels.device)
         for arm in arms:
-            parts, source = (serial[arm.width], SERIAL_PASS) if on_gpu else _split_on_cpu(arm.steps)
-            yield replace(arm, split_steps=parts, device_time_source=source, peak_memory_bytes=peak_memory_bytes)
+            splits, source = (serial[arm.width], _SERIAL_PASS) if on_gpu else _split_on_cpu(arm.steps)
+            yield replace(arm, split_steps=splits, device_time_source=source, peak_memory_bytes=peak_memory_bytes)
 
     def _arms(self, mode: Mode) -> list[Arm]:
-        """The widths take turns, so that drift affects them alike."""
+        """Time one arm for each width. The widths take turns, so that drift affects them alike."""
         workload = self._workload
         run, widths = (self._sync, workload.widths) if mode == "sync" else (self._pipelined, (1,))
         repetitions: dict[int, list[list[Step]]] = {width: [] for width in widths}
@@ -148,9 +149,9 @@ class _AtDepth:
                         self._passes[mode, width] += self._engine.model.latest(len(steps))
                 advance(1)
         counted_ns = (self._gpu_counter_ns() or 0) - (counter_before_ns or 0)
-        # The counter is read outside the warm-up, so that the GPU does not idle just before the timed steps.
-        untimed = len(warm_up) + (1 + workload.repetitions) * PIPELINE_DEPTH * (mode == "pipelined")
-        steps_run = untimed + sum(map(len, repetitions[widths[0]]))
+        # The counter also covers the warm-up: reading it afterwards would idle the GPU just before the timed steps.
+        priming_steps = (1 + workload.repetitions) * PIPELINE_DEPTH if mode == "pipelined" else 0
+        steps_run = len(warm_up) + priming_steps + sum(map(len, repetitions[widths[0]]))
         readable = counter_before_ns is not None and counted_ns > 0 and len(widths) == 1
         counter_ms = counted_ns / steps_run / 1e6 if readable else None
         return [replace(self._arm(mode, width, repetitions[width]), gpu_counter_ms=counter_ms) for width in widths]
@@ -159,7 +160,7 @@ class _AtDepth:
         kernels, tokens = self._kernels, self._workload.tokens(width)
         middle = self._depth + (tokens + 1) // 2
         return replace(
-            _blank(self._engine),
+            _base_arm(self._engine),
             mode=mode,
             n_gen=tokens,
             depth=self._depth,
@@ -182,42 +183,45 @@ class _AtDepth:
 
     def _timed(self, tokens: Sequence[int], width: int) -> list[Step]:
         timer = StepTimer(self._kernels)
-        deque(loops.sync_steps(self._model, self._sequence, tokens, timer, width), maxlen=0)
+        deque(decode_loop.sync_steps(self._model, self._sequence, tokens, timer, width), maxlen=0)
         return timer.steps
 
     def _pipelined(self, count: int, width: int) -> list[Step]:
-        """From one token's arrival to the arrival of the token `count` later, with a step always queued."""
+        """Time from one token's arrival to the arrival of the token `count` later, with a step always queued."""
         self._sequence.rewind(self._depth)
-        logits = loops.prefill(self._model, self._sequence, self._tokens.take(1))
+        logits = decode_loop.prefill(self._model, self._sequence, self._tokens.take(1))
         timer = StepTimer(self._kernels)
-        tokens = loops.pipelined_steps(self._model, self._sequence, logits, greedy, count + PIPELINE_DEPTH, timer)
-        deque(tokens, maxlen=0)
+        n_steps = count + PIPELINE_DEPTH
+        deque(decode_loop.pipelined_steps(self._model, self._sequence, logits, greedy, n_steps, timer), maxlen=0)
         return timer.steps[1:-1]  # The first has no step to wait for, and the last has none to queue.
 
     def _prefill_ns(self) -> int:
         self._sequence.rewind(self._depth)
         tokens = self._tokens.take(self._workload.n_prompt)
         start_ns = time.perf_counter_ns()
-        loops.prefill(self._model, self._sequence, tokens)
+        decode_loop.prefill(self._model, self._sequence, tokens)
         return time.perf_counter_ns() - start_ns
 
     def _serial_pass(self, width: int) -> list[SplitStep]:
-        """At MLX's usual caps, submitting blocks on the GPU. With one command buffer it is pure host work."""
+        """Separate orchestration from GPU time, by running each step as one command buffer.
+
+        With MLX's usual command buffer limits, submitting a step blocks on the GPU. With one buffer it does not.
+        """
         steps = []
         with progress.task("Timing the serial pass", 1), apple.one_command_buffer():
             self._sync(self._warm_up_tokens(width), width)
             self._sequence.rewind(self._depth)
             tokens = self._tokens.take(self._workload.tokens(width))
             for start in range(0, len(tokens), width):
-                mx.synchronize()  # Until the last buffer lets go of the cache, an update would copy it.
+                mx.synchronize()  # While the last command buffer holds the KV cache, an update would copy the cache.
                 steps += self._timed(tokens[start : start + width], width)
         return [SplitStep(step.build_ns + step.submit_ns, step.wait_ns) for step in steps]
 
 
 def _split_on_cpu(steps: Sequence[Step]) -> tuple[list[SplitStep], str]:
-    parts = []
+    splits = []
     for step in steps:
         device_ns = step.total_ns - step.host_cpu_ns if step.kernel_ns is None else step.kernel_ns
         device_ns = min(max(device_ns, 0), step.total_ns)  # The two clocks are read a moment apart.
-        parts.append(SplitStep(step.total_ns - device_ns, device_ns))
-    return parts, HOST_CLOCK if steps[0].kernel_ns is None else KERNEL_TIMER
+        splits.append(SplitStep(step.total_ns - device_ns, device_ns))
+    return splits, _HOST_CLOCK if steps[0].kernel_ns is None else _KERNEL_TIMER

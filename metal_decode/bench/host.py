@@ -1,4 +1,4 @@
-"""The machine: what it is, how fast it reads memory, and how much of it we used."""
+"""Describes the host for a record: chip, memory, software versions and measured memory read bandwidth."""
 
 import json
 import logging
@@ -20,18 +20,18 @@ from metal_decode.results.record import Host
 from metal_decode.utils import machine
 
 _log = logging.getLogger(__name__)
-_READ_BYTES = 1 << 30  # Far past any last-level cache.
+_READ_BYTES = 1 << 30  # Much larger than any last-level cache.
 _VECTOR_FLAGS = ("avx", "avx2", "fma", "f16c", "avx512f")
 
 
 def vector_instructions() -> list[str]:
-    """This x86 CPU's, by llama.cpp's names. Every 64-bit Arm build has NEON, so there the list is empty."""
+    """List an x86 CPU's vector extensions, by llama.cpp's names. Arm needs none listed: every build has NEON."""
     flags = (machine.proc("cpuinfo", "flags") or "").split()
     return [flag.upper().replace("512F", "512") for flag in _VECTOR_FLAGS if flag in flags]
 
 
 def read_gb_per_s(device: str, threads: int) -> float:
-    """Reading a large buffer again and again, on the device and threads that decode."""
+    """Measure memory bandwidth by reading a large buffer repeatedly, on the device and threads that decode."""
     size = min(_READ_BYTES, machine.memory_bytes() // 8)
     if device == "gpu":
         side = math.isqrt(size // 4) // 128 * 128
@@ -43,7 +43,7 @@ def read_gb_per_s(device: str, threads: int) -> float:
     return size / microbench.seconds_each(lambda count: lambda: [kernels.read(data) for _ in range(count)]) / 1e9
 
 
-def _probed(device: str, threads: int) -> float | None:
+def _try_read_gb_per_s(device: str, threads: int) -> float | None:
     try:
         return read_gb_per_s(device, threads)
     except (SetupError, MemoryError, RuntimeError) as error:
@@ -54,20 +54,21 @@ def _probed(device: str, threads: int) -> float | None:
 
 
 def _commit() -> str | None:
-    """Of the checkout that this code runs from, or of the git URL that it was installed from."""
+    """Return the commit of the checkout that this code runs from, or of the git URL that it was installed from."""
     root = Path(machine.__file__).parent.parent
     if (root / ".git").exists():
         commit = macos.output_of("git", "-C", str(root), "rev-parse", "--short=12", "HEAD").decode().strip()
         changed = macos.output_of("git", "-C", str(root), "status", "--porcelain", "--", "metal_decode")
-        return (commit + "-modified" * bool(changed)) or None
+        return f"{commit}-modified" if changed else commit or None
     origin = json.loads(metadata.distribution("metal-decode").read_text("direct_url.json") or "{}")
     return origin.get("vcs_info", {}).get("commit_id", "")[:12] or None
 
 
 def describe(device: str, *threads: int) -> Host:
-    """Call it before loading a model: the probe takes a gigabyte."""
+    """Call this before loading a model: the bandwidth probe allocates a gigabyte."""
     claim_mlx()
-    read = {count: _probed(device, count) for count in (set(threads) if device == "cpu" else [max(threads)])}
+    thread_counts = set(threads) if device == "cpu" else [max(threads)]
+    bandwidths = {count: _try_read_gb_per_s(device, count) for count in thread_counts}
     chip = apple.chip() if apple.has_gpu() else machine.proc("cpuinfo", "model name") or platform.machine()
     release = f"macOS {version}" if (version := platform.mac_ver()[0]) else platform.system()
     versions = {name: metadata.version(name) for name in ("metal-decode", "mlx", "mlx-lm", "gguf", "numpy")}
@@ -76,8 +77,8 @@ def describe(device: str, *threads: int) -> Host:
         system=f"{release} {platform.machine()}",
         cores=machine.cores(),
         memory_bytes=machine.memory_bytes(),
-        read_gb_per_s=read[max(threads)],
-        read_by_threads=sorted((count, speed) for count, speed in read.items() if speed and len(read) > 1),
+        read_gb_per_s=bandwidths[max(threads)],
+        read_by_threads=sorted((count, rate) for count, rate in bandwidths.items() if rate and len(bandwidths) > 1),
         peak_gb_per_s=macos.peak_gb_per_s(chip, machine.cores()),
         versions=versions | {"python": platform.python_version()},
         commit=_commit(),

@@ -1,4 +1,4 @@
-"""Whether the machine was quiet while we measured."""
+"""Detects what disturbs a benchmark: other programs' CPU load, swapping, battery power and thermal throttling."""
 
 import os
 import time
@@ -12,20 +12,20 @@ from metal_decode.utils import machine
 from metal_decode.utils.diagnostics import Notice
 
 _BUSY_CORES, _BUSY_SHARE = 0.5, 0.12  # A desktop with many cores is never quite idle.
-_SHORTEST_S = 0.5  # The system counts CPU time in hundredths of a second.
+_MIN_INTERVAL_S = 0.5  # The system counts CPU time in hundredths of a second.
 _SWAP_BYTES = 64 << 20
 
 
 def _swapped_bytes() -> int | None:
     try:
         swap = psutil.swap_memory()
-    except (RuntimeError, OSError):  # As on some versions of macOS.
+    except (RuntimeError, OSError):  # Some versions of macOS raise these.
         return None
     return swap.sin + swap.sout if psutil.LINUX else swap.used  # On macOS, sin counts plain file reads too.
 
 
 def _others_cpu_s() -> float:
-    """The CPU time used so far on the cores that we may run on, less ours and that of our finished children."""
+    """Return the CPU time used so far on the cores that we may run on, minus ours and our finished children's."""
     times = psutil.cpu_times(percpu=True)
     ours = [times[cpu] for cpu in machine.cpus() if cpu < len(times)] or times
     kinds = ("user", "nice", "system", "irq", "softirq", "steal")
@@ -33,10 +33,10 @@ def _others_cpu_s() -> float:
 
 
 class LoadMonitor:
-    """Each look covers the time since the last, so that load which comes and goes within a turn shows too."""
+    """Each sample covers all the time since the previous one, so a brief load between two samples is seen too."""
 
     def __init__(self, cpu_threads: int) -> None:
-        """`cpu_threads` compute at once: none, on a GPU."""
+        """`cpu_threads` is the number of threads that compute at once: 0 on a GPU."""
         spare = len(machine.cpus()) - cpu_threads
         self._allowed_cores = max(_BUSY_CORES, min(_BUSY_SHARE * machine.cores(), spare))
         self._swapped_bytes = _swapped_bytes()
@@ -48,11 +48,11 @@ class LoadMonitor:
         return list(self._seen.values())
 
     def sample(self) -> None:
-        """Call it while none of our children runs."""
+        """Call this only while no child process runs, or the child counts as another program."""
         self._seen |= {notice.code: notice for notice in self._conditions()}
 
     def _busy_cores(self) -> float:
-        time.sleep(max(0.0, self._since_s + _SHORTEST_S - time.monotonic()))
+        time.sleep(max(0.0, self._since_s + _MIN_INTERVAL_S - time.monotonic()))
         since_s, others_s = self._since_s, self._others_s
         self._since_s, self._others_s = time.monotonic(), _others_cpu_s()
         return (self._others_s - others_s) / (self._since_s - since_s)

@@ -1,4 +1,4 @@
-"""What only macOS's own tools can tell. None of it needs root, and a missing answer is never an error."""
+"""Host facts from macOS's command-line tools. None needs root, and a missing answer is never an error."""
 
 import os
 import plistlib
@@ -9,7 +9,7 @@ from typing import Any
 
 from metal_decode.utils.diagnostics import Notice
 
-# Apple's published bandwidth, in GB/s. Two Max chips come in two widths, told apart by their CPU cores.
+# Apple's published memory bandwidth. M3 Max and M4 Max each have two bus widths, keyed here by CPU core count.
 _PEAK_GB_PER_S = {
     **{"M1": 68, "M1 Pro": 200, "M1 Max": 400, "M1 Ultra": 800},
     **{"M2": 100, "M2 Pro": 200, "M2 Max": 400, "M2 Ultra": 800},
@@ -28,20 +28,20 @@ def output_of(*command: str) -> bytes:
 
 def peak_gb_per_s(chip: str, cpu_cores: int) -> float | None:
     name = chip.removeprefix("Apple ")
-    if name == "M5 Max":  # Its CPU is the same at both widths, and only the wider one's figure is known.
+    if name == "M5 Max":  # Both bus widths have the same CPU, and only the wider one's bandwidth is known.
         gpu = output_of("ioreg", "-r", "-c", "AGXAccelerator", "-d", "1")
         return 614 if re.search(rb'"gpu-core-count" = 40\b', gpu) else None
     return _PEAK_GB_PER_S.get(name) or _PEAK_GB_PER_S.get(f"{name}/{cpu_cores}")
 
 
 def gpu_time_ns() -> int | None:
-    """The GPU time that the system has charged to this process. How often it is updated is not documented."""
+    """Return the GPU time that macOS has charged to this process. How often it is updated is not documented."""
     try:
         tree = plistlib.loads(output_of("ioreg", "-a", "-l", "-r", "-c", "AGXAccelerator"))
     except Exception:  # plistlib lets its XML parser's errors through.
         return None
-    mine = f"pid {os.getpid()},"
-    clients = [node for node in _dictionaries(tree) if str(node.get("IOUserClientCreator")).startswith(mine)]
+    creator = f"pid {os.getpid()},"
+    clients = [node for node in _dictionaries(tree) if str(node.get("IOUserClientCreator")).startswith(creator)]
     times = [use.get("accumulatedGPUTime") for client in clients for use in _dictionaries(client.get("AppUsage"))]
     return sum(time for time in times if isinstance(time, int)) if clients else None
 

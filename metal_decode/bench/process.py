@@ -1,4 +1,4 @@
-"""Running an arm's process so that none is ever left behind."""
+"""Runs a child process with a timeout, and makes sure that neither it nor its descendants outlive us."""
 
 import os
 import signal
@@ -6,9 +6,12 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from metal_decode.errors import SetupError
+
+_Environment = Mapping[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -19,14 +22,14 @@ class Finished:
 
     @property
     def failure(self) -> str:
-        how = f"was killed by signal {-self.status}" if self.status < 0 else f"exited with status {self.status}"
-        last = self.stderr.strip().splitlines()[-1:]
-        return f"{how} ({last[0][:300]})" if last else how
+        cause = f"was killed by signal {-self.status}" if self.status < 0 else f"exited with status {self.status}"
+        lines = self.stderr.strip().splitlines()
+        return f"{cause} ({lines[-1][:300]})" if lines else cause
 
 
 @contextmanager
-def _ended_with_us(group: int) -> Iterator[None]:
-    """Even if we get SIGKILL: a shell waits for our end of a pipe to close, and then ends the group."""
+def _kill_if_we_die(group: int) -> Iterator[None]:
+    """Kill the process group even if we get SIGKILL: a watchdog shell waits for our end of its stdin to close."""
     script, quiet = ["/bin/sh", "-c", f"read line; kill -s KILL -- -{group}"], subprocess.DEVNULL
     with subprocess.Popen(script, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as shell:
         try:
@@ -36,31 +39,18 @@ def _ended_with_us(group: int) -> Iterator[None]:
 
 
 def run(
-    command: Sequence[str],
-    timeout_s: float,
-    name: str | None = None,
-    stdin: str = "",
-    environment: Mapping[str, str] | None = None,
+    command: Sequence[str], timeout_s: float, name: str | None = None, stdin: str = "", environment: _Environment = None
 ) -> Finished:
     name = name or Path(command[0]).name
-    pipe = subprocess.PIPE
+    piped = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     try:
-        # Its own session, so that it has no terminal, and whatever it starts can be ended with it.
-        child = subprocess.Popen(
-            command,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            encoding="utf-8",
-            errors="replace",
-            env=environment,
-            start_new_session=True,
-        )
+        # In a new session the child has no terminal, and whatever it starts can be killed with it.
+        child = piped(command, encoding="utf-8", errors="replace", env=environment, start_new_session=True)
     except OSError as error:
         raise SetupError(f"cannot run {command[0]}: {error.strerror}; build it again") from None
     with child:
         try:
-            with _ended_with_us(child.pid):
+            with _kill_if_we_die(child.pid):
                 stdout, stderr = child.communicate(stdin, timeout_s)
         except subprocess.TimeoutExpired:
             raise SetupError(f"{name} did not finish in {timeout_s:g} s; if it is only slow, raise --timeout") from None

@@ -1,4 +1,4 @@
-"""From the options of `bench`, `compare` and `benchmark()` to the workloads that they stand for."""
+"""Expands the options of `bench`, `compare` and `benchmark()` into workloads."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -14,7 +14,7 @@ from metal_decode.results.record import Mode
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep:
-    """Making one validates every option that needs no model, because opening a model may mean a download."""
+    """The constructor validates every option that needs no model, because opening a model may start a download."""
 
     modes: Collection[str]
     n_gen: Sequence[int] | None  # None means each mode's own default.
@@ -35,7 +35,7 @@ class Sweep:
         return cast(tuple[Mode, ...], tuple(mode for mode in self.modes if mode != "speculative"))
 
     def unused_options(self) -> dict[str, str]:
-        """Return the options that are set but have no effect in these modes, each with the condition."""
+        """Map each option that is set but has no effect in these modes to the reason, as in "in the ... mode"."""
         if "speculative" not in self.modes:
             is_set = {"drafts": bool(self.drafts), "prompts": bool(self.prompts)}
             return {name: "without the speculative mode" for name in is_set if is_set[name]}
@@ -43,7 +43,7 @@ class Sweep:
         return {name: "in the speculative mode" for name in is_set if is_set[name] and not self._step_modes}
 
     def _step_workloads(self) -> list[Workload]:
-        """One workload for each combination. Prefill is timed in the first arm, so later sizes of -p need no other."""
+        """Return one workload for each combination. Only the first arm times prefill, so a further -p runs only it."""
         base = Workload(kernels=self.kernels, modes=MODES)
         if self.repetitions is not None:
             base = replace(base, repetitions=self.repetitions)
@@ -70,4 +70,4 @@ class Sweep:
             prompt_set = dataset.prepare(checkpoint, self.prompts, self.drafts, max_tokens, repetitions)
             return replace(workload, modes=self._step_modes, prompt_set=prompt_set)
 
-        return [with_prompts(each) if each.n_prompt == workloads[0].n_prompt else each for each in workloads]
+        return [with_prompts(w) if w.n_prompt == workloads[0].n_prompt else w for w in workloads]

@@ -1,4 +1,4 @@
-"""Measures one Python engine in a fresh process: a Job on stdin, a Reply on the last line of stdout."""
+"""Measures one Python engine in a fresh process: a WorkerRequest on stdin, a WorkerReply on the last line of stdout."""
 
 import importlib
 import os
@@ -15,7 +15,7 @@ from metal_decode.bench.workload import Measurement, Workload
 
 @dataclass(frozen=True)
 class WorkerRequest:
-    module: str  # It has a `measure(checkpoint, workload) -> Measurement`.
+    module: str  # The name of a module with `measure(checkpoint, workload) -> Measurement`.
     path: bytes  # A path need not be UTF-8.
     workload: Workload
 
@@ -27,9 +27,9 @@ class WorkerReply:
     error: str = ""
 
 
-def run(name: str, job: WorkerRequest, timeout_s: float) -> Measurement:
-    # -P keeps the working directory off the module path.
-    finished = process.run([sys.executable, "-P", "-m", __name__], timeout_s, name, msgspec.json.encode(job).decode())
+def run(name: str, request: WorkerRequest, timeout_s: float) -> Measurement:
+    argv = [sys.executable, "-P", "-m", __name__]  # -P keeps the working directory off the module path.
+    finished = process.run(argv, timeout_s, name, msgspec.json.encode(request).decode())
     if finished.status:
         raise errors.SetupError(f"{name} {finished.failure}; check that it runs this model on its own")
     reply = msgspec.json.decode(finished.stdout.rstrip("\n").rpartition("\n")[2], type=WorkerReply)
@@ -39,10 +39,10 @@ def run(name: str, job: WorkerRequest, timeout_s: float) -> Measurement:
 
 
 def _main() -> None:
-    job = msgspec.json.decode(sys.stdin.buffer.read(), type=WorkerRequest)
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=WorkerRequest)
     try:
-        checkpoint = hub.open_checkpoint(Path(os.fsdecode(job.path)))
-        reply = WorkerReply(importlib.import_module(job.module).measure(checkpoint, job.workload))
+        checkpoint = hub.open_checkpoint(Path(os.fsdecode(request.path)))
+        reply = WorkerReply(importlib.import_module(request.module).measure(checkpoint, request.workload))
     except errors.Error as error:
         reply = WorkerReply(error_type=type(error).__name__, error=str(error).encode(errors="replace").decode())
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(reply) + b"\n")

@@ -1,4 +1,4 @@
-"""What every arm is asked to do."""
+"""The workload that every engine runs in a benchmark, and the measurement that it returns."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.results.record import Arm, Mode, ModelFacts
 from metal_decode.utils.diagnostics import Notice
 
-MODES: tuple[Mode, ...] = ("sync", "pipelined")  # Those that time steps. The speculative mode is a `PromptSet`.
+MODES: tuple[Mode, ...] = ("sync", "pipelined")  # The modes that time steps. `prompt_set` selects the speculative mode.
 PIPELINE_DEPTH = 2  # Positions that a pipelined repetition uses before its clock starts.
 
 
@@ -27,26 +27,26 @@ class Workload:
     prompt_set: PromptSet | None = None
     threads: int | None = None
     kernels: str = "auto"
-    cache_type: str = "f16"  # For the peers, which follow what our kernels use.
-    reference_logits: ReferenceLogits | None = None  # To measure accuracy against.
+    cache_type: str = "f16"  # The KV cache type that peers must use to match our kernels.
+    reference_logits: ReferenceLogits | None = None  # Set to measure accuracy too.
 
     def __post_init__(self) -> None:
         limits = [("-n", self.n_gen, 1), ("-r", self.repetitions, 1), ("-p", self.n_prompt, 0)]
         limits += [*(("-d", depth, 0) for depth in self.depths), *(("--width", width, 1) for width in self.widths)]
-        for option, value, least in limits:
-            if value < least:
-                raise InputError(f"{option} is {value}; it must be at least {least}")
+        for option, value, minimum in limits:
+            if value < minimum:
+                raise InputError(f"{option} is {value}; it must be at least {minimum}")
         if not self.depths or not (self.modes or self.prompt_set) or not set(self.modes) <= set(MODES):
             raise InputError("give at least one depth, and at least one of the modes sync, pipelined and speculative")
         if not self.widths or (max(self.widths) > 1 and "sync" not in self.modes):
             raise InputError("only the sync mode has passes of several tokens; add --mode sync, or leave out --width")
 
     def tokens(self, width: int) -> int:
-        """In a repetition: whole passes."""
+        """Return the tokens in one repetition: n_gen, rounded up to whole forward passes."""
         return self.n_gen + -self.n_gen % width
 
     def positions(self, depth: int) -> int:
-        pipelined = (self.n_gen + PIPELINE_DEPTH) * ("pipelined" in self.modes)
+        pipelined = self.n_gen + PIPELINE_DEPTH if "pipelined" in self.modes else 0
         return depth + max(self.n_prompt, pipelined, *map(self.tokens, self.widths))
 
     @property
@@ -56,7 +56,7 @@ class Workload:
 
     @property
     def timed_tokens(self) -> int:
-        """At least, in one turn."""
+        """A lower bound on the tokens that one engine is timed on in a round."""
         return self.prompt_set.max_tokens if self.prompt_set else self.n_gen * self.repetitions
 
     def require_fit(self, checkpoint: Checkpoint) -> None:
@@ -68,45 +68,39 @@ class Workload:
             )
 
     def for_round(self, number: int, rounds: int) -> "Workload":
-        """One round's."""
-        return replace(
-            self,
-            prompt_set=self.prompt_set and self.prompt_set.for_round(number, rounds),
-            reference_logits=None if number else self.reference_logits,
-        )
+        prompt_set = self.prompt_set and self.prompt_set.for_round(number, rounds)
+        return replace(self, prompt_set=prompt_set, reference_logits=None if number else self.reference_logits)
 
 
-def options(workloads: Sequence[Workload]) -> list[str]:
-    """A sweep, as the command line spells it."""
+def sweep_argv(workloads: Sequence[Workload]) -> list[str]:
+    """Return the command-line options that reproduce these workloads."""
 
     def listed(option: str, values: Iterable[int | None]) -> list[str]:
         text = ",".join(str(value) for value in dict.fromkeys(values) if value is not None)
         return [option, text] if text else []
 
-    timed, asked = [w for w in workloads if w.modes], [w.prompt_set for w in workloads if w.prompt_set]
-    counts = [(listed("-n", (w.n_gen for w in timed)), listed("-n", (p.max_tokens for p in asked)))]
-    counts += [(listed("-r", (w.repetitions for w in timed)), listed("-r", (p.repetitions for p in asked)))]
-    # Where they differ, each mode had its default.
-    words = [
-        word for steps, answers in counts if steps == answers or not (steps and answers) for word in steps or answers
-    ]
-    words += listed("-p", (w.n_prompt for w in timed)) + listed("-d", timed[0].depths if timed else ())
-    words += listed("--width", workloads[0].widths) * (workloads[0].widths != (1,))
-    words += [*listed("-t", (w.threads for w in workloads)), "--kernels", workloads[0].kernels]
-    words += [word for mode in workloads[0].modes for word in ("--mode", mode)]
-    return words + (["--mode", "speculative", *asked[0].options()] if asked else [])
+    first, argv = workloads[0], []
+    stepped, prompt_sets = [w for w in workloads if w.modes], [w.prompt_set for w in workloads if w.prompt_set]
+    n_gen = listed("-n", (w.n_gen for w in stepped)), listed("-n", (p.max_tokens for p in prompt_sets))
+    repetitions = listed("-r", (w.repetitions for w in stepped)), listed("-r", (p.repetitions for p in prompt_sets))
+    for for_steps, for_prompts in (n_gen, repetitions):
+        if for_steps == for_prompts or not (for_steps and for_prompts):  # Otherwise each mode used its own default.
+            argv += for_steps or for_prompts
+    argv += listed("-p", (w.n_prompt for w in stepped)) + listed("-d", stepped[0].depths if stepped else ())
+    argv += listed("--width", first.widths) if first.widths != (1,) else []
+    argv += [*listed("-t", (w.threads for w in workloads)), "--kernels", first.kernels]
+    argv += [arg for mode in first.modes for arg in ("--mode", mode)]
+    return argv + (["--mode", "speculative", *prompt_sets[0].argv()] if prompt_sets else [])
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """What one process measured."""
-
     arms: list[Arm]
     notices: list[Notice] = field(default_factory=list)
 
 
 class RandomTokens:
-    """llama-bench's inputs: BOS, then random ids."""
+    """Generates the same kind of input as llama-bench: BOS, then random ids."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._random = np.random.default_rng(0)

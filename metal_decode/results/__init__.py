@@ -1,1 +1,1 @@
-"""Records of benchmark runs: their form, statistics, validity and rendering."""
+"""Benchmark records: their schema, statistics, validity checks and reports."""

@@ -1,8 +1,9 @@
-"""From raw arms to a finished record: statistics, comparisons, warnings and the thread statement."""
+"""Builds a record from raw arms: statistics, comparisons, warnings and the statement on thread counts."""
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 from metal_decode.results import comparison, labels, stats
 from metal_decode.results.record import OURS, PIN, Arm, Comparison, Host, ModelFacts, Record
@@ -12,31 +13,32 @@ COV_LIMIT = 0.05
 DRIFT_LIMIT = 0.05
 _BYTES_LIMIT = 0.01
 _OUTLIER_SCORE, _OUTLIER_DISTANCE = 3.5, 0.10
-# Warnings with these codes follow from the arms, so each assessment makes them afresh.
+_SAY_SO = "Say so wherever you quote these figures."
+# Warnings with these codes are computed from the arms, so each assessment drops the old ones and makes them again.
 DERIVED = frozenset(
     {"invalid", "not_interleaved", "too_few_rounds", "unpinned", "no_gpu", "unknown_instructions"}
     | {"high_cov", "outliers", "drift", "synthetic", "other_host", "no_samples", "peer_bytes", "other_tokens"}
 )
-_ADVICE = {
+_ADVICE = {  # Keyed by a fragment of the reason why a comparison is invalid.
     "was built without": "Build it natively.",
     "exceed the machine's cores": "Lower -t.",
     "debug build": "Build it with -DCMAKE_BUILD_TYPE=Release.",
     "RPC back end": "Run it without --rpc, through `metal-decode compare`.",
     "even with -ngl 0": "Give it -dev none.",
-    "built with are unknown": "Build llama-cli or llama-completion beside it, which print them.",
+    "built with are unknown": "Build llama-cli or llama-completion in the same folder: those print them.",
 }
 
 
 def assess(model: ModelFacts, host: Host, arms: Iterable[Arm], notices: Iterable[Notice] = ()) -> Record:
-    ordered = labels.told_apart(sorted(arms, key=lambda arm: not arm.is_ours))
+    ordered = labels.disambiguate(sorted(arms, key=lambda arm: not arm.is_ours))
     summarized = [stats.summarize(arm, model, host) for arm in ordered]
     warnings = [notice for notice in notices if notice.code not in DERIVED]
     pairs = comparison.comparisons(summarized, host, loaded=any(notice.code == "loaded_host" for notice in warnings))
     if model.synthetic:
-        warnings.append(Notice("synthetic", "The weights are synthetic. Say so wherever you quote these figures."))
+        warnings.append(Notice("synthetic", f"The weights are synthetic. {_SAY_SO}"))
     warnings += _pair_warnings(summarized, pairs)
     for arm in summarized:
-        warnings += [*_peer_warnings(arm, model, host), *_token_warnings(arm), *_noise_warnings(arm)]
+        warnings += [*_peer_warnings(arm, model, host), *_arm_warnings(arm)]
     return Record(
         schema=1,
         model=model,
@@ -49,14 +51,14 @@ def assess(model: ModelFacts, host: Host, arms: Iterable[Arm], notices: Iterable
 
 
 def reassess(record: Record, arms: Iterable[Arm], notices: Iterable[Notice]) -> Record:
-    fresh = assess(record.model, record.host, arms, [*record.warnings, *notices])
-    return replace(fresh, created=record.created, command=record.command)
+    assessed = assess(record.model, record.host, arms, [*record.warnings, *notices])
+    return replace(assessed, created=record.created, command=record.command)
 
 
 def _pair_warnings(arms: Sequence[Arm], pairs: Sequence[Comparison]) -> Iterator[Notice]:
     for pair in pairs:
         if pair.reason:
-            advice = "".join(f" {text}" for sign, text in _ADVICE.items() if sign in pair.reason)
+            advice = "".join(f" {text}" for fragment, text in _ADVICE.items() if fragment in pair.reason)
             yield Notice("invalid", f"The comparison with {arms[pair.peer].title} is invalid: {pair.reason}.{advice}")
         if not pair.interleaved:
             yield Notice(
@@ -77,11 +79,11 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
         change = arm.streamed_bytes_per_token / model.weight_bytes_per_token - 1
         if abs(change) > _BYTES_LIMIT:
             amount = f"{abs(change):.1%} {'more' if change > 0 else 'fewer'}"
-            yield Notice("peer_bytes", f"{arm.label} reads {amount} bytes a token than the file has. Say so.")
+            yield Notice("peer_bytes", f"{arm.label} reads {amount} bytes a token than the file has. {_SAY_SO}")
     if arm.pinned is False:
-        yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pin, {PIN[:9]}. Say so when you quote it.")
+        yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pinned build, {PIN[:9]}. {_SAY_SO}")
     if arm.engine == "llama-bench" and arm.device == "cpu":
-        yield Notice("no_gpu", f"{arm.label} ran on the CPU: there was no GPU behind -ngl. These are not GPU figures.")
+        yield Notice("no_gpu", f"{arm.label} ran on the CPU, whatever -ngl says. These are not GPU figures.")
     if arm.engine.startswith("llama") and arm.device == "cpu" and arm.missing_instructions is None and not arm.command:
         yield Notice(
             "unknown_instructions",
@@ -90,19 +92,16 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
         )
 
 
-def _token_warnings(arm: Arm) -> Iterator[Notice]:
+def _arm_warnings(arm: Arm) -> Iterator[Notice]:
     if changed := sum(not answer.same_tokens for answer in arm.answers):
         yield Notice("other_tokens", f"{arm.title}: speculation changed {changed} of {len(arm.answers)} answers.")
-
-
-def _noise_warnings(arm: Arm) -> Iterator[Notice]:
     samples = arm.samples_ns
     if arm.cov and arm.cov > COV_LIMIT:
         yield Notice("high_cov", f"{arm.title}: the CoV is {arm.cov:.1%}. Close other programs, or raise -n.")
     if len(samples) < 4 or arm.answers:
         return
     median = statistics.median(samples)
-    spread = 1.4826 * statistics.median(abs(sample - median) for sample in samples)  # As a standard deviation.
+    spread = 1.4826 * statistics.median(abs(sample - median) for sample in samples)  # MAD, scaled to estimate sigma.
     limit = max(_OUTLIER_SCORE * spread, _OUTLIER_DISTANCE * median)
     if count := sum(abs(sample - median) > limit for sample in samples):
         message = f"{arm.title}: outliers in {count} of {len(samples)} repetitions. Run again on a quiet machine."
@@ -110,7 +109,7 @@ def _noise_warnings(arm: Arm) -> Iterator[Notice]:
     half = len(samples) // 2
     change = statistics.median(samples[-half:]) / statistics.median(samples[:half]) - 1
     if abs(change) > DRIFT_LIMIT:
-        advice = "Let the machine cool" if change > 0 else "It was still warming up, or other work ended: let it settle"
+        advice = "Let the machine cool" if change > 0 else "Let the machine warm up and other work finish"
         yield Notice("drift", f"{arm.title}: times drifted by {change:+.1%} during the run. {advice}, and run again.")
 
 
@@ -120,8 +119,8 @@ def _threads(count: int) -> str:
 
 def _thread_use(arm: Arm) -> str:
     if arm.ranks:
-        each = ", ".join(_threads(rank.threads) for rank in arm.ranks)
-        return f"{arm.engine} ran on {len(arm.ranks)} ranks ({each}), and is compared with no single machine"
+        per_rank = ", ".join(_threads(rank.threads) for rank in arm.ranks)
+        return f"{arm.engine} ran on {len(arm.ranks)} ranks ({per_rank}), and is not compared with single-machine runs"
     if arm.device == "cpu":
         return f"{arm.engine} computed on {_threads(arm.threads)}"
     if arm.printed and "-ngl" not in arm.detail:
@@ -132,7 +131,7 @@ def _thread_use(arm: Arm) -> str:
 
 
 def threads_differ(arms: Sequence[Arm]) -> bool:
-    """Between engines. A sweep of -t gives each the same counts."""
+    """Return whether the engines ran with different sets of thread counts. A sweep of -t gives all the same set."""
     used: dict[str, set[tuple[str, int]]] = {}
     for arm in arms:
         if not arm.control:
@@ -146,7 +145,7 @@ def thread_statement(arms: Sequence[Arm]) -> str:
     if len({arm.engine for arm in main}) == 1:
         sentences.append(
             "No other engine ran. The reference command gives llama-bench 8 CPU threads (-t 8) though -ngl 99 puts "
-            "every layer on the GPU, while metal-decode orchestrates a GPU on 1: that is not like for like."
+            "every layer on the GPU, while metal-decode drives a GPU from 1 thread: that is not like for like."
         )
     elif not threads_differ(arms):
         sweeps = len({arm.threads for arm in main}) > 1
@@ -159,21 +158,15 @@ def thread_statement(arms: Sequence[Arm]) -> str:
 
 
 def _control_findings(arms: Sequence[Arm]) -> Iterator[str]:
+    """Say what llama-bench gains from its threads, by comparing each -t 1 control arm with its multi-threaded twin."""
+    setting = attrgetter("engine", "build", "depth", "flash_attention", "n_gen", "n_prompt")
     for control in arms:
-        twins = [
-            arm
-            for arm in arms
-            if (arm.engine, arm.build, arm.depth, arm.flash_attention)
-            == (control.engine, control.build, control.depth, control.flash_attention)
-            and (arm.n_gen, arm.n_prompt) == (control.n_gen, control.n_prompt)
-            and arm.threads > 1
-            and arm.samples_ns
-        ]
+        twins = [arm for arm in arms if setting(arm) == setting(control) and arm.threads > 1 and arm.samples_ns]
         if control.control and control.samples_ns and twins:
-            worth = comparison.speedup(twins[0], control, "decode")
-            interval = "95% interval {:.3f} to {:.3f}".format(*worth.interval) if worth.interval else "no interval"
-            finding = {"faster": "they help it", "slower": "they hurt it"}.get(comparison.verdict_of(worth))
+            gain = comparison.speedup(twins[0], control, "decode")
+            interval = "95% interval {:.3f} to {:.3f}".format(*gain.interval) if gain.interval else "no interval"
+            finding = {"faster": "more threads help", "slower": "more threads hurt"}.get(comparison.verdict_of(gain))
             yield (
-                f"At depth {control.depth}, {control.engine} {control.build} ran {worth.value:.3f} times as fast on "
+                f"At depth {control.depth}, {control.engine} {control.build} ran {gain.value:.3f} times as fast on "
                 f"{twins[0].threads} threads as on 1 ({interval}): {finding or 'no effect is measurable'}."
             )

@@ -1,4 +1,4 @@
-"""Pairs of arms: their speed-up, their verdict, and the reasons why there may be none."""
+"""Pairs our arms with the peers', and gives each pair a speed-up and a verdict, or the reasons why it is invalid."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from metal_decode.results import stats
 from metal_decode.results.record import OURS, Arm, Comparison, Host, Phase, Verdict
 
 PHASES: tuple[Phase, ...] = ("decode", "prefill")
-_OFFLOADED_BATCH = 32  # With -ngl 0, llama.cpp still multiplies batches of so many tokens on the GPU.
+_OFFLOADED_BATCH = 32  # Even with -ngl 0, llama.cpp runs batches of at least this many tokens on the GPU.
 
 
 def are_interleaved(arm: Arm, peer: Arm) -> bool:
@@ -24,31 +24,27 @@ def verdict_of(estimate: stats.Estimate) -> Verdict:
 
 
 def comparisons(arms: Sequence[Arm], host: Host, loaded: bool) -> list[Comparison]:
-    """`loaded` is of the host."""
-    found = []
-    for ours, theirs, phase in _pairs(arms):
-        arm, peer = arms[ours], arms[theirs]
-        faults = [*_faults(arm, peer, phase), *_host_faults(arm, peer, host, loaded)]
-        found.append(_compare(arms, ours, theirs, phase, "; ".join(faults)))
-    return found
+    """`loaded` says whether other programs kept the host busy."""
+    return [_compare(arms, ours, theirs, phase, host, loaded) for ours, theirs, phase in _pairs(arms)]
 
 
 def _pairs(arms: Sequence[Arm]) -> Iterator[tuple[int, int, Phase]]:
-    """Each peer's arm meets the one of ours whose work is nearest. But each drafter meets another engine's best arm.
+    """Yield (our arm's index, the peer's index, phase). Each peer arm is paired with our arm whose work is nearest.
 
-    A model that is split over ranks meets none.
+    In the speculative mode, each of our drafters is paired with the other engine's fastest arm instead.
+    Pipeline parallel arms are never paired.
     """
     ours = [index for index, arm in enumerate(arms) if arm.is_ours and not arm.ranks]
     speculating = [index for index in ours if arms[index].answers]
-    rivals: dict[tuple[str, int, int], list[int]] = {}  # By engine, and by a sweep's settings.
+    rivals: dict[tuple[str, int, int], list[int]] = {}  # Other engines' speculative arms, by (engine, -t, -n).
     for phase in PHASES:
         for index, peer in enumerate(arms):
             if peer.is_ours or not peer.samples(phase):
                 continue
             if peer.answers and speculating and peer.engine != OURS:
                 rivals.setdefault((peer.engine, peer.threads, peer.n_gen), []).append(index)
-            elif timed := [each for each in ours if arms[each].samples(phase)]:
-                yield min(timed, key=lambda each: _distance(arms[each], peer, phase)), index, phase
+            elif timed := [i for i in ours if arms[i].samples(phase)]:
+                yield min(timed, key=lambda i: _distance(arms[i], peer, phase)), index, phase
     for indexes in rivals.values():
         best = min(indexes, key=lambda index: arms[index].ms_per_token or 0)
         gaps = {index: _distance(arms[index], arms[best], "decode")[0] for index in speculating}
@@ -56,13 +52,14 @@ def _pairs(arms: Sequence[Arm]) -> Iterator[tuple[int, int, Phase]]:
 
 
 def _distance(arm: Arm, peer: Arm, phase: Phase) -> tuple[int, ...]:
-    """Of equals, the arm of the same setting in a sweep."""
-    others = arm.draft != peer.draft, arm.n_gen != peer.n_gen, arm.n_prompt != peer.n_prompt
-    return len(list(_differences(arm, peer, phase))), *others
+    """Count the differences in work. Ties go to the arm with the same --draft, then -n, then -p."""
+    tie_breakers = arm.draft != peer.draft, arm.n_gen != peer.n_gen, arm.n_prompt != peer.n_prompt
+    return len(list(_differences(arm, peer, phase))), *tie_breakers
 
 
-def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, reason: str) -> Comparison:
+def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, host: Host, loaded: bool) -> Comparison:
     arm, peer = arms[index], arms[peer_index]
+    reason = "; ".join([*_faults(arm, peer, phase), *_host_faults(arm, peer, host, loaded)])
     estimate = speedup(arm, peer, phase)
     comparison = Comparison(
         arm=index,
@@ -82,12 +79,10 @@ def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, rea
 
 
 def _exposed_ms(arm: Arm) -> float:
-    """The orchestration that device time does not hide. Another engine's step cannot be split, and counts none."""
-    return (
-        0.0
-        if arm.ms_per_token is None or arm.device_ms is None
-        else max(0.0, arm.ms_per_token - arm.device_ms / arm.width)
-    )
+    """Return the orchestration time that does not overlap device time, or 0 if the engine does not report it."""
+    if arm.ms_per_token is None or arm.device_ms is None:
+        return 0.0
+    return max(0.0, arm.ms_per_token - arm.device_ms / arm.width)
 
 
 def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
@@ -114,7 +109,7 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
         yield f"{peer.engine} offloads a prefill to the GPU even with -ngl 0"
     if peer.debug_build:
         yield f"{peer.engine} is a debug build"
-    # The pin lists the RPC back end even when it is idle, as it is when we run it. Later builds list it only in use.
+    # The pinned build lists the RPC back end even if idle, as it is when we run it. Later builds list it only in use.
     if peer.uses_rpc or ("RPC" in peer.kernels.upper() and not (peer.pinned and peer.command)):
         yield f"{peer.engine} had the RPC back end, so its work may have crossed a network"
     if peer.other_file:
@@ -127,7 +122,7 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
     if peer.is_other_install and peer.kernels != arm.kernels:
         yield f"the other install ran its {peer.kernels} kernels, and this one its {arm.kernels} kernels"
     if arm.same_tokens is False:
-        yield "our speculation changed tokens"
+        yield "our speculative decoding changed the output"
     if peer.device == "cpu" and peer.missing_instructions:
         yield f"{peer.engine} was built without this CPU's {', '.join(peer.missing_instructions)}"
     if peer.device == "cpu" and peer.engine == "llama-bench" and peer.command and peer.missing_instructions is None:
@@ -135,10 +130,10 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
 
 
 def _host_faults(arm: Arm, peer: Arm, host: Host, loaded: bool) -> Iterator[str]:
-    """llama.cpp's threads wait for each other, so it collapses when one of them has no core. We do not."""
     if peer.other_host:
         yield f"{peer.engine} ran on {peer.other_host}, not {host.chip}"
-    threads = max((each.threads for each in (arm, peer) if each.device == "cpu"), default=0)
+    # llama.cpp's threads wait for each other, so it collapses when one has no core. Ours does not, which is unfair.
+    threads = max((side.threads for side in (arm, peer) if side.device == "cpu"), default=0)
     if host.cores and threads > host.cores:
         yield f"{threads} threads exceed the machine's cores ({host.cores})"
     if loaded:

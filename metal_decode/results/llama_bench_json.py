@@ -1,4 +1,4 @@
-"""llama-bench's rows as arms. Only `samples_ns` is used: its averages are means of rates."""
+"""Converts llama-bench's JSON rows to arms. It uses only `samples_ns`: llama-bench's averages are means of rates."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,15 +12,15 @@ ENGINE = "llama-bench"
 UNNAMED_CHIP = "an unnamed machine"
 
 _CPU_BACKENDS = frozenset({"cpu", "blas", "openblas", "accelerate", "zendnn", "amx"})
-# Before `backends`, a row had a flag for each.
+# Builds from before the `backends` key have one flag for each back end.
 _BACKEND_FLAGS = ("cuda", "opencl", "vulkan", "kompute", "metal", "sycl", "gpu_blas", "blas")
-# llama-bench does not say what a step reads. For the headline file that is known, by its tensor bytes and parameters.
+# openchat-3.5's (weight bytes, MACs) per token, which llama-bench does not report, by (tensor bytes, parameters).
 PER_TOKEN = {(4_139_650_112, 7_241_748_480): (4_065_919_808, 7_110_402_048)}
-# Nor does it name its instruction sets. They are known for conda-forge's build 9222, by the commit that it reports.
+# Missing instruction sets, which llama-bench does not report, by commit. This is conda-forge's build 9222.
 _SSE3_BUILDS = {"3c585b3": ["AVX", "AVX2", "FMA", "F16C"]}
 
 _NOT_SETTINGS = re.compile(r"build_number|model_type|test|(avg|stddev|samples)_\w+")
-# llama-bench's defaults, for the settings that an arm has no field for. Any other value, or key, might slow it.
+# llama-bench's defaults for the settings that Arm has no field for. Any other value, or unknown key, might slow it.
 _DEFAULTS: dict[str, tuple[object, ...]] = {
     "n_batch": (2048,),
     "n_ubatch": (512,),
@@ -43,7 +43,7 @@ _FOLDERS = re.compile(r"""[^,\[\]'"]*[\\/]""")
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaBenchRow:
-    """One test. Keys come and go between builds: those that are not fields here are in `rest`."""
+    """One llama-bench test. Keys vary between builds, so any key that is not a field goes into `rest`."""
 
     build_commit: str
     model_filename: str
@@ -54,7 +54,7 @@ class LlamaBenchRow:
     n_gen: int
     samples_ns: list[int]
     n_depth: int = 0
-    n_gpu_layers: int | None = None  # A table may not say.
+    n_gpu_layers: int | None = None  # None if a table does not say.
     no_kv_offload: bool | int = False
     cpu_info: str = ""
     gpu_info: str = ""
@@ -64,12 +64,12 @@ class LlamaBenchRow:
     flash_attn: bool | int | None = False  # -1 is "auto". None where a table does not say.
     test_time: str | None = None
     rest: Mapping[str, object] = field(default_factory=dict)
-    printed: Printed | None = None  # From a table or CSV, which has no samples.
+    printed: Printed | None = None  # Set for a row from a table or CSV, which have no samples.
     debug_build: bool = False  # llama-bench says so on stderr, and not in a row.
 
     @property
     def file(self) -> str:
-        return PureWindowsPath(self.model_filename).name  # It takes either kind of slash.
+        return PureWindowsPath(self.model_filename).name  # PureWindowsPath accepts both kinds of slash.
 
     @property
     def is_mixed(self) -> bool:
@@ -78,17 +78,17 @@ class LlamaBenchRow:
 
     @property
     def backend_names(self) -> str:
-        return self.backends or ",".join(name for name in _BACKEND_FLAGS if _plain(self.rest.get(name))) or "CPU"
+        return self.backends or ",".join(name for name in _BACKEND_FLAGS if _unquoted(self.rest.get(name))) or "CPU"
 
     @property
     def has_gpu(self) -> bool:
         """`n_gpu_layers` only echoes the option, even in a build with no GPU back end."""
-        if self.backends:  # They are only registered. A table names no chips, and so cannot show more than that.
+        if self.backends:  # A listed back end may have no device, so require gpu_info, except from a table.
             registered = set(re.findall(r"[a-z]+", self.backends.lower())) - _CPU_BACKENDS
-            found = bool(registered and (self.gpu_info or (self.printed and not self.cpu_info)))
+            has_device = bool(registered and (self.gpu_info or (self.printed and not self.cpu_info)))
         else:
-            found = self.backend_names not in ("CPU", "blas")
-        return found and self.rest.get("devices") != "none"
+            has_device = self.backend_names not in ("CPU", "blas")
+        return has_device and self.rest.get("devices") != "none"
 
     @property
     def on_gpu(self) -> bool:
@@ -96,23 +96,24 @@ class LlamaBenchRow:
 
     @property
     def names_rpc_server(self) -> bool:
-        return bool(_RPC_SERVER.search(self.gpu_info) or _plain(self.rest.get("rpc")) or self.rest.get("rpc_servers"))
+        rpc_option = _unquoted(self.rest.get("rpc")) or self.rest.get("rpc_servers")
+        return bool(rpc_option or _RPC_SERVER.search(self.gpu_info))
 
     @property
     def chip(self) -> str:
-        """What computed. `cpu_info` may list a BLAS library first."""
+        """The chip that ran the test. `cpu_info` may list a BLAS library before it."""
         return " ".join(((self.on_gpu and self.gpu_info) or self.cpu_info).split()) or UNNAMED_CHIP
 
     def ran_on(self, chip: str) -> bool:
         return f", {' '.join(chip.split())}, " in f", {self.chip}, "
 
     def ran(self, model: ModelFacts) -> bool:
-        """Whether it is of this model, as far as its name and sizes can tell."""
+        """Return whether the test ran this model, judging by the file name and the sizes."""
         name = model.file or ""
-        # Where char is signed, llama-bench's JSON has this in place of each byte outside ASCII.
+        # Where char is signed, llama-bench's JSON garbles each non-ASCII byte like this.
         garbled = "".join(chr(byte) if byte < 128 else "\ufffff" for byte in name.encode(errors="replace"))
-        sizes = (self.model_size, self.model_n_params) == (model.tensor_bytes or 0, model.parameters or 0)
-        return sizes and self.file in (name, garbled)
+        same_sizes = (self.model_size, self.model_n_params) == (model.tensor_bytes or 0, model.parameters or 0)
+        return same_sizes and self.file in (name, garbled)
 
     def other_settings(self, unknown_are_defaults: bool) -> list[str]:
         known = {key: value for key, value in self.rest.items() if key in _DEFAULTS or not unknown_are_defaults}
@@ -121,13 +122,13 @@ class LlamaBenchRow:
             for key, value in sorted(known.items())
             if key not in _BACKEND_FLAGS
             and not _NOT_SETTINGS.fullmatch(key)
-            and _plain(value) not in _DEFAULTS.get(key, ())
-            and (self.on_gpu or (key, _plain(value)) not in _KEEP_OFF_THE_GPU.items())
+            and _unquoted(value) not in _DEFAULTS.get(key, ())
+            and (self.on_gpu or (key, _unquoted(value)) not in _KEEP_OFF_THE_GPU.items())
         ]
 
 
-def _plain(value: object) -> object:
-    """Builds and formats differ in which values they quote."""
+def _unquoted(value: object) -> object:
+    """Turn a quoted number into a number: builds and formats differ in which values they quote."""
     with suppress(ValueError):
         return float(value) if isinstance(value, str) else value
     return value
@@ -152,14 +153,13 @@ def model_facts(row: LlamaBenchRow) -> ModelFacts:
 
 def label(commit: str, flash_attention: bool | None) -> str:
     flash = {True: " flash attention", False: "", None: " flash attention auto"}[flash_attention]
-    build = f" {commit}{'' if is_pin(commit) else ' (not the pin)'}" if commit else ""
+    build = f" {commit}{'' if is_pin(commit) else ' (not the pinned build)'}" if commit else ""
     return f"{ENGINE}{build}{flash}"
 
 
-def _settings(row: LlamaBenchRow, model: ModelFacts, chip: str | None) -> Arm:
+def _base_arm(row: LlamaBenchRow, model: ModelFacts, chip: str | None) -> Arm:
     flash = None if row.flash_attn == -1 else bool(row.flash_attn)
     options = {"-ngl": row.n_gpu_layers, "-b": row.rest.get("n_batch"), "-ub": row.rest.get("n_ubatch")}
-    others = row.other_settings(unknown_are_defaults=chip is None)
     return Arm(
         engine=ENGINE,
         mode="sync",
@@ -177,37 +177,37 @@ def _settings(row: LlamaBenchRow, model: ModelFacts, chip: str | None) -> Arm:
         flash_attention=None if row.flash_attn is None else flash,
         missing_instructions=_SSE3_BUILDS.get(row.build_commit) if re.search("AMD|Intel", row.cpu_info) else None,
         partly_on_cpu=row.on_gpu and bool(row.no_kv_offload or 0 < (row.n_gpu_layers or 0) <= (model.layers or 0)),
-        offloads_prefill=row.has_gpu and not row.on_gpu and not _plain(row.rest.get("no_op_offload")),
+        offloads_prefill=row.has_gpu and not row.on_gpu and not _unquoted(row.rest.get("no_op_offload")),
         debug_build=row.debug_build,
         uses_rpc=row.names_rpc_server,
         other_file=None if row.ran(model) else f"{row.file}, with {row.model_size:,} bytes of tensors",
         other_host=None if chip is None or row.ran_on(chip) else row.chip,
-        other_settings=others,
+        other_settings=row.other_settings(unknown_are_defaults=chip is None),
     )
 
 
 def arms(rows: Sequence[LlamaBenchRow], model: ModelFacts, chip: str | None) -> list[Arm]:
-    """A prompt test and a generation test with the same settings make one arm. Mixed (-pg) tests make none.
+    """Merge each prompt test with a generation test of the same settings into one arm. Skip mixed (-pg) tests.
 
-    `chip` is the record's. It is None for rows that we have just run: those are from this machine, and a setting
-    that we do not know was left at its default.
+    `chip` is the record's chip. Pass None for rows that we have just run: they come from this machine, and any
+    setting that we do not know was left at its default.
     """
-    found: list[Arm] = []
-    waiting: dict[tuple[str, bool], list[int]] = {}  # By settings, the arms that still lack a kind of test.
+    merged: list[Arm] = []
+    waiting: dict[tuple[str, bool], list[int]] = {}  # Arms that lack one test, by (settings, lacks generation).
     for row in rows:
         if row.is_mixed:
             continue
-        settings, generates = _settings(row, model, chip), bool(row.n_gen)
-        key = repr((settings, row.printed is None))
+        arm, generates = _base_arm(row, model, chip), bool(row.n_gen)
+        key = repr((arm, row.printed is None))
         if partners := waiting.get((key, generates)):
             index = partners.pop(0)
         else:
-            waiting.setdefault((key, not generates), []).append(index := len(found))
-            found.append(settings)
+            waiting.setdefault((key, not generates), []).append(index := len(merged))
+            merged.append(arm)
         if row.printed:
-            found[index] = replace(found[index], printed=[*found[index].printed, row.printed])
+            merged[index] = replace(merged[index], printed=[*merged[index].printed, row.printed])
         elif generates:
-            found[index] = replace(found[index], n_gen=row.n_gen, samples_ns=row.samples_ns)
+            merged[index] = replace(merged[index], n_gen=row.n_gen, samples_ns=row.samples_ns)
         else:
-            found[index] = replace(found[index], n_prompt=row.n_prompt, prefill_samples_ns=row.samples_ns)
-    return found
+            merged[index] = replace(merged[index], n_prompt=row.n_prompt, prefill_samples_ns=row.samples_ns)
+    return merged

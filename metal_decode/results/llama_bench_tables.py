@@ -1,4 +1,4 @@
-"""llama-bench's Markdown table and its CSV, as the keys of its JSON. Neither has samples."""
+"""Parses llama-bench's Markdown tables and CSV into rows with its JSON keys. Neither format has samples."""
 
 import csv
 import re
@@ -27,11 +27,11 @@ _FLASH_OFF_BUILDS = range(2, 9223)  # A shallow clone reports build 1.
 @dataclass
 class Printout:
     rows: list[Fields] = field(default_factory=list)
-    unread_lines: list[int] = field(default_factory=list)  # The numbers of the lines that look like rows and are not.
+    unread_lines: list[int] = field(default_factory=list)  # Numbers of the lines that look like rows but do not parse.
 
 
 def read(text: str) -> tuple[Printout, Printout]:
-    """The text's CSV, and its tables."""
+    """Return the CSV rows and the Markdown table rows that the text holds."""
     lines = [line.strip(" \t>") for line in text.split("\n")]
     return _read_csv(lines), _read_tables(lines)
 
@@ -43,15 +43,15 @@ def _printed(fields: Fields, speed: str, deviation: str) -> Fields:
 
 
 def _with_decimal_points(numbers: Sequence[str], delimiter: str) -> list[str]:
-    """A spreadsheet may have saved the numbers again, with decimal commas or with commas between thousands."""
-    has_decimal_comma = any("," in each and not _WITH_THOUSANDS.fullmatch(each) for each in numbers)
-    if has_decimal_comma or (delimiter != "," and not any("." in each for each in numbers)):
-        return [each.replace(".", "").replace(",", ".") if "," in each else each for each in numbers]
-    return [each.replace(",", "") for each in numbers]
+    """Undo a spreadsheet's formatting: it may have saved decimal commas, or commas between thousands."""
+    has_decimal_comma = any("," in number and not _WITH_THOUSANDS.fullmatch(number) for number in numbers)
+    if has_decimal_comma or (delimiter != "," and not any("." in number for number in numbers)):
+        return [number.replace(".", "").replace(",", ".") if "," in number else number for number in numbers]
+    return [number.replace(",", "") for number in numbers]
 
 
 def _read_csv(lines: list[str]) -> Printout:
-    found, header, delimiter = Printout(), list[str](), ","
+    printout, header, delimiter = Printout(), list[str](), ","
     for number, line in enumerate(lines, 1):
         if match := "build_commit" in line and _DELIMITER.search(line):
             delimiter = match[0]
@@ -64,15 +64,15 @@ def _read_csv(lines: list[str]) -> Printout:
         elif header and len(cells) == len(header) and any(cells):
             fields = dict(zip(header, cells, strict=True))
             speeds = _with_decimal_points([fields["avg_ts"], fields["stddev_ts"]], delimiter)
-            found.rows.append(_printed({**fields}, *speeds))
+            printout.rows.append(_printed({**fields}, *speeds))
         elif header and any(cells) and (line.startswith('"') or 2 * len(cells) > len(header)):
-            found.unread_lines.append(number)
-    return found
+            printout.unread_lines.append(number)
+    return printout
 
 
 def _read_tables(lines: list[str]) -> Printout:
-    found, header = Printout(), list[str]()
-    runs: list[list[Fields]] = [[]]  # The rows before the first `build:` line, and after each.
+    printout, header = Printout(), list[str]()
+    runs: list[list[Fields]] = [[]]  # The rows, split at each `build:` line.
     builds: list[re.Match[str]] = []
     for number, line in enumerate(lines, 1):
         cells = [" ".join(cell.split()).strip("*`_") for cell in line.strip("|").split("|")]
@@ -83,21 +83,21 @@ def _read_tables(lines: list[str]) -> Printout:
             header = cells
         elif len(cells) == len(header) and (row := _table_row(dict(zip(header, cells, strict=True)))):
             runs[-1].append(row)
-            found.rows.append(row)
+            printout.rows.append(row)
         elif (header and line.startswith("|") and re.search(r"\d", line)) or _ROW_END.search(line[-200:]):
-            found.unread_lines.append(number)
-    # llama-bench names its build below the table. A person may have moved each such line above its table.
+            printout.unread_lines.append(number)
+    # llama-bench prints its build below the table, but someone may have moved each such line above its table.
     for rows, build in zip(runs[1:] if runs[-1] and not runs[0] else runs, builds, strict=False):
         for row in rows:
             row["build_commit"] = build[1]
             if row["flash_attn"] is None and int(build[2] or 0) in _FLASH_OFF_BUILDS:
                 row["flash_attn"] = False
-    _name_by_size(found.rows)
-    return found
+    _name_by_size(printout.rows)
+    return printout
 
 
 def _name_by_size(rows: list[Fields]) -> None:
-    """A table gives a model's type and not its file, so only their sizes tell two files of one type apart."""
+    """A table names a model's type, not its file. Append the size where two files have the same type."""
     sizes = defaultdict(set)
     for row in rows:
         sizes[row["model_filename"]].add(row.get("size"))
@@ -107,7 +107,7 @@ def _name_by_size(rows: list[Fields]) -> None:
 
 
 def _table_row(cells: dict[str, str]) -> Fields | None:
-    """Other tools, such as llama-benchy, print tables with the same headings but no back end."""
+    """Require a back end: other tools, such as llama-benchy, print the same headings without one."""
     test, speed = _TEST.fullmatch(cells.pop("test")), _SPEED.fullmatch(cells.pop("t/s").replace("*", ""))
     if not (test and speed and (test[1] or test[2]) and cells.get("backend")):
         return None

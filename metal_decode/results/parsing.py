@@ -1,4 +1,4 @@
-"""Result files as people save them: our records and llama-bench's rows, among any log lines."""
+"""Parses result files as people save them: our records and llama-bench's rows, mixed with log lines."""
 
 import json
 import re
@@ -11,74 +11,75 @@ import msgspec
 
 from metal_decode.errors import InputError
 from metal_decode.results import llama_bench_json, llama_bench_tables
+from metal_decode.results.llama_bench_json import LlamaBenchRow
 from metal_decode.results.record import Arm, Record
 from metal_decode.utils.diagnostics import Notice
 
 _Value = TypeVar("_Value")
-# Possessive, so that a long run of blanks is read once.
-_FOLLOWING = re.compile(r"[\s,\[\]]*+(?=\{\s*+(?:\"|\Z))")
-_OPENING = re.compile(r"^[ \t,\[\]]*+(?=\{\s*+(?:\"|\Z))", re.MULTILINE)
+# The quantifiers are possessive, so that a long run of blanks is scanned only once.
+_NEXT_OBJECT = re.compile(r"[\s,\[\]]*+(?=\{\s*+(?:\"|\Z))")
+_OBJECT_AT_LINE_START = re.compile(r"^[ \t,\[\]]*+(?=\{\s*+(?:\"|\Z))", re.MULTILINE)
 _BRACKETS = re.compile(r"^[ \t]*+\]|\[[ \t]*+$", re.MULTILINE)
-_MOST_DAMAGED = 100
-_LARGEST = 2**63
-_ROW_KEYS = frozenset(field.name for field in fields(llama_bench_json.LlamaBenchRow)) - {"rest"}
+_MAX_FAULTS = 100
+_MAX_NUMBER = 2**63
+_ROW_KEYS = frozenset(field.name for field in fields(LlamaBenchRow)) - {"rest"}
 
 
 @dataclass(frozen=True)
 class ParsedResults:
     records: list[Record]
-    rows: list[llama_bench_json.LlamaBenchRow]
+    rows: list[LlamaBenchRow]
     notices: list[Notice]
 
 
 def parse(text: str, source: str) -> ParsedResults:
-    text = text.replace("\ufeff", "")  # Files that were joined keep their byte order marks.
+    text = text.replace("\ufeff", "")  # Concatenated files have byte order marks in the middle.
     values, damage = _objects(text)
     records = [_record(value, source) for value in values if "schema" in value]
-    rows = [
-        _row(value | {"printed": None}, source) for value in values if "schema" not in value and "build_commit" in value
-    ]
+    json_rows = [value for value in values if "schema" not in value and "build_commit" in value]
+    rows = [_row(value | {"printed": None}, source) for value in json_rows]
     notices, name = [], PurePath(source).name  # A report shows the notices, and must not name the user's folders.
     if unnamed := sum("samples_ns" in value and not value.keys() & {"schema", "build_commit"} for value in values):
         notices.append(Notice("skipped", f"{name} has {unnamed} rows with no build_commit, which are left out."))
     for printout in llama_bench_tables.read(text):
-        # llama-bench can print each test twice, as with `-o json -oe md`. The two outputs then garble each other.
+        # With `-o json -oe md`, llama-bench prints each test twice and the outputs garble each other: do not warn then.
         if (lines := printout.unread_lines) and not rows:
             cause = f"{name} has {len(lines)} lines that could not be read as llama-bench's rows and are left out"
             notices.append(Notice("skipped", f"{cause}, the first being line {lines[0]}."))
-        known = {_test_of(row) for row in rows}
-        rows += [row for value in printout.rows if _test_of(row := _row(value, source)) not in known]
+        known = {_test_key(row) for row in rows}
+        rows += [row for value in printout.rows if _test_key(row := _row(value, source)) not in known]
     if not records and not rows:
-        raise InputError(f"{source} {f'is {damage}; run the benchmark again' if damage else _instead(text)}")
+        raise InputError(f"{source} {f'is {damage}; run the benchmark again' if damage else _why_no_results(text)}")
     if damage:
-        notices.append(Notice("incomplete", f"{name} is {damage}, so only what is whole in it is shown."))
+        notices.append(Notice("incomplete", f"{name} is {damage}, so only its complete results are shown."))
     is_debug = llama_bench_json.warns_of_debug_build(text)
     return ParsedResults(records, [replace(row, debug_build=is_debug) for row in rows], notices)
 
 
-def _test_of(row: llama_bench_json.LlamaBenchRow) -> tuple[object, ...]:
-    """It is equal for one test in two of llama-bench's formats."""
+def _test_key(row: LlamaBenchRow) -> tuple[object, ...]:
+    """Return a key that is equal for the same test in any of llama-bench's output formats."""
     speed = row.printed.tokens_per_s if row.printed else row.rest.get("avg_ts")
     return row.n_prompt, row.n_gen, row.n_depth, f"{speed:.2f}" if isinstance(speed, float) else None
 
 
 def _objects(text: str) -> tuple[list[dict[str, Any]], str | None]:
-    """Each whole object that starts a line or follows another, and how the text is damaged, if it is."""
+    """Return each complete JSON object that starts a line or follows another, and a description of any damage."""
     faults: list[str] = []
-    values, brackets = [], ""
-    at, decoder = 0, json.JSONDecoder()
-    while len(faults) < _MOST_DAMAGED and (match := _FOLLOWING.match(text, at) or _OPENING.search(text, at)):
-        brackets += "".join(_BRACKETS.findall(text[at : match.end()])) + "."
+    values, outline = [], ""  # The outline has the brackets outside the objects, and a dot for each object.
+    offset, decoder = 0, json.JSONDecoder()
+    while len(faults) < _MAX_FAULTS:
+        if not (match := _NEXT_OBJECT.match(text, offset) or _OBJECT_AT_LINE_START.search(text, offset)):
+            break
+        outline += "".join(_BRACKETS.findall(text[offset : match.end()])) + "."
         try:
-            value, at = decoder.raw_decode(text, match.end())
+            value, offset = decoder.raw_decode(text, match.end())
             values.append(value)
         except (ValueError, RecursionError) as error:
-            at = max(getattr(error, "pos", len(text)), match.end() + 1)
-            faults.append(
-                f"cut off or damaged at line {text.count(chr(10), 0, getattr(error, 'pos', match.end())) + 1}"
-            )
-    brackets += "".join(_BRACKETS.findall(text[at:]))
-    if values and re.search(r"\[\.++(?!\])", "".join(brackets.split())):
+            offset = max(getattr(error, "pos", len(text)), match.end() + 1)
+            line = text.count("\n", 0, getattr(error, "pos", match.end())) + 1
+            faults.append(f"cut off or damaged at line {line}")
+    outline += "".join(_BRACKETS.findall(text[offset:]))
+    if values and re.search(r"\[\.++(?!\])", "".join(outline.split())):
         faults.append("cut off, as when llama-bench fails in the middle of a sweep")
     return values, faults[0] if faults else None
 
@@ -97,7 +98,7 @@ def _convert(value: object, kind: type[_Value], source: str, strict: bool = True
 
 
 def _require_sane(value: object, key: str, source: str) -> None:
-    """No number is negative, or so large or so small that a figure made from it would overflow."""
+    """Reject negative numbers, and numbers so large or so small that a derived figure would overflow."""
     if isinstance(value, dict):
         for name, item in value.items():
             _require_sane(item, name, source)
@@ -106,20 +107,19 @@ def _require_sane(value: object, key: str, source: str) -> None:
             _require_sane(item, key, source)
     elif isinstance(value, int | float) and value:
         signed = key.endswith(("_gain_ms", "flash_attn", "n_gpu_layers"))
-        if not 1e-100 < (abs(value) if signed else value) < _LARGEST:
-            raise _damaged(source, f"{key} is {str(value)[:24]}, which no run gives")
+        if not 1e-100 < (abs(value) if signed else value) < _MAX_NUMBER:
+            raise _damaged(source, f"{key} is {str(value)[:24]}, which is out of range")
 
 
 def _require_samples(arms: Sequence[Arm], source: str) -> None:
     for arm in arms:
         phases = ((arm.n_gen, arm.samples_ns), (arm.n_prompt, arm.prefill_samples_ns))
         timed = [(tokens, samples) for tokens, samples in phases if tokens or samples]
-        if not ((timed or arm.printed) and arm.width) or not all(
-            tokens and samples and min(samples) for tokens, samples in timed
-        ):
+        all_positive = all(tokens and samples and min(samples) for tokens, samples in timed)
+        if not ((timed or arm.printed) and arm.width and all_positive):
             raise _damaged(source, f"{arm.title} lacks positive times")
         counts = [count for a in arm.answers for count in (a.tokens, a.passes, a.plain_tokens, a.plain_ns)]
-        if len(arm.answers) != len(arm.samples_ns) * (arm.mode == "speculative") or not all(counts):
+        if len(arm.answers) != (len(arm.samples_ns) if arm.mode == "speculative" else 0) or not all(counts):
             raise _damaged(source, f"{arm.title} does not give one answer for each time")
         if arm.answers and arm.prefill_samples_ns:
             raise _damaged(source, f"{arm.title} has both answers and a prefill")
@@ -129,7 +129,7 @@ def _require_samples(arms: Sequence[Arm], source: str) -> None:
 
 def _record(value: dict[str, Any], source: str) -> Record:
     if value["schema"] != 1:
-        raise InputError(f"{source} has schema {str(value['schema'])[:24]}, and this release reads 1; upgrade it")
+        raise InputError(f"{source} has schema {str(value['schema'])[:24]}, not 1; upgrade metal-decode")
     record = _convert(value, Record, source)
     _require_samples(record.arms, source)
     if not all(index < len(record.arms) for pair in record.comparisons for index in (pair.arm, pair.peer)):
@@ -137,15 +137,15 @@ def _record(value: dict[str, Any], source: str) -> Record:
     return record
 
 
-def _row(value: dict[str, Any], source: str) -> llama_bench_json.LlamaBenchRow:
+def _row(value: dict[str, Any], source: str) -> LlamaBenchRow:
     known = {key: item for key, item in value.items() if key in _ROW_KEYS}
-    row = _convert(known, llama_bench_json.LlamaBenchRow, source, strict=value["printed"] is None)
+    row = _convert(known, LlamaBenchRow, source, strict=value["printed"] is None)
     row = replace(row, rest={key: item for key, item in value.items() if key not in known})
     _require_samples(llama_bench_json.arms([row], llama_bench_json.model_facts(row), None), source)
     return row
 
 
-def _instead(text: str) -> str:
+def _why_no_results(text: str) -> str:
     if not text.strip():
         return "is empty; run the benchmark again"
     if "[" in map(str.strip, text.splitlines()) and "{" not in text:

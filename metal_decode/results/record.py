@@ -24,7 +24,7 @@ class SplitStep:
 
 @dataclass(frozen=True)
 class Printed:
-    """A speed as llama-bench printed it: a mean of rates, with no samples behind it."""
+    """A speed as llama-bench's table or CSV prints it: a mean of rates, without samples."""
 
     test: str
     tokens_per_s: float
@@ -33,9 +33,9 @@ class Printed:
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
-    """One prompt's, in the speculative mode. Its time is the arm's sample. The first token is the prompt's: untimed."""
+    """One timed answer in the speculative mode. Its first token comes from the prefill, and is not counted."""
 
-    prompt: int  # Its index in the set.
+    prompt: int  # The prompt's index in the prompt set.
     category: str
     tokens: int
     passes: int
@@ -49,7 +49,7 @@ class Answer:
 
 @dataclass(frozen=True, kw_only=True)
 class Gains:
-    """What speculation gave on some answers."""
+    """The effect of speculative decoding on a group of answers."""
 
     prompts: int
     tokens: int
@@ -63,22 +63,22 @@ class Gains:
 
 @dataclass(frozen=True, kw_only=True)
 class Rank:
-    """One process of a split model. Their layers follow one another."""
+    """One stage of a pipeline parallel model. The ranks hold consecutive layers, in order."""
 
     layers: int
     kernels: str
     detail: str
     threads: int
     peak_memory_bytes: int
-    device_ns: list[int]  # In each step.
-    device_ms: float | None = None  # Derived.
+    device_ns: list[int]  # One entry per step.
+    device_ms: float | None = None  # The mean of `device_ns`.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts:
     name: str
     synthetic: bool
-    # Unknown only for llama-bench's output on its own.
+    # These two are None only in a record made from llama-bench's output alone.
     weight_bytes_per_token: int | None
     macs_per_token: int | None
     tensor_bytes: int | None = None
@@ -98,7 +98,7 @@ class Host:
     cores: int | None = None
     memory_bytes: int | None = None
     read_gb_per_s: float | None = None
-    read_by_threads: list[tuple[int, float]] = field(default_factory=list)  # In a sweep of -t on a CPU: each one's.
+    read_by_threads: list[tuple[int, float]] = field(default_factory=list)  # (threads, GB/s), in a CPU sweep of -t.
     peak_gb_per_s: float | None = None
     versions: dict[str, str] = field(default_factory=dict)
     commit: str | None = None
@@ -112,25 +112,25 @@ class Arm:
     mode: Mode
     device: str
     kernels: str
-    threads: int  # 0 where a pasted table does not say.
+    threads: int  # 0 if a pasted table does not say.
     n_gen: int
     depth: int
     samples_ns: list[int]
-    width: int = 1  # Tokens in each pass. A step is a pass, and `n_gen` counts tokens.
+    width: int = 1  # Tokens in each forward pass. A step is one pass, while `n_gen` counts tokens.
     label: str = ""
     detail: str = ""
     cache_type: str = "f16"
     n_prompt: int = 0
     prefill_samples_ns: list[int] = field(default_factory=list)
-    rounds: list[int] = field(default_factory=list)  # The round of each repetition, where there were rounds.
+    rounds: list[int] = field(default_factory=list)  # The round of each repetition. Only `compare` has rounds.
     control: bool = False  # The -t 1 arm of llama-bench, or our engine as its own peer.
     command: list[str] = field(default_factory=list)
 
     peak_memory_bytes: int | None = None
-    mean_kl: float | None = None  # From `reference`, in single steps over `kl_positions` of a fixed text.
+    mean_kl: float | None = None  # KL divergence from `reference`, decoding `kl_positions` tokens of a fixed text.
     kl_positions: int | None = None
 
-    # The speculative mode, where `n_gen` is the most tokens in an answer, and each sample is one of `answers`.
+    # The speculative mode. `n_gen` is the token limit of an answer, and samples_ns[i] is the time of answers[i].
     draft: str | None = None
     draft_sha256: str | None = None
     prompts: str | None = None
@@ -140,15 +140,15 @@ class Arm:
     build: str | None = None
     pinned: bool | None = None
     flash_attention: bool | None = None
-    missing_instructions: list[str] | None = None  # That this CPU has and the build lacks; None if unknown.
-    partly_on_cpu: bool = False  # On a GPU, with some layers or the cache left behind.
-    offloads_prefill: bool = False  # On a CPU, with a GPU that llama.cpp still sends large batches to.
-    debug_build: bool = False  # It has asserts or a sanitizer on, or is not optimized.
-    uses_rpc: bool = False  # Its row names one of llama.cpp's RPC servers.
-    other_file: str | None = None  # The file that it ran, if that is not the record's.
-    other_host: str | None = None  # The chip that it ran on, if that is not the record's.
-    other_settings: list[str] = field(default_factory=list)  # Neither ours, nor defaults, nor known to be harmless.
-    printed: list[Printed] = field(default_factory=list)  # In place of samples, from a table or CSV.
+    missing_instructions: list[str] | None = None  # Vector extensions that the CPU has and the build lacks, if known.
+    partly_on_cpu: bool = False  # A GPU run that kept some layers or the KV cache on the CPU.
+    offloads_prefill: bool = False  # A CPU run in which llama.cpp still sends large batches to a GPU.
+    debug_build: bool = False  # The build has asserts or a sanitizer on, or is not optimized.
+    uses_rpc: bool = False  # llama-bench's row names an RPC server.
+    other_file: str | None = None  # The file that the peer ran, if it is not the record's.
+    other_host: str | None = None  # The chip that the peer ran on, if it is not the record's.
+    other_settings: list[str] = field(default_factory=list)  # Non-default settings that might slow the peer.
+    printed: list[Printed] = field(default_factory=list)  # Speeds from a table or CSV, in place of samples.
 
     # Our engine.
     checks: list[Check] = field(default_factory=list)
@@ -158,8 +158,8 @@ class Arm:
     gpu_counter_ms: float | None = None
     streamed_bytes_per_token: int | None = None
     kv_bytes_per_token: int | None = None
-    ranks: list[Rank] = field(default_factory=list)  # With --distributed,
-    wire_ns: list[int] = field(default_factory=list)  # and each step's time between them.
+    ranks: list[Rank] = field(default_factory=list)  # Only with --distributed.
+    wire_ns: list[int] = field(default_factory=list)  # Each step's network time between the ranks.
 
     # Derived from the above by `stats.summarize`.
     ms_per_token: float | None = None
@@ -192,7 +192,7 @@ class Arm:
 
     @property
     def is_other_install(self) -> bool:
-        """Of our engine, run with --peer-python."""
+        """Whether the arm is another install of our engine, run with --peer-python."""
         return self.engine == OURS and self.control and self.build is not None
 
     @property
@@ -201,7 +201,7 @@ class Arm:
 
     @property
     def series(self) -> str:
-        """The title, less the depth."""
+        """The title without the depth."""
         mode = f"draft {self.draft}" if self.draft else self.mode
         return f"{self.label or self.engine}, {mode}" + (f", width {self.width}" if self.width != 1 else "")
 
@@ -222,7 +222,7 @@ class Comparison:
     phase: Phase = "decode"
     interleaved: bool = True
     reason: str | None = None
-    # The gap for each token, in two parts. A step that cannot be split counts as device time, so these are bounds.
+    # The time saved per token, in two parts. They are bounds: a step with no breakdown counts as all device time.
     device_gain_ms: float | None = None
     orchestration_gain_ms: float | None = None
 

@@ -1,4 +1,4 @@
-"""Our arms against an earlier record's, or against another install's, to catch a slowdown."""
+"""The regression gate: compares our arms with a baseline record or another install, to catch a slowdown."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,7 +13,7 @@ from metal_decode.results.record import OURS, Arm, Phase, Record, Verdict
 
 Outcome = Literal["passed", "cannot tell", "slower"]
 _WORST_FIRST: tuple[Outcome, ...] = ("slower", "cannot tell", "passed")
-_STRAINS = {  # By the code of the record's warning.
+_DISTURBANCES = {  # Keyed by warning code.
     "loaded_host": "other programs kept the host loaded",
     "swapping": "the host swapped",
     "thermal": "the host was under thermal pressure",
@@ -28,11 +28,11 @@ class Change:
     phase: Phase
     outcome: Outcome
     reason: str | None = None  # Why the gate cannot tell.
-    # These are None where nothing can be compared.
+    # The remaining fields are None if there is nothing to compare with.
     speedup: float | None = None  # The old time over the new.
     interval: tuple[float, float] | None = None
     verdict: Verdict | None = None
-    smallest_slowdown: float | None = None  # The least loss of speed that would have been significant.
+    smallest_slowdown: float | None = None  # The smallest slowdown that would have been statistically significant.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class Gate:
     against: str
     tolerance: float
     strict: bool
-    outcome: Outcome  # The worst.
+    outcome: Outcome  # The worst outcome among the changes.
     passed: bool
     changes: list[Change]
 
@@ -64,19 +64,19 @@ class _Timing:
 
     @property
     def work(self) -> Hashable:
-        """It is equal for timings of equal work, whatever the model."""
+        """A key that is equal for timings of the same workload, whatever the model."""
         arm, phase = self.arm, self.phase
         where = arm.device, arm.threads, len(arm.ranks)
         width = arm.width if phase == "decode" else 1
         return phase, arm.mode, width, arm.depth, arm.tokens(phase), where, arm.draft, arm.prompts
 
-    def has_file_of(self, other: "_Timing") -> bool:
-        own, theirs = self.record.model, other.record.model
-        if own.sha256 and theirs.sha256:
-            return own.sha256 == theirs.sha256
-        return (own.name, own.tensor_bytes) == (theirs.name, theirs.tensor_bytes)
+    def same_file(self, other: "_Timing") -> bool:
+        model, other_model = self.record.model, other.record.model
+        if model.sha256 and other_model.sha256:
+            return model.sha256 == other_model.sha256
+        return (model.name, model.tensor_bytes) == (other_model.name, other_model.tensor_bytes)
 
-    def untold(self, reason: str) -> Change:
+    def cannot_tell(self, reason: str) -> Change:
         record, arm = self.record_index, self.arm_index
         return Change(title=self.title, record=record, arm=arm, phase=self.phase, outcome="cannot tell", reason=reason)
 
@@ -95,25 +95,20 @@ def _has_warning(record: Record, code: str) -> bool:
 
 
 def _change(new: _Timing, estimate: stats.Estimate, tolerance: float) -> Change:
-    """It passes only if the whole interval is at or above 1 minus the tolerance."""
+    """A timing passes only if its whole interval is at or above 1 minus the tolerance."""
     verdict, interval = verdict_of(estimate), estimate.interval
-    change = replace(
-        new.untold(
-            f"its interval allows a slowdown of {1 - interval[0]:.1%}" if interval else "one side has one sample"
-        ),
-        speedup=estimate.value,
-        interval=interval,
-        verdict=verdict,
-        smallest_slowdown=1 - estimate.value / interval[1] if interval else None,
-    )
+    reason = f"its interval allows a slowdown of {1 - interval[0]:.1%}" if interval else "one side has only one sample"
+    change = replace(new.cannot_tell(reason), speedup=estimate.value, interval=interval, verdict=verdict)
+    if interval:
+        change = replace(change, smallest_slowdown=1 - estimate.value / interval[1])
     if verdict == "slower" and estimate.value < 1 - tolerance:
         return replace(change, outcome="slower", reason=None)
     return replace(change, outcome="passed", reason=None) if interval and interval[0] >= 1 - tolerance else change
 
 
 def _obstacles(new: _Timing, old: _Timing) -> Iterator[str]:
-    """The reasons why a difference between these timings would say nothing about the code."""
-    if not new.has_file_of(old):
+    """Yield each reason why a difference between these timings would say nothing about the code."""
+    if not new.same_file(old):
         model = old.record.model
         digest = f", with sha256 {model.sha256[:8]}" if model.sha256 else ""
         yield f"the baseline ran another file ({model.file or model.name}{digest})"
@@ -122,8 +117,8 @@ def _obstacles(new: _Timing, old: _Timing) -> Iterator[str]:
     if new.record.host.chip != old.record.host.chip:
         yield f"the baseline ran on another chip ({old.record.host.chip}, not {new.record.host.chip})"
     for timing, name in ((old, "the baseline"), (new, "this run")):
-        host, arm = timing.record.host, timing.arm
-        yield from (f"{what} during {name}" for code, what in _STRAINS.items() if _has_warning(timing.record, code))
+        record, host, arm = timing.record, timing.record.host, timing.arm
+        yield from (f"{text} during {name}" for code, text in _DISTURBANCES.items() if _has_warning(record, code))
         if arm.device == "cpu" and host.cores and arm.threads > host.cores:
             yield f"{name} had more threads than cores"
         if not all(check.passed for check in arm.checks):
@@ -135,25 +130,25 @@ def _obstacles(new: _Timing, old: _Timing) -> Iterator[str]:
 def _against_baseline(new: _Timing, same_work: Sequence[_Timing], tolerance: float) -> Change:
     def distance(old: _Timing) -> tuple[int, ...]:
         other_setting = old.arm.n_gen != new.arm.n_gen, old.arm.n_prompt != new.arm.n_prompt
-        return not new.has_file_of(old), len(list(_obstacles(new, old))), *other_setting
+        return not new.same_file(old), len(list(_obstacles(new, old))), *other_setting
 
     if not same_work:
-        return new.untold("the baseline has no timing of the same work")
-    old = min(reversed(same_work), key=distance)  # Of equals, the latest.
+        return new.cannot_tell("the baseline has no timing of the same work")
+    old = min(reversed(same_work), key=distance)  # Ties go to the latest.
     if obstacles := list(_obstacles(new, old)):
-        return new.untold(", and ".join(obstacles))
+        return new.cannot_tell(", and ".join(obstacles))
     change = _change(new, stats.unpaired_speedup(new.arm, old.arm, new.phase), tolerance)
-    then, now = (f"the {arm.kernels} kernels with an {arm.cache_type} cache" for arm in (old.arm, new.arm))
-    if then == now or change.outcome == "slower":  # A fallback to slower kernels is a real slowdown.
+    old_setup, new_setup = (f"the {arm.kernels} kernels with an {arm.cache_type} cache" for arm in (old.arm, new.arm))
+    if old_setup == new_setup or change.outcome == "slower":  # A fallback to slower kernels is a real slowdown.
         return change
-    return replace(change, outcome="cannot tell", reason=f"the baseline ran {then}, and this run {now}")
+    return replace(change, outcome="cannot tell", reason=f"the baseline ran {old_setup}, and this run {new_setup}")
 
 
 def _by_work(timings: Sequence[_Timing]) -> defaultdict[Hashable, list[_Timing]]:
-    found = defaultdict(list)
+    groups = defaultdict(list)
     for timing in timings:
-        found[timing.work].append(timing)
-    return found
+        groups[timing.work].append(timing)
+    return groups
 
 
 def _against_baselines(records: Sequence[Record], baselines: Sequence[Record], tolerance: float) -> list[Change]:
@@ -166,12 +161,13 @@ def _against_baselines(records: Sequence[Record], baselines: Sequence[Record], t
         )
 
     def is_gone(old: _Timing) -> bool:
-        """The baseline's only timing of some work is not gone if it met another file: that has its own reason."""
+        """If the baseline's only timing of some work used another file, `_obstacles` reports that instead."""
         same_work = new_by_work[old.work]
-        return not any(map(old.has_file_of, same_work)) and not (same_work and len(old_by_work[old.work]) == 1)
+        return not any(map(old.same_file, same_work)) and not (same_work and len(old_by_work[old.work]) == 1)
 
-    gone = [replace(old.untold("it is only in the baseline"), record=None, arm=None) for old in filter(is_gone, before)]
-    return [_against_baseline(new, old_by_work[new.work], tolerance) for new in now] + gone
+    gone = [old.cannot_tell("it is only in the baseline") for old in before if is_gone(old)]
+    changes = [_against_baseline(new, old_by_work[new.work], tolerance) for new in now]
+    return changes + [replace(change, record=None, arm=None) for change in gone]
 
 
 def _against_twins(records: Sequence[Record], tolerance: float) -> list[Change]:
@@ -179,14 +175,14 @@ def _against_twins(records: Sequence[Record], tolerance: float) -> list[Change]:
     for index, record in enumerate(records):
         for pair in (pair for pair in record.comparisons if record.arms[pair.peer].engine == OURS):
             timing, estimate = _Timing(record, index, pair.arm, pair.phase), stats.Estimate(pair.speedup, pair.interval)
-            changes.append(timing.untold(pair.reason) if pair.reason else _change(timing, estimate, tolerance))
+            changes.append(timing.cannot_tell(pair.reason) if pair.reason else _change(timing, estimate, tolerance))
     judged = {change.record for change in changes}
     others = (timing for timing in _timings(records) if judged and timing.record_index not in judged)
-    return changes + [timing.untold("its record has no --peer metal-decode") for timing in others]
+    return changes + [timing.cannot_tell("its record has no --peer metal-decode") for timing in others]
 
 
 def _missing_parts(records: Sequence[Record]) -> list[Change]:
-    """A slowdown may be in the part of a file or a run that is missing."""
+    """An incomplete file or run cannot pass: the slowdown may be in the missing part."""
     messages = (notice.message for record in records for notice in record.warnings if notice.code == "incomplete")
     return [
         Change(title="The rest of the run", phase="decode", outcome="cannot tell", reason=message.rstrip("."))
@@ -195,12 +191,12 @@ def _missing_parts(records: Sequence[Record]) -> list[Change]:
 
 
 def has_other_install(records: Sequence[Record]) -> bool:
-    """Such a record shows its gate unasked."""
+    """A report on such records shows the gate even if no option asks for it."""
     return any(arm.is_other_install for record in records for arm in record.arms)
 
 
 def judge(records: Sequence[Record], baselines: Sequence[Record] | None, tolerance: float, strict: bool) -> Gate | None:
-    """Without baselines, against the records' own --peer metal-decode. None if they have none."""
+    """Compare with the baselines or, without any, with the records' own --peer metal-decode arms, if they have some."""
     if baselines is None:
         changes = _against_twins(records, tolerance)
     else:

@@ -1,4 +1,4 @@
-"""Every statistic, for every engine, from raw samples."""
+"""Statistics from raw samples, the same for every engine: means, CoV, speed-ups and confidence intervals."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ CONFIDENCE = 0.95
 
 
 def cov(values: Sequence[float]) -> float | None:
-    """The sample standard deviation (n - 1) over the mean."""
+    """Return the coefficient of variation: the sample standard deviation (n - 1) divided by the mean."""
     if len(values) < 2 or not any(values):
         return None
     return statistics.stdev(values) / statistics.fmean(values)
@@ -38,7 +38,7 @@ def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
     steps = [step.total_ns for step in arm.steps]
     orchestration = [step.orchestration_ns for step in arm.split_steps]
     device = [step.device_ns for step in arm.split_steps]
-    read_here = None if arm.ranks else gb_per_s  # The host is only rank 0's.
+    host_gb_per_s = None if arm.ranks else gb_per_s  # `host` describes only rank 0.
     return replace(
         arm,
         ms_per_token=ms_per_token,
@@ -46,8 +46,8 @@ def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
         cov=cov(arm.samples_ns),
         gb_per_s=gb_per_s,
         gmac_per_s=_ratio(model.macs_per_token, ms_per_token, 1e-6),
-        read_bandwidth_share=_ratio(read_here, dict(host.read_by_threads).get(arm.threads, host.read_gb_per_s)),
-        peak_bandwidth_share=_ratio(read_here, host.peak_gb_per_s),
+        read_bandwidth_share=_ratio(host_gb_per_s, dict(host.read_by_threads).get(arm.threads, host.read_gb_per_s)),
+        peak_bandwidth_share=_ratio(host_gb_per_s, host.peak_gb_per_s),
         prefill_tokens_per_s=_ratio(arm.n_prompt, first_token_ms, 1000),
         first_token_ms=first_token_ms,
         step_cov=cov(steps),
@@ -63,7 +63,7 @@ def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
 
 
 def _summarize_answers(arm: Arm) -> Arm:
-    """It has no GB/s, since a token is no longer a read of the weights; and no CoV, since its answers differ."""
+    """A speculative arm has no GB/s, because a pass yields several tokens, and no CoV, because its answers differ."""
     timed = list(zip(arm.answers, arm.samples_ns, strict=True))
     names = dict.fromkeys(answer.category for answer in sorted(arm.answers, key=lambda answer: answer.prompt))
     overall = _gains(timed)
@@ -76,12 +76,12 @@ def _summarize_answers(arm: Arm) -> Arm:
         speedup_over_plain=overall.speedup_over_plain,
         speedup_interval=overall.speedup_interval,
         same_tokens=overall.same_tokens,
-        categories={name: _gains([each for each in timed if each[0].category == name]) for name in names},
+        categories={name: _gains([(answer, ns) for answer, ns in timed if answer.category == name]) for name in names},
     )
 
 
 def _gains(timed: Sequence[tuple[Answer, int]]) -> Gains:
-    """Prompts are the units, so the interval covers their variety as well as the machine's noise."""
+    """Each prompt is one statistical unit, so the interval covers variation between prompts as well as noise."""
     ours = _unit_times_ms((answer.prompt, sample_ns, answer.tokens) for answer, sample_ns in timed)
     plain = _unit_times_ms((answer.prompt, answer.plain_ns, answer.plain_tokens) for answer, _ in timed)
     speedup, tokens = paired(ours, plain), sum(answer.tokens for answer, _ in timed)
@@ -98,24 +98,24 @@ def _gains(timed: Sequence[tuple[Answer, int]]) -> Gains:
 
 
 def _unit_times_ms(samples: Iterable[tuple[int, int, int]]) -> dict[int, float]:
-    """From each sample's unit, nanoseconds and tokens: values whose mean is all the time over all the tokens.
+    """Turn (unit, ns, tokens) samples into ms per token for each unit, such that the mean is total time / total tokens.
 
-    A unit lies off that mean in proportion to its tokens, which gives the variance of such a ratio (the delta method).
+    A unit's deviation from that mean is weighted by its tokens, which gives the ratio's variance (the delta method).
     """
     totals: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for unit, sample_ns, tokens in samples:
         totals[unit] += sample_ns / 1e6, tokens
     mean_ms, mean_tokens = np.mean(list(totals.values()), axis=0)
-    each_ms = mean_ms / mean_tokens
-    return {unit: float(each_ms + (ms - each_ms * tokens) / mean_tokens) for unit, (ms, tokens) in totals.items()}
+    per_token = mean_ms / mean_tokens
+    return {unit: float(per_token + (ms - per_token * tokens) / mean_tokens) for unit, (ms, tokens) in totals.items()}
 
 
 def token_times_ms(arm: Arm, phase: Phase) -> dict[int, float]:
-    """Milliseconds a token in each independent unit: a round where there were rounds, else a repetition."""
+    """Return ms per token for each independent unit: a round if there were rounds, else a repetition or a prompt."""
     samples = arm.samples(phase)
     if arm.answers:
-        owners = arm.rounds or [answer.prompt for answer in arm.answers]
-        return _unit_times_ms(zip(owners, samples, (answer.tokens for answer in arm.answers), strict=True))
+        unit_ids = arm.rounds or [answer.prompt for answer in arm.answers]
+        return _unit_times_ms(zip(unit_ids, samples, (answer.tokens for answer in arm.answers), strict=True))
     units = defaultdict(list)
     for unit, sample_ns in zip(arm.rounds or range(len(samples)), samples, strict=False):
         units[unit].append(sample_ns / arm.tokens(phase) / 1e6)
@@ -129,7 +129,7 @@ class Estimate:
 
 
 def _estimate(value: float, relative_variance: float | None, freedom: float) -> Estimate:
-    """With Student's interval on the logarithm, whose variance is the value's relative one (the delta method)."""
+    """Add a Student's t interval on log(value), whose variance is the value's relative variance (the delta method)."""
     if relative_variance is None:
         return Estimate(value, None)
     from scipy.special import stdtrit  # Slow to import, and a lone arm needs no interval.
@@ -143,25 +143,25 @@ def _variance_of_mean(values: np.ndarray) -> float | None:
 
 
 def speed(arm: Arm, phase: Phase = "decode") -> Estimate:
-    """Tokens a second."""
+    """Estimate tokens per second."""
     times = np.array(list(token_times_ms(arm, phase).values()))
     return _estimate(1000 / float(times.mean()), _variance_of_mean(times / times.mean()), len(times) - 1)
 
 
 def paired_speedup(arm: Arm, peer: Arm, phase: Phase) -> Estimate:
-    """The peer's mean time over the arm's. What both suffered in a round cancels out of the interval."""
+    """Divide the peer's mean time by the arm's. Noise that hits both in the same round cancels out of the interval."""
     return paired(token_times_ms(arm, phase), token_times_ms(peer, phase))
 
 
-def paired(mine: Mapping[int, float], its: Mapping[int, float]) -> Estimate:
-    ours, theirs = np.array([(mine[unit], its[unit]) for unit in mine if unit in its]).T
+def paired(our_times: Mapping[int, float], peer_times: Mapping[int, float]) -> Estimate:
+    ours, theirs = np.array([(our_times[unit], peer_times[unit]) for unit in our_times if unit in peer_times]).T
     differences = theirs / theirs.mean() - ours / ours.mean()
     return _estimate(float(theirs.mean() / ours.mean()), _variance_of_mean(differences), len(ours) - 1)
 
 
 def unpaired_speedup(arm: Arm, peer: Arm, phase: Phase) -> Estimate:
-    """The same for runs made at different times, with Welch's degrees of freedom."""
-    ours, theirs = (np.array(list(token_times_ms(each, phase).values())) for each in (arm, peer))
+    """Divide the peer's mean time by the arm's, for runs made at different times. The interval is Welch's."""
+    ours, theirs = (np.array(list(token_times_ms(side, phase).values())) for side in (arm, peer))
     ratio = float(theirs.mean() / ours.mean())
     a, b = (_variance_of_mean(times / times.mean()) for times in (ours, theirs))
     if a is None or b is None:

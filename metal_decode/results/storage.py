@@ -1,4 +1,4 @@
-"""Saving records as JSON, and loading them with the llama-bench rows that join them."""
+"""Saves records as JSON, and loads result files, attaching llama-bench's rows to the records that they match."""
 
 import json
 import os
@@ -13,11 +13,13 @@ import msgspec
 from metal_decode.errors import InputError
 from metal_decode.results import llama_bench_json, parsing
 from metal_decode.results.assess import assess, reassess
-from metal_decode.results.record import Host, Record
+from metal_decode.results.llama_bench_json import LlamaBenchRow
+from metal_decode.results.record import Arm, Host, Record
 from metal_decode.utils import files
 from metal_decode.utils.diagnostics import Notice
 
 _FOLDERS = re.compile(r"(?<![\w./:~-])~?/(?:[^\s/]+/)+")
+_RowWithNotices = tuple[LlamaBenchRow, list[Notice]]  # The notices are those of the row's file.
 
 
 def to_data(record: Record) -> dict[str, Any]:
@@ -33,14 +35,14 @@ def _without_folders(value: Any, key: str = "") -> Any:
         return [_without_folders(item, key) for item in value]
     if not isinstance(value, str) or key == "category":
         return value
-    if key == "command":  # Each word is a whole path or none, so its folders may hold spaces.
+    if key == "command":  # An argument is one whole path, so its folders may contain spaces.
         return Path(value).name
     home = str(Path.home()).rstrip("/")
     return _FOLDERS.sub("", value.replace(f"{home}/", "~/") if home else value)
 
 
-def _command_without_user(words: Sequence[str]) -> list[str]:
-    """Two builds of a peer differ only in their folders, so keep those below the working or the home folder."""
+def _command_without_user(argv: Sequence[str]) -> list[str]:
+    """Make paths relative to the working or home folder. Names alone would not tell two builds of a peer apart."""
 
     def relative(path: Path) -> str:
         home = files.expanded("~")
@@ -49,11 +51,11 @@ def _command_without_user(words: Sequence[str]) -> list[str]:
                 return f"{prefix}{path.relative_to(base)}"
         return path.name
 
-    return [relative(Path(os.path.normpath(word))) if word.startswith("/") else word for word in words]
+    return [relative(Path(os.path.normpath(arg))) if arg.startswith("/") else arg for arg in argv]
 
 
 def to_json(record: Record) -> str:
-    """Indented, but with each step and each list of numbers on one line."""
+    """Return indented JSON, but with each step and each list of numbers on one line."""
     text = json.dumps(to_data(record), indent=1, allow_nan=False)
     leaves = re.compile(r"[\[{]\n(?: *(?:\"\w+\": )?(?:[-\d.e+]+|null),?\n)+ *[\]}]")
     return leaves.sub(lambda match: re.sub(r"\n *", "", match[0].replace(",\n", ", \n")), text) + "\n"
@@ -64,66 +66,61 @@ def list_to_json(records: Sequence[Record]) -> str:
 
 
 def json_schema() -> dict[str, Any]:
-    """What record.schema.json must hold."""
+    """Return the expected content of record.schema.json."""
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Record)}
 
 
 def load(paths: Sequence[Path]) -> list[Record]:
-    """The files' records, with llama-bench's rows as further arms, and every figure derived afresh."""
+    """Load the files' records, add llama-bench's rows to them as arms, and derive every figure again."""
     records: list[Record] = []
-    rows: list[tuple[llama_bench_json.LlamaBenchRow, list[Notice]]] = []
+    rows: list[_RowWithNotices] = []
     for path in paths:
-        found = parsing.parse(files.read_text(path), str(path))
-        records += [replace(record, warnings=record.warnings + found.notices) for record in found.records]
-        rows += [(row, found.notices) for row in found.rows]
-    given, rows, skipped = len(records), [each for each in rows if not each[0].is_mixed], _of_mixed_tests(rows)
+        parsed = parsing.parse(files.read_text(path), str(path))
+        records += [replace(record, warnings=record.warnings + parsed.notices) for record in parsed.records]
+        rows += [(row, parsed.notices) for row in parsed.rows]
+    skipped = []
+    if mixed_files := dict.fromkeys(row.file for row, _ in rows if row.is_mixed):
+        names = ", ".join(mixed_files)
+        skipped = [Notice("skipped", f"llama-bench's -pg tests of {names} mix prefill and decode, and are left out.")]
+    rows = [(row, notices) for row, notices in rows if not row.is_mixed]
     if not (records or rows):
-        raise InputError("there is no prompt or generation test, only -pg tests, which mix them; run one with -p or -n")
-    joining: dict[int, list[tuple[llama_bench_json.LlamaBenchRow, list[Notice]]]] = {}
+        raise InputError("the files have only -pg tests, which mix prefill and decode; run llama-bench with -p or -n")
+    n_saved = len(records)
+    rows_by_record: dict[int, list[_RowWithNotices]] = {}
     for row, notices in rows:
-        if (index := _home_of(row, records, given)) is None:
-            index, alone = len(records), assess(llama_bench_json.model_facts(row), Host(chip=row.chip), [])
-            records.append(replace(alone, created=row.test_time))
-        joining.setdefault(index, []).append((row, notices))
-    return [_joined(record, joining.get(index, []), skipped) for index, record in enumerate(records)]
+        if (index := _matching_record(row, records, n_saved)) is None:
+            index, empty = len(records), assess(llama_bench_json.model_facts(row), Host(chip=row.chip), [])
+            records.append(replace(empty, created=row.test_time))
+        rows_by_record.setdefault(index, []).append((row, notices))
+    return [_with_rows(record, rows_by_record.get(index, []), skipped) for index, record in enumerate(records)]
 
 
-def _of_mixed_tests(rows: Sequence[tuple[llama_bench_json.LlamaBenchRow, list[Notice]]]) -> list[Notice]:
-    if not (names := dict.fromkeys(row.file for row, _ in rows if row.is_mixed)):
-        return []
-    return [
-        Notice("skipped", f"llama-bench's -pg tests of {', '.join(names)} mix prefill and decode, and are left out.")
-    ]
+def _matching_record(row: LlamaBenchRow, records: Sequence[Record], n_saved: int) -> int | None:
+    """Return the index of the record with the row's model and the nearest work, else of the only saved record.
 
+    The first `n_saved` records were loaded from files. The rest were made for earlier rows.
+    """
 
-def _home_of(row: llama_bench_json.LlamaBenchRow, records: Sequence[Record], given: int) -> int | None:
-    """The record of the row's model whose work is nearest to its own, else the only record that was given."""
+    def differences(arm: Arm) -> list[bool]:
+        return [
+            (arm.device == "gpu") != row.on_gpu,
+            arm.device == "cpu" and arm.threads != row.n_threads,
+            arm.depth != row.n_depth,
+            arm.n_gen != row.n_gen if row.n_gen else arm.n_prompt != row.n_prompt,
+            arm.mode != "sync",
+        ]
 
     def distance(index: int) -> tuple[bool, list[bool]]:
-        gaps = [
-            [
-                (arm.device == "gpu") != row.on_gpu,
-                arm.device == "cpu" and arm.threads != row.n_threads,
-                arm.depth != row.n_depth,
-                arm.n_gen != row.n_gen if row.n_gen else arm.n_prompt != row.n_prompt,
-                arm.mode != "sync",
-            ]
-            for arm in records[index].arms
-            if arm.is_ours
-        ]
-        return not row.ran_on(records[index].host.chip), min(gaps, default=[True] * 5)
+        nearest = min((differences(arm) for arm in records[index].arms if arm.is_ours), default=[True] * 5)
+        return not row.ran_on(records[index].host.chip), nearest
 
-    same = [
-        i for i, record in enumerate(records) if row.ran(record.model) and (i < given or row.ran_on(record.host.chip))
-    ]
-    # A table does not name its file, so nothing says that it belongs with the record.
-    return min(same, key=distance, default=0 if given == 1 and row.model_size else None)
+    same_model = [i for i, r in enumerate(records) if row.ran(r.model) and (i < n_saved or row.ran_on(r.host.chip))]
+    # A table's row has no model_size and does not name its file, so nothing ties it to the only saved record.
+    return min(same_model, key=distance, default=0 if n_saved == 1 and row.model_size else None)
 
 
-def _joined(
-    record: Record, rows: Sequence[tuple[llama_bench_json.LlamaBenchRow, list[Notice]]], skipped: list[Notice]
-) -> Record:
-    notices = [notice for _, of_its_file in rows for notice in of_its_file] + skipped
+def _with_rows(record: Record, rows: Sequence[_RowWithNotices], skipped: list[Notice]) -> Record:
+    notices = [notice for _, file_notices in rows for notice in file_notices] + skipped
     arms = [*record.arms, *llama_bench_json.arms([row for row, _ in rows], record.model, record.host.chip)]
     if not arms:
         raise InputError(f"there is no prompt or generation test of {record.model.name}; run one with -p or -n")

@@ -1,4 +1,4 @@
-"""The engines that `compare` can run against ours. A new one is a module here and an entry in PEERS."""
+"""The peers: engines that `compare` can run against ours. To add one, write a module here and list it in PEERS."""
 
 import pkgutil
 from dataclasses import dataclass
@@ -12,14 +12,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Peer:
-    mode: Mode  # Which of our arms does the same work.
-    function: str  # It gives the contenders, and is imported on use so that help can list the names at once.
+    mode: Mode  # Our mode that does the same work as this peer.
+    function: str  # "module:function" that returns the runners. It is imported on use, to keep --help fast.
     takes_prompts: bool = False
     gives_logits: bool = True
 
     def runners(self, context: "PeerContext") -> list["Runner"]:
-        found: list[Runner] = pkgutil.resolve_name(f"{__name__}.{self.function}")(context)
-        return found
+        return pkgutil.resolve_name(f"{__name__}.{self.function}")(context)
 
 
 PEERS = {

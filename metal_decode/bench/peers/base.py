@@ -1,4 +1,4 @@
-"""What a peer is given, and what it gives back."""
+"""The interface between `compare` and a peer: the peer takes a PeerContext and returns Runners."""
 
 import re
 import shutil
@@ -11,7 +11,7 @@ from metal_decode.bench.workload import Measurement, Workload
 from metal_decode.errors import InputError
 from metal_decode.formats.checkpoint import Checkpoint
 
-GPU_THREADS = 8  # What the reference command gives llama-bench.
+GPU_THREADS = 8  # The -t that reference/llama_reference/run.sh gives llama-bench.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,21 +21,21 @@ class PeerOptions:
     flash_attention: bool = False
     peer_python: Path | None = None
     timeout_s: float = 3600
-    tokenizer: Path | None = None  # Of a llama2.c checkpoint.
+    tokenizer: Path | None = None  # The tokenizer file of a llama2.c checkpoint.
 
-    def words(self) -> list[str]:
-        """As the command line spells them."""
-        words = [word for binary in self.llama_bench for word in ("--llama-bench", str(binary.absolute()))]
-        words += ["--flash-attention"] * self.flash_attention + ["--require-pin"] * self.require_pin
-        words += ["--peer-python", str(self.peer_python.absolute())] if self.peer_python else []
-        words += ["--tokenizer", self.tokenizer.name] if self.tokenizer else []
-        return words + ["--timeout", f"{self.timeout_s:g}"] * (self.timeout_s != PeerOptions.timeout_s)
+    def argv(self) -> list[str]:
+        argv = [arg for binary in self.llama_bench for arg in ("--llama-bench", str(binary.absolute()))]
+        argv += ["--flash-attention"] if self.flash_attention else []
+        argv += ["--require-pin"] if self.require_pin else []
+        argv += ["--peer-python", str(self.peer_python.absolute())] if self.peer_python else []
+        argv += ["--tokenizer", self.tokenizer.name] if self.tokenizer else []
+        return argv + (["--timeout", f"{self.timeout_s:g}"] if self.timeout_s != PeerOptions.timeout_s else [])
 
 
 @dataclass(frozen=True)
 class PeerContext:
     checkpoint: Checkpoint
-    workload: Workload  # Its threads are llama.cpp's: ours on a CPU, and GPU_THREADS or -t on a GPU.
+    workload: Workload  # `threads` is llama.cpp's count: the same as ours on a CPU, and -t or GPU_THREADS on a GPU.
     options: PeerOptions
     on_gpu: bool
     our_threads: int
@@ -48,19 +48,19 @@ class PeerContext:
 
 @dataclass(frozen=True)
 class Runner:
-    """Something that runs once in each round, in a process of its own."""
+    """One engine at one setting. It runs once in each round, in its own process."""
 
     name: str
-    run: Callable[[int], Measurement]  # Given the round's number.
-    work: Hashable = None  # Equal for those that a sweep would run twice, as when -t does not concern them.
+    run: Callable[[int], Measurement]  # Takes the round's number.
+    dedup_key: Hashable = None  # Runners with equal keys do the same work (they ignore -t, say), so only one is run.
 
 
-def located(program: Path) -> Path:
-    """A bare name that is not in this folder is looked for on the PATH. A link stays one, as a venv's Python must."""
+def locate(program: Path) -> Path:
+    """Look in the working directory, then on the PATH. Symlinks are not resolved: that would break a venv's Python."""
     return Path(shutil.which(program.absolute()) or shutil.which(program) or program).absolute()
 
 
 def missing_instructions(system_info: str) -> list[str]:
-    """This CPU's vector instructions that llama.cpp's `system_info` line does not list as used."""
+    """List this CPU's vector extensions that llama.cpp's `system_info` line does not report as used."""
     used = set(re.findall(r"(\w+) = 1\b", system_info))
     return [name for name in host.vector_instructions() if name not in used]

@@ -1,4 +1,4 @@
-"""llama.cpp's own benchmark, found and run as reference/llama_reference/run.sh does it."""
+"""The llama-bench peer. It finds and runs the binary as reference/llama_reference/run.sh does."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from metal_decode.bench import host, process
-from metal_decode.bench.peers.base import PeerContext, Runner, located, missing_instructions
+from metal_decode.bench.peers.base import PeerContext, Runner, locate, missing_instructions
 from metal_decode.bench.workload import Measurement, Workload, model_facts
 from metal_decode.errors import InputError, SetupError
 from metal_decode.results import llama_bench_json, parsing
@@ -25,9 +25,7 @@ from metal_decode.utils.diagnostics import Notice
 _log = logging.getLogger(__name__)
 _DEFAULT_CHECKOUT = "~/repos/others/llama.cpp"
 _PROBE_TIMEOUT_S = 120
-
-
-_MULTI_COMMAND = "llama"  # llama.cpp's installer gives this one program, with each tool as a subcommand.
+_MULTI_COMMAND = "llama"  # llama.cpp's installer ships this one program, with each tool as a subcommand.
 
 
 @dataclass(frozen=True)
@@ -35,31 +33,31 @@ class _Build:
     binary: Path
     commit: str
     missing_instructions: list[str] | None
-    # What the build's rows said of flash attention when it ran without -fa. It is empty until then.
+    # The flash attention settings that the build reported when run without -fa. Empty until that run.
     default_flash_attention: set[bool | None] = field(default_factory=set)
 
 
 def _tool(binary: Path, name: str) -> list[str]:
-    """The words that start llama.cpp's tool of this name, such as "cli", in the build that `binary` belongs to."""
+    """Return the argv that starts the llama.cpp tool `name`, such as "cli", from the same build as `binary`."""
     if binary.name == _MULTI_COMMAND:
         return [str(binary), name]
     return [str(binary if name == "bench" else binary.resolve().with_name(f"llama-{name}"))]
 
 
 def find() -> Path | None:
-    """$LLAMA_BENCH, else the build in $LLAMA_CPP_CHECKOUT, else the default checkout's, else the PATH's."""
+    """Try $LLAMA_BENCH if set, else $LLAMA_CPP_CHECKOUT if set, else the default checkout and then the PATH."""
     if named := os.environ.get("LLAMA_BENCH"):
         candidates = [named]
     elif checkout := os.environ.get("LLAMA_CPP_CHECKOUT"):
         candidates = [f"{checkout}/build/bin/llama-bench"]
     else:
         candidates = [f"{_DEFAULT_CHECKOUT}/build/bin/llama-bench", "llama-bench", _MULTI_COMMAND]
-    found = (shutil.which(files.expanded(candidate)) for candidate in candidates)
-    return next((Path(path) for path in found if path), None)
+    paths = (shutil.which(files.expanded(candidate)) for candidate in candidates)
+    return next((Path(path) for path in paths if path), None)
 
 
 def commit_of(binary: Path) -> str:
-    """It has no --version, but it names its build even when it has nothing to run."""
+    """llama-bench has no --version, but it prints its build even when it has nothing to run."""
     finished = process.run([*_tool(binary, "bench"), "-m", "none", "-p", "0", "-n", "0"], _PROBE_TIMEOUT_S)
     if match := re.search(r"^build: (\w+)", finished.stdout, re.MULTILINE):
         return match[1]
@@ -67,33 +65,33 @@ def commit_of(binary: Path) -> str:
 
 
 def command(binary: Path, context: PeerContext, threads: int, flash_attention: bool | None) -> list[str]:
-    """run.sh's command, and then the settings whose defaults differ between builds. None leaves -fa at its default."""
-    w, cache = context.workload, context.workload.cache_type
-    words: list[object] = [*_tool(binary, "bench"), "-m", context.checkpoint.paths[0], "-n", w.n_gen]
-    words += ["-r", w.repetitions, "-t", threads, "-ngl", 99, "-b", 2048, "-ub", 512]
-    words += ["-p", w.n_prompt, "-d", ",".join(map(str, w.depths))]
-    words += [] if flash_attention is None else ["-fa", int(flash_attention)]
-    return [str(word) for word in [*words, "-ctk", cache, "-ctv", cache, "-o", "json"]]
+    """Return run.sh's command, plus the settings whose defaults vary by build. `flash_attention=None` omits -fa."""
+    workload, cache_type = context.workload, context.workload.cache_type
+    argv: list[object] = [*_tool(binary, "bench"), "-m", context.checkpoint.paths[0], "-n", workload.n_gen]
+    argv += ["-r", workload.repetitions, "-t", threads, "-ngl", 99, "-b", 2048, "-ub", 512]
+    argv += ["-p", workload.n_prompt, "-d", ",".join(map(str, workload.depths))]
+    argv += [] if flash_attention is None else ["-fa", int(flash_attention)]
+    return [str(arg) for arg in [*argv, "-ctk", cache_type, "-ctv", cache_type, "-o", "json"]]
 
 
 def runners(context: PeerContext) -> list[Runner]:
-    """Each build runs at its own flash-attention default, and without flash attention if that is not the same."""
+    """Each build runs with its default flash attention setting, and again with -fa 0 unless that is the default."""
     context.require_gguf("llama-bench")
-    binaries: list[Path | None] = [*map(located, context.options.llama_bench)] or [find()]
-    threads, found = context.workload.threads or 1, []
+    binaries: list[Path | None] = [*map(locate, context.options.llama_bench)] or [find()]
+    threads, result = context.workload.threads or 1, []
     for index, binary in enumerate(binaries):
         build = _inspect(binary, context)
-        choices: list[bool | None] = [False] if is_pin(build.commit) else [None, False]  # The pin's default is off.
+        choices: list[bool | None] = [False] if is_pin(build.commit) else [None, False]  # The pinned build's is off.
         variants = [(threads, choice, False) for choice in choices]
         if context.options.flash_attention:
             variants.append((threads, True, False))
         if context.on_gpu and threads > 1 and index == 0:
             variants.append((1, choices[0], True))
-        for count, flash_attention, control in variants:
-            words = command(build.binary, context, count, flash_attention)
+        for n_threads, flash_attention, control in variants:
+            argv = command(build.binary, context, n_threads, flash_attention)
             name = _label(build, bool(flash_attention), control)
-            found.append(Runner(name, partial(_run, words, build, context, flash_attention, control), (name, *words)))
-    return found
+            result.append(Runner(name, partial(_run, argv, build, context, flash_attention, control), (name, *argv)))
+    return result
 
 
 def _label(build: _Build, flash_attention: bool | None, control: bool) -> str:
@@ -108,19 +106,19 @@ def _inspect(binary: Path | None, context: PeerContext) -> _Build:
         )
     commit = commit_of(binary)
     if context.options.require_pin and not is_pin(commit):
-        raise SetupError(f"{binary} is build {commit}, not the pin {PIN[:9]}; build the pin, or drop --require-pin")
+        raise SetupError(f"{binary} is build {commit}, not the pinned {PIN[:9]}; build that, or drop --require-pin")
     return _Build(binary, commit, _missing_instructions(binary, context))
 
 
 def _missing_instructions(binary: Path, context: PeerContext) -> list[str] | None:
-    """llama-bench never prints its instruction sets, but a program built beside it does, once it has a model."""
+    """llama-bench never prints its instruction sets. llama-completion and llama-cli do, once they load a model."""
     if not host.vector_instructions():
         return []
-    # Each tool has its own options to end without asking for input, and to show its log.
+    # Each tool has its own options for exiting without input and for showing its log.
     for name, options in {"completion": ["-no-cnv"], "cli": ["-st", "-v"]}.items():
-        words = [*_tool(binary, name), "-m", str(context.checkpoint.paths[0]), "-n", "0", "-p", "a", "-c", "64"]
+        argv = [*_tool(binary, name), "-m", str(context.checkpoint.paths[0]), "-n", "0", "-p", "a", "-c", "64"]
         with suppress(SetupError):
-            finished = process.run([*words, "--no-warmup", *options], _PROBE_TIMEOUT_S)
+            finished = process.run([*argv, "--no-warmup", *options], _PROBE_TIMEOUT_S)
             if match := re.search(r"system_info:.*", finished.stderr + finished.stdout):
                 return missing_instructions(match[0])
     return None
@@ -128,7 +126,7 @@ def _missing_instructions(binary: Path, context: PeerContext) -> list[str] | Non
 
 @contextmanager
 def _without_commas(shards: Sequence[Path]) -> Iterator[Path]:
-    """llama-bench reads a comma as a list of models, so such a path is given through links."""
+    """llama-bench splits -m at commas, so yield a symlink without any if the model's path has one."""
     if "," not in str(shards[0]):
         yield shards[0]
         return
@@ -151,35 +149,33 @@ def _missing_tests(arms: Sequence[Arm], workload: Workload) -> list[Notice]:
 
 
 def _run(
-    words: list[str], build: _Build, context: PeerContext, flash_attention: bool | None, control: bool, number: int
+    argv: list[str], build: _Build, context: PeerContext, flash_attention: bool | None, control: bool, number: int
 ) -> Measurement:
     if flash_attention is not None and not control and build.default_flash_attention == {flash_attention}:
-        return Measurement([])  # The arm at the build's default has this setting already.
+        return Measurement([])  # The run without -fa already measured this setting.
     if not number:
-        _log.info("Peer: %s", shlex.join(words))
-    at = words.index("-m") + 1
+        _log.info("Peer: %s", shlex.join(argv))
+    model_index = argv.index("-m") + 1
     with _without_commas(context.checkpoint.paths) as model:
-        finished = process.run([*words[:at], str(model), *words[at + 1 :]], context.options.timeout_s)
+        finished = process.run([*argv[:model_index], str(model), *argv[model_index + 1 :]], context.options.timeout_s)
     if finished.status:
-        raise SetupError(f"llama-bench {finished.failure}; run `{shlex.join(words)} -v` to see why")
+        raise SetupError(f"llama-bench {finished.failure}; run `{shlex.join(argv)} -v` to see why")
     try:
         output = parsing.parse(finished.stdout, "llama-bench's output")
     except InputError as error:
         raise SetupError(str(error)) from None
+    model_as_run = replace(model_facts(context.checkpoint), file=model.name)
+    missing = build.missing_instructions
     arms = [
         replace(
             arm,
             label=_label(build, arm.flash_attention, control),
             control=control,
-            command=words,
+            command=argv,
             debug_build=arm.debug_build or llama_bench_json.warns_of_debug_build(finished.stderr),
-            missing_instructions=arm.missing_instructions
-            if build.missing_instructions is None
-            else build.missing_instructions,
+            missing_instructions=arm.missing_instructions if missing is None else missing,
         )
-        for arm in llama_bench_json.arms(
-            output.rows, replace(model_facts(context.checkpoint), file=model.name), chip=None
-        )
+        for arm in llama_bench_json.arms(output.rows, model_as_run, chip=None)
     ]
     if flash_attention is None:
         build.default_flash_attention.update(arm.flash_attention for arm in arms)

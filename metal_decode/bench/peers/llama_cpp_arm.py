@@ -1,11 +1,11 @@
-"""llama-bench's workload, and answers to prompts, through llama-cpp-python's low-level API.
+"""The llama-cpp-python peer: llama-bench's workload and prompt lookup decoding, through the low-level API.
 
-Whether flash attention is faster depends on the machine and the depth, so both settings are arms.
+Whether flash attention is faster depends on the machine and the depth, so each setting gets its own arms.
 """
 
 import ctypes
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from metal_decode.bench import accuracy
 from metal_decode.bench.peers.base import missing_instructions
 from metal_decode.bench.speculative import timing
-from metal_decode.bench.speculative.dataset import BenchPrompt, PromptSet
+from metal_decode.bench.speculative.dataset import BenchPrompt
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
 from metal_decode.engine import memory
 from metal_decode.errors import CheckError, SetupError
@@ -28,7 +28,7 @@ from metal_decode.runtime.decode_loop import finite
 from metal_decode.runtime.speculative import DraftStats
 
 _BATCH, _MICRO_BATCH = 2048, 512
-_DRAFT_TOKENS = {"cpu": (2,), "gpu": (2, 10)}  # Its README's advice for a CPU, and its default.
+_DRAFT_TOKENS = {"cpu": (2,), "gpu": (2, 10)}  # llama-cpp-python defaults to 10, and its README advises 2 on a CPU.
 
 
 class _Context:
@@ -43,23 +43,24 @@ class _Context:
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         if not self.handle:
             raise SetupError("llama-cpp-python could not make a context; lower -d, -p or -n")
-        # Windows and recurrent states cannot always be wound back, so as in llama-bench a copy is restored.
+        # Sliding-window caches and recurrent states cannot always rewind, so restore a snapshot, as llama-bench does.
         recurrent = llama_cpp.llama_model_is_hybrid(model) or llama_cpp.llama_model_is_recurrent(model)
-        self.takes_drafts, self._forgets = not recurrent, recurrent or llama_cpp.llama_model_n_swa(model) > 0
+        self.takes_drafts = not recurrent
+        self._needs_snapshot = recurrent or llama_cpp.llama_model_n_swa(model) > 0
         self._saved: tuple[int, Any] = -1, None
 
     def save(self, length: int) -> None:
-        """Let `rewind` return to the present length."""
-        if self._forgets and length:
+        """Take a snapshot, if `rewind` needs one to return to the current length."""
+        if self._needs_snapshot and length:
             data = (ctypes.c_uint8 * llama_cpp.llama_state_seq_get_size(self.handle, 0))()
             llama_cpp.llama_state_seq_get_data(self.handle, data, len(data), 0)
             self._saved = length, data
 
     def time_ns(self, depth: int, tokens: Sequence[int], batch_size: int) -> int:
-        """Wind the cache back to `depth`, then feed the tokens, waiting for each batch."""
+        """Rewind to `depth`, then time feeding the tokens, waiting for each batch."""
         self.rewind(depth)
-        parts = [tokens[at : at + batch_size] for at in range(0, len(tokens), batch_size)]
-        arrays = [(llama_cpp.llama_token * len(part))(*part) for part in parts]
+        chunks = [tokens[start : start + batch_size] for start in range(0, len(tokens), batch_size)]
+        arrays = [(llama_cpp.llama_token * len(chunk))(*chunk) for chunk in chunks]
         batches = [llama_cpp.llama_batch_get_one(array, len(array)) for array in arrays]
         start_ns = time.perf_counter_ns()
         for batch in batches:
@@ -71,11 +72,10 @@ class _Context:
         if llama_cpp.llama_memory_seq_pos_max(memory, 0) < length:
             return
         saved_length, data = self._saved
-        done = llama_cpp.llama_memory_seq_rm(memory, 0, 0 if length == saved_length else length, -1)
-        if not done or (
-            length == saved_length and not llama_cpp.llama_state_seq_set_data(self.handle, data, len(data), 0)
-        ):
-            raise SetupError("llama-cpp-python could not wind its cache back; upgrade it")
+        restores = length == saved_length
+        removed = llama_cpp.llama_memory_seq_rm(memory, 0, 0 if restores else length, -1)
+        if not removed or (restores and not llama_cpp.llama_state_seq_set_data(self.handle, data, len(data), 0)):
+            raise SetupError("llama-cpp-python could not rewind its KV cache; upgrade it")
 
     def _decode(self, batch: Any) -> None:
         if llama_cpp.llama_decode(self.handle, batch):
@@ -83,12 +83,12 @@ class _Context:
         llama_cpp.llama_synchronize(self.handle)
 
     def feed(self, tokens: Sequence[int]) -> None:
-        """With logits for each."""
+        """Run one forward pass, with logits for every token."""
         batch = llama_cpp.llama_batch_get_one(array := (llama_cpp.llama_token * len(tokens))(*tokens), len(array))
         batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
         self._decode(batch)
 
-    def best(self, row: int) -> int:
+    def argmax(self, row: int) -> int:
         return int(self.logits(row).argmax())
 
     def logits(self, row: int) -> np.ndarray:
@@ -96,9 +96,7 @@ class _Context:
         try:
             return finite(logits)
         except CheckError:
-            raise CheckError(
-                "llama-cpp-python's logits are not finite, so its time is void; download the model again"
-            ) from None
+            raise CheckError("llama-cpp-python's logits are not finite; download the model again") from None
 
 
 def _arm(model: Any, checkpoint: Checkpoint, workload: Workload, depth: int, flash_attention: bool) -> Arm:
@@ -108,17 +106,17 @@ def _arm(model: Any, checkpoint: Checkpoint, workload: Workload, depth: int, fla
     repetitions = range(workload.repetitions)
     context.time_ns(depth, tokens.take(min(2, workload.n_gen)), 1)
     samples = [context.time_ns(depth, tokens.take(workload.n_gen), 1) for _ in repetitions]
-    context.best(-1)
+    context.argmax(-1)  # Raises if the logits are not finite.
     prefills = []
     if workload.n_prompt:
         context.time_ns(depth, tokens.take(workload.n_prompt), _BATCH)
         prefills = [context.time_ns(depth, tokens.take(workload.n_prompt), _BATCH) for _ in repetitions]
     llama_cpp.llama_free(context.handle)
-    blank = _blank(workload, flash_attention)
-    return replace(blank, depth=depth, samples_ns=samples, n_prompt=workload.n_prompt, prefill_samples_ns=prefills)
+    arm = _base_arm(workload, flash_attention)
+    return replace(arm, depth=depth, samples_ns=samples, n_prompt=workload.n_prompt, prefill_samples_ns=prefills)
 
 
-def _blank(workload: Workload, flash_attention: bool) -> Arm:
+def _base_arm(workload: Workload, flash_attention: bool) -> Arm:
     return Arm(
         engine="llama-cpp-python",
         mode="sync",
@@ -128,7 +126,7 @@ def _blank(workload: Workload, flash_attention: bool) -> Arm:
         n_gen=workload.n_gen,
         depth=0,
         samples_ns=[],
-        label=f"llama-cpp-python {llama_cpp.__version__}" + " flash attention" * flash_attention,
+        label=f"llama-cpp-python {llama_cpp.__version__}" + (" flash attention" if flash_attention else ""),
         detail=f"-ngl 99 -b {_BATCH} -ub {_MICRO_BATCH}",
         cache_type=workload.cache_type,
         build=llama_cpp.__version__,
@@ -137,42 +135,41 @@ def _blank(workload: Workload, flash_attention: bool) -> Arm:
     )
 
 
-def _answer(
-    context: _Context, text: list[int], lookup: Any, count: int, tally: DraftStats
-) -> Generator[int, None, None]:
-    """`Llama.generate`'s greedy loop, without its copies of the logits. `text` ends with the first token."""
-    end = len(text) - 1 + count
-    yield text[-1]
-    while len(text) < end:
-        draft = lookup(np.array(text, np.intc)).tolist()[: end - len(text) - 1] if lookup else []
-        context.rewind(len(text) - 1)
-        context.feed([text[-1], *draft])
-        tally.drafted += len(draft)
-        for row, guess in enumerate([*draft, None]):
-            text.append(context.best(row))
-            yield text[-1]
-            if text[-1] != guess:
+def _generate(context: _Context, tokens: list[int], lookup: Any, count: int, stats: DraftStats) -> timing.TokenStream:
+    """Run `Llama.generate`'s greedy loop, without its copies of the logits. `tokens` is the prompt plus one token."""
+    end = len(tokens) - 1 + count
+    yield tokens[-1]
+    while len(tokens) < end:
+        draft = lookup(np.array(tokens, np.intc)).tolist()[: end - len(tokens) - 1] if lookup else []
+        context.rewind(len(tokens) - 1)
+        context.feed([tokens[-1], *draft])
+        stats.drafted += len(draft)
+        for row, draft_token in enumerate([*draft, None]):
+            tokens.append(context.argmax(row))
+            yield tokens[-1]
+            if tokens[-1] != draft_token:
                 break
-            tally.accepted += 1
+            stats.accepted += 1
 
 
-def _answering_arms(
-    model: Any, checkpoint: Checkpoint, workload: Workload, prompt_set: PromptSet, flash_attention: bool
-) -> list[Arm]:
-    context, blank = _Context(model, workload, prompt_set.positions, flash_attention), _blank(workload, flash_attention)
-    lengths = _DRAFT_TOKENS[blank.device] if context.takes_drafts else ()
+def _speculative_arms(model: Any, checkpoint: Checkpoint, workload: Workload, flash_attention: bool) -> list[Arm]:
+    if not (prompt_set := workload.prompt_set):
+        return []
+    context = _Context(model, workload, prompt_set.positions, flash_attention)
+    base_arm = _base_arm(workload, flash_attention)
+    lengths = _DRAFT_TOKENS[base_arm.device] if context.takes_drafts else ()
     lookups = {f"lookup of {n}": LlamaPromptLookupDecoding(num_pred_tokens=n) for n in lengths}
 
-    def start(text: list[int], name: str | None, count: int, tally: DraftStats) -> Generator[int, None, None]:
-        return _answer(context, list(text), lookups.get(name or ""), count, tally)
+    def start(tokens: list[int], name: str | None, count: int, stats: DraftStats) -> timing.TokenStream:
+        return _generate(context, list(tokens), lookups.get(name or ""), count, stats)
 
-    def prime(prompt: BenchPrompt) -> timing.Primed:
+    def prefill(prompt: BenchPrompt) -> timing.StartAnswer:
         context.time_ns(0, prompt.tokens, _BATCH)
         context.save(len(prompt.tokens))
-        return partial(start, [*prompt.tokens, context.best(-1)])
+        return partial(start, [*prompt.tokens, context.argmax(-1)])
 
-    blanks = {name: replace(blank, draft=name or "off") for name in (None, *lookups)}
-    arms = timing.measure(prompt_set, prime, blanks, checkpoint.end_tokens)
+    by_drafter = {name: replace(base_arm, draft=name or "off") for name in (None, *lookups)}
+    arms = timing.measure(prompt_set, prefill, by_drafter, checkpoint.end_tokens)
     llama_cpp.llama_free(context.handle)
     return arms
 
@@ -194,13 +191,11 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
         raise SetupError(f"llama-cpp-python cannot load {checkpoint.paths[0].name}; upgrade it")
     depths = workload.depths if "sync" in workload.modes else ()
     arms = [_arm(model, checkpoint, workload, depth, flash) for depth in depths for flash in (False, True)]
-    if prompt_set := workload.prompt_set:
-        arms += [
-            arm for flash in (False, True) for arm in _answering_arms(model, checkpoint, workload, prompt_set, flash)
-        ]
-    peak_memory_bytes, found = memory.peak_bytes("cpu"), []  # MLX does not see its GPU buffers.
+    arms += [arm for flash in (False, True) for arm in _speculative_arms(model, checkpoint, workload, flash)]
+    peak_bytes = memory.peak_bytes("cpu")  # Resident memory even on a GPU: MLX does not see llama.cpp's buffers.
+    results = []
     for flash in (False, True):
-        own = [replace(arm, peak_memory_bytes=peak_memory_bytes) for arm in arms if arm.flash_attention == flash]
-        found += accuracy.with_kl(own, workload.reference_logits, partial(_single_steps, model, workload, flash))
+        group = [replace(arm, peak_memory_bytes=peak_bytes) for arm in arms if arm.flash_attention == flash]
+        results += accuracy.with_kl(group, workload.reference_logits, partial(_single_steps, model, workload, flash))
     llama_cpp.llama_model_free(model)
-    return Measurement(found)
+    return Measurement(results)

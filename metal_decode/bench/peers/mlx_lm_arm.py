@@ -1,7 +1,7 @@
-"""mlx-lm's own model and generation loop, in two arms.
+"""The mlx-lm peer: mlx-lm's own model and generation loop, in two arms.
 
-One keeps the file's integers, repacked as for our `mlx` set, which takes more bytes than the file. The other is what
-an mlx-lm user would run instead: MLX's native format, at the width nearest to the file's.
+One keeps the file's quantized values, repacked as for our `mlx` kernels, which takes more bytes than the file.
+The other is what an mlx-lm user would run: MLX's native quantization, at the bits per weight nearest to the file's.
 """
 
 import gc
@@ -23,14 +23,13 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import KVCache
 
 from metal_decode.bench import accuracy
-from metal_decode.bench.decode import cache_type
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
 from metal_decode.engine import memory
-from metal_decode.engine.memory import require_memory
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Checkpoint, Tensor
 from metal_decode.formats.layers import AttentionSpec
 from metal_decode.formats.models import tensor_map_of
 from metal_decode.kernels import repack
+from metal_decode.kernels.kv_cache import cache_type
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.ops import apply_rope
 from metal_decode.results.record import Arm
@@ -63,12 +62,12 @@ def _arguments(checkpoint: Checkpoint) -> dict[str, object]:
 
 
 def native_bits(checkpoint: Checkpoint) -> int | None:
-    """None for a file of floats, which has no other form."""
+    """Return the MLX bit width that is nearest in size to the file's weights, or None if they are not quantized."""
     matrices = [tensor for tensor, _ in checkpoint.step_matrices]
     if all(tensor.type in FLOAT_TYPES for tensor in matrices):
         return None
     stored = 8 * sum(tensor.data.size for tensor in matrices) / sum(tensor.size for tensor in matrices)
-    return min(_NATIVE_BITS, key=lambda bits: abs(bits + 32 / _NATIVE_GROUP - stored))  # With a scale and a bias.
+    return min(_NATIVE_BITS, key=lambda bits: abs(bits + 32 / _NATIVE_GROUP - stored))  # 32: a scale and a bias.
 
 
 def _fill_natively(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int) -> Any:
@@ -84,7 +83,7 @@ def _fill_natively(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int) -> A
 
 
 def _fill(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int | None) -> Any:
-    """The module, or its quantized twin, with the tensor as its weight. Its random weights are never computed."""
+    """Return the module, quantized if need be, with the tensor as its weight. Its random init is never evaluated."""
     if len(tensor.shape) == 1:
         module.weight = mx.array(tensor.dequantize()).astype(dtype)
         return module
@@ -100,7 +99,7 @@ def _fill(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int | None) -> Any
 
 
 def build_model(checkpoint: Checkpoint, kernels: MlxKernels, bits: int | None = None) -> Any:
-    """With `bits`, in the native format."""
+    """Build mlx-lm's model from the checkpoint. With `bits`, requantize the weights to MLX's native format."""
     config, tensors = checkpoint.config, checkpoint.tensors
     family = importlib.import_module(f"mlx_lm.models.{config.architecture}")
     model = family.Model(family.ModelArgs.from_dict(_arguments(checkpoint)))
@@ -116,17 +115,17 @@ def build_model(checkpoint: Checkpoint, kernels: MlxKernels, bits: int | None = 
                 module.bias = mx.array(bias.dequantize()).astype(kernels.dtype)
             filled.append((path, module))
     model.update_modules(tree_unflatten(filled))
-    spec, plain = _spec(checkpoint), _spec(replace(checkpoint, tensor_map=tensor_map_of(config)))
+    spec, default_spec = _spec(checkpoint), _spec(replace(checkpoint, tensor_map=tensor_map_of(config)))
     for layer in model.layers:
         layer.self_attn.scale = spec.scale
-        if spec.rope != plain.rope:  # The file has the factors, and not the settings that mlx-lm derives them from.
+        if spec.rope != default_spec.rope:  # GGUF stores RoPE's factors, not the settings mlx-lm derives them from.
             layer.self_attn.rope = partial(apply_rope, rope=spec.rope, offset=0)
     mx.eval(model.parameters())
     return model
 
 
 class _HalfCache(KVCache):
-    """Like our `cpu` kernels', it is float16 even where the arithmetic is float32. On a GPU the casts do nothing."""
+    """A float16 KV cache for float32 arithmetic, as our `cpu` kernels have. On a GPU the casts do nothing."""
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
         return super().update_and_fetch(keys.astype(mx.float16), values.astype(mx.float16))
@@ -152,32 +151,29 @@ class _MlxLmAtDepth:
         return time.perf_counter_ns() - start_ns
 
     def decode_ns(self, count: int) -> int:
-        """From one token's arrival to the arrival of the token `count` later, as for our pipelined arm."""
+        """Time from one token's arrival to the arrival of the token `count` later, as our pipelined arm does."""
         steps = self._steps(1, count + 2)
-        deque(islice(steps, 2), maxlen=0)  # After the first, mlx-lm frees MLX's buffers, which is no cost of a step.
+        deque(islice(steps, 2), maxlen=0)  # mlx-lm clears MLX's buffer cache after the first token: leave that untimed.
         start_ns = time.perf_counter_ns()
         _, log_probabilities = deque(islice(steps, count), maxlen=1)[0]
         elapsed_ns = time.perf_counter_ns() - start_ns
         deque(steps, maxlen=0)
-        mx.eval([layer.state for layer in self.cache])  # The step that is still queued.
+        mx.eval([layer.state for layer in self.cache])  # Finish the step that is still queued.
         finite(log_probabilities.max().astype(mx.float32))
         return elapsed_ns
 
 
 def _streamed_bytes(model: Any, checkpoint: Checkpoint) -> int:
-    """Of the embedding table a step reads one row, and all of it again if it is the output matrix too."""
-    parts: Any = (tree_flatten(part.parameters()) for part in (model, model.model.embed_tokens))
-    whole, table = (sum(array.nbytes for _, array in part) for part in parts)
-    return (
-        whole
-        - table * (checkpoint.tensor_map.output != checkpoint.tensor_map.embed)
-        + table // checkpoint.config.vocab_size
-    )
+    """A step reads one row of the embedding table, plus the whole table if the LM head is tied to it."""
+    parameters: Any = (tree_flatten(module.parameters()) for module in (model, model.model.embed_tokens))
+    total_bytes, table_bytes = (sum(array.nbytes for _, array in arrays) for arrays in parameters)
+    is_tied = checkpoint.tensor_map.output == checkpoint.tensor_map.embed
+    return total_bytes - (0 if is_tied else table_bytes) + table_bytes // checkpoint.config.vocab_size
 
 
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
-    kernels = MlxKernels()  # It also raises the wired limit, as mlx-lm does when it generates.
-    require_memory(checkpoint, kernels, workload.most_positions)
+    kernels = MlxKernels()  # This also raises the wired memory limit, as mlx-lm does when it generates.
+    memory.require_memory(checkpoint, kernels, workload.most_positions)
     arms = _arms(checkpoint, workload, kernels, None)
     if bits := native_bits(checkpoint):
         gc.collect()  # One model in memory at a time.
@@ -191,7 +187,7 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
     model, arms = build_model(checkpoint, kernels, bits), []
     for depth in workload.depths:
         mx.synchronize()
-        mx.reset_peak_memory()  # As for our arms on a GPU, loading and other depths do not count.
+        mx.reset_peak_memory()  # Loading and other depths do not count, as in our own arms on a GPU.
         runner = _MlxLmAtDepth(model, checkpoint, depth, workload.cache_type == "f16")
         runner.decode_ns(min(2, workload.n_gen))
         samples = [runner.decode_ns(workload.n_gen) for _ in range(workload.repetitions)]
@@ -206,7 +202,7 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
             depth=depth,
             samples_ns=samples,
             label=f"mlx-lm {mlx_lm.__version__}" + (f" native {bits}-bit" if bits else ""),
-            detail="other weights: the file's, quantized again by MLX" if bits else "the file's weights, repacked",
+            detail="different weights: the file's, requantized by MLX" if bits else "the file's weights, repacked",
             streamed_bytes_per_token=_streamed_bytes(model, checkpoint),
             cache_type=cache_type(runner.cache[0].keys.dtype),
             n_prompt=workload.n_prompt,

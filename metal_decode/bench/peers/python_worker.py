@@ -1,4 +1,4 @@
-"""The engines that are Python packages. Each is measured by a module of its own, in a worker process."""
+"""Runners for the engines that are Python packages. Each engine is measured by its own module, in a worker process."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -16,9 +16,8 @@ _MLX_LM_FAMILIES = "llama", "qwen2", "qwen3"
 def _runner(name: str, module: str, context: PeerContext) -> Runner:
     def run(number: int) -> Measurement:
         path, workload = bytes(context.checkpoint.paths[0]), context.workload.for_round(number, context.rounds)
-        return worker.run(
-            name, worker.WorkerRequest(f"metal_decode.bench.{module}", path, workload), context.options.timeout_s
-        )
+        request = worker.WorkerRequest(f"metal_decode.bench.{module}", path, workload)
+        return worker.run(name, request, context.options.timeout_s)
 
     return Runner(name, run, (module, context.workload))
 
@@ -37,11 +36,10 @@ def llama_cpp_python(context: PeerContext) -> list[Runner]:
 def mlx_lm(context: PeerContext) -> list[Runner]:
     tensor_map, name = context.checkpoint.tensor_map, context.checkpoint.config.architecture
     if name not in _MLX_LM_FAMILIES or any(mlp.router for mlp in tensor_map.mlps):
-        raise InputError(
-            f"the mlx-lm peer takes dense {', '.join(_MLX_LM_FAMILIES)} models, not {name}; choose another --peer"
-        )
+        families = ", ".join(_MLX_LM_FAMILIES)
+        raise InputError(f"the mlx-lm peer takes dense {families} models, not {name}; choose another --peer")
     if any(ref.rows for ref in tensor_refs(tensor_map)):
-        raise InputError("the mlx-lm peer takes no file whose Q, K and V are one tensor; choose another --peer")
+        raise InputError("the mlx-lm peer cannot load a fused QKV tensor; choose another --peer")
     if context.checkpoint.transforms:
-        raise InputError("the mlx-lm peer takes no file with scaled or rotated weights; choose another --peer")
+        raise InputError("the mlx-lm peer cannot load scaled or rotated weights; choose another --peer")
     return [_runner("mlx-lm", "peers.mlx_lm_arm", replace(context, workload=replace(context.workload, threads=1)))]

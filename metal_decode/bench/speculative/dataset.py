@@ -1,8 +1,9 @@
-"""The work of the speculative mode: real prompts, as the same ids for every engine."""
+"""The prompts of the speculative decoding benchmark, tokenized once so that every engine gets the same ids."""
 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib import resources
@@ -17,7 +18,8 @@ from metal_decode.tokenizer import Tokenizer
 from metal_decode.utils import files
 
 ANSWER_TOKENS, ANSWER_REPETITIONS = 128, 1
-_FORM = 'give a line like {"prompt": "...", "category": "..."} for each'
+_FORMAT_HINT = 'write each prompt as a line like {"prompt": "...", "category": "..."}'
+_VALUE_START = re.compile(r"[^\s,\ufeff]")
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class BenchPrompt:
 
 @dataclass(frozen=True)
 class DrafterSpec:
-    name: str  # As the command line spells it, less any folder.
-    path: bytes | None = None  # Of a model. A path need not be UTF-8.
+    name: str  # The value of --draft, without any folder.
+    path: bytes | None = None  # The draft model's file, as bytes because a path need not be UTF-8.
     sha256: str | None = None
 
 
@@ -39,7 +41,7 @@ class DrafterSpec:
 class PromptSet:
     title: str
     file_name: str | None  # None for the built-in set.
-    prompts: tuple[BenchPrompt, ...]  # In the order of the run, with their repetitions.
+    prompts: tuple[BenchPrompt, ...]  # In running order, repetitions included.
     drafters: tuple[DrafterSpec, ...]
     max_tokens: int
     repetitions: int
@@ -49,13 +51,13 @@ class PromptSet:
         return max(len(prompt.tokens) for prompt in self.prompts) + self.max_tokens
 
     def for_round(self, number: int, rounds: int) -> "PromptSet":
-        """One round's. The prompts are dealt out, and go round again until every round has one."""
+        """Split the prompts among the rounds. With fewer prompts than rounds, repeat them so that no round is empty."""
         prompts = self.prompts * -(-rounds // len(self.prompts))
         return replace(self, prompts=prompts[number::rounds])
 
-    def options(self) -> list[str]:
-        words = [word for drafter in self.drafters for word in ("--draft", drafter.name)]
-        return words + (["--prompts", self.file_name] if self.file_name else [])
+    def argv(self) -> list[str]:
+        argv = [arg for drafter in self.drafters for arg in ("--draft", drafter.name)]
+        return argv + (["--prompts", self.file_name] if self.file_name else [])
 
 
 def prepare(
@@ -65,7 +67,7 @@ def prepare(
     max_tokens: int = ANSWER_TOKENS,
     repetitions: int = ANSWER_REPETITIONS,
 ) -> PromptSet:
-    """Everything that can refuse the mode, before anything is loaded."""
+    """Read and tokenize the prompts, and resolve the drafters. Every input error is raised before a model loads."""
     if max_tokens < 2 or repetitions < 1:
         raise InputError("the speculative mode times the tokens after the first; give -n at least 2, and -r at least 1")
     _require_trained(checkpoint)
@@ -76,14 +78,12 @@ def prepare(
     source = str(path) if path else "the built-in set"
     entries = list(_entries(files.read_text(path) if path else built_in.read_text(encoding="utf-8"), source))
     if not entries:
-        raise InputError(f"{source} has no prompts; {_FORM}")
-    # Every engine is given the GGUF alone, so an Ollama model's Modelfile is no part of a benchmark.
+        raise InputError(f"{source} has no prompts; {_FORMAT_HINT}")
+    # Every engine gets only the GGUF, so ignore an Ollama model's Modelfile.
     vocabulary = checkpoint.vocabulary and replace(checkpoint.vocabulary, modelfile=Modelfile())
     tokenizer, context = Tokenizer(vocabulary), checkpoint.config.context_length
     if tokenizer.vocabulary.chat_template is None:
-        raise ModelError(
-            f"{checkpoint.name} has no chat template for the prompts; use an instruct model, or another mode"
-        )
+        raise ModelError(f"{checkpoint.name} has no chat template; use an instruct model, or another --mode")
     prompts, template = [], ChatTemplate(tokenizer, context)
     for index, (category, text) in enumerate(entries):
         try:
@@ -124,26 +124,22 @@ def _drafter(spec: str | os.PathLike[str], target: Checkpoint) -> DrafterSpec:
 
 
 def _entries(text: str, source: str) -> Iterator[tuple[str, str]]:
-    """Each category and prompt, from JSON lines. Indented objects, or a list of them, will do too."""
-    decoder, at, line, counted = json.JSONDecoder(strict=False), 0, 1, 0
-    while (at := _skip(text, at)) < len(text):
-        line, counted = line + text.count("\n", counted, at), at
+    """Yield (category, prompt) from JSON lines. Indented objects, or a list of objects, are accepted too."""
+    decoder = json.JSONDecoder(strict=False)
+    line, counted_to, offset = 1, 0, 0
+    while match := _VALUE_START.search(text, offset):
+        line += text.count("\n", counted_to, match.start())
+        counted_to = match.start()
         where = f"line {line} of {source}"
         try:
-            value, at = decoder.raw_decode(text, at)
+            value, offset = decoder.raw_decode(text, match.start())
         except (ValueError, RecursionError):
-            raise InputError(f"{where} is not JSON; {_FORM}") from None
+            raise InputError(f"{where} is not JSON; {_FORMAT_HINT}") from None
         for entry in value if isinstance(value, list) else [value]:
             prompt, category = (entry.get(key) if isinstance(entry, dict) else None for key in ("prompt", "category"))
             if not (isinstance(prompt, str) and prompt.strip()):
-                raise InputError(f"{where} has no prompt; {_FORM}")
+                raise InputError(f"{where} has no prompt; {_FORMAT_HINT}")
             if isinstance(category, list | dict):
-                raise InputError(f"the category on {where} is not one name; {_FORM}")
+                raise InputError(f"the category on {where} is not one name; {_FORMAT_HINT}")
             name = "" if category is None else str(category).strip().encode(errors="replace").decode()
             yield name or "other", prompt
-
-
-def _skip(text: str, at: int) -> int:
-    while at < len(text) and (text[at].isspace() or text[at] in ",\ufeff"):
-        at += 1
-    return at

@@ -1,7 +1,6 @@
-"""Our arms of the speculative mode."""
+"""Times our own engine in the speculative mode, with one arm for each drafter."""
 
 import os
-from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,36 +24,37 @@ def _load(loaded: engine.Engine, drafter: DrafterSpec, positions: int) -> draft_
     return draft_setup.load(loaded, draft_setup.resolve(spec, loaded.checkpoint), positions)
 
 
-def measure(loaded: engine.Engine, prompt_set: PromptSet, blank: Arm) -> tuple[list[Arm], list[Notice]]:
+def measure(loaded: engine.Engine, prompt_set: PromptSet, base_arm: Arm) -> tuple[list[Arm], list[Notice]]:
     model = loaded.model
     mx.reset_peak_memory()
-    ways = {drafter.name: _load(loaded, drafter, prompt_set.positions) for drafter in prompt_set.drafters}
+    setups = {drafter.name: _load(loaded, drafter, prompt_set.positions) for drafter in prompt_set.drafters}
 
-    def prime(prompt: BenchPrompt) -> timing.Primed:
-        read = model.sequence()
-        logits = decode_loop.prefill(model, read, prompt.tokens)
+    def prefill(prompt: BenchPrompt) -> timing.StartAnswer:
+        prefilled = model.sequence()
+        logits = decode_loop.prefill(model, prefilled, prompt.tokens)
 
-        def start(name: str | None, count: int, stats: DraftStats) -> Generator[int, None, None]:
-            speculation, sequence = ways[name].speculation if name else None, read.fork()
-            if speculation and (draft := speculation.draft):  # It must not remember an earlier run.
+        def start(name: str | None, count: int, stats: DraftStats) -> timing.TokenStream:
+            speculation, sequence = setups[name].speculation if name else None, prefilled.fork()
+            if speculation and (draft := speculation.draft):  # The draft model must not reuse an earlier run's cache.
                 speculation = replace(speculation, draft=replace(draft, prefix_cache=PrefixCache(draft.model)))
             mx.synchronize()  # The last answer may have left a step in the queue.
             return generation.decode(model, sequence, logits, greedy, count, speculation, stats)
 
         return start
 
-    blanks: dict[str | None, Arm] = {
-        each.name: replace(blank, draft=each.name, draft_sha256=each.sha256) for each in prompt_set.drafters
+    by_drafter: dict[str | None, Arm] = {
+        drafter.name: replace(base_arm, draft=drafter.name, draft_sha256=drafter.sha256)
+        for drafter in prompt_set.drafters
     }
-    arms = timing.measure(prompt_set, prime, blanks, loaded.checkpoint.end_tokens, pipelined=True)
-    notices = [notice for way in ways.values() for notice in way.notices]
-    for arm, (name, way) in zip(arms, ways.items(), strict=True):
-        if name == "auto" and not way.speculation:
-            notices.append(Notice("draft_off", f"--draft auto is {way.description}."))
+    arms = timing.measure(prompt_set, prefill, by_drafter, loaded.checkpoint.end_tokens, pipelined=True)
+    notices = [notice for setup in setups.values() for notice in setup.notices]
+    for arm, (name, setup) in zip(arms, setups.items(), strict=True):
+        if name == "auto" and not setup.speculation:
+            notices.append(Notice("draft_off", f"--draft auto is {setup.description}."))
         changed = [answer.prompt + 1 for answer in arm.answers if not answer.same_tokens]
-        if changed and (not way.speculation or way.speculation.verify_sizes.exact):
+        if changed and (not setup.speculation or setup.speculation.verify_sizes.exact):
             raise CheckError(
-                f"--draft {name} changed the answer to prompt {changed[0]}, so its time is void; "
+                f"--draft {name} changed the answer to prompt {changed[0]}, so its timing is invalid; "
                 "use --draft off, and please report this with `doctor --json`"
             )
     peak_memory_bytes = memory.peak_bytes(loaded.kernels.device)

@@ -1,4 +1,4 @@
-"""Timing answers to prompts, with and without drafts in turn. Every engine's speculative arms come from here."""
+"""Times each prompt's answer with and without speculative decoding, in turn. Every engine uses this loop."""
 
 import time
 from collections.abc import Callable, Generator, Mapping, Set
@@ -13,22 +13,22 @@ from metal_decode.utils import progress
 
 _WARM_UP_TOKENS = 8
 
-
-# An engine that has read a prompt. Given a drafter's name, or None, and a count, it makes ready to answer.
-Primed = Callable[[str | None, int, DraftStats], Generator[int, None, None]]
+TokenStream = Generator[int, None, None]
+# Starts an answer to a prefilled prompt. It takes the drafter's name (None for plain decoding) and the token limit.
+StartAnswer = Callable[[str | None, int, DraftStats], TokenStream]
 
 
 @dataclass(frozen=True)
 class _Timed:
     tokens: list[int]
-    tally: DraftStats
+    stats: DraftStats
     ns: int
 
 
-def _timed(primed: Primed, name: str | None, count: int, end_tokens: Set[int]) -> _Timed:
-    """From the prompt's logits to the last token. All that a drafter does is on the clock, its reading included."""
+def _timed(start: StartAnswer, name: str | None, count: int, end_tokens: Set[int]) -> _Timed:
+    """Time from the prompt's logits to the last token. All the drafter's work counts, its own prefill included."""
     tokens, stats, elapsed_ns = [], DraftStats(), 0
-    with closing(primed(name, count, stats)) as answer:
+    with closing(start(name, count, stats)) as answer:
         start_ns = time.perf_counter_ns()
         for token in answer:
             elapsed_ns = time.perf_counter_ns() - start_ns
@@ -40,56 +40,51 @@ def _timed(primed: Primed, name: str | None, count: int, end_tokens: Set[int]) -
 
 def measure(
     prompt_set: PromptSet,
-    prime: Callable[[BenchPrompt], Primed],
+    prefill: Callable[[BenchPrompt], StartAnswer],
     arms: Mapping[str | None, Arm],
     end_tokens: Set[int],
     pipelined: bool = False,
 ) -> list[Arm]:
-    """Fill in the arms, which are by drafter. One under None gets the plain answers.
+    """Fill in `arms`, which are keyed by drafter name. An arm under None gets the answers without drafts.
 
-    A `pipelined` plain loop queues a step before it sees the end token, so such an answer is timed again.
+    A `pipelined` engine queues an extra step before it sees the end token. A plain answer that ends early is therefore
+    timed again, with its length as the limit.
     """
     names = list(dict.fromkeys([None, *arms]))
-    found: dict[str | None, list[tuple[Answer, int]]] = {name: [] for name in arms}
-    first = prompt_set.prompts[0].index  # So that rounds of one prompt alternate too.
+    max_tokens = prompt_set.max_tokens
+    results = {
+        name: replace(arm, mode="speculative", n_gen=max_tokens, prompts=prompt_set.title, answers=[], samples_ns=[])
+        for name, arm in arms.items()
+    }
+    first_index = prompt_set.prompts[0].index  # Makes the order alternate even if each round has one prompt.
     with progress.task("Timing answers", len(prompt_set.prompts)) as advance:
         for number, prompt in enumerate(prompt_set.prompts):
-            primed = prime(prompt)
-            for name in names * (number == 0):
-                _timed(primed, name, min(_WARM_UP_TOKENS, prompt_set.max_tokens), end_tokens)
-            order = names[:: -1 if (first + number) % 2 else 1]
-            timed = {name: _timed(primed, name, prompt_set.max_tokens, end_tokens) for name in order}
-            if pipelined and len(timed[None].tokens) < prompt_set.max_tokens:
-                timed[None] = _timed(primed, None, len(timed[None].tokens), end_tokens)
-            if min(len(each.tokens) for each in timed.values()) < 2:
-                raise InputError(
-                    f"the answer to prompt {prompt.index + 1} is empty; give --prompts that the model answers"
-                )
-            for name in arms:
-                found[name].append((_answer(prompt, timed[name], timed[None]), timed[name].ns))
+            start = prefill(prompt)
+            if number == 0:
+                for name in names:
+                    _timed(start, name, min(_WARM_UP_TOKENS, max_tokens), end_tokens)
+            order = names[:: -1 if (first_index + number) % 2 else 1]
+            timed = {name: _timed(start, name, max_tokens, end_tokens) for name in order}
+            if pipelined and len(timed[None].tokens) < max_tokens:
+                timed[None] = _timed(start, None, len(timed[None].tokens), end_tokens)
+            if min(len(answer.tokens) for answer in timed.values()) < 2:
+                raise InputError(f"the answer to prompt {prompt.index + 1} is empty; give other --prompts")
+            for name, arm in results.items():
+                arm.answers.append(_answer(prompt, timed[name], timed[None]))
+                arm.samples_ns.append(timed[name].ns)
             advance(1)
-    return [
-        replace(
-            arm,
-            mode="speculative",
-            n_gen=prompt_set.max_tokens,
-            prompts=prompt_set.title,
-            answers=[answer for answer, _ in found[name]],
-            samples_ns=[sample_ns for _, sample_ns in found[name]],
-        )
-        for name, arm in arms.items()
-    ]
+    return list(results.values())
 
 
-def _answer(prompt: BenchPrompt, own: _Timed, plain: _Timed) -> Answer:
+def _answer(prompt: BenchPrompt, timed: _Timed, plain: _Timed) -> Answer:
     return Answer(
         prompt=prompt.index,
         category=prompt.category,
-        tokens=len(own.tokens) - 1,
-        passes=len(own.tokens) - 1 - own.tally.accepted,
-        drafted=own.tally.drafted,
-        accepted=own.tally.accepted,
+        tokens=len(timed.tokens) - 1,
+        passes=len(timed.tokens) - 1 - timed.stats.accepted,
+        drafted=timed.stats.drafted,
+        accepted=timed.stats.accepted,
         plain_tokens=len(plain.tokens) - 1,
         plain_ns=plain.ns,
-        same_tokens=own.tokens == plain.tokens,
+        same_tokens=timed.tokens == plain.tokens,
     )

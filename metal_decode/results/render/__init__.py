@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from metal_decode.results.record import Record
@@ -10,13 +9,9 @@ from metal_decode.results.record import Record
 if TYPE_CHECKING:
     from metal_decode.results.regression import Gate
 
-# By name, which is also the suffix.
+# The module of each format. A format's name is also its file suffix.
 FORMATS = {"md": "markdown", "html": "html", "csv": "csv"}
 _OTHER_SUFFIXES = {"markdown": "md", "htm": "html"}
-
-
-def _module(form: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{FORMATS[form]}")
 
 
 def form_of(suffix: str) -> str | None:
@@ -24,5 +19,5 @@ def form_of(suffix: str) -> str | None:
     return name if name in FORMATS else _OTHER_SUFFIXES.get(name)
 
 
-def render(records: Sequence[Record], form: str, gate: "Gate | None" = None) -> str:
-    return _module(form).render(records, gate)
+def render(records: Sequence[Record], format_name: str, gate: "Gate | None" = None) -> str:
+    return importlib.import_module(f"{__name__}.{FORMATS[format_name]}").render(records, gate)

@@ -1,4 +1,4 @@
-"""Charts, as SVG. Each is drawn twice, so that its text stays legible on a phone."""
+"""The HTML report's charts, as SVG. Each is drawn wide and narrow, so that its text stays legible on a phone."""
 
 import io
 import textwrap
@@ -50,7 +50,7 @@ class _Bar(NamedTuple):
     name: str
     estimate: stats.Estimate
     colour: str
-    heading: str = ""  # Of the group that it starts.
+    heading: str = ""  # Set on the first bar of a group.
 
 
 def _wrapped(text: str, inches: float) -> str:
@@ -64,16 +64,15 @@ def _axes(title: str, width: float, height: float) -> tuple[Figure, Axes]:
     return figure, figure.add_subplot()
 
 
-def _bars(title: str, unit: str, bars: Sequence[_Bar], width: float, mark: float | None = None) -> Figure:
-    """A name lies over its bar and a value on it, so the bars have the whole width. Units of y are inches."""
+def _bars(title: str, unit: str, bars: Sequence[_Bar], width: float, baseline: float | None = None) -> Figure:
+    """Draw each name above its bar and each value on it, so the bars span the full width. The y axis is in inches."""
     names = [_wrapped(bar.name, width - 0.2) for bar in bars]
     headings = [bar.heading and "\n" + _wrapped(bar.heading, 0.85 * width) for bar in bars]
-    heights = [
-        _LINE * len((f"{a}\n{b}" if a else b).split("\n")) + _BAR + _GAP for a, b in zip(headings, names, strict=True)
-    ]
+    captions = [f"{heading}\n{name}" if heading else name for heading, name in zip(headings, names, strict=True)]
+    heights = [_LINE * (caption.count("\n") + 1) + _BAR + _GAP for caption in captions]
     figure, axes = _axes(title, width, 0.6 + sum(heights))
-    # An interval from two rounds can be many times the value, and then it runs off the edge.
-    longest = max(mark or 0, *(bar.estimate.value for bar in bars))
+    # An interval from only two rounds can be many times the value. Let it run off the edge.
+    longest = max(baseline or 0, *(bar.estimate.value for bar in bars))
     right = 1.03 * max(longest, min(1.4 * longest, max((bar.estimate.interval or (0, 0))[1] for bar in bars)))
     bottom = 0.0
     for bar, heading, name, height in zip(bars, headings, names, heights, strict=True):
@@ -89,10 +88,10 @@ def _bars(title: str, unit: str, bars: Sequence[_Bar], width: float, mark: float
         fits = value / right * width > _CHARACTER * (len(text) + 3)
         box = {"facecolor": bar.colour if fits else "white", "edgecolor": "none", "pad": 1}
         colour = "white" if fits and bar.colour != _INVALID else _INK
-        at = 0 if fits else min(high, 0.8 * right)
-        axes.annotate(text, (at, middle), (5, 0), textcoords="offset points", va="center", color=colour, bbox=box)
-    if mark:
-        axes.axvline(mark, color=_HOST, linewidth=1, zorder=1.5)
+        x = 0 if fits else min(high, 0.8 * right)
+        axes.annotate(text, (x, middle), (5, 0), textcoords="offset points", va="center", color=colour, bbox=box)
+    if baseline:
+        axes.axvline(baseline, color=_HOST, linewidth=1, zorder=1.5)
     axes.set(xlim=(0, right), ylim=(bottom, 0), yticks=[], xlabel=f"{unit}, with 95% intervals")
     axes.spines["left"].set_visible(False)
     return figure
@@ -104,14 +103,13 @@ def _is_invalid(record: Record, arm: Arm, phase: Phase = "decode") -> bool:
 
 def _bar(record: Record, arm: Arm, phase: Phase) -> _Bar:
     invalid = _is_invalid(record, arm, phase)
-    name = f"{arm.title} ({arm.device.upper()}, {arm.threads} thr)" + " [invalid comparison]" * invalid
+    name = f"{arm.title} ({arm.device.upper()}, {arm.threads} thr)" + (" [invalid comparison]" if invalid else "")
     return _Bar(name, stats.speed(arm, phase), _OURS if arm.is_ours else _INVALID if invalid else _PEER)
 
 
 def _speeds(record: Record, phase: Phase) -> list[Chart]:
     arms = sorted((arm for arm in record.arms if arm.samples(phase)), key=lambda arm: (arm.depth, arm.tokens(phase)))
-    weights = " (synthetic weights)" * record.model.synthetic
-    title = f"{phase.capitalize()} speed: {record.model.name}{weights} on {record.host.chip}"
+    title = f"{phase.capitalize()} speed: {headline.model_name(record)} on {record.host.chip}"
     return [_drawn(partial(_bars, title, "tokens/s", [_bar(record, arm, phase) for arm in arms]))] if arms else []
 
 
@@ -123,17 +121,15 @@ def _speedup_bar(record: Record, pair: Comparison) -> _Bar:
 
 
 def _speedups(bars: Sequence[_Bar]) -> list[Chart]:
-    return [_drawn(partial(_bars, f"Speed-up of {OURS}", "times the peer's speed", bars, mark=1.0))] if bars else []
+    return [_drawn(partial(_bars, f"Speed-up of {OURS}", "times the peer's speed", bars, baseline=1.0))] if bars else []
 
 
 def _categories(arm: Arm) -> Chart:
-    gains = {
-        name: stats.Estimate(each.speedup_over_plain, each.speedup_interval) for name, each in arm.categories.items()
-    }
-    bars = [
-        _Bar(f"{name}: {verdict_of(gain)}", gain, _VERDICT_COLOURS[verdict_of(gain)]) for name, gain in gains.items()
-    ]
-    return _drawn(partial(_bars, f"Speculation by category: {arm.title}", "times plain decoding", bars, mark=1.0))
+    bars = []
+    for name, gains in arm.categories.items():
+        gain = stats.Estimate(gains.speedup_over_plain, gains.speedup_interval)
+        bars.append(_Bar(f"{name}: {verdict_of(gain)}", gain, _VERDICT_COLOURS[verdict_of(gain)]))
+    return _drawn(partial(_bars, f"Speculation by category: {arm.title}", "times plain decoding", bars, baseline=1.0))
 
 
 def _steps(arm: Arm, width: float) -> Figure:
@@ -151,14 +147,15 @@ def _steps(arm: Arm, width: float) -> Figure:
 def _depths(record: Record, arms: Sequence[Arm], width: float) -> Figure:
     lines = defaultdict(list)
     for arm in sorted(arms, key=lambda arm: arm.depth):
-        lines[_wrapped(arm.series + " [invalid comparison]" * _is_invalid(record, arm), width - 0.7)].append(arm)
+        name = f"{arm.series} [invalid comparison]" if _is_invalid(record, arm) else arm.series
+        lines[_wrapped(name, width - 0.7)].append(arm)
     figure, axes = _axes("Speed against depth", width, 3 + sum(0.05 + _LINE * (name.count("\n") + 1) for name in lines))
     top = 0.0
     for name, line in lines.items():
         speeds = [stats.speed(arm) for arm in line]
         values, ends = [s.value for s in speeds], [s.interval or (s.value, s.value) for s in speeds]
-        max_rollback = [[abs(end[side] - value) for value, end in zip(values, ends, strict=True)] for side in (0, 1)]
-        axes.errorbar([arm.depth for arm in line], values, max_rollback, label=name, marker="o", capsize=3)
+        errors = [[abs(end[side] - value) for value, end in zip(values, ends, strict=True)] for side in (0, 1)]
+        axes.errorbar([arm.depth for arm in line], values, errors, label=name, marker="o", capsize=3)
         top = max(top, *values)
     axes.set(xlabel="tokens already in the cache", ylabel="tokens/s", ylim=(0, 1.3 * top))
     figure.legend(loc="outside lower left", frameon=False)
@@ -191,7 +188,7 @@ def _under(heading: str, bars: Sequence[_Bar]) -> list[_Bar]:
 
 
 def across(records: Sequence[Record], titles: Sequence[str]) -> list[Chart]:
-    """Each run's least favourable speed-up in each phase; and the decode speed of our arms and their closest peers."""
+    """Chart each run's least favourable speed-ups, and the decode speeds of our arms and their closest peers."""
     speedups, speeds = list[_Bar](), list[_Bar]()
     for record, title in zip(records, titles, strict=True):
         pairs = (headline.worst(record, phase) for phase in PHASES)

@@ -1,4 +1,4 @@
-"""What a report says, as plain text and tables. The terminal, Markdown and HTML all show this."""
+"""A report's content as plain text and tables, shared by the terminal, Markdown and HTML output."""
 
 import shlex
 from collections import Counter
@@ -15,7 +15,7 @@ from metal_decode.results.render.tables import Table, plain, show
 
 @dataclass(frozen=True)
 class Section:
-    """Of one record."""
+    """The part of a report that covers one record."""
 
     title: str
     headline: str
@@ -36,18 +36,18 @@ class Overview:
 
 @dataclass(frozen=True)
 class ReportContent:
-    overview: Overview | None  # Of several records.
+    overview: Overview | None  # None if there is only one record.
     gate: Table | None
     sections: list[Section]
     key: list[tuple[str, str]]
 
 
-def _listed(option: str, values: Sequence[object], usual: object = None) -> str:
+def _listed(option: str, values: Sequence[object], default: object = None) -> str:
     unique = list(dict.fromkeys(values))
-    return "" if unique in ([], [usual]) else f"{option} {','.join(map(str, unique))}"
+    return "" if unique in ([], [default]) else f"{option} {','.join(map(str, unique))}"
 
 
-# What may tell two runs of one model apart, the most telling first.
+# Settings that may distinguish two runs of one model, the most informative first.
 _FACETS: tuple[Callable[[Record], str], ...] = (
     lambda r: _listed("against", [arm.engine for arm in r.arms if not arm.is_ours]) or "alone",
     lambda r: _listed("prompts:", [arm.prompts.partition(" (")[0] for arm in r.arms if arm.prompts]),
@@ -69,21 +69,14 @@ def _one_chip(records: Sequence[Record]) -> bool:
 
 
 def headings(records: Sequence[Record]) -> list[str]:
-    """Each gains what sets it apart from those that it would otherwise equal."""
+    """Name each record by its model. Where names collide, append the settings that differ, or failing that a number."""
     has_chip = len(records) == 1 or not _one_chip(records)
-    names = [
-        r.model.name + " (synthetic weights)" * r.model.synthetic + f" on {r.host.chip}" * has_chip for r in records
-    ]
+    names = [headline.model_name(record) + (f" on {record.host.chip}" if has_chip else "") for record in records]
     for facet in _FACETS:
-        words = list(map(facet, records))
-        differs = [len({word for other, word in zip(names, words, strict=True) if other == name}) > 1 for name in names]
-        names = [name + f", {word}" * bool(word and d) for name, word, d in zip(names, words, differs, strict=True)]
-    seen: Counter[str] = Counter()
-    numbered = []
-    for name in names:
-        seen[name] += 1
-        numbered.append(plain(name + f" #{seen[name]}" * (names.count(name) > 1)))
-    return numbered
+        pairs = list(zip(names, map(facet, records), strict=True))
+        n_variants = Counter(name for name, _ in set(pairs))
+        names = [f"{name}, {setting}" if setting and n_variants[name] > 1 else name for name, setting in pairs]
+    return [plain(f"{n} #{names[: i + 1].count(n)}" if names.count(n) > 1 else n) for i, n in enumerate(names)]
 
 
 def _facts(record: Record) -> list[str]:
@@ -102,18 +95,14 @@ def _facts(record: Record) -> list[str]:
         host.read_gb_per_s and f"measured read bandwidth {host.read_gb_per_s:.1f} GB/s",
         host.peak_gb_per_s and f"peak {host.peak_gb_per_s:.0f} GB/s",
     ]
-    versions = [
-        *(f"{name} {version}" for name, version in host.versions.items()),
-        host.commit and f"commit {host.commit}",
-    ]
+    versions = [f"{name} {version}" for name, version in host.versions.items()]
+    drafts = [f"{arm.draft} (sha256 {arm.draft_sha256[:16]})" for arm in record.arms if arm.draft_sha256]
     lines: dict[str, Sequence[object]] = {
         "Model": about_model,
         "Host": about_host,
-        "Versions": versions,
+        "Versions": [*versions, host.commit and f"commit {host.commit}"],
         "Prompts": list(dict.fromkeys(arm.prompts for arm in record.arms)),
-        "Drafts": list(
-            dict.fromkeys(a.draft_sha256 and f"{a.draft} (sha256 {a.draft_sha256[:16]})" for a in record.arms)
-        ),
+        "Drafts": list(dict.fromkeys(drafts)),
         "Date": [record.created],
     }
     facts = [f"{name}: {', '.join(str(part) for part in parts if part)}" for name, parts in lines.items() if any(parts)]
@@ -147,20 +136,20 @@ def _section(record: Record, title: str) -> Section:
 
 
 def _overview(records: Sequence[Record], titles: Sequence[str]) -> Overview:
-    rows = [
-        tables.OverviewRow(
-            title, record, record.arms[index], *(headline.worst(record, phase, index) for phase in PHASES)
-        )
-        for record, title in zip(records, titles, strict=True)
-        for index in headline.leading_arms(record)
-    ]
-    title = f"{len(records)} runs" + f" on {plain(records[0].host.chip)}" * _one_chip(records)
+    rows = []
+    for record, title in zip(records, titles, strict=True):
+        for index in headline.leading_arms(record):
+            decode, prefill = (headline.worst(record, phase, index) for phase in PHASES)
+            rows.append(tables.OverviewRow(title, record, record.arms[index], decode, prefill))
+    title = f"{len(records)} runs" + (f" on {plain(records[0].host.chip)}" if _one_chip(records) else "")
     return Overview(title, plain(headline.of_records(records)), tables.across(rows))
 
 
 def content(records: Sequence[Record], gate: Gate | None = None) -> ReportContent:
     titles = headings(records)
     sections = [_section(record, title) for record, title in zip(records, titles, strict=True)]
-    overview, outcome = _overview(records, titles) if len(records) > 1 else None, tables.of_gate(gate) if gate else None
-    shown = [outcome, overview and overview.table, *(table for section in sections for table in section.tables)]
-    return ReportContent(overview, outcome, sections, legend.key(h for table in shown if table for h in table.headers))
+    overview = _overview(records, titles) if len(records) > 1 else None
+    gate_table = tables.of_gate(gate) if gate else None
+    shown = [gate_table, overview and overview.table, *(table for section in sections for table in section.tables)]
+    key = legend.key(header for table in shown if table for header in table.headers)
+    return ReportContent(overview, gate_table, sections, key)

@@ -1,4 +1,4 @@
-"""CSV, with one row for each arm. A peer's row holds our speed-up over it, once for each of our drafters."""
+"""The CSV report: one row for each arm. A peer's row has our speed-up over it, and repeats for each of our drafters."""
 
 import csv
 import io
@@ -27,7 +27,7 @@ _Row = dict[str, object]
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quote text that starts like a formula, so that a spreadsheet does not run it."""
     if not isinstance(value, str):
         return value
     text = plain(value)
@@ -40,15 +40,14 @@ def _interval(name: str, interval: tuple[float, float] | None) -> _Row:
 
 def _comparison(prefix: str, pair: Comparison | None) -> _Row:
     valid = pair if pair and pair.verdict != "invalid" else None
-    speedup = {f"{prefix}speedup": valid and valid.speedup} | _interval(
-        f"{prefix}speedup", valid.interval if valid else None
-    )
-    return speedup | {f"{prefix}verdict": pair and verdict_text(pair)}
+    speedup, interval = (valid.speedup, valid.interval) if valid else (None, None)
+    name = f"{prefix}speedup"
+    return {name: speedup, **_interval(name, interval), f"{prefix}verdict": pair and verdict_text(pair)}
 
 
 def _row(record: Record, arm: Arm, pairs: Sequence[Comparison | None], changes: Mapping[str, Change]) -> _Row:
-    """`pairs` holds the comparisons of decode and prefill, and `changes` the regression gate's result for each."""
-    printed = {each.test[:2]: each.tokens_per_s for each in arm.printed}
+    """`pairs` has the decode and the prefill comparison. `changes` has the regression gate's result, by phase."""
+    printed = {speed.test[:2]: speed.tokens_per_s for speed in arm.printed}
     row: _Row = {"model": record.model.name, "synthetic": record.model.synthetic, "chip": record.host.chip}
     row |= {name: getattr(arm, name) for name in _ARM_FIELDS}
     for prefix, pair in zip(_PREFIXES.values(), pairs, strict=True):
@@ -87,11 +86,9 @@ def _rows(record: Record, changes: Sequence[Change]) -> Iterator[_Row]:
 
 
 def render(records: Sequence[Record], gate: Gate | None) -> str:
-    rows = [
-        row
-        for number, record in enumerate(records)
-        for row in _rows(record, [change for change in (gate.changes if gate else ()) if change.record == number])
-    ]
+    changes, rows = gate.changes if gate else [], list[_Row]()
+    for number, record in enumerate(records):
+        rows += _rows(record, [change for change in changes if change.record == number])
     text = io.StringIO()
     writer = csv.DictWriter(text, [*rows[0], "report_digest"], lineterminator="\n")  # The seal fills the last cell.
     writer.writeheader()

@@ -24,20 +24,24 @@ def _is_rival(peer: Arm) -> bool:
 
 
 def _valid(record: Record, phase: Phase, ours: int | None = None) -> list[Comparison]:
-    """The valid comparisons, the least favourable first. A run against itself counts only if it is alone."""
+    """Return the valid comparisons, least favourable first. A run against itself counts only if no rival ran."""
     pairs = [c for c in record.comparisons if c.phase == phase and not c.reason and ours in (None, c.arm)]
     with_others = [pair for pair in pairs if _is_rival(record.arms[pair.peer])]
     return sorted(with_others or pairs, key=lambda pair: (pair.verdict != "slower", pair.speedup))
 
 
 def worst(record: Record, phase: Phase, ours: int | None = None) -> Comparison | None:
-    """The least favourable valid comparison of the record, or of the arm with the index `ours`."""
+    """Return the least favourable valid comparison of the record, or only of the arm with index `ours`."""
     return next(iter(_valid(record, phase, ours)), None)
 
 
 def leading_arms(record: Record) -> list[int]:
-    """Ours, or if there are none, all."""
+    """Return the indexes of our arms, or of all arms if none is ours."""
     return [index for index, arm in enumerate(record.arms) if arm.is_ours] or list(range(len(record.arms)))
+
+
+def model_name(record: Record) -> str:
+    return record.model.name + (" (synthetic weights)" if record.model.synthetic else "")
 
 
 def _left_out(records: Sequence[Record], phase: Phase) -> str:
@@ -46,7 +50,7 @@ def _left_out(records: Sequence[Record], phase: Phase) -> str:
 
 
 def _name(record: Record, arm: Arm) -> str:
-    alone = sum(each.is_ours == arm.is_ours and each.label == arm.label for each in record.arms) == 1
+    alone = sum(other.is_ours == arm.is_ours and other.label == arm.label for other in record.arms) == 1
     name = arm.label or arm.engine
     return name if alone and not arm.draft else f"{name} ({arm.title.removeprefix(f'{name}, ')})"
 
@@ -54,7 +58,7 @@ def _name(record: Record, arm: Arm) -> str:
 def _compared(record: Record, where: str, pairs: Sequence[Comparison]) -> str:
     pair = pairs[0]
     arm, peer = record.arms[pair.arm], record.arms[pair.peer]
-    speeds = (stats.speed(each, pair.phase).value for each in (arm, peer))
+    speeds = (stats.speed(side, pair.phase).value for side in (arm, peer))
     ratio = f"{pair.speedup:.2f} times as fast as {_name(record, peer)} {_interval(pair.interval)}"
     remarks = ["at {:.1f} against {:.1f} tokens/s".format(*speeds), _VERDICTS[pair.verdict]]
     if not pair.interleaved:
@@ -62,7 +66,7 @@ def _compared(record: Record, where: str, pairs: Sequence[Comparison]) -> str:
     text = f"{_name(record, arm)} {_VERBS[pair.phase]} {where} {ratio}, {', '.join(remarks)}"
     if len(pairs) > 1:
         text += f"; that is the least favourable of {len(pairs)} comparisons"
-    if (losses := sum(each.verdict == "slower" for each in pairs)) > 1:
+    if (losses := sum(other.verdict == "slower" for other in pairs)) > 1:
         text += f", and {OURS} is slower in {losses} of them"
     return f"{text}{_left_out([record], pair.phase)}."
 
@@ -74,11 +78,11 @@ def _gain(gains: Arm | Gains) -> str:
 
 
 def _speculating(record: Record, where: str, arms: Sequence[Arm]) -> str:
-    """Of the drafter that gains least."""
-    arm = min(arms, key=lambda each: each.speedup_over_plain or 0)
+    """Describe the drafter that gains least."""
+    arm = min(arms, key=lambda arm: arm.speedup_over_plain or 0)
     text = f"{_name(record, arm)} decodes {where} {_gain(arm)}"
     if len(arms) > 1:
-        text += f"; that is the least gain of {len(arms)} speculative arms"
+        text += f"; that is the smallest gain of {len(arms)} speculative arms"
     if len(arm.categories) > 1:
         name, gains = min(arm.categories.items(), key=lambda item: item[1].speedup_over_plain)
         text += f". In its worst category, {name}, it is {_gain(gains)}"
@@ -87,21 +91,21 @@ def _speculating(record: Record, where: str, arms: Sequence[Arm]) -> str:
 
 def _single_decode(record: Record, where: str, arm: Arm) -> str:
     estimate = stats.speed(arm)
-    speed = f"at {estimate.value:.2f} tokens/s {_interval(estimate.interval)}"
-    count = sum(bool(record.arms[index].samples_ns) for index in leading_arms(record))
-    speed += f", as the first of {count} arms" * (count > 1)
-    invalid = any(pair.phase == "decode" for pair in record.comparisons)
-    return f"{_name(record, arm)} decodes {where} {speed}{'; no comparison with a peer is valid' * invalid}."
+    text = f"{_name(record, arm)} decodes {where} at {estimate.value:.2f} tokens/s {_interval(estimate.interval)}"
+    if (count := sum(bool(record.arms[index].samples_ns) for index in leading_arms(record))) > 1:
+        text += f", in the first of {count} arms"
+    if any(pair.phase == "decode" for pair in record.comparisons):
+        text += "; no comparison with a peer is valid"
+    return f"{text}."
 
 
 def of_record(record: Record) -> str:
-    weights = " (synthetic weights)" if record.model.synthetic else ""
     timed, sentences = [arm for arm in record.arms if arm.samples_ns], []
-    where = f"{record.model.name}{weights} on the {(timed or record.arms)[0].device.upper()}"
+    where = f"{model_name(record)} on the {(timed or record.arms)[0].device.upper()}"
     if pairs := _valid(record, "decode"):
         sentences.append(_compared(record, where, pairs))
     elif not timed:
-        sentences.append(f"There are no samples of decoding {record.model.name} here, and so no interval.")
+        sentences.append(f"There are no decode samples for {record.model.name}, so there is no interval.")
     elif not timed[0].answers or record.comparisons:
         sentences.append(_single_decode(record, where, timed[0]))
     if speculating := [arm for arm in timed if arm.is_ours and arm.answers]:
@@ -112,14 +116,13 @@ def of_record(record: Record) -> str:
 
 
 def _range_of(records: Sequence[Record], phase: Phase) -> str | None:
-    """The lowest and highest of the runs' least favourable speed-ups over another engine."""
-    found = ((record, worst(record, phase)) for record in records)
-    if not (runs := [(record, pair) for record, pair in found if pair and _is_rival(record.arms[pair.peer])]):
+    """Describe the range of the runs' least favourable speed-ups over another engine."""
+    worst_pairs = ((record, worst(record, phase)) for record in records)
+    if not (runs := [(record, pair) for record, pair in worst_pairs if pair and _is_rival(record.arms[pair.peer])]):
         return None
     pairs = sorted((pair for _, pair in runs), key=lambda pair: pair.speedup)
-    ends = " to ".join(
-        dict.fromkeys(f"{pair.speedup:.2f} {_interval(pair.interval)}" for pair in (pairs[0], pairs[-1]))
-    )
+    low, high = (f"{pair.speedup:.2f} {_interval(pair.interval)}" for pair in (pairs[0], pairs[-1]))
+    ends = low if low == high else f"{low} to {high}"
     weights = ", some on synthetic weights" if any(record.model.synthetic for record, _ in runs) else ""
     counts = Counter(pair.verdict for pair in pairs)
     return (
@@ -138,10 +141,10 @@ def of_records(records: Sequence[Record]) -> str:
 def _speeds_of(records: Sequence[Record]) -> str:
     start = f"Across these {len(records)} runs"
     weights = ", some on synthetic weights" if any(record.model.synthetic for record in records) else ""
-    arms = (each.arms[index] for each in records for index in leading_arms(each))
+    arms = (record.arms[index] for record in records for index in leading_arms(record))
     speeds = sorted((stats.speed(arm) for arm in arms if arm.samples_ns), key=lambda speed: speed.value)
     if not speeds:
-        return f"{start}, there are no samples of decoding."
-    left_out = _left_out(records, "decode")
+        return f"{start}, there are no decode samples."
     low, high = (f"{speed.value:.2f} {_interval(speed.interval)}" for speed in (speeds[0], speeds[-1]))
-    return f"{start}{weights}, decoding goes at {' to '.join(dict.fromkeys([low, high]))} tokens/s{left_out}."
+    ends = low if low == high else f"{low} to {high}"
+    return f"{start}{weights}, the decode speed is {ends} tokens/s{_left_out(records, 'decode')}."

@@ -1,4 +1,4 @@
-"""One self-contained HTML page."""
+"""The HTML report: one self-contained page."""
 
 from collections.abc import Sequence
 from importlib import resources

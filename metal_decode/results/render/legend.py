@@ -1,4 +1,4 @@
-"""What a reader needs beside the figures: a key to the terms, and the caveats."""
+"""A report's legend: the key to its terms, and its caveats."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,27 +6,27 @@ from collections.abc import Iterable, Sequence
 from metal_decode.results.record import Record
 from metal_decode.utils.diagnostics import Notice
 
-# By a word of a column's header.
+# A term is explained if it appears in any column header.
 _TERMS = {
-    "arm": "One engine at one setting. In sync, each step waits for the last; pipelined queues the next one ahead.",
-    "interval": "Where the true figure lies, with 95% confidence. A verdict names a winner only if it excludes 1.",
-    "speed-up": "The peer's time over ours, for the same work.",
-    "CoV": "The standard deviation over the mean: how much the repetitions varied.",
-    "GB/s": "The file's bytes that one step must read, over its time. It is counted alike for every engine.",
+    "arm": "One engine at one setting. Sync mode waits for each step; pipelined mode queues the next step ahead.",
+    "interval": "The 95% confidence interval. A verdict names a winner only if the speed-up's interval excludes 1.",
+    "speed-up": "The peer's time divided by ours, for the same work.",
+    "CoV": "Coefficient of variation: the standard deviation of the times divided by their mean.",
+    "GB/s": "The file's weight bytes per step, divided by the step's time. The byte count is the same for all engines.",
     "GMAC/s": "Billions of multiply-adds a second.",
-    "of read": "GB/s as a share of the rate at which this machine was measured to read memory.",
-    "of peak": "GB/s as a share of the chip's published bandwidth.",
+    "of read": "GB/s as a share of this machine's measured memory read bandwidth.",
+    "of peak": "GB/s as a share of the chip's published memory bandwidth.",
     "orchestration": "The host's work to build and submit a step, as opposed to the kernels' arithmetic.",
-    "tokens/pass": "Tokens gained from each read of the weights, when guessed tokens are verified together.",
-    "KL": "How far the predictions are from those of exact arithmetic on the same file. 0 is identical.",
+    "tokens/pass": "Tokens generated per forward pass of the target model, accepted draft tokens included.",
+    "KL": "The mean KL divergence from the reference kernels' predictions on the same file. 0 means identical.",
     "peak MB": (
-        "The process's resident peak, or for MLX on a GPU its peak allocation. Resident memory counts mapped pages of "
-        "the file, which the system could reclaim, and may miss GPU buffers: compare engines with care."
+        "Peak resident memory, or MLX's peak allocation on a GPU. Resident memory counts mapped pages of the file, "
+        "which the system could reclaim, and may miss GPU buffers, so compare engines with care."
     ),
-    "smallest slowdown": "The least loss of speed that these samples could have shown to be real.",
+    "smallest slowdown": "The smallest slowdown that would have been statistically significant with these samples.",
 }
 
-# The codes of each kind of warning, and what some mean for the figures.
+# The warning codes under each heading of the caveats.
 _KINDS = {
     "The comparison": "invalid not_interleaved too_few_rounds incomplete other_host skipped no_samples",
     "The peer": "unpinned no_gpu unknown_instructions peer_bytes",
@@ -35,15 +35,15 @@ _KINDS = {
     "The machine": "loaded_host swapping battery low_power thermal",
     "Noise": "high_cov outliers drift",
 }
-_MEANINGS = {
-    "synthetic": "They have a real model's shapes and types, so they show its speed and nothing of its quality.",
-    "no_samples": "Only its output with -o json has them.",
+_MEANINGS = {  # What a warning means for the figures, by code.
+    "synthetic": "They have a real model's shapes and types, so they show its speed but not its quality.",
+    "no_samples": "Only llama-bench's -o json output has samples.",
     "no_gpu": "These are not GPU figures.",
     "unpinned": "The pinned build's speed may differ.",
     "loaded_host": "Every time here may be too long.",
     "swapping": "Some times may be too long.",
 }
-# Many arms can have these, so each is told once.
+# Many arms can have these warnings, so each is summarized in one line.
 _NOISE = {
     "high_cov": "Repetitions varied by more than 5%",
     "outliers": "Some repetitions lay far from the rest",
@@ -57,7 +57,7 @@ def key(headers: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _fact(notice: Notice) -> str:
-    """A warning's first sentence says what happened. The rest is advice to whoever ran it."""
+    """Keep a warning's first sentence, which says what happened. The rest is advice for whoever ran the benchmark."""
     first = re.split(r"(?<=\.) ", notice.message, maxsplit=1)[0]
     return f"{first} {_MEANINGS[notice.code]}" if notice.code in _MEANINGS else first
 
@@ -66,7 +66,7 @@ def _noise(record: Record, notices: Sequence[Notice]) -> list[str]:
     timed = sum(bool(arm.samples_ns) for arm in record.arms)
     counts = {text: sum(notice.code == code for notice in notices) for code, text in _NOISE.items()}
     lines = [f"{text} in {count} of {timed} arms." for text, count in counts.items() if count]
-    return [*lines, "The intervals include this noise, so they say more than any single time does."]
+    return [*lines, "The intervals include this noise, so rely on them rather than on any single time."]
 
 
 def caveats(record: Record) -> list[tuple[str, list[str]]]:

@@ -1,3 +1,5 @@
+"""The Markdown report."""
+
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -35,13 +37,17 @@ def _key(report: ReportContent) -> list[str]:
 
 
 def _section(section: Section, report: ReportContent) -> Iterator[str]:
-    """A lone record's holds the gate and the key too."""
+    """If the report has no overview, its only section also holds the gate and the key."""
     yield from (f"## {_escape(section.title)}", _escape(section.headline))
     yield ("> **{}**" if section.threads_differ else "{}").format(_escape(section.thread_asymmetry))
-    for table in [report.gate] * (not report.overview) + [*section.tables]:
-        yield from _table(table) if table else ()
-    yield from _key(report) * (not report.overview)
-    yield from ["### Caveats"] * bool(section.caveats)
+    if report.gate and not report.overview:
+        yield from _table(report.gate)
+    for table in section.tables:
+        yield from _table(table)
+    if not report.overview:
+        yield from _key(report)
+    if section.caveats:
+        yield "### Caveats"
     for kind, lines in section.caveats:
         yield from (f"**{kind}**", _list(lines))
     yield from ("### What ran", _list(section.facts))

@@ -1,4 +1,4 @@
-"""A digest at the end of a report, which shows that nobody has edited it. Only such a report is ever replaced."""
+"""The digest that ends each report and shows that it is unedited. Replacing an edited report needs --force."""
 
 import hashlib
 
@@ -6,13 +6,13 @@ COMMENT = "<!-- metal-decode report {} -->\n"
 LAST_CELL = "md-{}\n"  # The prefix keeps a spreadsheet from reading the digest as a number.
 
 
-def _ending(text: str, form: str) -> str:
-    return form.format(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16])
+def _ending(text: str, template: str) -> str:
+    return template.format(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16])
 
 
-def sealed(text: str, form: str = COMMENT) -> str:
-    return text + _ending(text, form)
+def sealed(text: str, template: str = COMMENT) -> str:
+    return text + _ending(text, template)
 
 
 def is_sealed(text: str) -> bool:
-    return any(text == sealed(text[: -len(_ending("", form))], form) for form in (COMMENT, LAST_CELL))
+    return any(text == sealed(text[: -len(_ending("", template))], template) for template in (COMMENT, LAST_CELL))

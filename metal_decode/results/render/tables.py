@@ -1,8 +1,9 @@
-"""A report's tables, as plain text."""
+"""A report's tables, as plain text cells."""
 
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from metal_decode.results.record import OURS, Arm, Comparison, Gains, Printed, Rank, Record
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from metal_decode.results.regression import Change, Gate
 
 _Item = TypeVar("_Item")
+_Columns = dict[str, Callable[[_Item], object]]  # Maps each header to the function that gives an item's cell.
 _ABSENT = "-"
 
 
@@ -23,12 +25,12 @@ class Table:
 
 
 def plain(text: object) -> str:
-    """Text from a file, on one line and without anything that a terminal would obey."""
+    """Replace line breaks and control characters with spaces, so that text from a file cannot control a terminal."""
     return "".join(" " if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in str(text))
 
 
-def show(value: float | None, form: str, scale: float = 1.0) -> str:
-    return _ABSENT if value is None else format(value * scale, form)
+def show(value: float | None, spec: str, scale: float = 1.0) -> str:
+    return _ABSENT if value is None else format(value * scale, spec)
 
 
 def _within(value: float | None, interval: tuple[float, float] | None, scale: float = 1.0) -> str:
@@ -36,13 +38,8 @@ def _within(value: float | None, interval: tuple[float, float] | None, scale: fl
     return show(value, ".2f", scale) + ends
 
 
-def _table(
-    title: str,
-    items: Sequence[_Item],
-    columns: dict[str, Callable[[_Item], object]],
-    notes: Sequence[str] = (),
-) -> Table:
-    """Columns with nothing in them are left out."""
+def _table(title: str, items: Sequence[_Item], columns: _Columns[_Item], notes: Sequence[str] = ()) -> Table:
+    """Build a table with one row for each item. Empty columns are left out."""
     cells = {header: [plain(cell(item)) for item in items] for header, cell in columns.items()}
     filled = {header: column for header, column in cells.items() if set(column) != {_ABSENT}}
     rows = [list(row) for row in zip(*filled.values(), strict=True)]
@@ -50,11 +47,11 @@ def _table(
 
 
 def _device(arm: Arm) -> str:
-    return arm.device.upper() + f", {arm.threads} thr" * bool(arm.threads)
+    return arm.device.upper() + (f", {arm.threads} thr" if arm.threads else "")
 
 
 def _decode(arms: Sequence[Arm]) -> Table:
-    columns: dict[str, Callable[[Arm], object]] = {
+    columns: _Columns[Arm] = {
         "arm": lambda a: a.title,
         "device": _device,
         "tokens": lambda a: f"{a.n_gen} x {len(a.samples_ns)}",
@@ -71,21 +68,20 @@ def _decode(arms: Sequence[Arm]) -> Table:
 
 
 def _passes(arms: Sequence[Arm]) -> Table:
-    from metal_decode.results import stats  # It imports NumPy, which the commands that only print do without.
+    from metal_decode.results import stats  # It imports NumPy, which commands that only print should not load.
+
+    setting = attrgetter("engine", "control", "threads", "mode", "depth")
 
     def cost(arm: Arm) -> str:
-        alike = (
-            a
-            for a in arms
-            if (a.control, a.threads, a.mode, a.depth) == (arm.control, arm.threads, arm.mode, arm.depth)
-        )
-        steps = [a for a in alike if (a.engine, a.width, a.n_gen + -a.n_gen % arm.width) == (arm.engine, 1, arm.n_gen)]
-        if not (steps and steps[0].samples_ns and steps[0].rounds == arm.rounds):
+        """Return the time of one of the arm's forward passes, in units of a single-token step."""
+        alike = (a for a in arms if setting(a) == setting(arm) and a.width == 1)
+        single = next((a for a in alike if a.n_gen + -a.n_gen % arm.width == arm.n_gen), None)
+        if not (single and single.samples_ns and single.rounds == arm.rounds):
             return _ABSENT
-        each = stats.paired_speedup(steps[0], arm, "decode")  # The widths take turns, so repetitions pair up too.
-        return _within(each.value, each.interval, arm.width)
+        ratio = stats.paired_speedup(single, arm, "decode")  # The widths take turns, so repetitions pair up too.
+        return _within(ratio.value, ratio.interval, arm.width)
 
-    columns: dict[str, Callable[[Arm], object]] = {
+    columns: _Columns[Arm] = {
         "arm": lambda a: a.title,
         "ms/pass": lambda a: show(a.ms_per_token, ".3f", a.width),
         "in single steps (95% interval)": cost,
@@ -94,7 +90,7 @@ def _passes(arms: Sequence[Arm]) -> Table:
 
 
 def _speculation(title: str, rows: Sequence[tuple[Arm, str, Arm | Gains]]) -> Table:
-    columns: dict[str, Callable[[tuple[Arm, str, Arm | Gains]], object]] = {
+    columns: _Columns[tuple[Arm, str, Arm | Gains]] = {
         "arm": lambda row: row[0].title,
         "category": lambda row: row[1],
         "answers": lambda row: sum(row[1] in (_ABSENT, answer.category) for answer in row[0].answers),
@@ -119,7 +115,7 @@ def _answers(arms: Sequence[Arm]) -> list[Table]:
 
 
 def _prefill(arms: Sequence[Arm]) -> Table:
-    columns: dict[str, Callable[[Arm], object]] = {
+    columns: _Columns[Arm] = {
         "arm": lambda a: a.title,
         "prompt": lambda a: f"{a.n_prompt} x {len(a.prefill_samples_ns)}",
         "tokens/s": lambda a: show(a.prefill_tokens_per_s, ".1f"),
@@ -129,7 +125,7 @@ def _prefill(arms: Sequence[Arm]) -> Table:
 
 
 def _printed(arms: Sequence[Arm]) -> Table:
-    columns: dict[str, Callable[[tuple[Arm, Printed]], object]] = {
+    columns: _Columns[tuple[Arm, Printed]] = {
         "arm": lambda row: row[0].title,
         "device": lambda row: _device(row[0]),
         "test": lambda row: row[1].test,
@@ -141,7 +137,7 @@ def _printed(arms: Sequence[Arm]) -> Table:
 def _steps(arms: Sequence[Arm]) -> Table:
     ours = [arm for arm in arms if arm.is_ours and arm.steps]
     device = "GPU" if all(arm.device == "gpu" for arm in ours) else "CPU kernels"
-    columns: dict[str, Callable[[Arm], object]] = {
+    columns: _Columns[Arm] = {
         "arm": lambda a: a.title,
         "p50 ms": lambda a: show(a.step_p50_ms, ".3f"),
         "p99 ms": lambda a: show(a.step_p99_ms, ".3f"),
@@ -156,7 +152,7 @@ def _steps(arms: Sequence[Arm]) -> Table:
 
 
 def _ranks(arms: Sequence[Arm]) -> Table:
-    columns: dict[str, Callable[[tuple[Arm, int, Rank]], object]] = {
+    columns: _Columns[tuple[Arm, int, Rank]] = {
         "arm": lambda row: row[0].title,
         "rank": lambda row: row[1],
         "layers": lambda row: row[2].layers,
@@ -165,7 +161,7 @@ def _ranks(arms: Sequence[Arm]) -> Table:
         "peak MB": lambda row: show(row[2].peak_memory_bytes, ",.0f", 1e-6),
         "ms on the wire, for all": lambda row: show(row[0].wire_ms if row[1] == 0 else None, ".3f"),
     }
-    return _table("Ranks", [(arm, *each) for arm in arms for each in enumerate(arm.ranks)], columns)
+    return _table("Ranks", [(arm, number, rank) for arm in arms for number, rank in enumerate(arm.ranks)], columns)
 
 
 def verdict_text(pair: Comparison) -> str:
@@ -179,7 +175,7 @@ def _comparisons(record: Record) -> Table:
     def ours(figure: Callable[[Arm], float | None]) -> Callable[[Comparison], str]:
         return valid(lambda pair: show(figure(record.arms[pair.arm]) if pair.phase == "decode" else None, ".3f"))
 
-    columns: dict[str, Callable[[Comparison], object]] = {
+    columns: _Columns[Comparison] = {
         "against": lambda c: record.arms[c.peer].title,
         "our draft": lambda c: record.arms[c.arm].draft or _ABSENT,
         "phase": lambda c: c.phase,
@@ -193,11 +189,10 @@ def _comparisons(record: Record) -> Table:
 
 
 def _engines(record: Record) -> Table:
-    """Speed, accuracy and memory side by side."""
-    arms, ours = record.arms, record.host.commit or record.host.versions.get(OURS)
-    columns: dict[str, Callable[[Arm], object]] = {
+    arms, our_build = record.arms, record.host.commit or record.host.versions.get(OURS)
+    columns: _Columns[Arm] = {
         "arm": lambda a: a.title,
-        "build": lambda a: a.build or (a.engine == OURS and ours) or _ABSENT,
+        "build": lambda a: a.build or (a.engine == OURS and our_build) or _ABSENT,
         "tokens/s": lambda a: show(a.tokens_per_s, ".2f"),
         "KL from reference": lambda a: (
             _ABSENT if a.mean_kl is None else f"{a.mean_kl:.1e} ({a.kl_positions} positions)"
@@ -230,7 +225,7 @@ def across(runs: Sequence[OverviewRow]) -> Table:
     def speed(arm: Arm) -> str:
         return _within(*astuple(stats.speed(arm))) if arm.samples_ns else _ABSENT
 
-    columns: dict[str, Callable[[OverviewRow], object]] = {
+    columns: _Columns[OverviewRow] = {
         "run": lambda run: run.heading,
         "arm": lambda run: run.arm.title,
         "tokens/s (95% interval)": lambda run: speed(run.arm),
@@ -246,7 +241,7 @@ def across(runs: Sequence[OverviewRow]) -> Table:
 
 
 def of_gate(gate: "Gate") -> Table:
-    columns: dict[str, Callable[[Change], object]] = {
+    columns: _Columns[Change] = {
         "timing": lambda c: c.title,
         "speed, new over old (95% interval)": lambda c: _within(c.speedup, c.interval),
         "smallest slowdown it could show": lambda c: show(c.smallest_slowdown, ".1%"),
@@ -254,9 +249,9 @@ def of_gate(gate: "Gate") -> Table:
         "reason": lambda c: c.reason or _ABSENT,
     }
     meaning = {
-        "passed": "every interval rules out a slowdown beyond that",
-        "cannot tell": "a slowdown beyond that is not ruled out",
-        "slower": "there is a significant slowdown beyond that",
+        "passed": "every interval rules out a larger slowdown",
+        "cannot tell": "a larger slowdown is not ruled out",
+        "slower": "a timing is significantly slower, by more than the tolerance",
     }[gate.outcome]
     note = f"Against {gate.against}, with a tolerance of {gate.tolerance:.1%}: {meaning}."
     return _table(f"Gate: {gate.outcome}", gate.changes, columns, [note])
