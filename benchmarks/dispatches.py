@@ -1,8 +1,8 @@
-"""The Metal dispatches of one step of each family, counted from its exported graph.
+"""Count the Metal dispatches in one decode step of each model family, from the step's exported graph.
 
 Run it on Linux, from the repository's root:  python -m benchmarks.dispatches
 
-The count depends on a model's layers and types, and not on its sizes, so these have published layers at width 256.
+The count depends on layers and tensor types, not on sizes, so each model has its published layers at hidden size 256.
 """
 
 from dataclasses import replace
@@ -27,7 +27,7 @@ _A4B = _EXPERTS | _WINDOW | {"attention.sliding_window_pattern": 6}
 
 
 def _shape(architecture: str, layers: int, keys: dict[str, object], *names: str) -> Shape:
-    """`names` are tensors that every layer has."""
+    """Return a small shape in which every layer has the optional tensors `names`."""
     config = replace(SMALL, architecture=architecture, layers=layers)
     return Shape(config, keys, names=[f"blk.{layer}.{name}.weight" for layer in range(layers) for name in names])
 
@@ -48,19 +48,19 @@ MODELS = {
 
 
 def count(shape: Shape, factory: type[MetalKernels | MlxKernels]) -> int:
-    with_optional = shape.config.architecture in ("gpt-oss", "gemma4")  # Their biases and scales.
+    with_optional = shape.config.architecture in ("gpt-oss", "gemma4")  # These need their optional biases and scales.
     tensor_map = map_leaves(shape.tensor_map, TensorGroup, _required) if with_optional else shape.tensor_map
     checkpoint = random_checkpoint(shape.config, shape.type_of, tensor_map=tensor_map)
     return graph.pass_graph(Model.load(checkpoint, factory())).dispatches().total()
 
 
 def _required(group: TensorGroup) -> TensorGroup:
-    return replace(group, refs=tuple(replace(slot, optional=False) for slot in group.refs))
+    return replace(group, refs=tuple(replace(ref, optional=False) for ref in group.refs))
 
 
 if __name__ == "__main__":
     with pytest.MonkeyPatch.context() as patch:
         mac.pretend(patch)
-        for name, each in MODELS.items():
-            counts = (count(each, factory) for factory in (MetalKernels, MlxKernels))
-            print(f"{name}: {each.config.layers} layers; metal {next(counts)}, mlx {next(counts)}")
+        for name, shape in MODELS.items():
+            counts = (count(shape, factory) for factory in (MetalKernels, MlxKernels))
+            print(f"{name}: {shape.config.layers} layers; metal {next(counts)}, mlx {next(counts)}")

@@ -1,4 +1,4 @@
-"""What one step of openchat-shape costs the host, and asks of the device, for each fast kernel set.
+"""Measure the host time, dispatches and bytes read in one decode step of openchat-shape, for each fast kernel set.
 
 Run it on Linux, from the repository's root:  python -m benchmarks.host_cost
 
@@ -55,7 +55,7 @@ def as_on_a_mac(checkpoint: Checkpoint, factory: type[Kernels]) -> str:
         times.append(median_ms(lambda: step(*arguments)))
         return unused
 
-    # On a GPU, RoPE, attention and the norm are one primitive each. On Linux some are dozens, so they get stand-ins.
+    # On a GPU, RoPE, attention and RMSNorm are one primitive each. On Linux some are dozens, so they get stand-ins.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mx.fast, "rope", lambda x, *args, offset, freqs, **options: mx.depends(x, [offset, freqs]))
         patch.setattr(mx.fast, "rms_norm", lambda x, weight, epsilon: mx.depends(x, [weight]))

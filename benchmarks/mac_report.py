@@ -1,6 +1,8 @@
-"""Runs doctor, verify, profile, bench and compare, and leaves one folder to attach to an issue: `make mac-report`.
+"""Run doctor, verify, profile, bench and compare, and leave one folder to attach to a bug report.
 
-Or, from the repository's root:  python -m benchmarks.mac_report [MODEL]... [-- OPTIONS FOR bench AND compare]
+Run `make mac-report`, or from the repository's root:
+
+    python -m benchmarks.mac_report [MODEL]... [-- OPTIONS FOR bench AND compare]
 """
 
 import getpass
@@ -23,7 +25,7 @@ from metal_decode.hub import cache
 from metal_decode.utils import files
 
 MODELS = ("smollm2", "openchat")  # The small one first, so that a failed download still leaves figures.
-# These keys describe the machine and our code. A user named Max must not change an "Apple M1 Max".
+# These keys describe the machine and our code, and are not scrubbed: a user named Max must not alter "Apple M1 Max".
 PUBLIC_KEYS = frozenset(
     "chip other_host system versions engine kernels mode device phase verdict code type architecture".split()  # noqa: SIM905
 )
@@ -38,7 +40,7 @@ def private_words() -> Iterator[str]:
 
 
 def scrubbed(value: Any) -> Any:
-    """Text, or the texts in JSON's values."""
+    """Remove the user's name, host name and home folder from a string, or from the strings in JSON data."""
     if isinstance(value, dict):
         return {key: item if key in PUBLIC_KEYS else scrubbed(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -53,17 +55,17 @@ def scrubbed(value: Any) -> Any:
 
 
 def steps(models: Sequence[str], options: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each peer has its own, so that a missing one costs no other. mlx-lm takes hours on a CPU."""
+    """Yield each step's name and arguments. Each peer is a separate step, so that a missing peer fails only its own."""
     yield "doctor", ["doctor"]
     for number, model in enumerate(models, 1):
-        yield from ((f"{number}-{verb}", [verb, model]) for verb in ("verify", "profile"))
+        yield from ((f"{number}-{command}", [command, model]) for command in ("verify", "profile"))
         yield f"{number}-bench", ["bench", model, *options]
         yield f"{number}-compare-llama-bench", ["compare", model, "--flash-attention", *options]
-        if sys.platform == "darwin":
+        if sys.platform == "darwin":  # mlx-lm takes hours on a CPU.
             yield f"{number}-compare-mlx-lm", ["compare", model, "--peer", "mlx-lm", *options]
 
 
-def keep(path: Path, text: str) -> None:
+def save_scrubbed(path: Path, text: str) -> None:
     try:
         files.write_text(path, json.dumps(scrubbed(json.loads(text)), indent=1) + "\n")
     except ValueError:
@@ -83,7 +85,7 @@ def run(folder: Path, name: str, arguments: list[str]) -> int:
             finally:
                 files.write_text(folder / f"{name}.log", scrubbed("".join(lines)))
         output.seek(0)
-        keep(folder / f"{name}.json", output.read())
+        save_scrubbed(folder / f"{name}.json", output.read())
     return process.returncode
 
 
@@ -98,14 +100,14 @@ def report(folder: Path, models: Sequence[str], options: Sequence[str]) -> None:
             files.write_text(folder / "summary.txt", summary)
     except KeyboardInterrupt:
         files.write_text(folder / "summary.txt", summary := summary + "Interrupted.\n")
-    for note in cache.place().glob("trial-*.json"):
-        keep(folder / note.name, note.read_text(errors="replace"))
-    if records := sorted(path.name for verb in ("bench", "compare") for path in folder.glob(f"*-{verb}*.json")):
+    for cache_file in cache.place().glob("trial-*.json"):
+        save_scrubbed(folder / cache_file.name, cache_file.read_text(errors="replace"))
+    if records := sorted(path.name for command in ("bench", "compare") for path in folder.glob(f"*-{command}*.json")):
         subprocess.run([*COMMAND, "report", *records, "-o", "report.md"], cwd=folder, stderr=subprocess.DEVNULL)
     print(f"\n{summary}\nCompress {folder}, and attach it to an issue.")
 
 
 if __name__ == "__main__":
-    given = [*sys.argv[1:], "--"]
-    cut = given.index("--")
-    report(Path(time.strftime("mac-report-%Y%m%d-%H%M%S")), given[:cut] or MODELS, given[cut + 1 : -1])
+    argv = [*sys.argv[1:], "--"]
+    cut = argv.index("--")
+    report(Path(time.strftime("mac-report-%Y%m%d-%H%M%S")), argv[:cut] or MODELS, argv[cut + 1 : -1])

@@ -1,9 +1,9 @@
-"""A model over two ranks on loopback, against one process with a rank's one thread, in alternating rounds.
+"""Time pipeline parallelism over two ranks on loopback against a single process, with one thread each.
 
 Run it from the repository's root:  python -m benchmarks.ranks [MODEL] [ROUNDS]
 
-It starts the ranks itself, because `mlx.launch` keeps a core busy. It prints JSON, in which `old_ms` are the
-ranks' times and `new_ms` one process's.
+The script starts the ranks itself, because `mlx.launch` keeps a core busy. In the JSON that it prints, `old_ms` holds
+the two ranks' times and `new_ms` the single process's.
 """
 
 import json
@@ -23,15 +23,15 @@ WORK = ("-n", "16", "-r", "2", "--mode", "sync")
 def measure(model: str, rounds: int) -> dict[str, object]:
     records: list[dict[str, Any]] = []
 
-    def alone(index: int) -> float:
+    def single_process(index: int) -> float:
         return json.loads(finish("bench", model, *WORK, "-t", "1", "--json")[1])["arms"][0]["ms_per_token"]
 
-    def split(index: int) -> float:
+    def two_ranks(index: int) -> float:
         with tempfile.TemporaryDirectory() as folder:
             records.append(together(Path(folder), 2, "bench", model, *WORK))
         return records[-1]["arms"][0]["ms_per_token"]
 
-    times = ratio(rounds, split, alone)
+    times = ratio(rounds, two_ranks, single_process)
     arms = [record["arms"][0] for record in records]
     return {
         "commit": records[0]["host"]["commit"],
@@ -44,5 +44,5 @@ def measure(model: str, rounds: int) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    given_model, count = [*sys.argv[1:], *["openchat-shape", "6"][len(sys.argv) - 1 :]]
-    print(json.dumps(measure(given_model, int(count)), indent=1))
+    model_name, n_rounds = [*sys.argv[1:], *["openchat-shape", "6"][len(sys.argv) - 1 :]]
+    print(json.dumps(measure(model_name, int(n_rounds)), indent=1))

@@ -1,4 +1,4 @@
-"""A server in a process of its own, for a benchmark to ask."""
+"""Run `metal-decode serve` in a subprocess, and send it requests."""
 
 import http.client
 import json
@@ -30,14 +30,13 @@ def post(port: int, route: str, body: bytes | dict[str, Any]) -> closing[http.cl
 
 @contextmanager
 def served(model: str, *options: str) -> Iterator[Served]:
-    with subprocess.Popen(
-        [*COMMAND, "serve", model, "--port", "0", *options], stderr=subprocess.PIPE, text=True
-    ) as ours:
+    command = [*COMMAND, "serve", model, "--port", "0", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            assert ours.stderr
-            port = next(int(found[1]) for line in ours.stderr if (found := re.search(r"127\.0\.0\.1:(\d+)", line)))
-            threading.Thread(target=ours.stderr.read, daemon=True).start()
-            yield Served(port, ours.pid)
+            assert server.stderr
+            port = next(int(match[1]) for line in server.stderr if (match := re.search(r"127\.0\.0\.1:(\d+)", line)))
+            threading.Thread(target=server.stderr.read, daemon=True).start()
+            yield Served(port, server.pid)
         finally:
-            ours.send_signal(signal.SIGTERM)
-            assert ours.wait(30) == 0, "the server did not end cleanly"
+            server.send_signal(signal.SIGTERM)
+            assert server.wait(30) == 0, "the server did not end cleanly"

@@ -1,8 +1,8 @@
-"""Files with the layer shapes of published models, and seeded random weights. They are labelled synthetic.
+"""Write GGUF files with the layer shapes of published models and seeded random weights, labelled synthetic.
 
     python -m benchmarks.shapes FOLDER
 
-Where a model has fewer layers than its original, its vocabulary shrinks alike, so that the output keeps its share.
+Where layers are left out, the vocabulary shrinks in proportion, so that the LM head keeps its share of the time.
 """
 
 import sys
@@ -26,14 +26,14 @@ class Shape:
     config: Config
     keys: dict[str, object]
     tied: bool = False
-    names: list[str] = field(default_factory=list)  # Of the tensors that such a file may lack.
+    names: list[str] = field(default_factory=list)  # The optional tensors that this file has.
 
     @property
     def tensor_map(self) -> tensor_map.TensorMap:
         return tensor_map_of(self.config, self.tied, self.keys, self.names)
 
     def type_of(self, name: str) -> str:
-        """About as Q4_K_M mixes them, and as gpt-oss is published."""
+        """Return a tensor's type: roughly Q4_K_M's mix, or the published types for gpt-oss."""
         if self.config.architecture == "gpt-oss":
             return "MXFP4" if "_exps" in name else "Q8_0"
         layer = int(name.split(".")[1]) if name.startswith("blk.") else 0
@@ -42,10 +42,8 @@ class Shape:
 
 
 def _config(architecture: str, *sizes: int) -> Config:
-    width, intermediate_size, layers, heads, kv_heads, head_dim, vocab_size = sizes
-    return Config(
-        architecture, width, intermediate_size, layers, heads, kv_heads, head_dim, vocab_size, 32768, 1e-6, 1e6
-    )
+    hidden, intermediate, layers, heads, kv_heads, head_dim, vocab_size = sizes
+    return Config(architecture, hidden, intermediate, layers, heads, kv_heads, head_dim, vocab_size, 32768, 1e-6, 1e6)
 
 
 SHAPES = {
@@ -89,11 +87,11 @@ def _tensor(shape: Shape, name: str, kind: str, size: tuple[int, ...]) -> Tensor
         return Tensor.of(name, np.where(np.arange(size[0]) < size[0] // 4, 1.0, 1e30))
     if name.endswith("layer_output_scale.weight"):
         return Tensor.of(name, np.ones(1))
-    # A tied table is an output matrix too, and must not give a token's own logit all the weight.
-    made = synthetic.random_tensor(name.replace("token_embd", "output") if shape.tied else name, kind, size)
-    if shape.config.architecture == "gemma4" and "q_norm" in name:  # Its scores have no other scale.
-        return Tensor.of(name, made.dequantize() * size[0] ** -0.5)
-    return replace(made, name=name)
+    # A tied embedding is also the LM head, so it gets that scale: otherwise a token's own logit would dominate.
+    tensor = synthetic.random_tensor(name.replace("token_embd", "output") if shape.tied else name, kind, size)
+    if shape.config.architecture == "gemma4" and "q_norm" in name:  # Gemma 4 does not scale attention scores.
+        return Tensor.of(name, tensor.dequantize() * size[0] ** -0.5)
+    return replace(tensor, name=name)
 
 
 def write(name: str, path: Path) -> None:
@@ -105,11 +103,9 @@ def write(name: str, path: Path) -> None:
         kind = gguf.GGUFValueType.ARRAY if isinstance(value, list) else gguf.GGUFValueType.UINT32
         writer.add_key_value(f"{name}.{key}", value, kind)
     writing.add_placeholder_vocabulary(writer, shape.config.vocab_size)
-    types, sizes = (
-        synthetic.types_of(shape.tensor_map, shape.type_of),
-        {slot.name: slot.shape for slot in tensor_map.tensor_refs(shape.tensor_map)},
-    )
-    writing.finish(writer, sizes, lambda each: types.get(each, "F32"), lambda *given: _tensor(shape, *given), name)
+    types = synthetic.types_of(shape.tensor_map, shape.type_of)
+    sizes = {ref.name: ref.shape for ref in tensor_map.tensor_refs(shape.tensor_map)}
+    writing.finish(writer, sizes, lambda tensor: types.get(tensor, "F32"), lambda *args: _tensor(shape, *args), name)
 
 
 if __name__ == "__main__":

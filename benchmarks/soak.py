@@ -1,8 +1,8 @@
-"""Mixed requests from eight clients, with dropped connections and bad bodies: is every answer right, and memory flat?
+"""Soak-test the server with eight clients, dropped connections and bad bodies, tracking wrong answers and memory.
 
 Run it from the repository's root:  python -m benchmarks.soak [REQUESTS]
 
-Each answer is held to the one that the same request got alone. It prints JSON.
+Each answer must equal the one that the same request got alone. The result is JSON.
 """
 
 import json
@@ -23,40 +23,40 @@ KINDS = {"whole": 35, "streamed": 35, "dropped": 15, "bad": 12, "too long": 2, "
 
 
 def requests(count: int = 120) -> list[tuple[str, dict[str, Any]]]:
-    """More of them than the server keeps prefixes."""
-    draw, found = random.Random(0), []
+    """Return (route, body) pairs, more of them than the prefix cache holds."""
+    rng = random.Random(0)
+    pairs: list[tuple[str, dict[str, Any]]] = []
     for index in range(count):
-        prompt = f"Note {index}. " + "The river runs past the mill. " * draw.choice([0, 1, 8, 40]) + "Name an animal."
-        fields = draw.choice(
-            [
-                {},
-                {"temperature": 0.9, "seed": index, "top_p": 0.9},
-                {"frequency_penalty": 0.5, "stop": ["."]},
-                {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
-                {"logprobs": True},
-            ]
-        ) | {"max_tokens": draw.randint(1, 24)}
+        prompt = f"Note {index}. " + "The river runs past the mill. " * rng.choice([0, 1, 8, 40]) + "Name an animal."
+        variants: list[dict[str, Any]] = [
+            {},
+            {"temperature": 0.9, "seed": index, "top_p": 0.9},
+            {"frequency_penalty": 0.5, "stop": ["."]},
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+            {"logprobs": True},
+        ]
+        fields = rng.choice(variants) | {"max_tokens": rng.randint(1, 24)}
         if index % 3:
-            found.append((CHAT, fields | {"messages": [{"role": "user", "content": prompt}]}))
+            pairs.append((CHAT, fields | {"messages": [{"role": "user", "content": prompt}]}))
         else:
-            found.append((TEXT, fields | {"prompt": prompt, "echo": index % 12 == 0}))
-    return found
+            pairs.append((TEXT, fields | {"prompt": prompt, "echo": index % 12 == 0}))
+    return pairs
 
 
 def answer(port: int, route: str, body: dict[str, Any]) -> tuple[str, str]:
-    """Its text and why it ended."""
+    """Return the response's text and its finish reason."""
     with post(port, route, body) as connection:
         data = connection.getresponse().read().decode()
     events = [line.removeprefix("data: ") for line in data.split("\n\n") if line not in ("", "data: [DONE]")]
     choices = [json.loads(event)["choices"][0] for event in events]
-    texts = (each.get("text") or (each.get("message") or each.get("delta") or {}).get("content") for each in choices)
+    texts = (c.get("text") or (c.get("message") or c.get("delta") or {}).get("content") for c in choices)
     return "".join(filter(None, texts)), choices[-1]["finish_reason"]
 
 
 def soak(count: int) -> dict[str, object]:
     with served("smollm2") as server:
-        port, process, asked = server.port, psutil.Process(server.pid), requests()
-        expected = [answer(port, route, body | {"cache_prompt": False}) for route, body in asked]
+        port, process, cases = server.port, psutil.Process(server.pid), requests()
+        expected = [answer(port, route, body | {"cache_prompt": False}) for route, body in cases]
         resident_mb: dict[int, int] = {}
 
         def status(body: bytes | dict[str, Any], route: str = CHAT) -> int:
@@ -64,18 +64,18 @@ def soak(count: int) -> dict[str, object]:
                 return connection.getresponse().status
 
         def is_right(index: int) -> tuple[str, bool]:
-            draw = random.Random(index)
-            (kind,), which = draw.choices(list(KINDS), list(KINDS.values())), draw.randrange(len(asked))
-            route, body = asked[which]
+            rng = random.Random(index)
+            (kind,), which = rng.choices(list(KINDS), list(KINDS.values())), rng.randrange(len(cases))
+            route, body = cases[which]
             if (index + 1) % 100 == 0:
                 resident_mb[index + 1] = process.memory_info().rss // 10**6
             match kind:
                 case "dropped":
                     with post(port, route, body | {"max_tokens": 4000, "stream": bool(index % 2)}):
-                        time.sleep(draw.random() / 2)
+                        time.sleep(rng.random() / 2)
                     return kind, True
                 case "bad":
-                    return kind, status(draw.choice(BAD)) == 400
+                    return kind, status(rng.choice(BAD)) == 400
                 case "too long":
                     return kind, status({"prompt": "word " * 9000}, TEXT) == 400
                 case "too large":
@@ -94,4 +94,4 @@ def soak(count: int) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(soak(int(*sys.argv[1:] or [2000])), indent=1))
+    print(json.dumps(soak(int(*sys.argv[1:] or ["2000"])), indent=1))

@@ -1,37 +1,33 @@
-"""The command line: parse, call, print. Commands import what they need when they run, so that help is instant."""
+"""The command-line interface. Each command imports heavy modules only when it runs, so that --help is instant."""
 
 import signal
 from typing import Any, NoReturn
 
 import click
 
-from metal_decode.cli import bench, diagnostics, evaluate, generate, models, report, serve, streams
+from metal_decode.cli import bench, console, diagnostics, evaluate, generate, models, report, serve, streams
 from metal_decode.errors import Error, Terminated, first_line
 
 
-def _interrupt(number: int, frame: object) -> NoReturn:
+def _raise_terminated(signum: int, frame: object) -> NoReturn:
     raise Terminated
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    from metal_decode.cli import console
-
     console.say(message)
     raise SystemExit(status)
 
 
-class _Commands(click.Group):
-    def main(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+class _MainGroup(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         try:
-            return super().main(*args, **options)
-        except OSError as error:  # What the library did not foresee, and help that cannot be printed.
-            streams.give_up_on_stdout()
+            return super().main(*args, **kwargs)
+        except OSError as error:  # An OS error that the library did not handle, or a failure to print the help.
+            streams.flush_or_discard_stdout()
             where = f"{str(error.filename)[:300]}: " if error.filename else ""
             _fail(f"error: {where}{error.strerror or first_line(error)}; check the path, its permissions and the disk")
 
     def invoke(self, context: click.Context) -> Any:
-        from metal_decode.cli import console
-
         try:
             with console.reporting():
                 return super().invoke(context)
@@ -43,18 +39,18 @@ class _Commands(click.Group):
             _fail("Interrupted.", 130)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(cls=_MainGroup, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="metal-decode")
 def main() -> None:
     """Decode GGUF models on Apple MLX, and compare the speed with llama.cpp.
 
-    MODEL is a file, a safetensors folder, owner/repo[:QUANT] on Hugging Face, a name in Ollama's store, or one of
-    smollm2, smollm2-1.7b, openchat and openchat-shape.
+    In every command, MODEL is a GGUF or llama2.c file, a safetensors folder, owner/repo[:QUANT] on Hugging Face, a
+    name in Ollama's store, or one of smollm2, smollm2-1.7b, openchat and openchat-shape.
     """
-    # Being told to end cleans up as Ctrl-C does. A signal that nohup ignores stays ignored.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, _interrupt)
+    # SIGTERM and SIGHUP run the same cleanup as Ctrl-C. A signal that nohup ignores stays ignored.
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signum) == signal.SIG_DFL:
+            signal.signal(signum, _raise_terminated)
 
 
 for _command in (

@@ -1,4 +1,4 @@
-"""The terminal: results on stdout; progress, notes and errors on stderr."""
+"""Terminal output: results on stdout; progress, notes and errors on stderr."""
 
 import io
 import json
@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from metal_decode.results.render.content import ReportContent
 
 _REDRAW_S = 0.1
-_QUIET_S = 2.0  # Without a terminal, a task gets a line for each tenth of it, but no more often than this.
-
+_QUIET_S = 2.0  # Without a terminal, progress is printed every 10%, but at least this long apart.
 
 stdout = streams.Stdout()
 
@@ -48,45 +47,43 @@ def show_json(data: Any) -> None:
     _show(json.dumps(msgspec.to_builtins(data), allow_nan=False))
 
 
-class _Handler(logging.Handler):
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 @contextmanager
-def _bar(description: str, total: int) -> Iterator[progress.Advance]:
-    """It is drawn only when it advances: a thread that redraws it would run inside timed regions."""
+def _progress_bar(description: str, total: int) -> Iterator[progress.Advance]:
+    """Draw a progress bar, only when it advances: a background redraw thread would disturb timings."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        *(BarColumn(), TaskProgressColumn()) * (total > 1),
-    )
+    label = TextColumn("{task.description}", markup=False)
+    columns = [label, BarColumn(), TaskProgressColumn()] if total > 1 else [label]
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
-        task, drawn = bar.add_task(plain(description), total=total), time.monotonic()
+        task, drawn_at = bar.add_task(plain(description), total=total), time.monotonic()
 
         def advance(amount: int) -> None:
-            nonlocal drawn
+            nonlocal drawn_at
             bar.advance(task, amount)
-            if time.monotonic() - drawn > _REDRAW_S:
-                drawn = time.monotonic()
+            if time.monotonic() - drawn_at > _REDRAW_S:
+                drawn_at = time.monotonic()
                 bar.refresh()
 
         yield advance
 
 
 @contextmanager
-def _lines(description: str, total: int) -> Iterator[progress.Advance]:
-    done, tenths_told, told = 0, 0, time.monotonic()
+def _progress_lines(description: str, total: int) -> Iterator[progress.Advance]:
+    done, printed_tenths, printed_at = 0, 0, time.monotonic()
     if total == 1:
         say(description)
 
     def advance(amount: int) -> None:
-        nonlocal done, tenths_told, told
+        nonlocal done, printed_tenths, printed_at
         done += amount
-        if 10 * done // total > tenths_told and time.monotonic() - told > _QUIET_S:
-            tenths_told, told = 10 * done // total, time.monotonic()
+        if 10 * done // total > printed_tenths and time.monotonic() - printed_at > _QUIET_S:
+            printed_tenths, printed_at = 10 * done // total, time.monotonic()
             say(f"{description}: {done / total:.0%}")
 
     yield advance
@@ -97,11 +94,11 @@ def reporting() -> Iterator[None]:
     """Show the library's log and progress. At the end, fail if results could not be written."""
     global stdout
     stdout = streams.Stdout()
-    logger, handler = logging.getLogger("metal_decode"), _Handler()
+    logger, handler = logging.getLogger("metal_decode"), _LogHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False
-    token = progress.display.set(_bar if streams.is_terminal(sys.stderr) else _lines)
+    token = progress.display.set(_progress_bar if streams.is_terminal(sys.stderr) else _progress_lines)
     try:
         yield
         stdout.require_written()
@@ -112,21 +109,21 @@ def reporting() -> Iterator[None]:
 
 
 def show_table(table: Table) -> None:
-    """Headers and names wrap to fit the terminal. Numbers never do."""
+    """Print a table. Cells wrap between words to fit the terminal, so a number is never split."""
     from rich import box, console
     from rich import table as rich_table
 
-    drawn = rich_table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    grid = rich_table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for index, header in enumerate(table.headers):
         words = [word for cell in (header, *(row[index] for row in table.rows)) for word in cell.split()]
-        drawn.add_column(header, justify="right" if index else "left", min_width=max(map(len, words)))
+        grid.add_column(header, justify="right" if index else "left", min_width=max(map(len, words)))
     for row in table.rows:
-        drawn.add_row(*row)
+        grid.add_row(*row)
     terminal, text = streams.is_terminal(sys.stdout), io.StringIO()
     width = shutil.get_terminal_size().columns if terminal else 200
     out = console.Console(file=text, force_terminal=terminal, markup=False, highlight=False, emoji=False, width=width)
     out.print(f"\n{table.title}", style="bold")
-    out.print(drawn, crop=False)
+    out.print(grid, crop=False)
     stdout.write(text.getvalue())
     show_lines(table.notes)
 
@@ -137,13 +134,13 @@ def show_lines(lines: Sequence[str]) -> None:
 
 
 def show_content(content: "ReportContent") -> None:
-    for number, section in enumerate(content.sections):
-        _show("\n" * bool(number) + section.title, bold=True)
+    for index, section in enumerate(content.sections):
+        _show(f"\n{section.title}" if index else section.title, bold=True)
         show_lines(section.facts)
         for table in section.tables:
             show_table(table)
         _show(f"\n{section.headline}", bold=True)
         _show(f"\n{section.thread_asymmetry}", **{"bold": True, "fg": "yellow"} if section.threads_differ else {})
-    for last in (content.overview and content.overview.table, content.gate):
-        if last:
-            show_table(last)
+    for closing_table in (content.overview and content.overview.table, content.gate):
+        if closing_table:
+            show_table(closing_table)

@@ -1,4 +1,4 @@
-"""What `--distributed` wraps around a command."""
+"""Run a command with `--distributed` (pipeline parallelism): rank 0 runs the command, and the others are workers."""
 
 import logging
 import os
@@ -25,11 +25,12 @@ from metal_decode.kernels import apple
 from metal_decode.utils import progress
 
 _GRACE_S = 2.0
-_OWN = ("model", "models", "api_key")  # The model counts by its content, and only rank 0 needs the key.
+# Ranks may differ in these parameters: the model is compared by content, and only rank 0 needs the API key.
+_UNCOMPARED_PARAMS = ("model", "models", "api_key")
 
 
-def _leave(status: int) -> NoReturn:
-    """Python's own exit would wait for MLX's threads, which may be waiting for a rank that is gone."""
+def _exit_now(status: int) -> NoReturn:
+    """Skip Python's normal exit: it waits for MLX's threads, which may be waiting for a rank that is gone."""
     with suppress(Exception):
         sys.stdout.flush()
     os._exit(status)
@@ -40,51 +41,51 @@ def _terminate() -> None:
 
 
 def _on_end(outcome: ExitStatus) -> None:
-    """The main thread may be waiting for a key or a request, or be stuck."""
+    """Report how the run ended. On failure, force this rank to exit: its main thread may be blocked or stuck."""
 
-    def insist() -> None:
+    def force_exit() -> None:
         time.sleep(_GRACE_S / 4)
         _terminate()
         time.sleep(_GRACE_S)
-        _leave(outcome.status)
+        _exit_now(outcome.status)
 
     if outcome.failure:
         console.say(f"error: {outcome.failure}")
     if outcome.status:
-        threading.Thread(target=insist, daemon=True).start()
+        threading.Thread(target=force_exit, daemon=True).start()
 
 
-def _opened(given: dict[str, Any]) -> tuple[Checkpoint, Handshake]:
+def _open_model(params: dict[str, Any]) -> tuple[Checkpoint, Handshake]:
     context = click.get_current_context()
     options = {"the command": str(context.command.name)}
     for option in context.command.params:
-        if option.name in given and option.name not in _OWN:
-            value, name = given[option.name], option.opts[0] if isinstance(option, click.Option) else "the prompt"
-            options[name] = repr(value.name if isinstance(value, Path) else value)  # A home folder may differ.
-    checkpoint = hub.open_checkpoint(
-        given.get("model") or next(iter(given.get("models", ())), None), given["tokenizer"]
-    )
-    return checkpoint, handshake_of(checkpoint, options, given["kernels"])
+        if option.name in params and option.name not in _UNCOMPARED_PARAMS:
+            value = params[option.name]
+            name = option.opts[0] if isinstance(option, click.Option) else "the prompt"
+            options[name] = repr(value.name if isinstance(value, Path) else value)  # Folders differ between hosts.
+    model = params.get("model") or next(iter(params.get("models", ())), None)
+    checkpoint = hub.open_checkpoint(model, params["tokenizer"])
+    return checkpoint, handshake_of(checkpoint, options, params["kernels"])
 
 
-def _follow(transport: Transport, given: dict[str, Any]) -> None:
-    def later(number: int, frame: object) -> None:
-        """A terminal's Ctrl-C reaches rank 0 too, which then ends us all."""
+def _run_worker(transport: Transport, params: dict[str, Any]) -> None:
+    def terminate_later(signum: int, frame: object) -> None:
+        """Give rank 0, which gets the terminal's Ctrl-C too, time to stop every rank cleanly."""
         timer = threading.Timer(2 * _GRACE_S, _terminate)
         timer.daemon = True
         timer.start()
 
-    signal.signal(signal.SIGINT, later)
+    signal.signal(signal.SIGINT, terminate_later)
     logging.getLogger("metal_decode").setLevel(logging.CRITICAL)
     progress.display.set(progress.silent)
     with apple.exact_float32() if click.get_current_context().command.name == "verify" else nullcontext():
-        PipelineWorker(transport, lambda: _opened(given)).follow()
+        PipelineWorker(transport, lambda: _open_model(params)).follow()
 
 
-def _lead(transport: Transport, command: Callable[..., None], given: dict[str, Any]) -> int:
-    """It tells of an error before the others end, since the launcher then ends it."""
+def _run_rank0(transport: Transport, command: Callable[..., None], params: dict[str, Any]) -> int:
+    """Run the command and return its status. Print any error here: once the workers exit, the launcher kills rank 0."""
     try:
-        command(cluster=Cluster(transport, *_opened(given)), **given)
+        command(cluster=Cluster(transport, *_open_model(params)), **params)
         console.stdout.require_written()
     except click.ClickException as error:
         error.show()
@@ -101,26 +102,26 @@ def _lead(transport: Transport, command: Callable[..., None], given: dict[str, A
     return 0
 
 
-def run(command: Callable[..., None], given: dict[str, Any]) -> NoReturn:
-    if len(given.get("models", ())) > 1:
+def run(command: Callable[..., None], params: dict[str, Any]) -> NoReturn:
+    if len(params.get("models", ())) > 1:
         raise click.UsageError("--distributed takes one model")
     transport = Transport(_on_end)
     try:
         if transport.rank:
-            _follow(transport, given)
-        status = _lead(transport, command, given)
+            _run_worker(transport, params)
+        status = _run_rank0(transport, command, params)
         if not transport.outcome:
             transport.end(status)
     except BaseException as error:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(signum, signal.SIG_IGN)
         if not transport.outcome:
-            stopped = isinstance(error, KeyboardInterrupt)
-            cause = "was interrupted" if stopped else f"failed ({type(error).__name__}: {first_line(error)})"
+            interrupted = isinstance(error, KeyboardInterrupt)
+            cause = "was interrupted" if interrupted else f"failed ({type(error).__name__}: {first_line(error)})"
             transport.fail(f"rank {transport.rank} {cause}; start them all again")
-            if stopped:
-                _leave(130)
+            if interrupted:
+                _exit_now(130)
     assert transport.outcome
     if transport.outcome.status:
-        _leave(transport.outcome.status)
+        _exit_now(transport.outcome.status)
     raise SystemExit(0)

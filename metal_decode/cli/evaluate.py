@@ -1,122 +1,100 @@
-"""verify and perplexity."""
+"""The verify and perplexity commands."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from metal_decode.cli import options, param_types, streams
+from metal_decode.cli import console, options, streams
+from metal_decode.cli.param_types import MODEL
 from metal_decode.errors import CheckError
+from metal_decode.utils import files
 
 if TYPE_CHECKING:
-    from metal_decode.distributed import Cluster
     from metal_decode.eval.verify import Agreement
 
 
-def _token(token: int, text: str | None) -> str:
+def _format_token(token: int, text: str | None) -> str:
     return str(token) if text is None else f"{text!r} ({token})"
 
 
 def _describe(part: "Agreement") -> str:
-    from metal_decode.cli import console
-
     equal = round(part.top1_agreement * part.positions)
     text = f"{part.name}: {console.outcome(part.passed)}; {equal} of {part.positions} top tokens equal"
     if part.mean_kl is not None:
         text += f"; mean KL {part.mean_kl:.2e}"
-    if d := part.first_divergence:
-        tokens = f"{_token(d.got, d.got_text)} for {_token(d.expected, d.expected_text)}"
-        text += f"; first divergence at position {d.position}: {tokens}, margin {d.margin:.4f}"
+    if first := part.first_divergence:
+        tokens = f"{_format_token(first.got, first.got_text)} for {_format_token(first.expected, first.expected_text)}"
+        text += f"; first divergence at position {first.position}: {tokens}, margin {first.margin:.4f}"
     return text
 
 
 @click.command(cls=options.Command)
 @options.optional_model
-@click.option("-n", "--positions", type=int, help="Length of the sequence (default: 128, or the context).")
-@click.option("-f", "--file", type=param_types.FILE, help="Take the sequence from this text, or - for stdin.")
-@click.option("--trace", type=param_types.FILE, help="Compare greedy ids with another engine's trace instead.")
-@click.option("-T", "--tokens", help="The trace's prompt, if it holds none (default: BOS).")
+@click.option("-n", "--positions", type=int, help="Check this many tokens (default: 128, or the context if shorter).")
+@options.path("-f", "--file", help="Take the tokens from this text file, or from stdin with -.")
+@options.path("--trace", help="Compare greedy tokens with this trace from another engine, not with `reference`.")
+@click.option("-T", "--tokens", help="Use these token ids as the trace's prompt (default: its own prompt, or BOS).")
 @options.tokenizer
 @options.engine
 @options.as_json
 @options.distributed
-def verify(
-    model: str | None,
-    positions: int | None,
-    file: Path | None,
-    trace: Path | None,
-    tokens: str | None,
-    tokenizer: Path | None,
-    kernels: str,
-    threads: int | None,
-    as_json: bool,
-    cluster: "Cluster | None",
-) -> None:
-    """Check that the chosen kernels compute the same model as exact arithmetic."""
+def verify(model: str | None, positions: int | None, file: Path | None, trace: Path | None, **params: Any) -> None:
+    """Check the logits against exact arithmetic. The `reference` kernels provide the expected values."""
     from metal_decode import engine, hub
-    from metal_decode.cli import console
     from metal_decode.eval.trace import parse_ids, parse_trace
     from metal_decode.eval.verify import against_reference, against_trace
-    from metal_decode.utils import files
 
+    tokens = params["tokens"]
     if (tokens is not None and not trace) or (trace and (positions is not None or file)):
         raise click.UsageError("-T goes only with --trace, and -n and -f only without it")
     if str(file) == "-":
         options.require_stdin()
     text = streams.text_pieces(file) if file else None
-    theirs, prompt = (
-        trace and parse_trace(files.read_text(trace), str(trace)),
-        None if tokens is None else parse_ids(tokens),
-    )
-    loaded = engine.log_summary((cluster or engine).load(hub.open_checkpoint(model, tokenizer), kernels, threads))
-    result = against_trace(loaded, theirs, prompt) if theirs else against_reference(loaded, positions, text)
-    if as_json:
+    expected = trace and parse_trace(files.read_text(trace), str(trace))
+    prompt = None if tokens is None else parse_ids(tokens)
+    checkpoint = hub.open_checkpoint(model, params["tokenizer"])
+    loaded = engine.log_summary((params["cluster"] or engine).load(checkpoint, params["kernels"], params["threads"]))
+    result = against_trace(loaded, expected, prompt) if expected else against_reference(loaded, positions, text)
+    if params["as_json"]:
         console.show_json(result)
     else:
         limit = f" (the limit on mean KL is {result.kl_limit:g})" if result.kl_limit else ""
         console.show_lines([*map(_describe, result.parts), f"verify {console.outcome(result.passed)}{limit}"])
     if not result.passed:
-        remedy = (
-            "check its prompt (-T); if the margin is small, try --kernels reference"
-            if trace
-            else "use other --kernels, and report it"
-        )
+        trace_remedy = "check its prompt (-T); if the margin is small, try --kernels reference"
+        remedy = trace_remedy if trace else "use other --kernels, and report it"
         raise CheckError(f"the {loaded.kernels.name} kernels disagree with {trace or 'reference'}; {remedy}")
 
 
 @click.command(cls=options.Command)
 @options.model
-@click.option("-f", "--file", type=param_types.FILE, required=True, help="The text, or - for stdin.")
-@click.option("-c", "--context", default=512, help="Tokens in each chunk. Its second half is scored.")
-@click.option("--chunks", type=int, help="Stop after so many.")
-@click.option(
-    "--base",
-    type=param_types.MODEL,
-    metavar="MODEL",
-    help="Another file of the model, to measure KL and top tokens against.",
-)
+@options.path("-f", "--file", required=True, help="Score this text file, or stdin with -.")
+@click.option("-c", "--context", default=512, help="Use chunks of this many tokens, and score the second half of each.")
+@click.option("--chunks", type=int, help="Score at most this many chunks (default: all).")
+@click.option("--base", type=MODEL, help="Also measure the KL divergence from this other file of the same model.")
 @options.tokenizer
 @options.engine
 @options.as_json
-def perplexity(model: str, file: Path, base: str | None, tokenizer: Path | None, as_json: bool, **given: Any) -> None:
-    """Score a text as llama-perplexity does."""
+def perplexity(model: str, file: Path, base: str | None, tokenizer: Path | None, as_json: bool, **params: Any) -> None:
+    """Measure a text's perplexity, as llama-perplexity does."""
     from metal_decode import hub
-    from metal_decode.cli import console
     from metal_decode.eval.perplexity import measure
 
     text, checkpoint = streams.text_pieces(file), hub.open_checkpoint(model, tokenizer)
-    other = None if base is None else hub.open_checkpoint(base, tokenizer if checkpoint.format != "gguf" else None)
-    r = measure(checkpoint, text, given["context"], given["chunks"], other, given["kernels"], given["threads"])
+    base_tokenizer = None if checkpoint.format == "gguf" else tokenizer
+    base_model = None if base is None else hub.open_checkpoint(base, base_tokenizer)
+    context, max_chunks = params["context"], params["chunks"]
+    result = measure(checkpoint, text, context, max_chunks, base_model, params["kernels"], params["threads"])
     if as_json:
-        console.show_json(r)
+        console.show_json(result)
         return
-    lines = [
-        f"Perplexity: {r.perplexity:.4f} ± {r.standard_error:.4f}, on {r.tokens:,} tokens in {r.chunks} x {r.context}"
-    ]
-    if r.base:
+    scored = f"{result.tokens:,} tokens in {result.chunks} x {result.context}"
+    lines = [f"Perplexity: {result.perplexity:.4f} ± {result.standard_error:.4f}, on {scored}"]
+    if result.base:
         lines += [
-            f"The base's: {r.base_perplexity:.4f} ± {r.base_standard_error:.4f}",
-            f"Mean KL from the base: {r.mean_kl:.3e} ± {r.kl_standard_error:.1e}",
-            f"Top tokens equal: {r.top1_agreement:.2%}",
+            f"Base perplexity: {result.base_perplexity:.4f} ± {result.base_standard_error:.4f}",
+            f"Mean KL from the base: {result.mean_kl:.3e} ± {result.kl_standard_error:.1e}",
+            f"Top tokens equal: {result.top1_agreement:.2%}",
         ]
     console.show_lines(lines)

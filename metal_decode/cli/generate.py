@@ -8,38 +8,34 @@ from typing import Any
 
 import click
 
-from metal_decode.cli import options, param_types, streams
+from metal_decode.cli import console, options, streams
 from metal_decode.cli.output_file import OutputFile
+from metal_decode.cli.printer import Printer
 from metal_decode.errors import InputError, first_line
+from metal_decode.eval import trace
 from metal_decode.utils import files
 
-_text_file = click.option(
-    "-f", "--file", type=param_types.FILE, help="Read text from a file, or - for stdin. It follows any other."
-)
+_text_file = options.path("-f", "--file", help="Read text from this file (- for stdin), after any text argument.")
 
 
-def _text(text: str | None, file: Path | None) -> str | None:
-    """The text that was given, then the file's; else what is piped in. None on a terminal."""
+def _read_text(text: str | None, file: Path | None) -> str | None:
+    """Return `text` followed by the file's text. With neither, read stdin, or return None if it is a terminal."""
     if file is None and (text is not None or sys.stdin is None or sys.stdin.isatty()):
         return text
     if file and str(file) != "-":
-        read = files.read_text(file)
+        contents = files.read_text(file)
     else:
         options.require_stdin()
-        read = files.read_stream(streams.stdin_bytes(), "stdin")
-    return f"{text}\n\n{read}" if text else read
+        contents = files.read_stream(streams.stdin_bytes(), "stdin")
+    return f"{text}\n\n{contents}" if text else contents
 
 
 def _warn_of_unread_stdin() -> None:
-    from metal_decode.cli import console
-
     if streams.stdin_has_more():
-        console.warn("What is piped in is not read, since the text is given another way. To join it, add -f -")
+        console.warn("What is piped in is not read, since the text came from elsewhere. To append it, add -f -")
 
 
-def _schema(path: Path | None) -> dict[str, Any] | None:
-    if path is None:
-        return None
+def _read_schema(path: Path) -> dict[str, Any]:
     try:
         schema = json.loads(files.read_text(path))
     except (ValueError, RecursionError) as error:
@@ -49,34 +45,33 @@ def _schema(path: Path | None) -> dict[str, Any] | None:
     return schema
 
 
-def _require_sense(given: dict[str, Any]) -> None:
-    if given["words"] is not None and given["prompt"] is not None:
+def _check_usage(params: dict[str, Any]) -> None:
+    prompts = [params[name] for name in ("prompt_arg", "prompt") if params[name] is not None]
+    if len(prompts) > 1:
         raise click.UsageError("the prompt is given twice, as an argument and with -p; quote one of several words")
-    if given["tokens"] is not None and (given["chat"] or given["file"] or {given["words"], given["prompt"]} != {None}):
+    if params["tokens"] is not None and (params["chat"] or params["file"] or prompts):
         raise click.UsageError("-T bypasses the tokenizer, so it cannot go with a prompt, --file or --chat")
     for name in ("system", "template", "template_var", "parse_special"):
-        if options.is_given(name) and not given["chat"]:
+        if options.is_given(name) and not params["chat"]:
             raise click.UsageError(f"--{name.replace('_', '-')} needs --chat")
 
 
 _prompt = options.together(
     options.model,
-    click.argument("words", metavar="[PROMPT]", required=False),
-    click.option("-p", "--prompt", help="The prompt, if it is not given as an argument (default: stdin)."),
+    click.argument("prompt_arg", metavar="[PROMPT]", required=False),
+    click.option("-p", "--prompt", help="Use this prompt in place of the PROMPT argument (default: stdin)."),
     _text_file,
 )
 _generation = options.together(
-    click.option("--system", help="The system message of a chat."),
+    click.option("--system", help="Start the chat with this system message."),
     options.template,
     click.option("-n", "--max-tokens", type=int, help="Stop after this many tokens."),
-    click.option("--stop", multiple=True, help="Stop at this string. Repeatable."),
+    options.repeatable("--stop", help="Stop at this string."),
     options.sampling,
-    click.option("--json-schema", type=param_types.FILE, help="Constrain the answer to the JSON schema in this file."),
+    options.path("--json-schema", help="Constrain the output to the JSON schema in this file (structured output)."),
     click.option("--logprobs", type=int, metavar="N", help="Show each token's log-probability, and the top N tokens."),
     options.draft,
-    click.option(
-        "--trace", type=param_types.FILE, help="Write each step's token and the first step's logits to this file."
-    ),
+    options.path("--trace", help="Write each step's token and the first step's logits to this file."),
     options.force,
     options.tokenizer,
     options.engine,
@@ -88,94 +83,77 @@ _generation = options.together(
 @click.command(cls=options.Command)
 @_prompt
 @click.option("-T", "--tokens", help="Feed these token ids, as in 1,9038, and bypass the tokenizer.")
-@click.option("--chat", is_flag=True, help="Apply the chat template, as the chat command does.")
+@options.flag("--chat", help="Apply the chat template, as the chat command does.")
 @_generation
-def generate(**given: Any) -> None:
+def generate(**params: Any) -> None:
     """Continue a prompt, and stream the text."""
-    _generate(**given)
+    _generate(**params)
 
 
 @click.command(cls=options.Command)
 @_prompt
 @_generation
-def chat(**given: Any) -> None:
+def chat(**params: Any) -> None:
     """Chat with a model in the terminal. With a prompt, or with text on stdin, answer once and exit."""
-    _generate(chat=True, tokens=None, **given)
+    _generate(chat=True, tokens=None, **params)
 
 
-def _generate(model: str, as_json: bool, **given: Any) -> None:
-    from metal_decode.cli import console
-    from metal_decode.cli.printer import Printer
-    from metal_decode.eval import trace
+def _generate(model: str, as_json: bool, **params: Any) -> None:
     from metal_decode.serving.input_processor import ChatRequest, GenerationParams
 
-    _require_sense(given)
-    trace_file = given["trace"] and OutputFile(given["trace"], given["force"], trace.is_trace)
-    ids = None if given["tokens"] is None else trace.parse_ids(given["tokens"])
-    text = None if ids else _text(given["prompt"] if given["words"] is None else given["words"], given["file"])
-    if not (ids or given["chat"]) and text is None:
+    _check_usage(params)
+    trace_file = params["trace"] and OutputFile(params["trace"], params["force"], trace.is_trace)
+    ids = None if params["tokens"] is None else trace.parse_ids(params["tokens"])
+    prompt = params["prompt"] if params["prompt_arg"] is None else params["prompt_arg"]
+    text = None if ids else _read_text(prompt, params["file"])
+    if not (ids or params["chat"]) and text is None:
         options.require_stdin()
-    if given["chat"] and text is None and (as_json or given["trace"]):
+    if params["chat"] and text is None and (as_json or params["trace"]):
         raise click.UsageError("--json and --trace need a prompt")
-    schema = _schema(given["json_schema"])
-    request = GenerationParams(
-        given["max_tokens"], options.sampling_of(given), given["stop"], given["logprobs"], schema
-    )
-    session = options.session_of(model, given)
-    if not given["cluster"]:  # The launcher's stdin is always an open pipe.
+    schema = _read_schema(params["json_schema"]) if params["json_schema"] else None
+    sampling = options.make_sampling(params)
+    generation = GenerationParams(params["max_tokens"], sampling, params["stop"], params["logprobs"], schema)
+    session = options.load_session(model, params)
+    if not params["cluster"]:  # Under mlx.launch, stdin is always an open pipe.
         _warn_of_unread_stdin()
-    system = [] if given["system"] is None else [{"role": "system", "content": given["system"]}]
-    chat_request, parser = (
-        ChatRequest(system, template_vars=dict(given["template_var"]), parse_special=given["parse_special"]),
-        None,
-    )
-    if not given["chat"]:
-        state, pieces = session.generate(ids or text or "", request)
+    system = [] if params["system"] is None else [{"role": "system", "content": params["system"]}]
+    request = ChatRequest(system, template_vars=dict(params["template_var"]), parse_special=params["parse_special"])
+    parser = None
+    if not params["chat"]:
+        state, pieces = session.generate(ids or text or "", generation)
     elif text is not None:
-        state, pieces, parser = session.chat(
-            replace(chat_request, messages=[*system, {"role": "user", "content": text}]), request
-        )
+        request = replace(request, messages=[*system, {"role": "user", "content": text}])
+        state, pieces, parser = session.chat(request, generation)
     else:
         from metal_decode.cli.repl import Conversation
 
-        Conversation(session, chat_request, request).hold()
+        Conversation(session, request, generation).run()
         return
     try:
         Printer(session.input_processor, as_json, split_reasoning=schema is not None).stream(state, pieces, parser)
     finally:
         if trace_file and state.first_logits is not None:
             trace_file.write(trace.format_trace(state.prompt_tokens, state.chosen, state.first_logits.tolist()))
-    is_chat_model = (words := session.engine.checkpoint.vocabulary) and words.chat_template
+    is_chat_model = (vocabulary := session.engine.checkpoint.vocabulary) and vocabulary.chat_template
     if is_chat_model and text and not parser and state.stop == "eos" and not state.text.strip():
-        console.say(
-            "This chat model ended the bare prompt at once. To have it answer, use the chat command or add --chat."
-        )
+        console.say("This chat model gave no output for a raw prompt. Use the chat command, or add --chat.")
 
 
 @click.command(cls=options.Command)
 @options.model
 @click.argument("text", required=False)
 @_text_file
-@click.option("--no-bos", is_flag=True, help="Add no BOS or EOS, whatever the model asks for.")
-@click.option("--no-special", is_flag=True, help="Treat the text of control tokens as plain text.")
+@options.flag("--no-bos", help="Add no BOS or EOS, whatever the model asks for.")
+@options.flag("--no-special", help="Treat the text of control tokens as plain text.")
 @options.tokenizer
 @options.as_json
-def tokenize(
-    model: str,
-    text: str | None,
-    file: Path | None,
-    no_bos: bool,
-    no_special: bool,
-    tokenizer: Path | None,
-    as_json: bool,
-) -> None:
-    """Print the ids of a text as a JSON list. Only the model's vocabulary is read."""
+def tokenize(model: str, text: str | None, file: Path | None, no_bos: bool, no_special: bool, **params: Any) -> None:
+    """Print a text's token ids as a JSON list. Only the model's vocabulary is read."""
     from metal_decode import formats, hub
-    from metal_decode.cli import console
     from metal_decode.tokenizer import Tokenizer
 
-    if (text := _text(text, file)) is None:
+    if (text := _read_text(text, file)) is None:
         raise click.UsageError("give a text, or --file")
-    words = Tokenizer(formats.read_vocabulary(hub.resolve(model), tokenizer))
+    tokenizer = Tokenizer(formats.read_vocabulary(hub.resolve(model), params["tokenizer"]))
     _warn_of_unread_stdin()
-    console.show_json(words.encode(text, add_bos=not no_bos, special=not no_special))
+    console.show_json(tokenizer.encode(text, add_bos=not no_bos, special=not no_special))

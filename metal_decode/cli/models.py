@@ -1,8 +1,9 @@
-"""models list, pull and rm."""
+"""The models list, models pull and models rm commands."""
 
 import click
 
-from metal_decode.cli import options
+from metal_decode.cli import console, options
+from metal_decode.errors import UnsupportedError
 
 
 @click.group()
@@ -13,18 +14,17 @@ def models() -> None:
 @models.command("list", cls=options.Command)
 @options.as_json
 def list_(as_json: bool) -> None:
-    """Show the models that are on disk: ours, the Hugging Face cache's, LM Studio's and Ollama's."""
-    from metal_decode.cli import console
+    """List the models on disk. This covers the stores of metal-decode, Hugging Face, LM Studio and Ollama."""
     from metal_decode.hub import inventory
 
-    found = list(inventory.entries())
+    entries = list(inventory.entries())
     if as_json:
         keys = "name", "bytes", "kept_by", "removable", "path"
-        values = ((e.name, e.bytes, e.kept_by, bool(e.ours), str(e.files[0])) for e in found)
-        console.show_json([dict(zip(keys, each, strict=True)) for each in values])
-    elif found:
+        values = ((e.name, e.bytes, e.kept_by, bool(e.ours), str(e.files[0])) for e in entries)
+        console.show_json([dict(zip(keys, row, strict=True)) for row in values])
+    elif entries:
         rows = [("MODEL", "GB", "KEPT BY", "")]
-        rows += [(e.name, f"{e.bytes / 1e9:.2f}", e.kept_by, "removable" * bool(e.ours)) for e in found]
+        rows += [(e.name, f"{e.bytes / 1e9:.2f}", e.kept_by, "removable" if e.ours else "") for e in entries]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         console.show_lines([f"{a:{widths[0]}}  {b:>{widths[1]}}  {c:{widths[2]}}  {d}".rstrip() for a, b, c, d in rows])
     else:
@@ -34,10 +34,8 @@ def list_(as_json: bool) -> None:
 @models.command(cls=options.Command)
 @options.model
 def pull(model: str) -> None:
-    """Download or make a model without running it, and print its path."""
+    """Download or build a model, and print its path."""
     from metal_decode import formats, hub
-    from metal_decode.cli import console
-    from metal_decode.errors import UnsupportedError
 
     path = hub.resolve(model)
     try:
@@ -50,8 +48,7 @@ def pull(model: str) -> None:
 @models.command(cls=options.Command)
 @options.model
 def rm(model: str) -> None:
-    """Delete a model that metal-decode made or downloaded. It touches nothing else."""
-    from metal_decode.cli import console
+    """Delete a model that metal-decode built or downloaded. Other programs' files are never deleted."""
     from metal_decode.hub import inventory
 
     console.show_lines([f"Removed {path}" for path in inventory.remove(model)])

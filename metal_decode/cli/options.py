@@ -1,42 +1,35 @@
 """Arguments and options that several commands share."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from metal_decode import kernels
-from metal_decode.cli import param_types, streams
+from metal_decode.cli import console, streams
+from metal_decode.cli.param_types import DRAFT, FILE, MODEL, TEMPLATE, VARIABLE
 from metal_decode.errors import InputError
+from metal_decode.kernels import NAMES
 
 if TYPE_CHECKING:
     from metal_decode.runtime.sampling import Sampling
     from metal_decode.serving.session import Session
 
-_log = logging.getLogger(__name__)
-
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Command(click.Command):
-    """It warns where click would silently keep the last of an option's values."""
+    """A command that warns when a single-value option is repeated. click silently keeps the last value."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        given = list(args)
-        rest = super().parse_args(ctx, args)
-        for option, count in Counter(self.make_parser(ctx).parse_args(given)[2]).items():
-            if (
-                count > 1
-                and not ctx.resilient_parsing
-                and isinstance(option, click.Option)
-                and not (option.multiple or option.is_flag)
-            ):
-                _log.warning("%s is given %d times, and only the last counts.", option.opts[0], count)
-        return rest
+        remaining = super().parse_args(ctx, list(args))  # Parsing consumes the list.
+        for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            takes_one_value = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+            if count > 1 and takes_one_value and not ctx.resilient_parsing:
+                console.warn(f"{option.opts[0]} is given {count} times, and only the last counts.")
+        return remaining
 
 
 def is_given(name: str) -> bool:
@@ -46,7 +39,7 @@ def is_given(name: str) -> bool:
 def warn_if_given(names: Sequence[str], reason: str) -> None:
     for option in click.get_current_context().command.params:
         if option.name in names and is_given(option.name):
-            _log.warning("%s has no effect %s.", option.opts[0], reason)
+            console.warn(f"{option.opts[0]} has no effect {reason}.")
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -58,82 +51,77 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-force = click.option("--force", is_flag=True, help="Replace an existing output file.")
-model = click.argument("model", type=param_types.MODEL)
-optional_model = click.argument("model", type=param_types.MODEL, required=False)
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
-tokenizer = click.option(
-    "--tokenizer", type=param_types.FILE, help="A llama2.c checkpoint's tokenizer (default: tokenizer.bin beside it)."
-)
-kernel_set = click.option("--kernels", type=click.Choice(kernels.NAMES), default="auto")
-engine = together(
-    kernel_set,
-    click.option("-t", "--threads", type=int, help="CPU threads (default: one for each core)."),
-)
+def repeatable(*names: str, help: str, **attrs: Any) -> Decorator:
+    return click.option(*names, multiple=True, help=f"{help} May be repeated.", **attrs)
+
+
+flag = partial(click.option, is_flag=True)
+path = partial(click.option, type=FILE)
+
+force = flag("--force", help="Replace an existing output file.")
+model = click.argument("model", type=MODEL)
+optional_model = click.argument("model", type=MODEL, required=False)
+as_json = flag("--json", "as_json", help="Print one JSON document, and nothing else, on stdout.")
+tokenizer = path("--tokenizer", help="Use this tokenizer for a llama2.c checkpoint (default: tokenizer.bin beside it).")
+kernel_set = click.option("--kernels", type=click.Choice(NAMES), default="auto", help="Use this kernel set (backend).")
+threads = click.option("-t", "--threads", type=int, help="Use this many CPU threads (default: one per core).")
+engine = together(kernel_set, threads)
 draft = click.option(
     "--draft",
     default="auto",
-    type=param_types.DRAFT,
+    type=DRAFT,
     metavar="auto|off|lookup|MODEL",
-    help="Speculate, which changes no token. MODEL drafts too.",
+    help="Speculate with prompt lookup, or with a draft model as well. Speculative decoding never changes the output. "
+    "auto uses prompt lookup where it is known to be faster.",
 )
 template = together(
-    click.option(
-        "--template",
-        type=param_types.TEMPLATE,
-        metavar="FILE|NAME",
-        help="A Jinja chat template, or a format such as chatml, in place of the model's.",
-    ),
-    click.option(
-        "--template-var",
-        type=param_types.VARIABLE,
-        multiple=True,
-        help="A variable for the chat template, such as enable_thinking=false. Repeatable.",
-    ),
-    click.option("--parse-special", is_flag=True, help="Parse the control tokens that chat messages and tools spell."),
+    click.option("--template", type=TEMPLATE, help="Use this chat template: a Jinja file, or a name such as chatml."),
+    repeatable("--template-var", type=VARIABLE, help="Set a chat template variable, such as enable_thinking=false."),
+    flag("--parse-special", help="Parse control tokens in the text of chat messages and tools."),
 )
 sampling = together(
-    click.option("--temp", default=0.0, help="0 is greedy."),
-    click.option("--top-k", default=0, help="0 is off."),
-    click.option("--top-p", default=1.0),
-    click.option("--min-p", default=0.0),
-    click.option("--seed", type=int),
-    click.option("--repeat-penalty", default=1.0, help="Divides the logit of each of the last 64 tokens."),
-    click.option("--presence-penalty", default=0.0, help="Is taken from those logits once,"),
-    click.option("--frequency-penalty", default=0.0, help="and this for each time that the token came."),
+    click.option("--temp", default=0.0, help="Sample at this temperature; 0 means greedy decoding."),
+    click.option("--top-k", default=0, help="Sample from only this many of the likeliest tokens; 0 means no limit."),
+    click.option("--top-p", default=1.0, help="Sample from the likeliest tokens whose probabilities add up to this."),
+    click.option("--min-p", default=0.0, help="Drop tokens less likely than this fraction of the likeliest one."),
+    click.option("--seed", type=int, help="Seed the sampler, for repeatable output (default: a random seed)."),
+    click.option("--repeat-penalty", default=1.0, help="Scale down the logits of the last 64 tokens by this factor."),
+    click.option("--presence-penalty", default=0.0, help="Subtract this once from the logits of the last 64 tokens."),
+    click.option(
+        "--frequency-penalty", default=0.0, help="Subtract this from a token's logit per use in the last 64 tokens."
+    ),
 )
 
 
 def distributed(command: Callable[..., None]) -> Callable[..., None]:
-    """The command gets a `cluster`, or None. Only rank 0 runs it."""
+    """Add --distributed. The command runs only on rank 0, and gets a `cluster` that is None without the flag."""
 
-    @click.option("--distributed", is_flag=True, help="Split the model over the ranks that mlx.launch starts.")
+    @flag("--distributed", help="Split the layers over the ranks that mlx.launch starts (pipeline parallelism).")
     @wraps(command)
-    def run(distributed: bool, **given: Any) -> None:
+    def run(distributed: bool, **params: Any) -> None:
         if distributed:
             from metal_decode.cli.distributed import run
 
-            run(command, given)
-        command(cluster=None, **given)
+            run(command, params)
+        command(cluster=None, **params)
 
     return run
 
 
 def require_stdin() -> None:
-    """Before it is taken for the text. On another host, the launcher's pipe looks like a terminal."""
+    """Refuse to read the text from mlx.launch's pipe, which never ends. On another host it looks like a terminal."""
     if click.get_current_context().params.get("distributed") and not streams.stdin_is_file():
         raise InputError("mlx.launch never ends what is piped in; give the text as an argument, or -f a file")
 
 
-def sampling_of(given: dict[str, Any]) -> "Sampling":
+def make_sampling(params: dict[str, Any]) -> "Sampling":
     from metal_decode.runtime.sampling import Sampling
 
-    return Sampling(**{field.name: given[field.name] for field in fields(Sampling)})
+    return Sampling(**{field.name: params[field.name] for field in fields(Sampling)})
 
 
-def session_of(model: str, given: dict[str, Any]) -> "Session":
+def load_session(model: str, params: dict[str, Any]) -> "Session":
     from metal_decode.serving.session import Session
 
-    return Session(
-        model, *(given[name] for name in ("kernels", "threads", "tokenizer", "draft", "template", "cluster"))
-    )
+    names = "kernels", "threads", "tokenizer", "draft", "template", "cluster"
+    return Session(model, **{name: params[name] for name in names})

@@ -1,4 +1,4 @@
-"""Files that the user names for a command's result. Without --force, writing one never destroys other work."""
+"""Output files that the user names. Without --force, writing one never destroys other work."""
 
 import os
 import stat
@@ -12,16 +12,16 @@ from metal_decode.utils import files
 
 
 class OutputFile:
-    """The name is checked before the work starts, and again at each write, since another run may have taken it.
+    """An output path, checked before the work starts and again at each write, since another run may have taken it.
 
-    `is_ours` recognises the text of a file that the command can make again, and so may replace.
-    `force` is None where there is no --force to suggest.
+    `is_ours` tells from a file's text whether the command can regenerate the file, and so may replace it.
+    `force` is None if the command has no --force option to suggest.
     """
 
     def __init__(
         self, path: Path, force: bool | None, is_ours: Callable[[str], bool] | None = None, is_folder: bool = False
     ) -> None:
-        self.path = self._asked = path
+        self.path = self._requested = path
         self._force, self._is_ours = force, is_ours
         try:
             status = path.stat()
@@ -32,7 +32,7 @@ class OutputFile:
         if str(path) == "-" or (status and stat.S_ISDIR(status.st_mode) and not is_folder):
             raise InputError(f"{path} is not a file name; give one")
         self.is_stream = bool(status and not (stat.S_ISREG(status.st_mode) or is_folder))  # A pipe or a device.
-        self._replaceable = None if status and status.st_size else files.stamp(path)
+        self._replaceable_stamp = None if status and status.st_size else files.stamp(path)
         if self.is_stream:
             return
         if not self._may_replace():
@@ -43,25 +43,25 @@ class OutputFile:
             raise InputError(f"cannot write in {folder}; choose another place")
 
     def _may_replace(self) -> bool:
-        if self._force or files.stamp(self.path) in (None, self._replaceable):
+        if self._force or files.stamp(self.path) in (None, self._replaceable_stamp):
             return True
         with suppress(InputError):
             return bool(self._is_ours and self._is_ours(files.read_text(self.path)))
         return False
 
     def claim(self) -> Path:
-        """Return a path that the result may replace: the one asked for, or NAME-2 if that has been taken."""
+        """Return a path that the result may replace: the requested one, or NAME-2 if that has been taken."""
         for number in count(2):
             with suppress(FileExistsError):
                 Path(os.path.realpath(self.path)).touch(exist_ok=False)  # Of two runs, only one can create it.
                 break
             if self._may_replace():
                 break
-            self.path = self._asked.with_stem(f"{self._asked.stem}-{number}")
+            self.path = self._requested.with_stem(f"{self._requested.stem}-{number}")
         return Path(os.path.realpath(self.path))  # Write through a symlink, not over it.
 
     def update(self, text: str) -> None:
-        """Save the result so far, atomically. Call `require_own_name` after the last update."""
+        """Save the result so far, atomically. Call `require_requested_name` after the last update."""
         if self.is_stream:
             with files.writing(self.path):
                 self.path.write_text(text, "utf-8", "replace")
@@ -69,15 +69,15 @@ class OutputFile:
         with files.scratch_beside(Path(os.path.realpath(self.path))) as scratch:
             scratch.write_text(text, "utf-8", "replace")
             files.flush(scratch)
-            written = files.stamp(scratch)
+            written_stamp = files.stamp(scratch)
             scratch.replace(self.claim())
-            self._replaceable = written
+            self._replaceable_stamp = written_stamp
 
-    def require_own_name(self) -> None:
+    def require_requested_name(self) -> None:
         """Fail if the result went to another name, so that a script does not go on to read the wrong file."""
-        if self.path != self._asked:
-            raise InputError(f"another program wrote {self._asked} in the meantime; find this result in {self.path}")
+        if self.path != self._requested:
+            raise InputError(f"another program wrote {self._requested} meanwhile; find this result in {self.path}")
 
     def write(self, text: str) -> None:
         self.update(text)
-        self.require_own_name()
+        self.require_requested_name()

@@ -1,4 +1,4 @@
-"""Kinds of value that options take: how each is read, and what a shell may complete it with."""
+"""click parameter types: how option values are parsed, and their shell completion."""
 
 import glob
 import json
@@ -17,7 +17,7 @@ from metal_decode.utils import files
 
 
 class _ExpandedPath(click.ParamType):
-    """Unlike click.Path it checks nothing: a missing file is bad input, which gets our own message."""
+    """A path with ~ expanded. Unlike click.Path it checks nothing, so that a missing file gets our own error."""
 
     name = "file"
 
@@ -29,16 +29,17 @@ class _ExpandedPath(click.ParamType):
 
 
 class _NameOrPath(click.types.StringParamType):
-    """Only completion tells it from other text."""
+    """A plain string that the shell completes with known names as well as paths."""
 
-    def __init__(self, names: Callable[[], Iterable[str]]) -> None:
-        self._names = names
+    def __init__(self, metavar: str, names: Callable[[], Iterable[str]]) -> None:
+        self.name, self._names = metavar, names
 
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
-        """A shell takes either our list or its own of files, so where names fit, the paths are listed too."""
+        """A shell uses either our list or its own file completion, so a list of names must include paths too."""
         if not (names := [name for name in self._names() if name.startswith(incomplete)]):
             return FILE.shell_complete(ctx, param, incomplete)
-        paths = (path + "/" * Path(path).is_dir() for path in glob.iglob(glob.escape(incomplete) + "*"))  # noqa: PTH207
+        matches = glob.iglob(glob.escape(incomplete) + "*")  # noqa: PTH207
+        paths = (f"{path}/" if Path(path).is_dir() else path for path in matches)
         return list(map(CompletionItem, sorted({*names, *paths})))
 
 
@@ -70,11 +71,11 @@ class _Variable(click.ParamType):
         except (ValueError, RecursionError):
             if not re.fullmatch(r"\w[\w .,:/-]*", text):
                 self.fail(f"the value of {key} is not JSON; quote it, as in {key}='\"text\"'", param, ctx)
-        return key, {"True": True, "False": False, "None": None}.get(text, text)  # The shell has taken its quotes.
+        return key, {"True": True, "False": False, "None": None}.get(text, text)  # A string that the shell unquoted.
 
 
 class Between(click.FloatRange):
-    """click's own range lets NaN through, since it is neither below nor above."""
+    """A float range that also rejects NaN, which click.FloatRange accepts."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         if math.isnan(number := super().convert(value, param, ctx)):
@@ -83,7 +84,7 @@ class Between(click.FloatRange):
 
 
 FILE = _ExpandedPath()
-MODEL = _NameOrPath(_model_names)
-DRAFT = _NameOrPath(lambda: ["auto", "off", "lookup", *_model_names()])
-TEMPLATE = _NameOrPath(_template_names)
+MODEL = _NameOrPath("MODEL", _model_names)
+DRAFT = _NameOrPath("DRAFTER", lambda: ["auto", "off", "lookup", *_model_names()])
+TEMPLATE = _NameOrPath("FILE|NAME", _template_names)
 VARIABLE = _Variable()

@@ -1,4 +1,4 @@
-"""The chat in a terminal."""
+"""The interactive chat in a terminal (REPL)."""
 
 import json
 import random
@@ -23,10 +23,10 @@ from metal_decode.serving.input_processor import ChatRequest, GenerationParams
 from metal_decode.serving.session import Session
 from metal_decode.utils import files
 
-_COMMAND = re.compile(r"(/[A-Za-z?]+)(?: +(.*))?")  # A path is no command, and nor is a block of lines.
+_COMMAND = re.compile(r"(/[A-Za-z?]+)(?: +(.*))?")  # Matches neither a path nor several lines.
 _RETRY_TEMP = 0.8
 _HELP = (
-    "/help          Show this.",
+    "/help          Show this help.",
     "/clear         Start again, with the same system message.",
     "/retry         Answer the last message again.",
     "/save [FILE]   Write the messages as JSON.",
@@ -36,7 +36,7 @@ _HELP = (
 )
 
 
-def _keys() -> KeyBindings:
+def _key_bindings() -> KeyBindings:
     keys = KeyBindings()
 
     @keys.add("enter")
@@ -70,7 +70,7 @@ def _line_reader() -> Callable[[], str]:
         "> ",
         multiline=True,
         prompt_continuation="  ",
-        key_bindings=_keys(),
+        key_bindings=_key_bindings(),
         completer=commands,
         complete_while_typing=False,
         reserve_space_for_menu=0,
@@ -80,14 +80,14 @@ def _line_reader() -> Callable[[], str]:
 
 
 class Conversation:
-    def __init__(self, session: Session, opening: ChatRequest, request: GenerationParams) -> None:
-        self._session, self._opening, self._request = session, opening, request
-        self._messages: list[Message] = list(opening.messages)
-        self._asked: list[Message] = []  # What /retry answers: the latest question, even if it got no answer.
+    def __init__(self, session: Session, initial: ChatRequest, params: GenerationParams) -> None:
+        self._session, self._initial, self._params = session, initial, params
+        self._messages: list[Message] = list(initial.messages)
+        self._retry_messages: list[Message] = []  # The chat up to the latest user message, even an unanswered one.
         self._saved: dict[Path, OutputFile] = {}
 
-    def hold(self) -> None:
-        self._session.input_processor.chat_format  # noqa: B018 (what is wrong with the template shows before anything is typed)
+    def run(self) -> None:
+        self._session.input_processor.chat_format  # noqa: B018 (report a broken template before any input)
         read, warned = _line_reader(), False
         console.say("/help lists the commands and keys. Ctrl-D ends the conversation.")
         while True:
@@ -95,7 +95,7 @@ class Conversation:
                 line, warned = read(), False
             except EOFError:
                 return
-            except KeyboardInterrupt as interrupt:  # One too many, to stop an answer, must not lose the conversation.
+            except KeyboardInterrupt as interrupt:  # One stray Ctrl-C must not lose the conversation.
                 if warned or isinstance(interrupt, Terminated):
                     raise
                 warned = True
@@ -106,20 +106,20 @@ class Conversation:
                     return
             except ContextError as error:
                 console.say(f"error: {error}, or start again with /clear")
-            except (InputError, SetupError) as error:  # The conversation so far is still good.
+            except (InputError, SetupError) as error:  # The conversation can go on after these.
                 console.say(f"error: {error}")
 
     def _obey(self, line: str) -> bool:
-        """Whether to go on."""
+        """Run a slash command or answer a message. Return whether the conversation goes on."""
         if not (command := _COMMAND.fullmatch(line.rstrip())):
             if line.strip():
-                self._answer([*self._messages, {"role": "user", "content": line}], self._request)
+                self._answer([*self._messages, {"role": "user", "content": line}], self._params)
             return console.stdout.is_open
         match command[1].lower(), command[2]:
             case "/help" | "/?", None:
                 console.show_lines(_HELP)
             case "/clear", None:
-                self._messages, self._asked = list(self._opening.messages), []
+                self._messages, self._retry_messages = list(self._initial.messages), []
                 console.say("The conversation is cleared.")
             case "/retry", None:
                 self._retry()
@@ -131,10 +131,10 @@ class Conversation:
                 raise InputError(f"{line.strip()[:60]} is no command; see /help, or start it with a space to send it")
         return True
 
-    def _answer(self, messages: list[Message], request: GenerationParams) -> None:
+    def _answer(self, messages: list[Message], params: GenerationParams) -> None:
         try:
-            state, pieces, parser = self._session.chat(replace(self._opening, messages=messages), request)
-            self._asked = messages
+            state, pieces, parser = self._session.chat(replace(self._initial, messages=messages), params)
+            self._retry_messages = messages
             try:
                 with closing(pieces):
                     Printer(self._session.input_processor, split_reasoning=True).stream(state, pieces, parser)
@@ -147,13 +147,13 @@ class Conversation:
                 raise
 
     def _retry(self) -> None:
-        if not self._asked:
+        if not self._retry_messages:
             raise InputError("there is no answer to try again; send a message first")
-        sampling = self._request.sampling
+        sampling = self._params.sampling
         if not sampling.temp:
             console.say(f"A greedy answer would be the same, so this one is sampled at temperature {_RETRY_TEMP}.")
-        again = replace(sampling, temp=sampling.temp or _RETRY_TEMP, seed=random.getrandbits(63))
-        self._answer(self._asked, replace(self._request, sampling=again))
+        resampled = replace(sampling, temp=sampling.temp or _RETRY_TEMP, seed=random.getrandbits(63))
+        self._answer(self._retry_messages, replace(self._params, sampling=resampled))
 
     def _save(self, name: str) -> None:
         path = files.expanded(name.strip("'\""))

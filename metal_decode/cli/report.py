@@ -1,12 +1,13 @@
-"""report."""
+"""The report command, and the exit status of its regression gate."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from metal_decode.cli import options, param_types
+from metal_decode.cli import console, options
 from metal_decode.cli.output_file import OutputFile
+from metal_decode.cli.param_types import FILE, Between
 from metal_decode.errors import CheckError, InputError
 from metal_decode.results import render
 from metal_decode.results.render import seal
@@ -25,8 +26,6 @@ def _describe(change: "Change", old: str) -> str:
 
 
 def _enforce(gate: "Gate", baseline: Path | None) -> None:
-    from metal_decode.cli import console
-
     for change in gate.changes:
         console.say(_describe(change, "the baseline's" if baseline else "the peer's"))
     if gate.outcome == "slower":
@@ -42,43 +41,43 @@ def _enforce(gate: "Gate", baseline: Path | None) -> None:
 
 
 @click.command(cls=options.Command)
-@click.argument("paths", metavar="FILE...", type=param_types.FILE, nargs=-1, required=True)
-@click.option("--format", "form", type=click.Choice(list(render.FORMATS)), help="By default, -o's suffix, or md.")
-@click.option("-o", "--output", type=param_types.FILE, help="Write the report here.")
-@click.option("--baseline", type=param_types.FILE, help="An earlier record: exit 1 on a significant slowdown from it.")
+@click.argument("paths", metavar="FILE...", type=FILE, nargs=-1, required=True)
 @click.option(
-    "--tolerance", type=param_types.Between(0, 1), default=TOLERANCE, help="The slowdown that the gate accepts."
+    "--format", "fmt", type=click.Choice(list(render.FORMATS)), help="Use this format (default: -o's suffix, or md)."
 )
-@click.option("--strict", is_flag=True, help="Exit 1 too if a larger slowdown cannot be ruled out.")
+@options.path("-o", "--output", help="Write the report to this file (default: stdout).")
+@options.path("--baseline", help="Compare with this earlier record, and exit 1 on a significant slowdown.")
+@click.option("--tolerance", type=Between(0, 1), default=TOLERANCE, help="Accept a slowdown of up to this fraction.")
+@options.flag("--strict", help="Also exit 1 if a slowdown beyond --tolerance cannot be ruled out.")
 @options.force
 @options.as_json
-def report(paths: tuple[Path, ...], form: str | None, output: Path | None, baseline: Path | None, **given: Any) -> None:
+def report(paths: tuple[Path, ...], fmt: str | None, output: Path | None, baseline: Path | None, **params: Any) -> None:
     """Render saved records, and llama-bench's JSON or JSONL.
 
-    Without --baseline, --strict and --tolerance hold a record of `compare --peer metal-decode` to that peer.
+    A record of `compare --peer metal-decode` needs no --baseline: --strict and --tolerance judge it against that peer.
     """
-    from metal_decode.cli import console
     from metal_decode.results import storage
     from metal_decode.results.regression import has_other_install, judge
 
-    target = OutputFile(output, given["force"], seal.is_sealed) if output else None
-    records, is_enforced = storage.load(paths), bool(baseline or given["strict"] or options.is_given("tolerance"))
+    target = OutputFile(output, params["force"], seal.is_sealed) if output else None
+    records = storage.load(paths)
+    is_enforced = bool(baseline or params["strict"] or options.is_given("tolerance"))
     gate = None
     if is_enforced or has_other_install(records):
-        gate = judge(records, storage.load([baseline]) if baseline else None, given["tolerance"], given["strict"])
-    if gate is None and given["strict"]:
+        gate = judge(records, storage.load([baseline]) if baseline else None, params["tolerance"], params["strict"])
+    if gate is None and params["strict"]:
         raise InputError("--strict has nothing to judge; add --baseline, or give a record of --peer metal-decode")
     if gate is None:
         options.warn_if_given(["tolerance"], "without --baseline")
-    if not form and output and not (form := render.form_of(output.suffix)) and output.suffix:
+    if not fmt and output and not (fmt := render.form_of(output.suffix)) and output.suffix:
         console.warn(f"{output.suffix} is not a report's suffix, so the report is Markdown. Choose with --format.")
     if target:
-        target.write(render.render(records, form or "md", gate))
-    elif given["as_json"]:
-        options.warn_if_given(["form"], "with --json and no -o")
+        target.write(render.render(records, fmt or "md", gate))
+    elif params["as_json"]:
+        options.warn_if_given(["fmt"], "with --json and no -o")
     else:
-        console.stdout.write(render.render(records, form or "md", gate))
-    if given["as_json"]:
+        console.stdout.write(render.render(records, fmt or "md", gate))
+    if params["as_json"]:
         console.show_json({"gate": gate, "records": list(map(storage.to_data, records))})
     if gate and is_enforced:
         _enforce(gate, baseline)

@@ -1,4 +1,4 @@
-"""The standard streams, any of which may be closed, full, or a pipe that nobody is at the other end of."""
+"""The standard streams, any of which may be closed, full, or a broken pipe."""
 
 import io
 import os
@@ -16,13 +16,13 @@ from metal_decode.utils import files
 
 
 def _silence(stream: TextIO) -> None:
-    """So that Python's last flush does not fail too."""
+    """Redirect a failed stream to /dev/null, so that Python's flush at exit does not fail too."""
     with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class Stdout:
-    """Writing never raises, so a command goes on to save its work and to exit with its verdict."""
+    """A stdout whose writes never raise, so that a command can still save its work and exit with the right status."""
 
     def __init__(self) -> None:
         self.is_open = True
@@ -36,12 +36,12 @@ class Stdout:
         try:
             sys.stdout.flush()
             data = memoryview(text.encode(errors="replace"))
-            while data:  # With -u, a write may be partial.
+            while data:  # Under `python -u`, a write may be partial.
                 data = data[sys.stdout.buffer.write(data) :]
             sys.stdout.buffer.flush()
         except OSError as error:
             self.is_open = False
-            self._failure = None if isinstance(error, BrokenPipeError) else error.strerror  # The reader had enough.
+            self._failure = None if isinstance(error, BrokenPipeError) else error.strerror  # As with `| head`.
             _silence(sys.stdout)
 
     def require_written(self) -> None:
@@ -58,7 +58,7 @@ def write_error(text: str) -> None:
             _silence(sys.stderr)
 
 
-def give_up_on_stdout() -> None:
+def flush_or_discard_stdout() -> None:
     try:
         sys.stdout and sys.stdout.flush()
     except OSError:
@@ -70,7 +70,7 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 
 def stdin_has_more() -> bool:
-    """Whether text is piped in, or may yet be. It reads none: that would break a shell's `while read` loop."""
+    """Return whether text is piped in, or may yet be, without reading any: that would break a `while read` loop."""
     import fcntl
     import termios
 
@@ -85,7 +85,7 @@ def stdin_has_more() -> bool:
             return False
         waiting = any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
         return waiting or (stat.S_ISFIFO(status.st_mode) and not select.select([descriptor], [], [], 0)[0])
-    except io.UnsupportedOperation:  # A stand-in, in memory.
+    except io.UnsupportedOperation:  # stdin was replaced by an in-memory stream.
         return sys.stdin.readable() and bool(sys.stdin.read(1))
     except OSError:
         return False
@@ -104,6 +104,6 @@ def stdin_bytes() -> BinaryIO:
 
 
 def text_pieces(file: Path) -> Iterator[str]:
-    """Of a file, or of stdin for -. The first is read at once, so that a wrong path fails before a model loads."""
+    """Stream a file, or stdin for -. The first piece is read at once, so a wrong path fails before a model loads."""
     pieces = files.stream_pieces(stdin_bytes(), "stdin") if str(file) == "-" else files.read_pieces(file)
     return chain([next(pieces, "")], pieces)

@@ -1,4 +1,4 @@
-"""Lists of ids as people type them, and traces of greedy decoding. docs/verify.md gives the format."""
+"""Token traces of greedy decoding (docs/verify.md gives the format), and token id lists typed by the user."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from metal_decode.utils.integers import parse_integers
 
 _STEP = re.compile(r"\bstep\s*=\s*(\d{1,9})\b.{0,1000}?\btoken\s*=\s*(-?\d{1,18})\b")
 _PROMPT = re.compile(r"^[ \t]*+prompt=([\d, ]++)$", re.MULTILINE)
-_WRITTEN = re.compile(r"prompt=[\d,]++\nlogits=[-+\de.,]++\n(?:step=\d+ token=\d+\n)*+\n?")
+_OUR_TRACE = re.compile(r"prompt=[\d,]++\nlogits=[-+\de.,]++\n(?:step=\d+ token=\d+\n)*+\n?")
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,15 @@ def parse_ids(text: str) -> list[int]:
 
 
 def format_trace(prompt: Sequence[int], tokens: Sequence[int], first_logits: Sequence[float]) -> str:
-    lines = [
-        f"prompt={','.join(map(str, prompt))}",
-        f"logits={','.join(f'{logit:.6g}' for logit in first_logits)}",
-    ]
+    logits = ",".join(f"{logit:.6g}" for logit in first_logits)
+    lines = [f"prompt={','.join(map(str, prompt))}", f"logits={logits}"]
     lines += [f"step={step} token={token}" for step, token in enumerate(tokens, len(prompt) - 1)]
     return "\n".join(lines) + "\n"
 
 
 def is_trace(text: str) -> bool:
-    """Whether `format_trace` wrote this, and nobody has added to it."""
-    return bool(_WRITTEN.fullmatch(text))
+    """Return whether `text` is an output of `format_trace`, with nothing added."""
+    return bool(_OUR_TRACE.fullmatch(text))
 
 
 def parse_trace(text: str, source: str) -> Trace:
@@ -46,8 +44,6 @@ def parse_trace(text: str, source: str) -> Trace:
         raise InputError(f"{source} has no `step=<position> token=<id>` line; give a trace such as --trace writes")
     for expected, (step, _) in enumerate(steps, steps[0][0]):
         if step != expected:
-            raise InputError(
-                f"{source} has step {step} where step {expected} should be; give the whole trace of one run"
-            )
+            raise InputError(f"{source} has step {step} where step {expected} should be; give one run's whole trace")
     prompt = _PROMPT.search(text)
     return Trace(parse_ids(prompt[1]) if prompt else None, steps[0][0], [token for _, token in steps])

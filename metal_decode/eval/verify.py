@@ -1,4 +1,4 @@
-"""Parity on the user's own machine: against `reference`, against another engine's trace, and known answers."""
+"""Check a model's logits against the `reference` kernels, another engine's trace, or llama.cpp's known answers."""
 
 import logging
 import statistics
@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode import engine
+from metal_decode.engine import Engine
 from metal_decode.engine.kl import POSITIONS, fixed_sequence, kl
 from metal_decode.errors import InputError, ModelError
 from metal_decode.eval.trace import Trace
@@ -22,7 +23,7 @@ from metal_decode.utils import progress
 
 _log = logging.getLogger(__name__)
 
-# In logits. The known answers come from llama.cpp's own rounding, so so close a second choice may be its first.
+# The known answers carry llama.cpp's rounding, so a token passes within this logit margin and this rank.
 NEAR_TIE, _NEAR_RANK = 0.25, 4
 
 
@@ -31,7 +32,7 @@ class Divergence:
     position: int
     expected: int
     got: int
-    margin: float  # In logits, between the two tokens: a small one is a near-tie.
+    margin: float  # The gap between the two tokens' logits. A small gap is a near-tie.
     expected_text: str | None = None  # None without a tokenizer.
     got_text: str | None = None
 
@@ -48,7 +49,7 @@ class Agreement:
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """The figures are those of the worst part, known answers aside."""
+    """The overall result. Its figures are the worst among `parts`, not counting the known answers."""
 
     passed: bool
     mean_kl: float | None
@@ -61,7 +62,7 @@ class Verification:
 
 
 class _AgreementCounter:
-    """Agreement, a position at a time: keeping the logits would take positions x vocabulary."""
+    """Accumulates an `Agreement` one position at a time, to avoid keeping (positions, vocab_size) logits."""
 
     def __init__(self, name: str, start: int = 0) -> None:
         self._name, self._start = name, start
@@ -84,32 +85,29 @@ class _AgreementCounter:
     def mean_kl(self) -> float:
         return statistics.fmean(self._kls)
 
-    def part(self, passed: bool) -> Agreement:
+    def result(self, passed: bool) -> Agreement:
         mean = self.mean_kl if self._kls else None
         return Agreement(self._name, passed, self._positions, self._equal / self._positions, self._first, mean)
 
 
-def _followed(
-    loaded: engine.Engine, name: str, prompt: Sequence[int], tokens: Sequence[int], near_ties: bool
-) -> Agreement:
-    """Feed another engine's tokens, and see whether each is our first choice, or with `near_ties` a close second."""
+def _replay(loaded: Engine, name: str, prompt: Sequence[int], tokens: Sequence[int], near_ties: bool) -> Agreement:
+    """Feed another engine's tokens, and check that each is our top token or, with `near_ties`, a close runner-up."""
     config = loaded.checkpoint.config
     decode_loop.require_prompt(config, [*prompt, *tokens[:-1]])
     decode_loop.require_prompt(config, tokens[-1:])
-    kv, tally, passed = loaded.model.sequence(), _AgreementCounter(name, len(prompt) - 1), True
-    first = np.array(decode_loop.prefill(loaded.model, kv, prompt))
+    sequence, counter, passed = loaded.model.sequence(), _AgreementCounter(name, len(prompt) - 1), True
+    first = np.array(decode_loop.prefill(loaded.model, sequence, prompt))
+    logits = chain([first], decode_loop.sync_steps(loaded.model, sequence, tokens[:-1]))
     with progress.task("Running single steps", len(tokens)) as advance:
-        for token, (row,) in zip(
-            tokens, chain([first], decode_loop.sync_steps(loaded.model, kv, tokens[:-1])), strict=True
-        ):
-            tally.add(token, best := int(row.argmax()), row)
+        for token, (row,) in zip(tokens, logits, strict=True):
+            counter.add(token, best := int(row.argmax()), row)
             close = row[best] - row[token] <= NEAR_TIE and (row >= row[token]).sum() <= _NEAR_RANK
             passed &= token == best or (near_ties and bool(close))
             advance(1)
-    return tally.part(passed)
+    return counter.result(passed)
 
 
-def _spelled(part: Agreement, checkpoint: Checkpoint) -> Agreement:
+def _with_token_text(part: Agreement, checkpoint: Checkpoint) -> Agreement:
     if not (first := part.first_divergence):
         return part
     try:
@@ -120,10 +118,8 @@ def _spelled(part: Agreement, checkpoint: Checkpoint) -> Agreement:
     return replace(part, first_divergence=replace(first, expected_text=expected, got_text=got))
 
 
-def _summary(
-    loaded: engine.Engine, parts: list[Agreement], known: list[Agreement], kl_limit: float | None
-) -> Verification:
-    parts, known = ([_spelled(part, loaded.checkpoint) for part in some] for some in (parts, known))
+def _summary(loaded: Engine, parts: list[Agreement], known: list[Agreement], kl_limit: float | None) -> Verification:
+    parts, known = ([_with_token_text(part, loaded.checkpoint) for part in group] for group in (parts, known))
     worst = min(parts, key=lambda part: part.top1_agreement)
     return Verification(
         passed=all(part.passed for part in parts + known),
@@ -137,70 +133,68 @@ def _summary(
     )
 
 
-def against_reference(loaded: engine.Engine, positions: int | None, text: Iterable[str] | None = None) -> Verification:
-    """`text`, in pieces, takes the place of the fixed sequence."""
+def against_reference(loaded: Engine, positions: int | None, text: Iterable[str] | None = None) -> Verification:
+    """Compare `loaded` with the `reference` kernels, on the tokens of `text` or else on a fixed sequence."""
     checkpoint, limit = loaded.checkpoint, loaded.kernels.kl_limit
-    context, is_given = checkpoint.config.context_length, positions is not None
-    usual = min(POSITIONS, context)
+    context, is_explicit = checkpoint.config.context_length, positions is not None
+    default_positions = min(POSITIONS, context)
     if positions is None:
-        positions = usual
+        positions = default_positions
     if not 1 <= positions <= context:
         raise InputError(f"-n is {positions}; give a number from 1 to the context length, {context}")
-    enough = max(positions, usual)
-    loaded.require_room(2 * enough)  # A cache for each path.
+    enough = max(positions, default_positions)  # A check never fails on fewer positions than this.
+    loaded.require_room(2 * enough)  # One KV cache for prefill, and one for single steps.
     if text is None:
         tokens = fixed_sequence(checkpoint, enough)
     else:
         tokenizer = Tokenizer(checkpoint.vocabulary)
-        own = list(islice(tokenizer.encode_pieces(text), enough))
-        if own == tokenizer.prefix or (is_given and len(own) < positions):
-            raise InputError(f"the text has only {len(own)} tokens; give a longer one{', or lower -n' * is_given}")
-        tokens, positions = list(islice(cycle(own), enough)), min(positions, len(own))
+        text_ids = list(islice(tokenizer.encode_pieces(text), enough))
+        if text_ids == tokenizer.prefix or (is_explicit and len(text_ids) < positions):
+            remedy = "give a longer one, or lower -n" if is_explicit else "give a longer one"
+            raise InputError(f"the text has only {len(text_ids)} tokens; {remedy}")
+        tokens, positions = list(islice(cycle(text_ids), enough)), min(positions, len(text_ids))
     reference = engine.load(checkpoint, "reference")
     with apple.exact_float32():
         parts = _both_paths(loaded, reference, tokens[:positions])
         if positions < enough and not all(part.passed for part in parts):
-            _log.warning(
-                "The limit is on a mean, and %d positions are too few to fail on. Running %d.", positions, enough
-            )
+            _log.warning("%d positions are too few to fail on the mean KL. Running %d.", positions, enough)
             parts = _both_paths(loaded, reference, tokens)
         answers = openchat.KNOWN_ANSWERS if _is_openchat(checkpoint) else ()
-        known = [_followed(loaded, f"known answer {n}", *answer, near_ties=True) for n, answer in enumerate(answers, 1)]
+        known = [_replay(loaded, f"known answer {n}", *answer, near_ties=True) for n, answer in enumerate(answers, 1)]
     return _summary(loaded, parts, known, limit)
 
 
-def _both_paths(loaded: engine.Engine, reference: engine.Engine, tokens: Sequence[int]) -> list[Agreement]:
-    exact_kv, batched_kv, stepped_kv = (each.model.sequence() for each in (reference, loaded, loaded))
+def _both_paths(loaded: Engine, reference: Engine, tokens: Sequence[int]) -> list[Agreement]:
+    """Compare both a batched prefill and single decode steps with `reference`."""
+    exact_kv, batched_kv, stepped_kv = (e.model.sequence() for e in (reference, loaded, loaded))
     batched, stepped = _AgreementCounter("prefill"), _AgreementCounter("single steps")
     with progress.task("Running reference, prefill and single steps", len(tokens)) as advance:
         for start in range(0, len(tokens), POSITIONS):
-            some = tokens[start : start + POSITIONS]
-            exact = decode_loop.prefill_logits(reference.model, exact_kv, some)
-            for rows in zip(exact, decode_loop.prefill_logits(loaded.model, batched_kv, some), strict=True):
+            chunk = tokens[start : start + POSITIONS]
+            exact = decode_loop.prefill_logits(reference.model, exact_kv, chunk)
+            for rows in zip(exact, decode_loop.prefill_logits(loaded.model, batched_kv, chunk), strict=True):
                 batched.compare(*rows)
-            for row, (got,) in zip(exact, decode_loop.sync_steps(loaded.model, stepped_kv, some), strict=True):
+            for row, (got,) in zip(exact, decode_loop.sync_steps(loaded.model, stepped_kv, chunk), strict=True):
                 stepped.compare(row, got)
                 advance(1)
-            mx.clear_cache()  # Each pass's scores have a new size, and MLX would keep them all.
-    return [tally.part(tally.mean_kl <= loaded.kernels.kl_limit) for tally in (batched, stepped)]
+            mx.clear_cache()  # Each pass's attention scores have a new size, and MLX would cache every buffer.
+    return [counter.result(counter.mean_kl <= loaded.kernels.kl_limit) for counter in (batched, stepped)]
 
 
 def _is_openchat(checkpoint: Checkpoint) -> bool:
-    """By name and size too, because the published digest has a single source."""
+    """Match by size and then by name or SHA-256: the published digest has only one source, so it may be wrong."""
     path = checkpoint.paths[0]
     if checkpoint.synthetic or checkpoint.file_bytes != openchat.FILE_BYTES:
         return False
     return path.name == openchat.FILE_NAME or cache.sha256(path) == openchat.SHA256
 
 
-def against_trace(loaded: engine.Engine, trace: Trace, prompt: Sequence[int] | None = None) -> Verification:
-    """Passes only if every id is equal. The prompt is the one given, else the trace's own, else BOS."""
+def against_trace(loaded: Engine, trace: Trace, prompt: Sequence[int] | None = None) -> Verification:
+    """Check that greedy decoding gives every token of `trace`. The prompt defaults to the trace's own, then BOS."""
     prompt, tokens = list(prompt or trace.prompt or []), trace.tokens
     if not prompt:
         if trace.first_step:
-            raise InputError(
-                f"the trace starts at step {trace.first_step} and does not hold its prompt; give it with -T"
-            )
+            raise InputError(f"the trace starts at step {trace.first_step} and has no prompt; give it with -T")
         vocabulary = loaded.checkpoint.vocabulary
         prompt = [1 if vocabulary is None or vocabulary.bos is None else vocabulary.bos]
     if trace.first_step not in (0, len(prompt) - 1):
@@ -211,9 +205,5 @@ def against_trace(loaded: engine.Engine, trace: Trace, prompt: Sequence[int] | N
     if trace.first_step == 0 and len(tokens) >= len(prompt) and tokens[: len(prompt) - 1] == prompt[1:]:
         tokens = tokens[len(prompt) - 1 :]  # Like llama2.c, the other engine also listed the prompt's steps.
     with apple.exact_float32():
-        return _summary(
-            loaded,
-            [_followed(loaded, f"trace, after a prompt of {len(prompt)}", prompt, tokens, near_ties=False)],
-            [],
-            None,
-        )
+        agreement = _replay(loaded, f"trace, after a prompt of {len(prompt)}", prompt, tokens, near_ties=False)
+        return _summary(loaded, [agreement], known=[], kl_limit=None)

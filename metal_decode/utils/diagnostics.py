@@ -1,4 +1,4 @@
-"""What a run finds out about itself. A record saves these as they are, so their fields only ever grow."""
+"""A run's warnings, kernel checks and step timings. Records save these as is, so never rename or remove a field."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class Notice:
 @dataclass(frozen=True)
 class Check:
     name: str
-    error: float | None  # None where a value was not finite.
+    error: float | None  # None if a value was not finite.
     tolerance: float
     passed: bool
 

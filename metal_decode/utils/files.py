@@ -1,4 +1,4 @@
-"""Reading text of a bounded size, and writing files so that nothing is lost."""
+"""Size-limited text reading, and atomic file writes."""
 
 import codecs
 import io
@@ -18,7 +18,7 @@ _PIECE_BYTES = 1 << 14
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on an unknown ~user)
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown ~user)
 
 
 def read_stream(stream: BinaryIO, source: str) -> str:
@@ -63,18 +63,17 @@ def read_pieces(path: Path) -> Iterator[str]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn the system's error into one of ours that names `path`."""
+    """Turn an OSError into a SetupError that names `path`."""
     try:
         yield
     except OSError as error:
-        raise SetupError(
-            f"cannot write {path}: {error.strerror or error}; free some space or choose another place"
-        ) from None
+        reason = error.strerror or error
+        raise SetupError(f"cannot write {path}: {reason}; free some space or choose another place") from None
 
 
 @contextmanager
 def scratch_beside(path: Path, name: str | None = None) -> Iterator[Path]:
-    """Yield a path in the folder of `path`, and delete whatever is still there when the block ends."""
+    """Yield a scratch path in the folder of `path`, and delete the scratch file when the block ends."""
     scratch = path.with_name(name or f".{path.name[:48]}.{secrets.token_hex(4)}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +90,7 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` only if the block ends without an error."""
+    """Yield a scratch path that atomically replaces `path`, but only if the block ends without an error."""
     path = Path(os.path.realpath(path))  # Write through a symlink, not over it.
     with scratch_beside(path) as scratch:
         yield scratch
@@ -100,13 +99,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """For the package's own files. A file that the user names is written by `cli.outputs.Output`."""
+    """Atomically write one of the package's own files. For a file that the user names, use `cli.output_file`."""
     with replacing(path) as scratch:
         scratch.write_text(text, "utf-8", "replace")
 
 
 def stamp(file: Path | int, with_ctime: bool = False) -> list[int] | None:
-    """Return a value that changes when a path's or a descriptor's file is edited or replaced, or None if it is absent.
+    """Return a value that changes when the file (path or descriptor) is edited or replaced, or None if it is absent.
 
     The value starts with the size and the mtime. `with_ctime` also notices an edit that restores the mtime, but then
     a rename counts as a change too.

@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may use."""
+"""The CPU cores and memory that this process may use, within any cgroup limits."""
 
 import math
 import os
@@ -11,42 +11,39 @@ import psutil
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def _words(path: Path) -> list[str]:
+def _read_or_empty(path: Path) -> str:
     try:
-        return path.read_text(errors="replace").split()
+        return path.read_text(errors="replace")
     except OSError:
-        return []
+        return ""
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in these files, for our cgroup and each one above it. "max" and -1 mean no limit."""
-    for line in _words(_MEMBERSHIP):
+    """Yield the numbers in the named files, for our cgroup and each ancestor. "max" and -1 mean no limit."""
+    for line in _read_or_empty(_MEMBERSHIP).split():
         controllers, _, group = line.partition(":")[2].partition(":")
         if controllers and controller not in controllers.split(","):
-            continue  # Version 1 has a tree for each controller, and version 2 one for all.
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):  # In a container, only the last of these exists.
+            continue  # cgroup v1 has one tree per controller, and v2 has a single tree.
+        cgroup = Path(group.lstrip("/"))
+        for folder in (cgroup, *cgroup.parents):  # In a container, only the root folder exists.
             for tree in {controllers, controllers and controller}:
-                words = [word for name in names for word in _words(_CGROUPS / tree / folder / name)]
+                words = [word for name in names for word in _read_or_empty(_CGROUPS / tree / folder / name).split()]
                 if words and all(word.isdigit() and int(word) for word in words):
                     yield list(map(int, words))
 
 
 def proc(name: str, key: str) -> str | None:
-    try:
-        match = re.search(rf"^{key}\s*:\s*(.*)$", Path("/proc", name).read_text(), re.MULTILINE)
-    except OSError:
-        return None
+    match = re.search(rf"^{key}\s*:\s*(.*)$", _read_or_empty(Path("/proc", name)), re.MULTILINE)
     return match[1] if match else None
 
 
 def cpus() -> list[int]:
-    """The logical CPUs that this process may run on."""
+    """Return the logical CPUs that this process may run on."""
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
 def cores() -> int:
-    """Physical cores: a second thread on a core only competes for its memory bandwidth."""
+    """Count usable physical cores: a second thread on a core only competes for its memory bandwidth."""
     quotas = _limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     granted = (math.ceil(quota[0] / quota[-1]) for quota in quotas)
     return min(psutil.cpu_count(logical=False) or len(cpus()), len(cpus()), *granted)

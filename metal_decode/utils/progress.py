@@ -17,5 +17,5 @@ display: ContextVar[Display] = ContextVar("display", default=silent)
 
 
 def task(description: str, total: int) -> AbstractContextManager[Advance]:
-    """Open a task of `total` units. Call the value that it yields with each amount done."""
+    """Open a task of `total` units. Call the value that it yields with the units done since the last call."""
     return display.get()(description, total)

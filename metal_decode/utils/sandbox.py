@@ -1,4 +1,4 @@
-"""Work on a stranger's template or schema, in a process that has limits of time and memory, and may crash."""
+"""Run untrusted chat templates and grammars in subprocesses, which have time and memory limits and may crash."""
 
 import atexit
 import json
@@ -20,12 +20,12 @@ MAX_SECONDS = 3
 MAX_CHARACTERS = 16 << 20
 MAX_MEMORY_BYTES = 512 << 20
 _POLL_S = 0.01
-_WORKERS = 4  # So that a slow template or schema does not hold up the other requests.
+_WORKERS = 4  # Several workers keep one slow template or schema from blocking other requests.
 _closed = threading.Event()
 
 
 class _SandboxProcess:
-    """sandbox_worker.py, started on first use and kept: starting it takes a hundred times as long as a render."""
+    """A sandbox_worker.py process, started on first use and kept: a start costs as much as a hundred renders."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -63,7 +63,7 @@ def _start() -> subprocess.Popen[bytes]:
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path[1:]))},
-        start_new_session=True,  # Ctrl-C is for us.
+        start_new_session=True,  # Keep Ctrl-C from reaching the worker.
     )
 
 
@@ -86,7 +86,7 @@ def _exchange(process: subprocess.Popen[bytes], request: str) -> dict[str, str]:
 
 @contextmanager
 def closed() -> Iterator[None]:
-    """Fail the jobs that are waiting for a worker, so that their threads end soon."""
+    """Within the block, fail the jobs that are waiting for a worker, so that their threads end soon."""
     _closed.set()
     try:
         yield
@@ -94,7 +94,7 @@ def closed() -> Iterator[None]:
         _closed.clear()
 
 
-_idle_workers: LifoQueue[_SandboxProcess] = LifoQueue()  # The last one used comes first, so the others may never start.
+_idle_workers: LifoQueue[_SandboxProcess]  # Last in, first out, so that spare workers may never need to start.
 
 
 def _fill_pool() -> None:
@@ -105,7 +105,7 @@ def _fill_pool() -> None:
 
 
 def ask(request: str) -> dict[str, str]:
-    """Run a job of sandbox_worker.py, given as JSON. Return its "text", or why it was "refused" or "failed"."""
+    """Send a JSON request to a worker. The reply holds "text", or the reason under "refused" or "failed"."""
     worker = _idle_workers.get()
     try:
         return {"failed": "the program is stopping"} if _closed.is_set() else worker.ask(request)

@@ -1,7 +1,7 @@
-"""Renders chat templates and tries grammars: a JSON request on each line of stdin, and a reply on stdout.
+"""The sandbox subprocess, which renders chat templates and test-compiles grammars. It speaks JSON lines on stdio.
 
-Jinja's sandbox keeps a template from reaching out, but only ending a process stops one that loops or allocates.
-llguidance can take for ever over a schema, and overflows the stack on a long chain of references.
+Jinja's sandbox keeps a template from escaping, but only killing a process stops one that loops or allocates.
+llguidance can hang on a schema, and overflows the stack on a long chain of references.
 """
 
 import json
@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 
 import jinja2.sandbox
 
-_TRAINING_MARKS = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")  # They mean nothing at inference.
-_STACK_BYTES = 1 << 20  # Less than any thread has that compiles the grammar afterwards.
+_GENERATION_TAGS = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")  # These only matter in training.
+_STACK_BYTES = 1 << 20  # Smaller than the stack of any thread that later compiles the grammar for real.
 
 
 class _RefusedError(Exception):
@@ -29,7 +29,7 @@ def _refuse(message: object) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which Hugging Face's templates do not expect."""
+    """Replace Jinja's tojson filter, which escapes HTML. Hugging Face's templates do not expect that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -39,17 +39,17 @@ def _compiled(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return sandbox.from_string(_TRAINING_MARKS.sub(r"{#\1 \2#}", source))
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda fmt: datetime.now().strftime(fmt)}
+    return sandbox.from_string(_GENERATION_TAGS.sub(r"{#\1 \2#}", source))
 
 
-def _render(source: str, variables: dict[str, Any], most_characters: int) -> dict[str, str]:
+def _render(source: str, variables: dict[str, Any], max_characters: int) -> dict[str, str]:
     pieces, size = [], 0
     try:
         for piece in _compiled(source).generate(variables):
             pieces.append(piece)
-            if (size := size + len(piece)) > most_characters:
-                return {"failed": f"it wrote more than the limit of {most_characters:,} characters"}
+            if (size := size + len(piece)) > max_characters:
+                return {"failed": f"it wrote more than the limit of {max_characters:,} characters"}
     except _RefusedError as error:
         return {"refused": str(error)[:1000]}
     except Exception as error:  # A template can raise anything that Python can.
@@ -65,22 +65,22 @@ def _try_grammar(grammar: str, limits: dict[str, Any]) -> dict[str, str]:
     return {"refused": matcher.get_error()[:1000]} if matcher.is_error() else {"text": ""}
 
 
-def _reply(request: dict[str, Any], most_characters: int) -> dict[str, str]:
+def _reply(request: dict[str, Any], max_characters: int) -> dict[str, str]:
     if "grammar" not in request:
-        return _render(**request, most_characters=most_characters)
+        return _render(**request, max_characters=max_characters)
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(_try_grammar, request["grammar"], request["limits"]).result()
 
 
 def _main() -> None:
-    seconds, most_characters = map(int, sys.argv[1:])
+    seconds, max_characters = map(int, sys.argv[1:])
     # The alarm ends the process even inside one long operation, and even if our parent is gone.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     for line in sys.stdin:
         signal.alarm(seconds)
-        reply = _reply(json.loads(line), most_characters)
+        reply = _reply(json.loads(line), max_characters)
         signal.alarm(0)
         print(json.dumps(reply), flush=True)
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The incumbent arm: llama.cpp's own benchmark at a pinned commit. See README.md beside this file.
-# It runs on macOS's bash 3.2, and fetches and builds nothing.
+# Run llama-bench, llama.cpp's own benchmark, at a pinned commit. See README.md beside this file.
+# The script runs on macOS's bash 3.2, and fetches and builds nothing.
 set -euo pipefail
 
 pin=b25346221dadb9101aa9dda55431dde4d3596943
@@ -40,19 +40,19 @@ command -v "$bench" >/dev/null ||
 [ -f "$model" ] ||
   fail "there is no model at $model; download openchat-3.5-1210.Q4_K_S.gguf from TheBloke/openchat-3.5-1210-GGUF, and set MODEL_PATH"
 
-# There is no --version, but it names its build even when it has nothing to run.
+# llama-bench has no --version, but it names its build even when it has nothing to run.
 probe=$("$bench" -m none -p 0 -n 0 2>&1) || true
 commit=$(printf '%s\n' "$probe" | sed -n 's/^build: \([0-9a-z]*\).*/\1/p')
-# Its JSON would not show this, so a report could not tell.
+# Refuse a debug build here: llama-bench's JSON does not show one, so a report could not tell.
 case $probe in
   *'warning: asserts enabled'* | *'warning: debug build'* | *'warning: sanitizer enabled'*)
     fail "$bench is a debug build; build it with -DCMAKE_BUILD_TYPE=Release" ;;
 esac
 [ -n "$commit" ] || fail "$bench does not name its build; check that it is a working llama-bench"
 if [ "${#commit}" -lt 7 ] || [ "${pin#"$commit"}" = "$pin" ]; then
-  unpinned "$bench reports commit $commit, not the pin"
+  unpinned "$bench reports commit $commit, not the pinned commit"
 fi
-# A checkout matters if the binary comes from it, or if it was named.
+# Check the checkout too, if the binary comes from it or LLAMA_CPP_CHECKOUT names it.
 if [ -e "$checkout/.git" ] && { [ -n "${LLAMA_CPP_CHECKOUT:-}" ] || [ "${bench#"$checkout"/}" != "$bench" ]; }; then
   head=$(git -C "$checkout" rev-parse HEAD 2>/dev/null) || head=unknown
   if [ "$head" != "$pin" ]; then
@@ -75,7 +75,7 @@ trap 'exit 130' INT
 trap 'exit 143' TERM
 trap 'exit 129' HUP
 # The output goes through a file, so that a failure leaves no lone [ on stdout.
-# With -m it gets a process group of its own, so that the trap also ends what a wrapper script starts.
+# `set -m` gives llama-bench its own process group, so that the trap also ends a wrapper script's children.
 set -m
 "${command[@]}" </dev/null >"$output" &
 child=$!
@@ -95,5 +95,5 @@ if [ -z "$gpu" ]; then
   say "WARNING: NO GPU RAN. -ngl 99 had no effect, so these are CPU figures. On a Mac, build with -DGGML_METAL=ON."
   say "THREAD-COUNT ASYMMETRY: llama-bench computed on $threads CPU threads. metal-decode orchestrates a GPU on 1 thread; on a CPU, give it the same -t."
 else
-  say "THREAD-COUNT ASYMMETRY: llama-bench had $threads CPU threads though -ngl 99 puts every layer on the GPU; metal-decode orchestrates on 1. That is not like for like. Run again with LLAMA_REF_THREADS=1 to see what they are worth."
+  say "THREAD-COUNT ASYMMETRY: llama-bench had $threads CPU threads though -ngl 99 puts every layer on the GPU; metal-decode orchestrates on 1. That is not like for like. Run again with LLAMA_REF_THREADS=1 to see how much the extra threads help."
 fi
