@@ -1,4 +1,4 @@
-"""A checkpoint made ready to run: kernels chosen, memory checked, weights loaded."""
+"""Makes a checkpoint ready to run: selects the kernel set, checks that the model fits in memory, and loads it."""
 
 import logging
 from collections import Counter
@@ -26,16 +26,16 @@ class Engine:
     model: Model
     notices: tuple[Notice, ...]
     pass_timings: PassTimings | None = None
-    part: Checkpoint | None = None  # What this process holds, if other ranks hold the rest.
+    part: Checkpoint | None = None  # With pipeline parallelism, the stage that this process loaded.
 
     @property
     def stage_memory(self) -> list[tuple[Checkpoint, int]]:
-        """What each machine holds, and its memory."""
+        """Each pipeline stage's part of the model, and its machine's memory in bytes."""
         return [(self.checkpoint, memory.available_bytes(self.kernels))]
 
     def require_room(self, positions: int) -> None:
-        for held, available in self.stage_memory:
-            require_memory(held, self.kernels, positions, available=available)
+        for resident, available in self.stage_memory:
+            require_memory(resident, self.kernels, positions, available=available)
 
     @property
     def kernels(self) -> Kernels:
@@ -51,10 +51,9 @@ class Engine:
 
     @property
     def description(self) -> str:
-        k = self.kernels
-        weights = ", synthetic weights" if self.checkpoint.synthetic else ""
-        detail = f" ({self.detail})" if self.detail else ""
-        return f"{self.checkpoint.name}{weights}: {k.name} kernels{detail}, {k.device.upper()}, threads: {k.threads}"
+        kernels, detail = self.kernels, f" ({self.detail})" if self.detail else ""
+        model = f"{self.checkpoint.name}{', synthetic weights' if self.checkpoint.synthetic else ''}"
+        return f"{model}: {kernels.name} kernels{detail}, {kernels.device.upper()}, threads: {kernels.threads}"
 
     @property
     def streamed_bytes_per_token(self) -> int:
@@ -63,18 +62,17 @@ class Engine:
         return self.checkpoint.weight_bytes_per_token + int(sum(growth))
 
     def self_test(self, widths: Sequence[int] = ()) -> list[Check]:
-        """Hold the loaded weights and the step to `reference`, or raise."""
-        if max(widths, default=1) > (most := self.kernels.prefill_chunk) and self.checkpoint.tensor_map.window:
-            raise InputError(f"a model with a window takes at most {most} tokens in a pass here; lower --width")
+        """Check each operation on the loaded weights, and a tiny model's decode steps, against `reference`."""
+        if max(widths, default=1) > (limit := self.kernels.prefill_chunk) and self.checkpoint.tensor_map.window:
+            raise InputError(f"a model with a window takes at most {limit} tokens in a pass here; lower --width")
         passes = tuple(dict.fromkeys([*PASSES, *widths]))
         checks = check_operations(self.checkpoint, self.kernels, self.model.weights, passes, self.part)
         checks.append(selftest.check_steps(self.kernels, self.checkpoint))
         try:
             selftest.require_passed(self.kernels.name, checks)
         except CheckError as error:
-            raise CheckError(
-                f"{error}, so nothing was timed; try other --kernels, or download the model again"
-            ) from None
+            remedy = "try other --kernels, or download the model again"
+            raise CheckError(f"{error}, so nothing was timed; {remedy}") from None
         return checks
 
 
@@ -85,28 +83,27 @@ def load(
     positions: int = 0,
     part: Checkpoint | None = None,
 ) -> Engine:
-    """`positions` is how many the caller knows that it will need."""
-    choice, held = select_kernels(kernels, checkpoint, threads, positions, part), part or checkpoint
-    chosen = choice.kernels
-    require_memory(held, chosen, positions)
+    """`positions` is the sequence length that must fit in memory. With `part`, load only that pipeline stage."""
+    selection, resident = select_kernels(kernels, checkpoint, threads, positions, part), part or checkpoint
+    require_memory(resident, selection.kernels, positions)
     zeros.require_downloaded(checkpoint)
-    notices = (*choice.notices, *_notices(held, chosen, threads))
-    return Engine(checkpoint, Model.load(held, chosen), notices, choice.costs, part)
+    notices = (*selection.notices, *_notices(resident, selection.kernels, threads))
+    return Engine(checkpoint, Model.load(resident, selection.kernels), notices, selection.pass_timings, part)
 
 
 def load_alongside(first: Engine, checkpoint: Checkpoint, positions: int = 0) -> Engine:
-    """A second model, on the same kind of kernels."""
+    """Load a second model, such as a draft model, on the same device as the first."""
     kernels = first.kernels
     require_memory(checkpoint, kernels, positions, other_model=first.part or first.checkpoint)
-    if kernels.device == "gpu":  # Its shapes need a trial of their own.
+    if kernels.device == "gpu":  # The second model's shapes need their own autotuning.
         return load(checkpoint, "mlx" if kernels.name == "mlx" else "auto", positions=positions)
     zeros.require_downloaded(checkpoint)
-    # Two pools of threads would take each other's cores.
+    # The models share one kernel set, because two thread pools would compete for the cores.
     return Engine(checkpoint, Model.load(checkpoint, kernels), tuple(_notices(checkpoint, kernels, None)))
 
 
 def log_summary(engine: Engine) -> Engine:
-    """Log what runs and its notices, where there is no record to hold them."""
+    """Log the engine's description and notices. Commands that write no record call this."""
     _log.info("%s", engine.description)
     for notice in engine.notices:
         _log.warning("%s", notice.message)
@@ -117,16 +114,11 @@ def _notices(checkpoint: Checkpoint, kernels: Kernels, threads: int | None) -> I
     if threads not in (None, kernels.threads):
         yield Notice("ignored_option", f"The thread count has no effect on the {kernels.name} kernels, which use one.")
     if blank := zeros.blank_tensors(checkpoint):
-        yield Notice(
-            "zero_tensors",
-            f"{len(blank)} of the tensors of {checkpoint.name} hold only zeros, the first being {blank[0]}. "
-            "That is usual only in a merged model.",
-        )
-    if rounded := [tensor for group in checkpoint.matrices() for tensor in kernels.requantizes(*group)]:
-        types = ", ".join(sorted({tensor.type for tensor in rounded}))
-        before, after = sum(tensor.data.size for tensor in rounded), kernels.loaded_bytes(*rounded)
-        yield Notice(
-            "requantized",
-            f"The {kernels.name} kernels cannot read {types}, so {len(rounded)} of the tensors are requantized "
-            f"to 8 bits: they take {after / 1e6:,.1f} MB instead of {before / 1e6:,.1f}, and are slower in proportion.",
-        )
+        message = f"{len(blank)} of the tensors of {checkpoint.name} hold only zeros, the first being {blank[0]}."
+        yield Notice("zero_tensors", f"{message} That is usual only in a merged model.")
+    if requantized := [tensor for group in checkpoint.matrices() for tensor in kernels.requantizes(*group)]:
+        types = ", ".join(sorted({tensor.type for tensor in requantized}))
+        before, after = sum(tensor.data.size for tensor in requantized), kernels.loaded_bytes(*requantized)
+        cause = f"The {kernels.name} kernels cannot read {types}, so {len(requantized)} of the tensors are requantized"
+        sizes = f"they take {after / 1e6:,.1f} MB instead of {before / 1e6:,.1f}, and are slower in proportion"
+        yield Notice("requantized", f"{cause} to 8 bits: {sizes}.")

@@ -1,4 +1,4 @@
-"""What a `--draft` value means for a loaded model, on this machine."""
+"""Sets up speculative decoding from a `--draft` value: off, prompt lookup (n-gram), or a draft model as well."""
 
 import os
 from collections.abc import Iterator
@@ -18,12 +18,11 @@ from metal_decode.utils.diagnostics import Notice
 
 Draft: TypeAlias = Literal["auto", "off", "lookup"] | Checkpoint
 
-# Where no trial has timed them, until a generation has: reading the weights and multiplying, of which the slower rules.
-_USUAL_COSTS = {
-    width: ((1 + (0.38 * width) ** 3) / (1 + 0.38**3)) ** (1 / 3) for width in range(1, COMPILED_TOKENS + 1)
-}
-_PAYS = 0.75  # Of a step, for each token of a pass.
-_LARGEST_SHARE = 0.5  # Of the target's bytes.
+# The default cost of verifying n tokens, relative to one: a smooth maximum of memory time and compute time.
+# Measurements from autotuning or from generation replace it.
+_DEFAULT_COSTS = {n: ((1 + (0.38 * n) ** 3) / (1 + 0.38**3)) ** (1 / 3) for n in range(1, COMPILED_TOKENS + 1)}
+_MAX_COST_PER_TOKEN = 0.75  # Speculation is worthwhile if a verified token costs less than this much of a decode step.
+_MAX_DRAFT_SIZE = 0.5  # Warn if the draft model reads more than this fraction of the target model's bytes.
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class DraftSetup:
 
 
 def resolve(spec: str | os.PathLike[str], target: Checkpoint) -> Draft:
-    """Everything that can refuse it, before the target loads."""
+    """Validate a `--draft` value, so that any error comes before the target model loads."""
     if spec in ("auto", "off", "lookup"):
         return cast(Draft, spec)
     if not isinstance(spec, str | os.PathLike):
@@ -54,41 +53,40 @@ def resolve(spec: str | os.PathLike[str], target: Checkpoint) -> Draft:
 def load(loaded: engine.Engine, draft: Draft, positions: int = 0) -> DraftSetup:
     if draft == "off":
         return DraftSetup(None, "off")
-    widths, why_not = _widths(loaded)
-    if draft == "auto" and why_not:
-        return DraftSetup(
-            None, f"off, because on the {loaded.kernels.name} kernels a wide pass is not known to {why_not}"
-        )
+    widths, unproven = _verify_sizes(loaded)
+    if draft == "auto" and unproven:
+        reason = f"on the {loaded.kernels.name} kernels, verifying several tokens at once is not known to be {unproven}"
+        return DraftSetup(None, f"off, because {reason}")
     notices = []
     if not widths.exact:
-        message = f"Wide passes on the {loaded.kernels.name} kernels may round differently from single steps"
+        message = f"Verifying draft tokens on the {loaded.kernels.name} kernels may round differently from single steps"
         notices.append(Notice("near_ties", f"{message}, so near-ties may differ from those of --draft off."))
     if isinstance(draft, str):
         return DraftSetup(SpeculativeConfig(widths), "lookup", tuple(notices))
-    own = engine.load_alongside(loaded, draft, positions)
-    speculation = SpeculativeConfig(widths, DraftModel(draft, loaded.checkpoint, own.model, PrefixCache(own.model)))
-    notices += [Notice(notice.code, f"The draft model: {notice.message}") for notice in own.notices]
-    notices += _limits(draft, loaded.checkpoint)
-    return DraftSetup(speculation, f"{draft.name} and lookup", tuple(notices))
+    draft_engine = engine.load_alongside(loaded, draft, positions)
+    draft_model = DraftModel(draft, loaded.checkpoint, draft_engine.model, PrefixCache(draft_engine.model))
+    notices += [Notice(notice.code, f"The draft model: {notice.message}") for notice in draft_engine.notices]
+    notices += _draft_notices(draft, loaded.checkpoint)
+    return DraftSetup(SpeculativeConfig(widths, draft_model), f"{draft.name} and lookup", tuple(notices))
 
 
-def _widths(loaded: engine.Engine) -> tuple[VerifySizes, str | None]:
-    """And what, if anything, they are not known to do."""
-    kernels, trial = loaded.kernels, loaded.pass_timings
+def _verify_sizes(loaded: engine.Engine) -> tuple[VerifySizes, str | None]:
+    """Return the usable verification sizes, and what `--draft auto` needs them to be but cannot show, if anything."""
+    kernels, timed = loaded.kernels, loaded.pass_timings
     if kernels.batch_invariant:
-        return VerifySizes(_USUAL_COSTS, exact=True), None if kernels.batching_is_faster else "pay"
-    if not (trial and trial.pass_ms.get(1, 0) > 0):
-        return VerifySizes(_USUAL_COSTS, exact=False), "give the same bits"
-    costs = {width: ms / trial.pass_ms[1] for width, ms in trial.pass_ms.items() if 1 <= width <= COMPILED_TOKENS}
-    same = {width: cost for width, cost in costs.items() if width == 1 or width in trial.batch_invariant_widths}
-    if any(cost < _PAYS * width for width, cost in same.items()):
-        return VerifySizes(same, exact=True), None
-    return VerifySizes(costs, exact=same == costs), "pay" if same == costs else "give the same bits and pay"
+        return VerifySizes(_DEFAULT_COSTS, exact=True), None if kernels.batching_is_faster else "faster"
+    if not (timed and timed.pass_ms.get(1, 0) > 0):
+        return VerifySizes(_DEFAULT_COSTS, exact=False), "batch-invariant"
+    costs = {width: ms / timed.pass_ms[1] for width, ms in timed.pass_ms.items() if 1 <= width <= COMPILED_TOKENS}
+    exact = {width: cost for width, cost in costs.items() if width == 1 or width in timed.batch_invariant_widths}
+    if any(cost < _MAX_COST_PER_TOKEN * width for width, cost in exact.items()):
+        return VerifySizes(exact, exact=True), None
+    return VerifySizes(costs, exact=exact == costs), "faster" if exact == costs else "both batch-invariant and faster"
 
 
-def _limits(draft: Checkpoint, target: Checkpoint) -> Iterator[Notice]:
-    if (share := draft.weight_bytes_per_token / target.weight_bytes_per_token) > _LARGEST_SHARE:
-        message = f"{draft.name} reads {share:.0%} of the bytes that {target.name} does, so it will seldom be asked."
+def _draft_notices(draft: Checkpoint, target: Checkpoint) -> Iterator[Notice]:
+    if (share := draft.weight_bytes_per_token / target.weight_bytes_per_token) > _MAX_DRAFT_SIZE:
+        message = f"{draft.name} reads {share:.0%} of the bytes that {target.name} does, so it will seldom be used."
         yield Notice("draft_model", f"{message} Choose a smaller one.")
     if (context := draft.config.context_length) < target.config.context_length:
         yield Notice("draft_model", f"Past {context} positions, {draft.name} drafts no more and lookup goes on alone.")

@@ -1,4 +1,4 @@
-"""How far one model's predictions are from another's, and a fixed text to try them on."""
+"""The KL divergence between two models' predictions, and a fixed text to measure it on."""
 
 import statistics
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.runtime.logprobs import log_sum_exp
 from metal_decode.tokenizer import Tokenizer
 
-POSITIONS = 128  # By default; in one pass; and the fewest on which the kernels can fail.
+POSITIONS = 128  # The default count of positions, the size of one forward pass, and the fewest that can fail a check.
 
 _TEXT = (
     "The lighthouse stood at the end of a long stone pier, and every evening the keeper climbed its one hundred "
@@ -25,10 +25,9 @@ _TEXT = (
 
 
 def fixed_sequence(checkpoint: Checkpoint, positions: int) -> list[int]:
-    """English where there is a tokenizer, so that predictions are as sharp as in use; else seeded ids."""
+    """Return tokens of English, which give realistically sharp predictions. With no tokenizer, return random ids."""
     try:
-        tokenizer = Tokenizer(checkpoint.vocabulary)
-        return list(islice(cycle(tokenizer.encode(_TEXT)), positions))
+        return list(islice(cycle(Tokenizer(checkpoint.vocabulary).encode(_TEXT)), positions))
     except (ModelError, InputError):
         return np.random.default_rng(0).integers(0, checkpoint.config.vocab_size, positions).tolist()
 
@@ -39,10 +38,10 @@ def log_probabilities(logits: np.ndarray) -> np.ndarray:
     return precise - log_sum_exp(precise)
 
 
-def kl(exact: np.ndarray, got: np.ndarray) -> float:
-    p, q = log_probabilities(exact), log_probabilities(got)
+def kl(expected: np.ndarray, got: np.ndarray) -> float:
+    p, q = log_probabilities(expected), log_probabilities(got)
     return max(0.0, float((np.exp(p) * (p - q)).sum()))  # Not `@`, which would leave BLAS's threads spinning.
 
 
-def mean_kl(exact: Iterable[np.ndarray], got: Iterable[np.ndarray]) -> float:
-    return statistics.fmean(kl(*rows) for rows in zip(exact, got, strict=True))
+def mean_kl(expected: Iterable[np.ndarray], got: Iterable[np.ndarray]) -> float:
+    return statistics.fmean(kl(*rows) for rows in zip(expected, got, strict=True))

@@ -1,4 +1,4 @@
-"""Whether a model fits, told before anything large is allocated; and how much it took."""
+"""Estimates a model's memory (weights, KV cache and scratch) before it loads, and measures peak memory afterwards."""
 
 import resource
 from contextlib import suppress
@@ -18,25 +18,22 @@ from metal_decode.utils import machine
 
 
 def _scratch_bytes(checkpoint: Checkpoint, layer: tensor_map.LayerMap, kernels: Kernels, positions: int) -> int:
-    """What a layer of the longest pass holds at once: its products twice over, its scores, and the set's own."""
+    """A layer's temporary memory in a prefill chunk: twice its matmul outputs, its attention scores, and the set's."""
     tokens, groups = min(positions, kernels.prefill_chunk), [*map(checkpoint.tensors_of, tensor_map.matrices(layer))]
-    used, spec = max(mlp.router.top_k if mlp.router else 1 for mlp in layer.mlp.branches), layer.attention.spec
-    products = 2 * tokens * sum(t.shape[-2] * min(t.experts, used) for group in groups for t in group)
-    scores = (
-        spec.heads * min(positions, kernels.swa_cache_size(spec) or positions) if isinstance(spec, AttentionSpec) else 0
-    )
-    own = max(kernels.scratch_bytes(tokens, *group) for group in groups)
-    return 4 * (products + tokens * scores * kernels.materializes_scores) + own
+    top_k = max(mlp.router.top_k if mlp.router else 1 for mlp in layer.mlp.branches)
+    n_floats = 2 * tokens * sum(t.shape[-2] * min(t.experts, top_k) for group in groups for t in group)
+    if kernels.materializes_scores and isinstance(spec := layer.attention.spec, AttentionSpec):
+        n_floats += tokens * spec.heads * min(positions, kernels.swa_cache_size(spec) or positions)
+    return 4 * n_floats + max(kernels.scratch_bytes(tokens, *group) for group in groups)
 
 
 def _state_bytes(spec: Spec, kernels: Kernels, positions: int) -> int:
-    """With its snapshots, and for a delta net what it was before the pass."""
+    """A layer's state and its snapshots. A recurrent state also keeps its value from before the latest pass."""
     if isinstance(spec, DeltaNetSpec):
         return (2 + SNAPSHOTS) * tensor_map.state_bytes(spec, positions, 0)
-    ring = kernels.swa_cache_size(spec)
-    return (1 + SNAPSHOTS * bool(ring)) * tensor_map.state_bytes(
-        replace(spec, window=ring), positions, kernels.cache_dtype.size
-    )
+    ring_size = kernels.swa_cache_size(spec)
+    one_copy = tensor_map.state_bytes(replace(spec, window=ring_size), positions, kernels.cache_dtype.size)
+    return (1 + SNAPSHOTS) * one_copy if ring_size else one_copy
 
 
 def sequence_bytes(checkpoint: Checkpoint, kernels: Kernels, positions: int) -> int:
@@ -44,7 +41,8 @@ def sequence_bytes(checkpoint: Checkpoint, kernels: Kernels, positions: int) -> 
 
 
 def needed_bytes(checkpoint: Checkpoint, kernels: Kernels, positions: int) -> int:
-    weights = sum(kernels.loaded_bytes(*group) for group in checkpoint.matrices()) * kernels.keeps_weights_in_memory
+    resident = checkpoint.matrices() if kernels.keeps_weights_in_memory else []
+    weights = sum(kernels.loaded_bytes(*group) for group in resident)
     scratch = max(_scratch_bytes(checkpoint, layer, kernels, positions) for layer in checkpoint.tensor_map.layers)
     return weights + scratch + sequence_bytes(checkpoint, kernels, positions)
 
@@ -60,28 +58,27 @@ def require_memory(
     other_model: Checkpoint | None = None,
     available: int | None = None,
 ) -> None:
-    """`available` is another machine's memory."""
-    needed = sum(needed_bytes(each, kernels, positions) for each in (checkpoint, other_model) if each)
+    """Raise a SetupError if the models do not fit. Pass `available`, in bytes, to check another machine."""
+    needed = sum(needed_bytes(model, kernels, positions) for model in (checkpoint, other_model) if model)
     if needed > (available := available or available_bytes(kernels)):
         is_stage = len(checkpoint.tensor_map.layers) < checkpoint.config.layers
-        more = "add ranks" if is_stage else "split it over machines with mlx.launch and --distributed"
+        split = "add ranks" if is_stage else "split it over machines with mlx.launch and --distributed"
+        models = f"{checkpoint.name}, beside {other_model.name}," if other_model else checkpoint.name
+        limit = f"{'that' if is_stage else 'this'} {'GPU may use' if kernels.device == 'gpu' else 'machine has'}"
         raise SetupError(
-            f"{checkpoint.name}{f', beside {other_model.name},' if other_model else ''} "
-            f"needs {needed / 1e9:.2f} GB on the {kernels.name} kernels, and "
-            f"{'that' if is_stage else 'this'} "
-            f"{'GPU may use' if kernels.device == 'gpu' else 'machine has'} {available / 1e9:.2f} GB; "
-            f"use a smaller model or quantization{', or fewer positions' if positions else ''}, or {more}"
+            f"{models} needs {needed / 1e9:.2f} GB on the {kernels.name} kernels, and {limit} {available / 1e9:.2f} GB;"
+            f" use a smaller model or quantization{', or fewer positions' if positions else ''}, or {split}"
         )
 
 
 def reset_peak() -> None:
-    """Forget the resident peak of the probe, and of making the model. Only Linux can."""
+    """Reset the peak resident memory, to leave out the bandwidth probe and model creation. Only Linux allows it."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_bytes(device: str) -> int:
-    """On a CPU, resident memory, mapped weights included. On a GPU, what MLX allocated.
+    """Return the peak resident memory on a CPU, mapped weights included, or the peak of MLX's allocations on a GPU.
 
     macOS's resident size may leave GPU buffers out, and may count pages of the file that were only copied from.
     """

@@ -1,4 +1,4 @@
-"""Timing operations that are too short to time alone."""
+"""Microbenchmarks. An operation that is too short to time alone runs in a chain, where each waits for the last."""
 
 import math
 import time
@@ -16,17 +16,17 @@ from metal_decode.kernels.matrix import Matrix
 from metal_decode.kernels.ops import Attention, DeltaNet, Mlp, Norm, OutProj, Route, Router
 
 SHORTEST_S = 0.05  # A GPU needs tens of milliseconds to raise its clocks, and each wait for it has a latency.
-_TIMES = 5
-_LONGEST = 1 << 14
+_REPEATS = 5
+_MAX_COUNT = 1 << 14
 
 ChainedOp = Callable[[mx.array], mx.array]
 
 
-def seconds_each(prepare: Callable[[int], Callable[[], object]], haste: int = 1) -> float:
-    """The best time for one unit of work. `prepare(count)` is off the clock, and returns what does so many.
+def seconds_each(prepare: Callable[[int], Callable[[], object]], shorten_by: int = 1) -> float:
+    """Return the best time for one unit of work. `prepare(count)`, untimed, returns a function that does `count` units.
 
-    The count doubles until a run is long enough. Those runs are the warm-up. `haste` divides that length, for a
-    device that is warm already.
+    The count doubles until a run lasts SHORTEST_S / `shorten_by`, and those runs are the warm-up. Shorten the runs only
+    on a device that is already warm.
     """
 
     def timed_s(count: int) -> float:
@@ -35,11 +35,11 @@ def seconds_each(prepare: Callable[[int], Callable[[], object]], haste: int = 1)
         run()
         return time.perf_counter() - start
 
-    count, shortest_s = 1, SHORTEST_S / haste
+    count, shortest_s = 1, SHORTEST_S / shorten_by
     while True:
-        if timed_s(count) >= shortest_s or count >= _LONGEST:
-            best_s = min(timed_s(count) for _ in range(_TIMES))
-            if best_s >= shortest_s or count >= _LONGEST:  # The first run may only have been compiling.
+        if timed_s(count) >= shortest_s or count >= _MAX_COUNT:
+            best_s = min(timed_s(count) for _ in range(_REPEATS))
+            if best_s >= shortest_s or count >= _MAX_COUNT:  # The first run may only have been compiling.
                 return best_s / count
         count *= 2
 
@@ -50,33 +50,32 @@ def through(links: Sequence[ChainedOp], x: mx.array) -> mx.array:
     return x
 
 
-def chain_s(links: list[ChainedOp], start: mx.array, haste: int = 1) -> float:
-    """The time for one turn through the links. Each reads the last one's output, so no two can overlap."""
+def chain_s(links: list[ChainedOp], start: mx.array, shorten_by: int = 1) -> float:
+    """Time one run of all the links. Each link reads the previous one's output, so no two can overlap."""
 
-    def prepare(turns: int) -> Callable[[], object]:
-        end = through(links * turns, start)
+    def prepare(repeats: int) -> Callable[[], object]:
+        end = through(links * repeats, start)
         return lambda: mx.eval(end)
 
-    return seconds_each(prepare, haste)
+    return seconds_each(prepare, shorten_by)
 
 
 def _shaped(last: mx.array, shape: tuple[int, ...], dtype: mx.Dtype = mx.float32) -> mx.array:
-    """An input from the last link's output: a view of it, where it is large enough."""
+    """Make an input of this shape from the previous link's output. It is a view, if that output is large enough."""
     size = math.prod(shape)
     flat = last.reshape(-1) if last.size >= size else mx.tile(last.reshape(-1), -(-size // last.size))
     return flat[:size].reshape(shape).astype(dtype)
 
 
 def _after(last: mx.array, x: mx.array) -> mx.array:
-    """`x`, once `last` is ready. Unfused, a residual would chain only the sums, and not the products."""
+    """Return `x`, made to depend on `last`. An unfused residual add would chain only the additions, not the matmuls."""
     return x + 0 * last.reshape(-1)[:1]
 
 
-def out_proj_add(kernels: Kernels, x: mx.array, end: OutProj, height: int, route: Route | None = None) -> ChainedOp:
-    within = kernels.fuses_residual(end.matrix) and end.norm is None and (route is not None or end.bias is None)
-    return lambda last: kernels.out_proj_add(
-        x if within else _after(last, x), end, _shaped(last, (x.shape[0], height)), route
-    )
+def out_proj_add(kernels: Kernels, x: mx.array, proj: OutProj, n_rows: int, route: Route | None = None) -> ChainedOp:
+    fused = kernels.fuses_residual(proj.matrix) and proj.norm is None and (route is not None or proj.bias is None)
+    shape = x.shape[0], n_rows
+    return lambda last: kernels.out_proj_add(x if fused else _after(last, x), proj, _shaped(last, shape), route)
 
 
 def linear(kernels: Kernels, x: mx.array, matrix: Matrix) -> ChainedOp:
@@ -105,10 +104,9 @@ def gated_delta_update(kernels: Kernels, rows: mx.array, net: DeltaNet, before: 
 
 def qkv(kernels: Kernels, x: mx.array, attn: Attention, batch: Batch) -> ChainedOp:
     def run(last: mx.array) -> mx.array:
-        q, *rest = kernels.qkv(_shaped(last, x.shape), attn, batch)
-        assert q is not None
-        others = [each for each in rest if each is not None]
-        return mx.depends([q], others)[0]  # Or, unfused, those would not be finished.
+        q, kv, gate = kernels.qkv(_shaped(last, x.shape), attn, batch)
+        # When the projections are unfused, `q` alone would leave the other outputs unevaluated.
+        return mx.depends([q], [output for output in (kv, gate) if output is not None])[0]
 
     return run
 
@@ -116,7 +114,7 @@ def qkv(kernels: Kernels, x: mx.array, attn: Attention, batch: Batch) -> Chained
 def standalone_op(
     kernels: Kernels, name: str, x: mx.array, tensors: Sequence[Tensor], spec: layers.AttentionSpec | None
 ) -> ChainedOp:
-    """An operation on these matrices and inputs like `x`, which depends on what the same operation gave before."""
+    """Load the tensors, and return the named operation on them as a link of a chain, for inputs shaped like `x`."""
     matrix, norm = kernels.load(*tensors), layers.Norm(mx.array(np.ones(x.shape[1], np.float32)), 1e-5)
     if name == "linear":
         return lambda last: matrix(_after(last, x))

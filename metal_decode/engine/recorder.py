@@ -20,18 +20,8 @@ from metal_decode.model.forward import forward
 from metal_decode.model.weights import load_vector
 
 # Methods of `Ops`. A composite operation is recorded, and then so is each operation that it calls.
-COMPOSITE_OPS = ("attention_block", "attention", "mlp_block")
-_LEAF_OPS = (
-    "embedding",
-    "qkv",
-    "gated_delta_update",
-    "route",
-    "glu",
-    "out_proj_add",
-    "norm_linear",
-    "linear",
-    "softcap",
-)
+_COMPOSITE_OPS = ("attention_block", "attention", "mlp_block")
+_LEAF_OPS = "embedding", "qkv", "gated_delta_update", "route", "glu", "out_proj_add", "norm_linear", "linear", "softcap"
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +84,7 @@ class _Recorder(Kernels):
         self.calls: list[OpCall] = []
         self.states: list[LayerState] = []
         self._state_index, self._inside_leaf = 0, False
-        for op in (*COMPOSITE_OPS, *_LEAF_OPS):
+        for op in (*_COMPOSITE_OPS, *_LEAF_OPS):
             setattr(self, op, partial(self._call, op, getattr(self, op)))
 
     def load(self, *tensors: Tensor) -> Matrix:
@@ -106,8 +96,8 @@ class _Recorder(Kernels):
         if op == "attention_block":
             _, (state,), _ = arguments
             self._state_index = self.states.index(state)
-        weights = tuple(each for each in arguments if is_dataclass(each) or isinstance(each, float))
-        top_k = next((each.experts.shape[1] for each in arguments if isinstance(each, Route)), None)
+        weights = tuple(argument for argument in arguments if is_dataclass(argument) or isinstance(argument, float))
+        top_k = next((argument.experts.shape[1] for argument in arguments if isinstance(argument, Route)), None)
         self.calls.append(OpCall(op, x.shape[1:], weights, top_k, self._state_index))
         self._inside_leaf = op in _LEAF_OPS
         result = run(x, *arguments)
@@ -117,12 +107,8 @@ class _Recorder(Kernels):
 
 def record_forward(checkpoint: Checkpoint) -> list[OpCall]:
     """List the operations of one decode step, in the order in which they are called."""
-    recorder = _Recorder()
-    weights = tensor_map.filled(
-        checkpoint.tensor_map,
-        lambda group: MatrixRef(group, checkpoint.tensors_of(group)),
-        partial(load_vector, checkpoint),
-    )
+    recorder, vector = _Recorder(), partial(load_vector, checkpoint)
+    weights = tensor_map.filled(checkpoint.tensor_map, lambda g: MatrixRef(g, checkpoint.tensors_of(g)), vector)
     with mx.stream(recorder.stream):
         recorder.states = [recorder.state(attn) for attn in weights.stateful_attention]
         for state in recorder.states:

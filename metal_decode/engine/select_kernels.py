@@ -1,4 +1,4 @@
-"""Which kernel set a `--kernels` value means on this machine."""
+"""Resolves a `--kernels` value to a kernel set for this machine and model."""
 
 import math
 import pkgutil
@@ -21,14 +21,14 @@ MAX_THREADS = 1024
 @dataclass(frozen=True)
 class KernelSelection:
     kernels: Kernels
-    notices: tuple[Notice, ...] = ()  # Why our own kernels, or some of them, do not run.
-    costs: first_run.PassTimings | None = None  # What a Mac's trial found for them.
+    notices: tuple[Notice, ...] = ()  # Why the set is a fallback, or runs without some of its kernels.
+    pass_timings: first_run.PassTimings | None = None  # Measured by autotuning, on a Mac.
 
 
 def select_kernels(
     name: str, checkpoint: Checkpoint, threads: int | None, positions: int = 0, part: Checkpoint | None = None
 ) -> KernelSelection:
-    """Only `part` must fit in memory, if there is one."""
+    """If a pipeline stage is given as `part`, only that stage must fit in memory."""
     claim_mlx()
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"the thread count is {threads}; give a number from 1 to {MAX_THREADS}")
@@ -43,49 +43,45 @@ def select_kernels(
     try:
         cpu.native()
     except SetupError as error:
-        return KernelSelection(
-            MlxKernels(), (Notice("slow_path", f"This run is on the slow path, mlx on the CPU: {error}."),)
-        )
+        notice = Notice("slow_path", f"This run is on the slow path, mlx on the CPU: {error}.")
+        return KernelSelection(MlxKernels(), (notice,))
     return KernelSelection(cpu.CpuKernels.create(threads))
 
 
-def _forced_metal(checkpoint: Checkpoint, positions: int, held: Checkpoint) -> KernelSelection:
+def _forced_metal(checkpoint: Checkpoint, positions: int, part: Checkpoint) -> KernelSelection:
     if not apple.has_gpu():
         raise SetupError("the metal kernels need an Apple GPU, and MLX finds none; use --kernels auto")
-    memory.require_memory(held, MetalKernels(), positions)
-    outcome = first_run.load_or_tune(checkpoint, retry_failure=True)
-    if outcome.failure:
-        raise CheckError(f"cannot use --kernels metal: {outcome.failure}; use --kernels mlx")
-    return _metal(outcome)
+    memory.require_memory(part, MetalKernels(), positions)
+    result = first_run.load_or_tune(checkpoint, retry_failure=True)
+    if result.failure:
+        raise CheckError(f"cannot use --kernels metal: {result.failure}; use --kernels mlx")
+    return _metal(result)
 
 
-def _best_on_gpu(checkpoint: Checkpoint, positions: int, held: Checkpoint) -> KernelSelection:
+def _best_on_gpu(checkpoint: Checkpoint, positions: int, part: Checkpoint) -> KernelSelection:
     if not any(tensor.type in launch.TYPES for group in checkpoint.matrices() for tensor in group):
-        return _fallback("this model has no tensor of a type that they cover")
-    stock = MlxKernels()
-    mlx_fits = memory.needed_bytes(held, stock, positions) <= memory.available_bytes(stock)
-    if not mlx_fits:  # Before the trial, which takes a minute and memory of its own.
-        memory.require_memory(held, MetalKernels(), positions)
-    outcome = first_run.load_or_tune(checkpoint, retry_failure=False)
-    if outcome.failure:
-        return _fallback(f"{outcome.failure}. --kernels metal tries again; please report this with `doctor --json`")
-    metal_ms, mlx_ms = (
-        outcome.costs.get(name, first_run.PassTimings()).pass_ms.get(1, math.inf) for name in ("metal", "mlx")
+        return _fallback("this model has no tensor of a type that the metal kernels read")
+    mlx_kernels = MlxKernels()
+    mlx_fits = memory.needed_bytes(part, mlx_kernels, positions) <= memory.available_bytes(mlx_kernels)
+    if not mlx_fits:  # Refuse before autotuning, which takes a minute and memory of its own.
+        memory.require_memory(part, MetalKernels(), positions)
+    result = first_run.load_or_tune(checkpoint, retry_failure=False)
+    if result.failure:
+        return _fallback(f"{result.failure}. --kernels metal tries again; please report this with `doctor --json`")
+    step_ms = {name: timings.pass_ms.get(1, math.inf) for name, timings in result.costs.items()}
+    if mlx_fits and (mlx_ms := step_ms.get("mlx", math.inf)) < (metal_ms := step_ms.get("metal", math.inf)):
+        return _fallback(f"metal is slower, at {metal_ms:.2f} ms a step against {mlx_ms:.2f}", result.costs["mlx"])
+    return _metal(result)
+
+
+def _metal(result: first_run.TuningResult) -> KernelSelection:
+    notices = tuple(
+        Notice("kernel_fallback", f"Running without the {name} kernel, which may be slower: {failure}.")
+        for name, failure in result.failed_kernels.items()
     )
-    if mlx_fits and mlx_ms < metal_ms:
-        return _fallback(f"they lost the race, at {metal_ms:.2f} ms a step against {mlx_ms:.2f}", outcome.costs["mlx"])
-    return _metal(outcome)
+    return KernelSelection(MetalKernels(result.tuning), notices, result.costs["metal"])
 
 
-def _metal(outcome: first_run.TuningResult) -> KernelSelection:
-    lost = (
-        Notice("kernel_fallback", f"Running without the {name} kernel, which may be slower: {how}.")
-        for name, how in outcome.failed_kernels.items()
-    )
-    return KernelSelection(MetalKernels(outcome.tuning), tuple(lost), outcome.costs["metal"])
-
-
-def _fallback(reason: str, costs: first_run.PassTimings | None = None) -> KernelSelection:
-    return KernelSelection(
-        MlxKernels(), (Notice("kernel_fallback", f"Using the mlx kernels and not metal: {reason}."),), costs
-    )
+def _fallback(reason: str, timings: first_run.PassTimings | None = None) -> KernelSelection:
+    notice = Notice("kernel_fallback", f"Using the mlx kernels and not metal: {reason}.")
+    return KernelSelection(MlxKernels(), (notice,), timings)

@@ -1,6 +1,6 @@
-"""The kernel sets. A new one is a subclass of `base.Kernels`, and an entry here."""
+"""The kernel sets (backends). To add one, subclass `base.Kernels` and list it here."""
 
-# Each is imported on use, so that help can list the names at once.
+# A set is imported only when it is used, so that `--help` lists the names without delay.
 SETS = {
     "metal": "metal_decode.kernels.metal:MetalKernels",
     "cpu": "metal_decode.kernels.cpu:CpuKernels",

@@ -1,4 +1,4 @@
-"""The edge between the kernels and Apple's GPU. Tests replace these to run the Mac's branches on Linux."""
+"""Queries and settings of Apple's GPU. Tests replace these functions to run the Mac's code paths on Linux."""
 
 from contextlib import AbstractContextManager
 
@@ -31,5 +31,5 @@ def exact_float32() -> AbstractContextManager[object]:
 
 
 def one_command_buffer() -> AbstractContextManager[object]:
-    """Make MLX encode a whole evaluation before it commits any of it, so that host and GPU take turns."""
+    """Make MLX encode a whole evaluation before it commits any of it, so that host and GPU never overlap."""
     return mx.config.scoped_update(MLX_MAX_OPS_PER_BUFFER=_UNLIMITED, MLX_MAX_MB_PER_BUFFER=_UNLIMITED)

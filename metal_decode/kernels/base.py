@@ -83,13 +83,13 @@ class Kernels(Ops, ABC):
         return False
 
     def busy_ns(self) -> int | None:
-        """The time spent inside kernels so far, or None if the set has no clock of its own."""
+        """The time spent inside kernels so far, or None if the set does not time its kernels."""
         return None
 
     def time_kernels(
         self, run: Callable[[], object], matrices: Sequence[Matrix | None]
     ) -> list[tuple[int, int]] | None:
-        """Call `run`, and return each kernel's start and end by `perf_counter_ns`. A set with no clock runs nothing.
+        """Call `run`, and return each kernel's start and end by `perf_counter_ns`. With no timers, return None at once.
 
         `matrices` identifies each kernel by the matrix that it reads. None stands for attention, DeltaNet or softcap.
         """

@@ -1,4 +1,4 @@
-"""The tokens of one forward pass."""
+"""The batch of one forward pass: its tokens and positions, and the RoPE angles and attention masks for them."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ def frequencies(rope: Rope) -> mx.array:
 
 
 def positions_of(starts: tuple[int, ...], query_lens: tuple[int, ...]) -> mx.array:
-    each = zip(starts, query_lens, strict=True)
-    return mx.array([position for start, size in each for position in range(start, start + size)], mx.int32)
+    sequences = zip(starts, query_lens, strict=True)
+    return mx.array([position for start, size in sequences for position in range(start, start + size)], mx.int32)
 
 
 class Batch:
@@ -28,12 +28,12 @@ class Batch:
     """
 
     def __init__(
-        self, tokens: mx.array, query_lens: tuple[int, ...], where: tuple[int, ...] | mx.array, all_logits: bool = True
+        self, tokens: mx.array, query_lens: tuple[int, ...], starts: tuple[int, ...] | mx.array, all_logits: bool = True
     ) -> None:
-        """`where` is each sequence's first position. A compiled pass gives an array of every token's position."""
+        """`starts` has each sequence's first position. A compiled pass gives an array of every token's position."""
         self.tokens, self.query_lens, self.n_tokens, self.all_logits = tokens, query_lens, sum(query_lens), all_logits
-        self.starts: tuple[int, ...] = where if isinstance(where, tuple) else ()
-        self._positions = None if isinstance(where, tuple) else where
+        self.starts: tuple[int, ...] = starts if isinstance(starts, tuple) else ()
+        self._positions = None if isinstance(starts, tuple) else starts
         self.per_layer_inputs: deque[mx.array] = deque()  # Gemma 4's embeddings for the layers that have yet to run.
         # Arrays that are computed from the positions once, and shared by all layers.
         self._rotations: dict[Rope, mx.array] = {}
@@ -81,8 +81,8 @@ class Batch:
         """RoPE's cosines and sines: (2, n_tokens, pairs)."""
         if rope not in self._rotations:
             angles = self.positions[:, None].astype(mx.float32) * frequencies(rope)
-            both = [mx.cos(angles), mx.sin(angles)]
-            self._rotations[rope] = mx.stack(both if rope.attn_factor == 1 else [a * rope.attn_factor for a in both])
+            pair = [mx.cos(angles), mx.sin(angles)]
+            self._rotations[rope] = mx.stack(pair if rope.attn_factor == 1 else [a * rope.attn_factor for a in pair])
         return self._rotations[rope]
 
     def query_scales(self, growth: float, period: int) -> mx.array:
@@ -99,7 +99,7 @@ class Batch:
         return self._ring_indexes[ring_size]
 
     def mask(self, length: int, window: int | None = None) -> mx.array:
-        """The attention mask over `length` cache entries: (n_tokens, length). With a window, they may be a ring."""
+        """The attention mask, (n_tokens, length), over `length` KV cache entries. With a window they may wrap."""
         if (length, window) not in self._masks:
             positions, entries = self.positions[:, None], mx.arange(length)
             if window:

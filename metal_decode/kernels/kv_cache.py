@@ -15,12 +15,12 @@ def cache_type(dtype: mx.Dtype) -> str:
 
 
 class KVCache:
-    """Keys, then values: (2, kv_heads, capacity, head_size). At the size `ring`, it stops growing and wraps around."""
+    """Keys, then values: (2, kv_heads, capacity, head_dim). At `ring_size` it stops growing and is a ring buffer."""
 
     def __init__(self, spec: AttentionSpec, dtype: mx.Dtype, ring_size: int | None = None) -> None:
         self.spec, self.ring_size, self.needs_snapshots = spec, ring_size, ring_size is not None
         self.storage = mx.zeros((2, spec.kv_heads, 0, spec.head_dim), dtype)
-        self._overwritten = 0  # Positions that later ones have overwritten.
+        self._overwritten = 0  # How many of the earliest positions the ring buffer has overwritten.
 
     @property
     def arrays(self) -> list[mx.array]:
@@ -31,41 +31,41 @@ class KVCache:
         (self.storage,) = arrays
 
     def reserve(self, positions: int) -> None:
-        if (more := min(positions, self.ring_size or positions) - self.storage.shape[2]) > 0:
-            room = mx.zeros((*self.storage.shape[:2], more, *self.storage.shape[3:]), self.storage.dtype)
-            self.storage = mx.concatenate([self.storage, room], axis=2)
-            # A layer at a time, and without MLX keeping the old buffer: memory never holds two caches.
+        if (n_new := min(positions, self.ring_size or positions) - self.storage.shape[2]) > 0:
+            padding = mx.zeros((*self.storage.shape[:2], n_new, *self.storage.shape[3:]), self.storage.dtype)
+            self.storage = mx.concatenate([self.storage, padding], axis=2)
+            # Grow one layer at a time and free its old buffer, so that memory never holds two whole KV caches.
             mx.eval(self.storage)
             mx.clear_cache()
 
     def begin(self, start: int, end: int, max_rollback: int) -> None:
         overwritten = max(self._overwritten, end - (self.ring_size or end))
-        if overwritten > self._first_seen(start):
+        if overwritten > self._first_visible(start):
             raise ValueError("the pass would overwrite positions that it needs")
         self._overwritten = overwritten
 
-    def _first_seen(self, position: int) -> int:
+    def _first_visible(self, position: int) -> int:
         return max(position + 1 - self.spec.window, 0) if self.spec.window else 0
 
     def can_rewind_to(self, length: int) -> bool:
-        return length == 0 or self._overwritten <= self._first_seen(length)
+        return length == 0 or self._overwritten <= self._first_visible(length)
 
     def rewind(self, length: int) -> None:
         if length == 0:  # Otherwise there is nothing to do: no token sees the positions after its own.
             self._overwritten = 0
 
     def fork(self, capacity: int | None = None) -> Self:
-        twin = copy.copy(self)
-        twin.storage = copy.copy(self.storage)  # MLX writes in place only to a buffer that nothing else holds.
+        forked = copy.copy(self)
+        forked.storage = copy.copy(self.storage)  # MLX writes in place only to a buffer that nothing else holds.
         if capacity is not None and capacity < self.storage.shape[2]:
-            twin.storage = mx.take(self.storage, mx.arange(capacity), axis=2)  # A slice would keep all of it alive.
-            mx.eval(twin.storage)
-        return twin
+            forked.storage = mx.take(self.storage, mx.arange(capacity), axis=2)  # A slice would keep the buffer alive.
+            mx.eval(forked.storage)
+        return forked
 
     def attend(self, q: mx.array, kv: mx.array | None, batch: Batch, sinks: mx.array | None = None) -> mx.array:
-        """Remember one span's keys and values, and return what its queries find, in the shape of `q`.
+        """Append one sequence's new keys and values, and return attention's output, in the shape of `q`.
 
-        `q` is (1, heads, count, head_size), and `kv` is (2, kv_heads, count, head_size): keys, then values.
+        `q` is (1, heads, n_tokens, head_dim), and `kv` is (2, kv_heads, n_tokens, head_dim): keys, then values.
         """
         capacity, window = self.storage.shape[2], self.spec.window
         # A compiled pass cannot slice by its position, so it masks the whole cache.
@@ -74,13 +74,12 @@ class KVCache:
         if kv is not None and sliced:
             self.storage[:, :, batch.starts[0] : end] = kv
         elif kv is not None and self.ring_size:
-            self.storage = mx.put_along_axis(
-                self.storage, batch.ring_indexes(capacity).reshape(1, 1, -1, 1), kv, axis=2
-            )
+            indexes = batch.ring_indexes(capacity).reshape(1, 1, -1, 1)
+            self.storage = mx.put_along_axis(self.storage, indexes, kv, axis=2)
         elif kv is not None:
             self.storage = mx.slice_update(self.storage, kv, batch.positions[:1], axes=(2,))
         causal = sliced and end <= (window or end)
-        mask = batch.mask(end, window) if not causal else "causal" if batch.n_tokens > 1 else None
+        mask = ("causal" if batch.n_tokens > 1 else None) if causal else batch.mask(end, window)
         # Slices are views. An integer index would be a gather, which copies.
         keys, values = self.storage[:1, :, :end], self.storage[1:, :, :end]
         sinks = None if sinks is None else sinks.astype(q.dtype)

@@ -1,4 +1,4 @@
-"""A matrix, in whatever form a kernel set keeps it."""
+"""The interface of a weight matrix, whatever layout a kernel set stores it in."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,18 +9,18 @@ import mlx.core as mx
 
 class Matrix(Protocol):
     def __call__(self, x: mx.array) -> mx.array:
-        """(count, width) -> (count, height), in float32 or float16."""
+        """(n_tokens, n_cols) -> (n_tokens, n_rows), in float32 or float16."""
 
     def embed(self, ids: mx.array) -> mx.array:
-        """(count,) uint32 -> (count, width), in float32."""
+        """(n_tokens,) uint32 -> (n_tokens, n_cols), in float32."""
 
     def gather_matmul(self, x: mx.array, experts: mx.array) -> mx.array:
-        """Of a stack: (count, 1 or used, width) and (count, used) uint32 -> (count, used, height)."""
+        """Multiply by MoE experts: (n_tokens, 1 or top_k, n_cols), (n_tokens, top_k) -> (n_tokens, top_k, n_rows)."""
 
 
 @dataclass(frozen=True)
 class ConcatMatrix:
-    """Matrices that read the same input, and could not be stacked. Their outputs lie side by side."""
+    """Matrices that read the same input but are stored separately. Their outputs are concatenated."""
 
     parts: tuple[Matrix, ...]
 

@@ -1,4 +1,4 @@
-"""The `mlx` set: the default operations, on the file's integers repacked for `mx.quantized_matmul`."""
+"""The `mlx` kernel set: the default operations, on quantized weights repacked for `mx.quantized_matmul`."""
 
 import mlx.core as mx
 
@@ -11,7 +11,7 @@ from metal_decode.kernels.matrix import Matrix
 class MlxKernels(Kernels):
     name = "mlx"
     detail = "float32"  # On a CPU, MLX's float16 is several times slower, and compiling runs g++ for no gain.
-    tolerance = 2e-2  # Requantizing to 8 bits costs about 5e-3 of each product, and float16 about 1e-3.
+    tolerance = 2e-2  # Requantizing to 8 bits adds a relative error of about 5e-3 to a product, and float16 about 1e-3.
 
     def __init__(self) -> None:
         if apple.has_gpu():

@@ -1,4 +1,4 @@
-"""What MLX needs of the process and the thread that call it."""
+"""Makes MLX safe to call from any thread, and refuses to call it from a forked process."""
 
 import os
 import threading
@@ -27,7 +27,7 @@ class _StreamLease:
 
 
 def claim_mlx() -> None:
-    """Call before computing. A fork copies none of MLX's threads or ours, so a child would wait for them for ever."""
+    """Call this before using MLX. It raises in a forked child, which would wait for ever on its parent's threads."""
     global _owner_pid
     _owner_pid = _owner_pid or os.getpid()
     if _owner_pid != os.getpid():

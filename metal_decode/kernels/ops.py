@@ -1,4 +1,4 @@
-"""The operations of the forward pass, in data-flow order, written with MLX's own operations.
+"""The operations of the forward pass in plain MLX, in data-flow order: attention (GQA, RoPE), MLP, MoE and RMSNorm.
 
 These defaults use only `Matrix` and `LayerState`, so they run any layer on any kernel set. A kernel set overrides the
 operations that it has fused kernels for. `x` is always the residual stream: (n_tokens, hidden_size), in float32.
@@ -111,8 +111,8 @@ class Ops:
         projected = self.norm_linear(x, net.qkv, net.norm)  # (n_tokens, sum(proj_dims))
         if len(states) == 1:
             return states[0].run(projected)
-        each = zip(states, batch.each_sequence(), strict=True)
-        return mx.concatenate([state.run(projected[rows]) for state, (rows, _) in each])
+        by_sequence = zip(states, batch.each_sequence(), strict=True)
+        return mx.concatenate([state.run(projected[rows]) for state, (rows, _) in by_sequence])
 
     def gated_delta_update(
         self, projected: mx.array, net: DeltaNet, before: Sequence[mx.array]
@@ -161,7 +161,7 @@ class Ops:
             return gate * mx.sigmoid(gate * (1.5957691 + 0.07135482 * gate * gate)) * up
         return gate * mx.sigmoid(gate) * up
 
-    # The end of both blocks.
+    # The output projection and residual add, which end both blocks.
 
     def out_proj_add(self, h: mx.array, proj: OutProj, residual: mx.array, route: Route | None = None) -> mx.array:
         """residual + W h. With a route, `h` is (n_tokens, top_k, n_cols), and the experts' outputs are summed."""

@@ -19,13 +19,13 @@ class _Pass:
     start: int
     end: int
     before: list[mx.array]
-    projected: mx.array | None = None  # Its projections, if it was short.
+    projected: mx.array | None = None  # Kept only for a pass of at most SMALL_BATCH tokens.
 
 
 class RecurrentState:
-    """A delta net's matrices, and its convolution's latest inputs. No pass writes to them: it makes new ones.
+    """The heads' state matrices and the convolution's latest inputs. A forward pass replaces them and never edits them.
 
-    To go back, it runs the start of a short pass again from that pass's projections, which reads no weights.
+    A rewind replays the first tokens of a small forward pass from its saved projections, which reads no weights.
     """
 
     needs_snapshots = True
@@ -33,7 +33,7 @@ class RecurrentState:
     def __init__(self, spec: DeltaNetSpec, update: DeltaUpdate) -> None:
         self._update = update
         self._shapes = (spec.value_heads, spec.head_dim, spec.head_dim), (spec.conv_kernel - 1, spec.channels)
-        self.arrays = [mx.zeros(shape) for shape in self._shapes]  # Just after a short pass, its projections follow.
+        self.arrays = [mx.zeros(shape) for shape in self._shapes]  # A small pass appends its projections as a third.
         self._passes: list[_Pass] = []
 
     def run(self, projected: mx.array) -> mx.array:
@@ -44,7 +44,7 @@ class RecurrentState:
     def reserve(self, positions: int) -> None:
         pass
 
-    def _recent(self) -> list[_Pass]:
+    def _history(self) -> list[_Pass]:
         if self.arrays[2:]:
             self._passes = [*self._passes[:-1], replace(self._passes[-1], projected=self.arrays[2])]
             self.arrays = self.arrays[:2]
@@ -52,29 +52,25 @@ class RecurrentState:
 
     def begin(self, start: int, end: int, max_rollback: int) -> None:
         self.rewind(start)  # The last pass may have been interrupted.
-        self._passes = [
-            *(each for each in self._passes if each.end > end - max_rollback),
-            _Pass(start, end, self.arrays),
-        ]
+        undoable = [p for p in self._passes if p.end > end - max_rollback]
+        self._passes = [*undoable, _Pass(start, end, self.arrays)]
 
     def can_rewind_to(self, length: int) -> bool:
-        passes = self._recent()
-        inside = (
-            length == each.start or (each.start < length < each.end and each.projected is not None) for each in passes
-        )
-        return length == 0 or length == passes[-1].end or any(inside)
+        passes = self._history()
+        replayable = (length == p.start or (p.start < length < p.end and p.projected is not None) for p in passes)
+        return length == 0 or length == passes[-1].end or any(replayable)
 
     def rewind(self, length: int) -> None:
-        passes = self._recent()
+        passes = self._history()
         if passes and length == passes[-1].end:
             return
         if length == 0:
             self.arrays, self._passes = [mx.zeros(shape) for shape in self._shapes], []
             return
-        *earlier, cut = (each for each in passes if each.start <= length)
-        projected = cut.projected[: length - cut.start] if cut.projected is not None and length > cut.start else None
-        after = cut.before if projected is None else self._update(projected, cut.before)[1]
-        self.arrays, self._passes = after, [*earlier, replace(cut, end=length, projected=projected)]
+        *earlier, last = (p for p in passes if p.start <= length)
+        projected = None if last.projected is None or length == last.start else last.projected[: length - last.start]
+        after = last.before if projected is None else self._update(projected, last.before)[1]
+        self.arrays, self._passes = after, [*earlier, replace(last, end=length, projected=projected)]
 
     def fork(self, capacity: int | None = None) -> Self:
-        return copy.copy(self)  # Its lists are replaced, and never changed.
+        return copy.copy(self)  # A shallow copy is enough, since no list is changed in place.

@@ -1,4 +1,4 @@
-"""What a layer keeps for one sequence: a KV cache, or a recurrent state."""
+"""The interface of a layer's state for one sequence: a KV cache, or a recurrent state."""
 
 from typing import Protocol, Self
 

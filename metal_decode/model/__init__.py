@@ -1,4 +1,4 @@
-"""A model: weights on a kernel set, and the call that feeds new tokens to sequences."""
+"""A model: weights on a kernel set, and the call that runs a batch of sequences through one forward pass."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -14,7 +14,7 @@ from metal_decode.model.sequence import GROWTH, Tokens, TokenSequence
 from metal_decode.model.weights import Weights, load_weights
 
 COMPILED_TOKENS = SMALL_BATCH  # Forward passes of up to this many tokens repeat, so they are worth compiling.
-_KEPT_TRACES = 64
+_MAX_TRACES = 64
 
 # `forward`, or a function that is built from its parts: (ops, weights, batch, caches, *further inputs) -> its output.
 Forward = Callable[..., mx.array]
@@ -52,7 +52,7 @@ def pure_forward(
 def _compile(
     kernels: Kernels, weights: Weights, run: Forward, query_lens: tuple[int, ...], capacities: tuple[int, ...]
 ) -> PureForward:
-    """Each set of cache capacities gets its own function, because MLX frees a trace only with its function."""
+    """Compile one function for each set of cache capacities, because MLX frees a trace only with its function."""
     return mx.compile(pure_forward(kernels, weights, query_lens, run))
 
 
@@ -64,7 +64,7 @@ class Model:
         self.weights = weights
         self._forward = run
         self._stream = kernels.stream
-        self._compiled = lru_cache(_KEPT_TRACES)(partial(_compile, kernels, weights, run))
+        self._compiled = lru_cache(_MAX_TRACES)(partial(_compile, kernels, weights, run))
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, kernels: Kernels) -> "Model":
@@ -85,11 +85,11 @@ class Model:
         `inputs` are further arguments for a model whose `run` function takes them.
         """
         sequences, token_arrays, starts, query_lens = [], [], [], []
-        for sequence, new in feeds:
+        for sequence, new_ids in feeds:
             if sequence in sequences:
                 raise ValueError("a sequence may appear only once in a batch")
             sequences.append(sequence)
-            token_arrays.append(new if isinstance(new, mx.array) else mx.array(list(new), mx.uint32))
+            token_arrays.append(new_ids if isinstance(new_ids, mx.array) else mx.array(list(new_ids), mx.uint32))
             starts.append(sequence.length)
             query_lens.append(token_arrays[-1].size)
             sequence.begin(query_lens[-1])
@@ -101,8 +101,8 @@ class Model:
             else:
                 caches = caches_by_layer(self.weights, [sequence.states for sequence in sequences])
                 logits = self._forward(self.kernels, self.weights, batch, caches, *inputs)
-        for sequence, new in feeds:
-            sequence.extend(new)
+        for sequence, new_ids in feeds:
+            sequence.extend(new_ids)
         return logits
 
     def _run_compiled(self, batch: Batch, sequences: list[TokenSequence], inputs: Sequence[mx.array]) -> mx.array:

@@ -1,4 +1,4 @@
-"""Loading: a checkpoint's tensor map, filled with the arrays that a kernel set makes from its tensors."""
+"""Loads a model's weights: each tensor of the tensor map becomes a kernel set's matrix, or a float32 vector."""
 
 from functools import partial
 from typing import TypeAlias
@@ -18,13 +18,11 @@ Weights: TypeAlias = Network[Matrix, mx.array]
 
 
 def load_vector(checkpoint: Checkpoint, group: TensorGroup) -> mx.array | None:
-    """Concatenate a group's vectors. An optional one that the file lacks is zeros. If it lacks all, return None."""
+    """Concatenate a group's vectors. A missing optional vector is zeros. Return None if all of them are missing."""
     if not (tensors := {tensor.name: tensor for tensor in checkpoint.tensors_of(group)}):
         return None
-    parts = [
-        tensors[ref.name].dequantize() if ref.name in tensors else np.zeros(ref.shape, np.float32) for ref in group.refs
-    ]
-    return mx.array(np.concatenate(parts, axis=-1))
+    vectors = [tensors[r.name].dequantize() if r.name in tensors else np.zeros(r.shape, np.float32) for r in group.refs]
+    return mx.array(np.concatenate(vectors, axis=-1))
 
 
 def load_weights(checkpoint: Checkpoint, kernels: Kernels) -> Weights:

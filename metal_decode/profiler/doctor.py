@@ -1,4 +1,4 @@
-"""A health report that needs no model: the machine, each kernel's check and speed, and what was found."""
+"""The `doctor` report, which needs no model: the machine, each kernel's self-test and speed, and what is installed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -28,22 +28,22 @@ from metal_decode.utils import machine, progress
 from metal_decode.utils.diagnostics import Check
 
 _STREAM_BYTES = 400_000_000  # Copies of a matrix are read in turn, so that none stays in a cache.
-_PATTERN_ROWS = 1021  # Random rows repeat after this many: making them is slower than timing them.
-_WIDTH, _FFN, _KV = CONFIG.hidden_size, CONFIG.intermediate_size, CONFIG.kv_heads * CONFIG.head_dim
-# An operation, its type, and its matrices' shapes in openchat.
+_PATTERN_ROWS = 1021  # Random rows repeat after this many, because generating them all would outlast the timing.
+_HIDDEN, _INTERMEDIATE, _KV = CONFIG.hidden_size, CONFIG.intermediate_size, CONFIG.kv_heads * CONFIG.head_dim
+# An operation, its type, and its matrices' shapes in openchat-3.5.
 _CASES = (
-    ("attention", "Q4_K", ((_WIDTH, _WIDTH), (_KV, _WIDTH), (_KV, _WIDTH))),
-    ("linear_add", "Q4_K", ((_WIDTH, _WIDTH),)),
-    ("swiglu", "Q4_K", ((_FFN, _WIDTH), (_FFN, _WIDTH))),
-    *(("linear_add", kind, ((_WIDTH, _FFN),)) for kind in ("Q4_K", "Q5_K", "Q8_0", "Q4_0")),
-    ("norm_linear", "Q6_K", ((CONFIG.vocab_size, _WIDTH),)),
+    ("attention", "Q4_K", ((_HIDDEN, _HIDDEN), (_KV, _HIDDEN), (_KV, _HIDDEN))),
+    ("linear_add", "Q4_K", ((_HIDDEN, _HIDDEN),)),
+    ("swiglu", "Q4_K", ((_INTERMEDIATE, _HIDDEN), (_INTERMEDIATE, _HIDDEN))),
+    *(("linear_add", kind, ((_HIDDEN, _INTERMEDIATE),)) for kind in ("Q4_K", "Q5_K", "Q8_0", "Q4_0")),
+    ("norm_linear", "Q6_K", ((CONFIG.vocab_size, _HIDDEN),)),
 )
 
 
 @dataclass(frozen=True)
 class Speed:
     check: Check
-    gb_per_s: float | None  # Of the file's bytes. None where the check failed.
+    gb_per_s: float | None  # Counts the weights at their size in the file. None if the check failed.
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _llama_bench() -> str:
         commit = binary and llama_bench.commit_of(binary)
     except SetupError:
         return "found, but it does not run"
-    return f"found, build {commit} ({'the' if is_pin(commit) else 'not the'} pin)" if commit else "not found"
+    return f"found, build {commit} ({'' if is_pin(commit) else 'not '}the pinned build)" if commit else "not found"
 
 
 def _sets() -> Iterator[SetReport]:
@@ -132,8 +132,8 @@ def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int]
     reference, size = ReferenceKernels(), sum(tensor.data.size for tensor in tensors)
     with mx.stream(reference.stream):
         expected = np.array(microbench.standalone_op(reference, name, x, tensors, spec)(x))
-    copies = [tensors] * -(-_STREAM_BYTES // size)  # Each load makes its own.
-    links = [microbench.standalone_op(kernels, name, x, copy, spec) for copy in copies]
+    n_copies = -(-_STREAM_BYTES // size)  # Each link loads its own copy of the tensors.
+    links = [microbench.standalone_op(kernels, name, x, tensors, spec) for _ in range(n_copies)]
     title = f"{name} {kind} {sum(rows for rows, _ in shapes)} x {x.size}"
     check = measure(title, np.array(links[0](x).astype(mx.float32)), expected, kernels.tolerance)
     return Speed(check, size * len(links) / microbench.chain_s(links, x) / 1e9 if check.passed else None)

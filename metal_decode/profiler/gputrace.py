@@ -1,4 +1,4 @@
-"""A Metal capture of one step, for Xcode. It is made in a process of its own: capturing slows all GPU work."""
+"""Captures one decode step as a .gputrace for Xcode, in a separate process because capturing slows all GPU work."""
 
 import gc
 import os
@@ -26,22 +26,20 @@ def write(checkpoint: Checkpoint, kernels: str, depth: int, folder: Path, claim:
     mx.clear_cache()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        fresh = Path(scratch, f"step{SUFFIX}").absolute()
-        command = [sys.executable, "-P", "-m", __name__, str(checkpoint.paths[0]), kernels, str(depth), str(fresh)]
-        # Metal reads this once, when the process first uses the GPU.
-        finished = process.run(
-            command, _TIMEOUT_S, "the capture", environment=os.environ | {"MTL_CAPTURE_ENABLED": "1"}
-        )
-        if finished.status or not fresh.exists():
+        capture = Path(scratch, f"step{SUFFIX}").absolute()
+        command = [sys.executable, "-P", "-m", __name__, str(checkpoint.paths[0]), kernels, str(depth), str(capture)]
+        environment = os.environ | {"MTL_CAPTURE_ENABLED": "1"}  # Metal reads it once, on a process's first GPU use.
+        finished = process.run(command, _TIMEOUT_S, "the capture", environment=environment)
+        if finished.status or not capture.exists():
             raise SetupError(f"the Metal capture {finished.failure}; check the disk and Xcode, or give -o a .json name")
         if (path := claim()).exists():
             shutil.move(path, Path(scratch, "replaced"))
-        fresh.rename(path)
+        capture.rename(path)
 
 
 def _main(model: str, kernels: str, depth: str, path: str) -> None:
     loaded, sequence = profile.at_depth(hub.open_checkpoint(Path(model)), kernels, None, int(depth))
-    profile.step(loaded, sequence)  # It compiles.
+    profile.step(loaded, sequence)  # A warm-up step, which compiles the kernels.
     mx.synchronize()
     mx.metal.start_capture(path)
     profile.step(loaded, sequence)

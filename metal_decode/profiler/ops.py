@@ -22,7 +22,7 @@ Kind = tuple[str, str]  # An operation's name, and the types of its tensors.
 @dataclass(frozen=True)
 class ProfiledOp:
     kind: Kind
-    bytes: int  # What the operation reads of the file, or of the layer's state.
+    bytes: int  # The size of the weights that the operation reads, as stored in the file, or of the layer's state.
     start: mx.array  # An input for `link`.
     link: microbench.ChainedOp
     matrix: Matrix | None = None
@@ -62,9 +62,9 @@ def step_ops(loaded: engine.Engine, sequence: TokenSequence) -> Iterator[Profile
         if call.top_k:
             experts = random.permutation(ref.group.experts)[None, : call.top_k].astype(np.uint32)
             route = Route(mx.array(experts), values(1, call.top_k))
-        further = {"qkv": (batch,), "glu": (route,), "out_proj_add": (ref.n_rows, route)}.get(call.op, ())
+        extra_args = {"qkv": (batch,), "glu": (route,), "out_proj_add": (ref.n_rows, route)}.get(call.op, ())
         size = sum(tensor.data.size // tensor.experts for tensor in ref.tensors) * (call.top_k or 1)
-        return ProfiledOp(kind, size, x, getattr(microbench, call.op)(kernels, x, *weights, *further), matrix)
+        return ProfiledOp(kind, size, x, getattr(microbench, call.op)(kernels, x, *weights, *extra_args), matrix)
 
     for call in record_forward(loaded.checkpoint):
         if call.op in ("attention", "gated_delta_update", "softcap"):  # `qkv` is timed apart from `attention`.

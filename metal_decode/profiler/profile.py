@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""The `profile` command's measurement: the time that each operation takes in a decode step."""
 
 import json
 import statistics
@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 import mlx.core as mx
@@ -27,19 +28,19 @@ from metal_decode.runtime.timer import StepTimer
 from metal_decode.utils import progress
 from metal_decode.utils.diagnostics import Check, Notice, Step
 
-_WARM_UP, _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 2, 5, 300, 6.0
+_WARM_UP, _LEAST_ROUNDS, _MAX_ROUNDS, _SECONDS = 2, 5, 300, 6.0
 _TRACED_ROUNDS = 8
 _REMAINDER_LIMIT = 0.15
 _Item = TypeVar("_Item")
 
 BY_CLOCKS = (
-    "The rows come from the kernels' own clocks inside real steps. qkv, swiglu and output include their norms, and "
-    "attention includes RoPE. Orchestration is the time in which no kernel runs."
+    "The rows come from the kernels' own clocks inside real decode steps. qkv, swiglu and output include their "
+    "RMSNorm, and attention includes RoPE. Orchestration is the time in which no kernel runs."
 )
 BY_CHAINS = (
-    "Each kind of operation ran as a chain over all layers, in one command buffer. That leaves out the changes between "
-    "kinds, the gaps between command buffers, and encoding that the device does not hide; and it adds a small kernel "
-    "between some links. qkv includes RoPE. Orchestration is building the step, and one evaluation's latency."
+    "Each kind of operation ran as a chain over all layers, in one command buffer. That leaves out switches between "
+    "kinds, gaps between command buffers, and encoding that does not overlap the device's work. It also adds a small "
+    "kernel between some operations. qkv includes RoPE. Orchestration is graph building plus one evaluation's latency."
 )
 
 
@@ -49,7 +50,7 @@ class Operation:
     type: str | None
     calls: int
     ms: float
-    share: float  # Of `step_ms`.
+    share: float  # `ms` as a fraction of the profile's `step_ms`.
     gb_per_s: float | None
     read_bandwidth_share: float | None
 
@@ -58,7 +59,7 @@ class Operation:
 class Profile:
     ran: str
     depth: int
-    step_ms: float  # Of other steps, in which nothing was profiled.
+    step_ms: float  # Measured on separate decode steps, with profiling off.
     operations: list[Operation]
     remainder_ms: float
     steps: int
@@ -75,13 +76,13 @@ def at_depth(
     sequence = loaded.model.sequence()
     sequence.reserve(depth + 1)
     if depth:
-        with progress.task(f"Filling the cache to depth {depth}", 1):
+        with progress.task(f"Filling the KV cache to depth {depth}", 1):
             decode_loop.prefill(loaded.model, sequence, RandomTokens(checkpoint).take(depth))
     return loaded, sequence
 
 
 def step(loaded: engine.Engine, sequence: TokenSequence) -> Step:
-    """As the sync mode times one. The sequence is left as it was."""
+    """Time one decode step in sync mode, then rewind the sequence."""
     depth, timer = sequence.length, StepTimer(loaded.kernels)
     deque(decode_loop.sync_steps(loaded.model, sequence, [0], timer), maxlen=0)
     sequence.rewind(depth)
@@ -89,26 +90,26 @@ def step(loaded: engine.Engine, sequence: TokenSequence) -> Step:
 
 
 def measure(checkpoint: Checkpoint, kernels: str, threads: int | None, depth: int) -> tuple[Profile, str]:
-    """With a trace of some of it, in the JSON that Perfetto opens."""
+    """Return the profile, and a trace of its first rounds in the JSON format that Perfetto opens."""
     if kernels == "reference":
         raise InputError("the reference kernels are for checking, and have no profile; choose other --kernels")
     Workload(n_gen=1, depths=(depth,), modes=("sync",)).require_fit(checkpoint)
     chosen = select_kernels(kernels, checkpoint, threads, depth + 1).kernels
-    machine_facts = host.describe(chosen.device, chosen.threads)
+    host_info = host.describe(chosen.device, chosen.threads)
     loaded, sequence = at_depth(checkpoint, kernels, threads, depth)
     checks = decode.checked(loaded)
-    watch = LoadMonitor(chosen.threads * (chosen.device == "cpu"))
-    parts = list(ops.step_ops(loaded, sequence))
-    steps_ns, rounds, method = _rounds(loaded, sequence, parts)
-    watch.sample()
-    step_ms = statistics.fmean(_usual(steps_ns, steps_ns)) / 1e6
-    usual = _usual(rounds, [sum(span.ns for span in spans) for spans in rounds])
-    operations = _operations(parts, usual, step_ms, machine_facts)
+    monitor = LoadMonitor(chosen.threads if chosen.device == "cpu" else 0)
+    step_ops = list(ops.step_ops(loaded, sequence))
+    steps_ns, rounds, method = _rounds(loaded, sequence, step_ops)
+    monitor.sample()
+    step_ms = statistics.fmean(_drop_slowest(steps_ns, steps_ns)) / 1e6
+    kept = _drop_slowest(rounds, [sum(interval.ns for interval in intervals) for intervals in rounds])
+    operations = _operations(step_ops, kept, step_ms, host_info)
     remainder_ms = step_ms - sum(operation.ms for operation in operations)
-    warnings = [*loaded.notices, *watch.notices]
+    warnings = [*loaded.notices, *monitor.notices]
     if abs(remainder_ms) > _REMAINDER_LIMIT * step_ms:
-        message = f"The rows miss the step by {abs(remainder_ms) / step_ms:.0%}, so they are only a rough guide."
-        warnings.append(Notice("remainder", message))
+        gap = f"The sum of the rows differs from the step's time by {abs(remainder_ms) / step_ms:.0%}"
+        warnings.append(Notice("remainder", f"{gap}, so the rows are only a rough guide."))
     profile = Profile(
         ran=loaded.description,
         depth=depth,
@@ -117,7 +118,7 @@ def measure(checkpoint: Checkpoint, kernels: str, threads: int | None, depth: in
         remainder_ms=remainder_ms,
         steps=len(rounds),
         method=method,
-        host=machine_facts,
+        host=host_info,
         checks=checks,
         warnings=warnings,
     )
@@ -125,44 +126,43 @@ def measure(checkpoint: Checkpoint, kernels: str, threads: int | None, depth: in
 
 
 def _rounds(
-    loaded: engine.Engine, sequence: TokenSequence, parts: Sequence[ops.ProfiledOp]
+    loaded: engine.Engine, sequence: TokenSequence, step_ops: Sequence[ops.ProfiledOp]
 ) -> tuple[list[int], list[list[Interval]], str]:
-    """Plain steps and profiled ones take turns."""
+    """Alternate plain and profiled steps. Return the plain times, the profiled intervals, and the method used."""
     rounds: list[list[Interval]] = []
     steps_ns, chains, depth = [], None, sequence.length
     deadline = time.monotonic() + _SECONDS
     with progress.task("Profiling", 1):
-        while len(rounds) < _WARM_UP + _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.monotonic() < deadline):
-            plain = step(loaded, sequence)
-            spans = timing.by_clocks(loaded, parts, lambda: mx.eval(loaded.model((sequence, [0]))))
+        while len(rounds) < _WARM_UP + _LEAST_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.monotonic() < deadline):
+            plain_step = step(loaded, sequence)
+            intervals = timing.by_clocks(loaded, step_ops, lambda: mx.eval(loaded.model((sequence, [0]))))
             sequence.rewind(depth)
-            if spans is None:
-                chains = chains or timing.Chains(loaded, parts)
-                spans = chains.spans(plain.build_ns)
-            steps_ns.append(plain.total_ns)
-            rounds.append(spans)
+            if intervals is None:
+                chains = chains or timing.Chains(loaded, step_ops)
+                intervals = chains.spans(plain_step.build_ns)
+            steps_ns.append(plain_step.total_ns)
+            rounds.append(intervals)
     return steps_ns[_WARM_UP:], rounds[_WARM_UP:], BY_CHAINS if chains else BY_CLOCKS
 
 
-def _usual(items: Sequence[_Item], times_ns: Sequence[int]) -> list[_Item]:
-    """Less the slowest fifth, which the system held up."""
+def _drop_slowest(items: Sequence[_Item], times_ns: Sequence[int]) -> list[_Item]:
+    """Return the items without the slowest fifth, which the operating system probably delayed."""
     order = sorted(range(len(items)), key=times_ns.__getitem__)
     return [items[index] for index in order[: len(order) - len(order) // 5]]
 
 
 def _operations(
-    parts: Sequence[ops.ProfiledOp], rounds: Sequence[list[Interval]], step_ms: float, machine_facts: Host
+    step_ops: Sequence[ops.ProfiledOp], rounds: Sequence[list[Interval]], step_ms: float, host_info: Host
 ) -> list[Operation]:
-    calls = Counter([*(part.kind for part in parts), ORCHESTRATION])
+    calls = Counter([*(op.kind for op in step_ops), ORCHESTRATION])
     sizes, totals_ns = Counter[Kind](), Counter[Kind]()
-    for part in parts:
-        sizes[part.kind] += part.bytes
-    for spans in rounds:
-        for span in spans:
-            totals_ns[span.kind] += span.ns
+    for op in step_ops:
+        sizes[op.kind] += op.bytes
+    for interval in chain.from_iterable(rounds):
+        totals_ns[interval.kind] += interval.ns
 
     def operation(kind: Kind) -> Operation:
-        ms, read = totals_ns[kind] / len(rounds) / 1e6, machine_facts.read_gb_per_s
+        ms, read = totals_ns[kind] / len(rounds) / 1e6, host_info.read_gb_per_s
         speed = sizes[kind] / ms / 1e6 if ms and sizes[kind] else None
         return Operation(
             name=kind[0],
@@ -174,15 +174,16 @@ def _operations(
             read_bandwidth_share=speed / read if speed and read else None,
         )
 
-    return sorted(map(operation, calls), key=lambda each: -each.ms)
+    return sorted(map(operation, calls), key=lambda row: -row.ms)
 
 
 def _trace(title: str, rounds: Sequence[list[Interval]]) -> str:
-    """Chrome's trace events, in microseconds."""
-    zero_ns, track = min(span.start_ns for span in rounds[0]), {"pid": 1, "tid": 1}
+    """Format the rounds as Chrome trace events, whose times are in microseconds."""
+    zero_ns, track = min(interval.start_ns for interval in rounds[0]), {"pid": 1, "tid": 1}
     events: list[dict[str, object]] = [{"ph": "M", "name": "process_name", "args": {"name": title}, **track}]
-    for number, spans in enumerate(rounds):
-        for span in spans:
-            times = {"ts": (span.start_ns - zero_ns) / 1e3, "dur": span.ns / 1e3}
-            events.append({"ph": "X", "name": " ".join(span.kind).strip(), "args": {"step": number}, **times, **track})
+    for number, intervals in enumerate(rounds):
+        for interval in intervals:
+            name = " ".join(interval.kind).strip()
+            times = {"ts": (interval.start_ns - zero_ns) / 1e3, "dur": interval.ns / 1e3}
+            events.append({"ph": "X", "name": name, "args": {"step": number}, **times, **track})
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n"

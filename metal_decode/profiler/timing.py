@@ -1,4 +1,4 @@
-"""Two ways to time the parts of a step."""
+"""Two ways to time the operations of a decode step: by the kernels' own clocks, or as chains of one operation."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -22,8 +22,8 @@ class Interval:
     ns: int
 
 
-def by_clocks(loaded: engine.Engine, each: Sequence[ProfiledOp], step: Callable[[], object]) -> list[Interval] | None:
-    """One real step, cut up by the kernels' own clocks. Orchestration is every moment when none of them runs."""
+def by_clocks(loaded: engine.Engine, ops: Sequence[ProfiledOp], step: Callable[[], object]) -> list[Interval] | None:
+    """Split one real step into intervals by the kernels' clocks. Time with no kernel running is orchestration."""
     ends_ns = []
 
     def run() -> None:
@@ -31,51 +31,45 @@ def by_clocks(loaded: engine.Engine, each: Sequence[ProfiledOp], step: Callable[
         step()
         ends_ns.append(time.perf_counter_ns())
 
-    if (events := loaded.kernels.time_kernels(run, [part.matrix for part in each])) is None:
+    if (events := loaded.kernels.time_kernels(run, [op.matrix for op in ops])) is None:
         return None
-    spans, idle_ns = [], ends_ns[0]
-    for part, (start_ns, end_ns) in sorted(zip(each, events, strict=True), key=lambda pair: pair[1]):
-        spans += [
-            Interval(ORCHESTRATION, idle_ns, start_ns - idle_ns),
-            Interval(part.kind, start_ns, end_ns - start_ns),
-        ]
+    intervals, idle_ns = [], ends_ns[0]
+    for op, (start_ns, end_ns) in sorted(zip(ops, events, strict=True), key=lambda pair: pair[1]):
+        intervals.append(Interval(ORCHESTRATION, idle_ns, start_ns - idle_ns))
+        intervals.append(Interval(op.kind, start_ns, end_ns - start_ns))
         idle_ns = end_ns
-    return [*spans, Interval(ORCHESTRATION, idle_ns, ends_ns[1] - idle_ns)]
+    return [*intervals, Interval(ORCHESTRATION, idle_ns, ends_ns[1] - idle_ns)]
 
 
 class Chains:
-    """Each kind of operation over all layers, in one command buffer. The kinds take turns, so none stays in a cache."""
+    """Times each kind of operation over all layers in one command buffer. Kinds alternate, so none stays in a cache."""
 
-    def __init__(self, loaded: engine.Engine, each: Sequence[ProfiledOp]) -> None:
+    def __init__(self, loaded: engine.Engine, ops: Sequence[ProfiledOp]) -> None:
         self._kernels, self._chains = loaded.kernels, {}
-        for kind in dict.fromkeys(part.kind for part in each):
-            own = [part for part in each if part.kind == kind]
-            links = [part.link for part in own]
-
-            def chain(x: mx.array, links: list[microbench.ChainedOp] = links) -> mx.array:
-                return microbench.through(links, x)
-
+        for kind in dict.fromkeys(op.kind for op in ops):
+            same_kind = [op for op in ops if op.kind == kind]
+            chain = partial(microbench.through, [op.link for op in same_kind])
             with mx.stream(self._kernels.stream):
-                start = own[0].start * 1  # A trace may not take in an array that it also holds as a constant.
-                mx.eval(start, chain(start))  # What the links share is then no part of it.
-            fuses = self._kernels.compiles and own[0].is_compiled
+                start = same_kind[0].start * 1  # A trace may not take in an array that it also holds as a constant.
+                mx.eval(start, chain(start))  # Evaluate the arrays that the links share, to keep them out of the trace.
+            fuses = self._kernels.compiles and same_kind[0].is_compiled
             self._chains[kind] = partial(mx.compile(chain) if fuses else chain, start)
         self._small = mx.array([1.0])
 
     def spans(self, build_ns: int) -> list[Interval]:
-        """A step pays the latency of an evaluation once, so that is moved from each chain to orchestration."""
+        """Time every chain. A real step pays an evaluation's latency only once, so that counts as orchestration."""
         with mx.stream(self._kernels.stream):
             timed = {kind: self._time(chain) for kind, chain in self._chains.items()}
             start_ns, latency_ns = self._time(lambda: self._small + self._small)
-        spans = [Interval(kind, start, max(ns - latency_ns, 0)) for kind, (start, ns) in timed.items()]
-        return [*spans, Interval(ORCHESTRATION, start_ns, build_ns + latency_ns)]
+        intervals = [Interval(kind, start, max(ns - latency_ns, 0)) for kind, (start, ns) in timed.items()]
+        return [*intervals, Interval(ORCHESTRATION, start_ns, build_ns + latency_ns)]
 
     def _time(self, chain: Callable[[], mx.array]) -> tuple[int, int]:
-        mx.synchronize()  # Until the last buffer lets go of a cache, an update would copy it.
+        mx.synchronize()  # While an earlier command buffer still holds a KV cache, an update would copy that cache.
         end = chain()
         with apple.one_command_buffer():
             if self._kernels.device == "gpu":
-                mx.async_eval(end)  # It is committed only once all of it is encoded.
+                mx.async_eval(end)  # Encode the whole chain before the clock starts.
             start_ns = time.perf_counter_ns()
             mx.eval(end)
             return start_ns, time.perf_counter_ns() - start_ns

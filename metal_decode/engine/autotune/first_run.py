@@ -1,4 +1,4 @@
-"""First contact with a GPU: check the `metal` kernels on it, race them, and remember the result."""
+"""The first-run check on a Mac: check the `metal` kernels on this GPU, autotune them, and cache the result."""
 
 import hashlib
 import logging
@@ -30,20 +30,18 @@ from metal_decode.utils import files, progress
 _log = logging.getLogger(__name__)
 
 _ROUNDS = 3
-_LAYERS = "kernels for layers"
-_TUNED = "tuned step"  # Optional too: without it, steps keep their default launches.
-# Token counts that take each form of an optional kernel, full and ragged.
+_LAYERS = "kernels for layers"  # The stage that checks all of the model's FOR_LAYERS kernels together.
+_TUNED = "tuned step"  # The stage that tunes a decode step. If it fails, steps keep their default launches.
+# Token counts that reach each variant of an optional kernel, with both full and partial tiles.
 _WIDE_PASSES, _TILE_PASSES = (2, 5, 7), (13, 37)
-# MLX's and Metal's words for a GPU that is full or busy.
-_PASSING = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory|InnocentVictim|Interactivity")
+# Matches MLX's and Metal's errors for a GPU that is out of memory or busy.
+_TRANSIENT_ERROR = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory|InnocentVictim|Interactivity")
 
 
 @dataclass(frozen=True)
 class PassTimings:
-    """Of one set's compiled passes."""
-
-    pass_ms: dict[int, float] = field(default_factory=dict)  # By width.
-    batch_invariant_widths: list[int] = field(default_factory=list)  # The widths that gave the logits of single steps.
+    pass_ms: dict[int, float] = field(default_factory=dict)  # The time of a compiled forward pass, by width.
+    batch_invariant_widths: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -51,116 +49,106 @@ class TuningResult:
     failure: str | None = None
     tuning: Tuning = field(default_factory=lambda: Tuning(disabled=frozenset(OPTIONAL)))
     failed_kernels: dict[str, str] = field(default_factory=dict)  # The optional kernels that failed, and how.
-    costs: dict[str, PassTimings] = field(default_factory=dict)  # Of `metal`, and of `mlx` if it ran.
+    costs: dict[str, PassTimings] = field(default_factory=dict)  # The timings of "metal", and of "mlx" if it ran.
 
 
 def cache_file(checkpoint: Checkpoint, part: str = "") -> Path:
-    """Where an outcome is kept: it holds for one chip, system, MLX version, kernel source and model shape.
+    """Return the path of the cached result for this chip, macOS and MLX version, kernel source and model shape.
 
-    A failure that is less than the whole set's is kept apart: that of an optional kernel, by its name, and one on
-    the model's own tensors, which may be the fault of that copy of the "file".
+    A partial failure has a separate file. `part` is the stage or optional kernel that failed, or "file" for a failure
+    on the model's own tensors, which may be the fault of that copy of the model.
     """
     layout = [(tensor.name, tensor.type, tensor.shape) for tensor in checkpoint.tensors.values()]
     specs = list(dict.fromkeys(layer.attention.spec for layer in checkpoint.tensor_map.layers))
     versions = platform.mac_ver()[0], mx.__version__  # type: ignore[attr-defined]
-    which = [file.stamp for file in checkpoint.files] if part == "file" else part
-    key = repr((apple.chip(), versions, source.digest(), checkpoint.config, specs, layout, which))
+    scope = [file.stamp for file in checkpoint.files] if part == "file" else part
+    key = repr((apple.chip(), versions, source.digest(), checkpoint.config, specs, layout, scope))
     return disk.directory() / f"trial-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
 def load_or_tune(checkpoint: Checkpoint, retry_failure: bool) -> TuningResult:
     try:
-        cache_files = {part: cache_file(checkpoint, part) for part in ("", "file", _LAYERS, _TUNED, *OPTIONAL)}
-        if known := _remembered([cache_files[""], cache_files["file"]], retry_failure):
-            return known
-        held = disk.lock(cache_files[""])
+        paths = {part: cache_file(checkpoint, part) for part in ("", "file", _LAYERS, _TUNED, *OPTIONAL)}
+        if cached := _read_cached(retry_failure, paths[""], paths["file"]):
+            return cached
+        lock = disk.lock(paths[""])
     except SetupError as error:
-        _log.warning("The metal kernels' trial cannot be remembered, so every run repeats it: %s.", error)
+        _log.warning("The metal kernels' autotuning cannot be cached, so every run repeats it: %s.", error)
         return _trial(checkpoint, {}, retry_failure)
-    with held:
-        return _remembered([cache_files[""], cache_files["file"]], retry_failure) or _trial(
-            checkpoint, cache_files, retry_failure
-        )
+    with lock:
+        return _read_cached(retry_failure, paths[""], paths["file"]) or _trial(checkpoint, paths, retry_failure)
 
 
-def _remembered(paths: list[Path], retry_failure: bool) -> TuningResult | None:
-    for path in map(disk.read_json_entry, paths):
+def _read_cached(retry_failure: bool, *paths: Path | None) -> TuningResult | None:
+    for path in filter(None, paths):
+        entry = disk.read_json_entry(path)
         with suppress(msgspec.ValidationError):
-            known = msgspec.convert(path, TuningResult, str_keys=True)
-            raced = 1 in known.costs.get("metal", PassTimings()).pass_ms
-            if (not retry_failure) if known.failure else raced and known.tuning.is_usable():
-                return known
+            cached = msgspec.convert(entry, TuningResult, str_keys=True)
+            is_timed = 1 in cached.costs.get("metal", PassTimings()).pass_ms
+            if (not retry_failure) if cached.failure else is_timed and cached.tuning.is_usable():
+                return cached
     return None
 
 
-def _remember(path: Path | None, result: TuningResult | None) -> None:
+def _write_cached(path: Path | None, result: TuningResult | None) -> None:
     try:
         if path and result:
             files.write_text(path, msgspec.json.encode(result).decode())
         elif path:
             path.unlink(missing_ok=True)
     except (SetupError, OSError) as error:
-        _log.warning("The metal kernels' trial cannot be remembered: %s.", error)
+        _log.warning("The metal kernels' autotuning cannot be cached: %s.", error)
 
 
-def _trial(checkpoint: Checkpoint, cache_files: dict[str, Path], retry_failure: bool) -> TuningResult:
+def _trial(checkpoint: Checkpoint, paths: dict[str, Path], retry_failure: bool) -> TuningResult:
     _log.info("Checking and tuning the metal kernels on this GPU. It takes about a minute, once for each model shape.")
     proxy, needed = proxy_model.of(checkpoint), _layer_kernels(checkpoint)
-    plain = TuningResult(tuning=Tuning(disabled=frozenset(OPTIONAL) - (set(FOR_LAYERS) - needed)))
+    minimal = Tuning(disabled=frozenset(OPTIONAL) - (set(FOR_LAYERS) - needed))
+
+    def check(tuning: Tuning, types_path: Path | None, tensors_path: Path | None) -> TuningResult:
+        start = TuningResult(tuning=tuning)
+        checked = _attempt(partial(_check_types, checkpoint, start), types_path)
+        return checked if checked.failure else _attempt(partial(_check_model_tensors, proxy, start), tensors_path)
+
     result = None
-    if needed:  # All at once first: that repacks no experts, and does not depend on the fallbacks.
-        hopeful = TuningResult(tuning=Tuning(disabled=plain.tuning.disabled - needed))
-        known = _remembered([cache_files[_LAYERS]], retry_failure) if cache_files else None
-        result = known or _check_required(
-            checkpoint, proxy, hopeful, cache_files.get(_LAYERS), cache_files.get(_LAYERS)
-        )
+    if needed:  # Try the layer kernels together first: that repacks no experts, and does not depend on the fallbacks.
+        path = paths.get(_LAYERS)
+        result = _read_cached(retry_failure, path) or check(Tuning(disabled=minimal.disabled - needed), path, path)
     if result is None or result.failure:
-        result = _check_required(checkpoint, proxy, plain, cache_files.get(""), cache_files.get("file"))
+        result = check(minimal, paths.get(""), paths.get("file"))
     if result.failure:
         return result
     untried = (_TUNED, *(name for name in OPTIONAL if name in result.tuning.disabled))
     for name in sorted(untried, key=lambda name: name not in needed):
-        known = _remembered([cache_files[name]], retry_failure) if cache_files else None
-        stage = (
-            partial(_tune_steps, checkpoint, proxy, result)
-            if name == _TUNED
-            else partial(_add, name, checkpoint, proxy, result)
-        )
-        tried = known or _attempt(stage, cache_files.get(name))
-        result = (
-            replace(result, failed_kernels=result.failed_kernels | {name: tried.failure}) if tried.failure else tried
-        )
-    result = _attempt(partial(_race_sets, proxy, result), cache_files.get("file"))
-    # A kernel that was lost to a full or busy GPU has no note of its own, and gets another try.
-    if not result.failure and all(name in cache_files and cache_files[name].exists() for name in result.failed_kernels):
-        _remember(cache_files.get(""), result)
+        stage, path = _tune_steps if name == _TUNED else partial(_enable_kernel, name), paths.get(name)
+        tried = _read_cached(retry_failure, path) or _attempt(partial(stage, checkpoint, proxy, result), path)
+        if tried.failure:
+            tried = replace(result, failed_kernels=result.failed_kernels | {name: tried.failure})
+        result = tried
+    result = _attempt(partial(_time_kernel_sets, proxy, result), paths.get("file"))
+    # A kernel that failed on a full or busy GPU has no cache file. Then cache nothing, so that the next run retries it.
+    if not result.failure and all(name in paths and paths[name].exists() for name in result.failed_kernels):
+        _write_cached(paths.get(""), result)
     return result
 
 
-def _check_required(
-    checkpoint: Checkpoint, proxy: Checkpoint, start: TuningResult, path: Path | None, tensors_path: Path | None
-) -> TuningResult:
-    result = _attempt(partial(_check_types, checkpoint, start), path)
-    return result if result.failure else _attempt(partial(_check_own_tensors, proxy, start), tensors_path)
-
-
 def _attempt(stage: Callable[[], TuningResult], path: Path | None) -> TuningResult:
-    """Run a stage. Its failure is remembered, unless it comes from the machine's state or the user."""
-    # A GPU fault can end the process, and then this note is what keeps the next run safe.
-    _remember(path, TuningResult(failure="the process ended in the middle of their trial"))
-    lasting = None
+    """Run a stage, and cache its failure at `path`, unless the cause is the machine's state or the user."""
+    # A GPU fault can end the process. This file is then left behind, and keeps the next run from repeating the fault.
+    _write_cached(path, TuningResult(failure="the process ended in the middle of autotuning"))
+    to_cache = None
     try:
         return stage()
     except CheckError as error:
-        return (lasting := TuningResult(failure=str(error)))
+        return (to_cache := TuningResult(failure=str(error)))
     except (Error, MemoryError):
         raise
-    except Exception as error:  # Metal's compiler and driver speak through several kinds of exception.
-        result = TuningResult(failure=f"they did not compile or run ({_compiler_message(error)})")
-        lasting = None if _PASSING.search(str(error)) else result
+    except Exception as error:  # Metal's compiler and driver raise several kinds of exception.
+        result = TuningResult(failure=f"the kernels did not compile or run ({_compiler_message(error)})")
+        to_cache = None if _TRANSIENT_ERROR.search(str(error)) else result
         return result
     finally:
-        _remember(path, lasting)
+        _write_cached(path, to_cache)
         mx.clear_cache()
 
 
@@ -171,7 +159,7 @@ def _compiler_message(error: Exception) -> str:
 
 
 def _layer_kernels(checkpoint: Checkpoint) -> set[str]:
-    """Those of FOR_LAYERS that this model uses."""
+    """Return the kernels in FOR_LAYERS that this model uses."""
     calls = record_forward(checkpoint)
     used = {attention_kernel(call.weights[0]) for call in calls if call.op == "qkv"}
     used |= {{"gated_delta_update": "gated_delta", "route": "experts"}.get(call.op) for call in calls}
@@ -179,7 +167,7 @@ def _layer_kernels(checkpoint: Checkpoint) -> set[str]:
 
 
 def _check_types(checkpoint: Checkpoint, start: TuningResult) -> TuningResult:
-    """The model's types and kinds of layer, on small models of our own, so that a failure is the kernels'."""
+    """Check the model's tensor types and layer kinds on tiny random models, so that a failure is the kernels' fault."""
     kernels, kinds = MetalKernels(start.tuning), [kind for kind in launch.TYPES if kind in checkpoint.tensor_types]
     with progress.task("Checking each tensor type", len(kinds)) as advance:
         for kind in kinds:
@@ -194,14 +182,14 @@ def _check_tuning(proxy: Checkpoint, tuning: Tuning, passes: tuple[int, ...]) ->
     selftest.require_passed("metal", check_operations(proxy, model.kernels, model.weights, passes))
 
 
-def _prompt_passes(proxy: Checkpoint) -> tuple[int, ...]:
-    """Long enough for the experts' stacks to be written out; then a short pass, and a step."""
+def _prefill_passes(proxy: Checkpoint) -> tuple[int, ...]:
+    """Return the token counts of a prefill long enough to dequantize the experts, a small batch, and a decode step."""
     routed = ((mlp.gate_up.experts, mlp.router.top_k) for mlp in proxy.tensor_map.mlps if mlp.router)
-    return max([13, *(MATVEC_TOKENS * experts // used + 1 for experts, used in routed)]), 2, 1
+    return max([13, *(MATVEC_TOKENS * experts // top_k + 1 for experts, top_k in routed)]), 2, 1
 
 
-def _check_own_tensors(proxy: Checkpoint, start: TuningResult) -> TuningResult:
-    _check_tuning(proxy, start.tuning, _prompt_passes(proxy))
+def _check_model_tensors(proxy: Checkpoint, start: TuningResult) -> TuningResult:
+    _check_tuning(proxy, start.tuning, _prefill_passes(proxy))
     return start
 
 
@@ -211,36 +199,33 @@ def _tune_steps(checkpoint: Checkpoint, proxy: Checkpoint, so_far: TuningResult)
     return replace(so_far, tuning=tuning)
 
 
-def _add(name: str, checkpoint: Checkpoint, proxy: Checkpoint, so_far: TuningResult) -> TuningResult:
-    """Turn one optional kernel on."""
+def _enable_kernel(name: str, checkpoint: Checkpoint, proxy: Checkpoint, so_far: TuningResult) -> TuningResult:
     tuning = search.tune_optional(checkpoint, replace(so_far.tuning, disabled=so_far.tuning.disabled - {name}), name)
-    passes = _prompt_passes(proxy) if name in FOR_LAYERS else _TILE_PASSES if name == "tile" else _WIDE_PASSES
+    passes = _prefill_passes(proxy) if name in FOR_LAYERS else _TILE_PASSES if name == "tile" else _WIDE_PASSES
     _check_tuning(proxy, tuning, passes)
     selftest.require_passed("metal", [selftest.check_steps(MetalKernels(tuning), checkpoint)])
     return replace(so_far, tuning=tuning)
 
 
-def _race_sets(proxy: Checkpoint, so_far: TuningResult) -> TuningResult:
-    """Only a failure of our own single step is fatal. Any other just leaves its figure out."""
+def _time_kernel_sets(proxy: Checkpoint, so_far: TuningResult) -> TuningResult:
+    """Time `metal` and `mlx` at each width. Only metal's decode step must work: other failures just omit a timing."""
     models = {"metal": Model.load(proxy, MetalKernels(so_far.tuning))}
-    with _ignore_failure("Loading for mlx"):
+    with _ignore_failure("Loading the model on mlx"):
         models["mlx"] = Model.load(proxy, MlxKernels())
     costs = {name: PassTimings() for name in models}
-    widths = [*search.WIDTHS, *[1] * (_ROUNDS - 1)]  # The single step chooses the set, so it gets more rounds.
+    widths = [*search.WIDTHS, *[1] * (_ROUNDS - 1)]  # Width 1 decides between the sets, so it gets more rounds.
     with progress.task("Timing passes of each width", len(widths)) as advance:
         for width in widths:
             for name, model in models.items():
-                with (
-                    nullcontext() if (name, width) == ("metal", 1) else _ignore_failure(f"A pass of {width} on {name}")
-                ):
+                is_required = (name, width) == ("metal", 1)
+                with nullcontext() if is_required else _ignore_failure(f"A pass of {width} tokens on {name}"):
                     times = costs[name].pass_ms
                     times[width] = min(search.pass_ms(model, width), times.get(width, float("inf")))
             advance(1)
+    vocab_size = min(proxy.config.vocab_size, proxy_model.TOKENS)
     for name, model in models.items():
-        with _ignore_failure(f"Comparing wide passes on {name}"):
-            costs[name].batch_invariant_widths.extend(
-                search.batch_invariant_widths(model, min(proxy.config.vocab_size, proxy_model.TOKENS))
-            )
+        with _ignore_failure(f"Checking batch invariance on {name}"):
+            costs[name].batch_invariant_widths.extend(search.batch_invariant_widths(model, vocab_size))
     return replace(so_far, costs=costs)
 
 
@@ -249,4 +234,4 @@ def _ignore_failure(what: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        _log.warning("%s failed in the trial: %s.", what, _compiler_message(error))
+        _log.warning("%s failed during autotuning: %s.", what, _compiler_message(error))

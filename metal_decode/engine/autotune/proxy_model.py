@@ -1,4 +1,4 @@
-"""A model at its full depth that is quick to load, for a Mac's trial. Its logits mean nothing."""
+"""The proxy model for autotuning: as deep as the real model, but quick to load. Its logits mean nothing."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -9,34 +9,34 @@ from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.tensor_map import LayerMap, TensorGroup, TensorMap
 from metal_decode.kernels.metal.tuning import kind_of
 
-TOKENS = 256  # Only ids below this have every embedding.
+TOKENS = 256  # Per-layer embedding tables keep only this many rows, so token ids must be lower.
 
 _LAYERS = 4  # Enough to overflow any Apple chip's last-level cache at 7B, and few enough to load twice.
-_STACK_WEIGHTS = 1 << 26  # Likewise for the experts of one tensor: about a 7B model's largest matrix.
+_STACK_WEIGHTS = 1 << 26  # The weights kept of one tensor of MoE experts: about a 7B model's largest matrix.
 
 
 def _role(layer: LayerMap) -> object:
     return layer.attention.spec, len(layer.mlp.branches), layer.gemma4 and layer.gemma4.is_last_kv_layer
 
 
-def _repeating(checkpoint: Checkpoint) -> tuple[LayerMap, ...]:
+def _repeated_layers(checkpoint: Checkpoint) -> tuple[LayerMap, ...]:
     layers, count = checkpoint.tensor_map.layers, min(len(checkpoint.tensor_map.layers), _LAYERS)
-    # Each kind of matrix has its own launch, so each must be here to be checked.
+    # Each type and shape of matrix has its own launch, so the proxy model must contain each for it to be checked.
     kinds = {
-        (_role(layer), place, *map(kind_of, checkpoint.tensors_of(group))): layer
+        (_role(layer), index, *map(kind_of, checkpoint.tensors_of(group))): layer
         for layer in layers
-        for place, group in enumerate(tensor_maps.matrices(layer))
+        for index, group in enumerate(tensor_maps.matrices(layer))
     }
     spaced = (layers[index * len(layers) // count] for index in range(count))
     by_role = defaultdict(list)
     for layer in list(dict.fromkeys([*kinds.values(), *spaced]))[: max(count, len(set(kinds.values())))]:
         by_role[_role(layer)].append(layer)
-    turns = {role: cycle(some) for role, some in by_role.items()}
-    return tuple(next(turns[_role(layer)]) for layer in layers)
+    cycles = {role: cycle(samples) for role, samples in by_role.items()}
+    return tuple(next(cycles[_role(layer)]) for layer in layers)
 
 
-def _entries(tensor_map: TensorMap) -> dict[str, int]:
-    """The tensors that are cut short, and how many experts or rows each keeps."""
+def _kept_sizes(tensor_map: TensorMap) -> dict[str, int]:
+    """Map each tensor that is truncated to the number of experts or rows that it keeps."""
     kept = {ref.name: TOKENS for table in tensor_maps.tables(tensor_map)[1:] for ref in table.refs}
     for mlp in tensor_map.mlps:
         if router := mlp.router:
@@ -48,18 +48,19 @@ def _entries(tensor_map: TensorMap) -> dict[str, int]:
 
 
 def of(checkpoint: Checkpoint) -> Checkpoint:
-    """A few of its layers repeat, with some of their experts."""
-    tensor_map, tensors = replace(checkpoint.tensor_map, layers=_repeating(checkpoint)), dict(checkpoint.tensors)
-    kept = _entries(tensor_map)
+    """Return a model that repeats a few of the checkpoint's layers, and keeps only some of their experts."""
+    tensor_map, tensors = replace(checkpoint.tensor_map, layers=_repeated_layers(checkpoint)), dict(checkpoint.tensors)
+    kept = _kept_sizes(tensor_map)
 
-    def cut(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def truncated(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         return min(shape[0], kept.get(name, shape[0])), *shape[1:]
 
     for name in kept.keys() & tensors.keys():
-        tensor, shape = tensors[name], cut(name, tensors[name].shape)
+        tensor, shape = tensors[name], truncated(name, tensors[name].shape)
         tensors[name] = replace(tensor, shape=shape, data=tensor.data[: tensor.data.size // tensor.shape[0] * shape[0]])
 
-    def shortened(group: TensorGroup) -> TensorGroup:
-        return replace(group, refs=tuple(replace(ref, shape=cut(ref.name, ref.shape)) for ref in group.refs))
+    def truncate_group(group: TensorGroup) -> TensorGroup:
+        return replace(group, refs=tuple(replace(ref, shape=truncated(ref.name, ref.shape)) for ref in group.refs))
 
-    return replace(checkpoint, tensor_map=tensor_maps.map_leaves(tensor_map, TensorGroup, shortened), tensors=tensors)
+    tensor_map = tensor_maps.map_leaves(tensor_map, TensorGroup, truncate_group)
+    return replace(checkpoint, tensor_map=tensor_map, tensors=tensors)

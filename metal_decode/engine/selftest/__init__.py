@@ -1,4 +1,4 @@
-"""Checks of a kernel set that need no model file: they make small random ones."""
+"""The self-test: checks a kernel set against `reference` on tiny random models, so it needs no model file."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -38,19 +38,14 @@ _PROMPT_TOKENS, _WIDE_TOKENS, _STEPS = 10, 3, 4
 
 
 def mixed_type(name: str) -> str:
-    """Types as a Q4_K_S file mixes them."""
+    """Return the type that a Q4_K_S file gives to this tensor."""
     return "Q6_K" if name == "output.weight" else "Q5_K" if "attn_v" in name or "ffn_down" in name else "Q4_K"
 
 
 def hybrid() -> Checkpoint:
-    """With the kinds of layer that have kernels of their own: a delta net, normed heads and experts."""
-    keys = {
-        "ssm.conv_kernel": 4,
-        "ssm.state_size": 64,
-        "ssm.group_count": 2,
-        "ssm.time_step_rank": 4,
-        "ssm.inner_size": 256,
-    }
+    """Make a tiny model with the layers that have their own kernels: Gated DeltaNet, QK-norm and MoE."""
+    ssm = {"conv_kernel": 4, "state_size": 64, "group_count": 2, "time_step_rank": 4, "inner_size": 256}
+    keys = {f"ssm.{name}": value for name, value in ssm.items()}
     keys |= {"rope.dimension_sections": 8, "full_attention_interval": 2, "expert_count": 4, "expert_used_count": 1}
     config = replace(SMALL, architecture="qwen35moe")
     return random_checkpoint(config, mixed_type, tensor_map=tensor_map_of(config, keys=keys))
@@ -62,26 +57,23 @@ def check_type(kernels: Kernels, kind: str, passes: tuple[int, ...] = PASSES) ->
 
 
 def check_steps(kernels: Kernels, like: Checkpoint | None = None) -> Check:
-    """Whole steps, in the form that decoding runs them, through a model's own kinds of layer, or else Llama's.
+    """Check a prefill and decode steps, run as generation runs them, on a tiny version of `like` or else of Llama.
 
-    On the way a token is taken back, the cache grows, and any window's ring wraps around.
+    Along the way a token is rewound, the KV cache grows, and any sliding window's ring buffer wraps around.
     """
     checkpoint = tiny_model.of(like) if like else random_checkpoint(SMALL, mixed_type)
-    model, exact = Model.load(checkpoint, kernels), Model.load(checkpoint, ReferenceKernels())
-    rings = (
-        kernels.swa_cache_size(attn.spec)
-        for attn in checkpoint.tensor_map.stateful_attention
-        if isinstance(attn, Attention)
-    )
-    first = max((ring - 2 for ring in rings if ring), default=_PROMPT_TOKENS)
-    tokens = np.random.default_rng(0).integers(0, checkpoint.config.vocab_size, first + _WIDE_TOKENS + _STEPS).tolist()
-    expected = decode_loop.prefill_logits(exact, exact.sequence(), tokens)[first - _PROMPT_TOKENS :]
+    model, reference = Model.load(checkpoint, kernels), Model.load(checkpoint, ReferenceKernels())
+    specs = [attn.spec for attn in checkpoint.tensor_map.stateful_attention if isinstance(attn, Attention)]
+    n_prompt = max((size - 2 for size in map(kernels.swa_cache_size, specs) if size), default=_PROMPT_TOKENS)
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(0, checkpoint.config.vocab_size, n_prompt + _WIDE_TOKENS + _STEPS).tolist()
+    expected = decode_loop.prefill_logits(reference, reference.sequence(), tokens)[n_prompt - _PROMPT_TOKENS :]
     sequence = model.sequence(growth=len(tokens) - 2)
     try:
         with apple.exact_float32():
-            prompt = decode_loop.prefill_logits(model, sequence, tokens[:first])[-_PROMPT_TOKENS:]
-            wide = decode_loop.prefill_logits(model, sequence, [*tokens[first:-_STEPS], 0])[:-1]
-            sequence.rewind(first + _WIDE_TOKENS)
+            prompt = decode_loop.prefill_logits(model, sequence, tokens[:n_prompt])[-_PROMPT_TOKENS:]
+            wide = decode_loop.prefill_logits(model, sequence, [*tokens[n_prompt:-_STEPS], 0])[:-1]
+            sequence.rewind(n_prompt + _WIDE_TOKENS)
             got = np.concatenate([prompt, wide, *decode_loop.sync_steps(model, sequence, tokens[-_STEPS:])])
     except CheckError:
         got = np.full_like(expected, np.nan)
@@ -89,9 +81,6 @@ def check_steps(kernels: Kernels, like: Checkpoint | None = None) -> Check:
 
 
 def require_passed(name: str, checks: Iterable[Check]) -> None:
-    for check in checks:
-        if not check.passed:
-            found = (
-                "is not finite" if check.error is None else f"is off by {check.error:.2g} (limit {check.tolerance:g})"
-            )
-            raise CheckError(f"the {name} kernels failed their check: {check.name} {found}")
+    if bad := next((check for check in checks if not check.passed), None):
+        problem = "is not finite" if bad.error is None else f"is off by {bad.error:.2g} (limit {bad.tolerance:g})"
+        raise CheckError(f"the {name} kernels failed their check: {bad.name} {problem}")

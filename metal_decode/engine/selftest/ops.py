@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode.engine.recorder import MatrixRef, OpCall, record_forward
-from metal_decode.formats import tensor_map
 from metal_decode.formats.checkpoint import Checkpoint, Tensor
+from metal_decode.formats.tensor_map import TensorGroup, by_group
 from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
@@ -30,7 +30,7 @@ _OnTokens = Callable[[slice], mx.array]  # Runs an operation on some of the inpu
 
 
 def measure(name: str, got: np.ndarray, expected: np.ndarray, tolerance: float) -> Check:
-    """The error is the largest difference over the largest expected value, so that one wrong row shows."""
+    """The error is max |got - expected| / max |expected|, so that even one wrong row shows."""
     with np.errstate(all="ignore"):
         error = float(np.abs(got - expected).max() / max(np.abs(expected).max(), 1e-30))
     return Check(name, error if np.isfinite(error) else None, tolerance, passed=error <= tolerance)
@@ -47,7 +47,7 @@ def check_operations(
 
     If `weights` hold only a part of the model, `loaded` is that part, and only its operations are checked.
     """
-    matrices = tensor_map.by_group((loaded or checkpoint).tensor_map, weights)
+    matrices = by_group((loaded or checkpoint).tensor_map, weights)
     calls = [call for call in record_forward(checkpoint) if all(ref.group in matrices for ref in call.matrices)]
     with apple.exact_float32():
         return list(_Checker(calls, kernels, matrices, passes).run())
@@ -55,11 +55,7 @@ def check_operations(
 
 class _Checker:
     def __init__(
-        self,
-        calls: list[OpCall],
-        kernels: Kernels,
-        matrices: dict[tensor_map.TensorGroup, Any],
-        passes: tuple[int, ...],
+        self, calls: list[OpCall], kernels: Kernels, matrices: dict[TensorGroup, Any], passes: tuple[int, ...]
     ) -> None:
         self._calls, self._kernels, self._matrices, self._passes = calls, kernels, matrices, passes
         self._reference = ReferenceKernels()
@@ -84,7 +80,7 @@ class _Checker:
             return getattr(getattr(self._kernels, call.op), "__func__", None) is not getattr(Ops, call.op)
         return call.op not in ("qkv", "softcap")  # The check of `attention` runs `qkv`, and `softcap` reads no tensor.
 
-    # Each of these returns what the kernel set computed, and what was expected.
+    # One method for each operation. Each returns what the kernel set computed, and what was expected.
 
     def _fused_block(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
         """Compare a fused block with the same set's separate operations, each of which is checked against `reference`.
@@ -94,32 +90,32 @@ class _Checker:
 
         def added(block: Callable[..., mx.array], x: mx.array) -> np.ndarray:
             if call.op == "mlp_block":
-                (weights,) = self._loaded(call)
+                (weights,) = self._for_kernels(call)
                 return self._in_passes(lambda rows: block(x[rows], weights) - x[rows])
-            layers = [self._loaded(each)[0] for each in self._sharing_a_cache(call)]
+            layers = [self._for_kernels(other)[0] for other in self._sharing_a_cache(call)]
             run = self._over_one_cache(self._kernels, block, layers, x)
             return self._in_passes(lambda rows: run(rows) - x[rows])
 
         unfused, x = partial(getattr(Ops, call.op), self._kernels), self._inputs(call)
-        # Give the residual the size of the block's output, so that neither hides an error in the other.
+        # Give the residual the magnitude of the block's output, so that neither hides an error in the other.
         x = mx.array(np.array(x) * (np.abs(added(unfused, x)).mean() or np.float32(1)))
         return added(getattr(self._kernels, call.op), x), added(unfused, x)
 
     def _embedding(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
-        tokens, (table,) = self._sample_rows(tensors[0], self._n_tokens), self._loaded(call)
+        tokens, (table,) = self._sample_rows(tensors[0], self._n_tokens), self._for_kernels(call)
         got = self._in_passes(lambda rows: self._kernels.embedding(mx.array(tokens[rows]), table))
         return got, tensors[0].take(tokens).dequantize()
 
     def _attention(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
         x, calls = self._inputs_to_norm(call), self._sharing_a_cache(call)
-        conditioned = [replace(each, weights=(self._well_conditioned_attention(each),)) for each in calls]
-        loaded, exact = ([convert(each)[0] for each in conditioned] for convert in (self._loaded, self._exact))
+        conditioned = [replace(c, weights=(self._well_conditioned_attention(c),)) for c in calls]
+        loaded, exact = ([convert(c)[0] for c in conditioned] for convert in (self._for_kernels, self._for_reference))
         expected = self._on_reference(self._over_one_cache(self._reference, self._reference.attention, exact, x))
         return self._in_passes(self._over_one_cache(self._kernels, self._kernels.attention, loaded, x)), expected
 
     def _gated_delta_update(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
         """The epsilon is raised, because the norm would magnify the rounding of a head whose output is near zero."""
-        projected, (net,) = self._inputs(call), self._loaded(call)
+        projected, (net,) = self._inputs(call), self._for_kernels(call)
         net = replace(net, out_norm=replace(net.out_norm, epsilon=1e-4))
 
         def on(kernels: Kernels) -> _OnTokens:
@@ -133,14 +129,14 @@ class _Checker:
         """Compare the routing weights of the experts that the set chose, since a near-tie may go either way."""
         x, (router,) = self._inputs_to_norm(call), call.weights
         norm = self._well_conditioned(router.norm, tensors, router.logit_scale)
-        all_experts = replace(self._exact(call)[0], norm=norm, top_k=tensors[0].shape[0], scales=None)
+        all_experts = replace(self._for_reference(call)[0], norm=norm, top_k=tensors[0].shape[0], scales=None)
         with mx.stream(self._reference.stream):
             order, probabilities = map(np.array, self._reference.route(x, all_experts))
         expected = np.take_along_axis(probabilities, order.argsort(axis=1), axis=1)
         expected /= probabilities[:, : router.top_k].sum(axis=1, keepdims=True)
         if router.scales is not None:
             expected *= np.array(router.scales)
-        loaded = replace(self._loaded(call)[0], norm=norm)
+        loaded = replace(self._for_kernels(call)[0], norm=norm)
         both = self._in_passes(lambda rows: mx.stack(list(self._kernels.route(x[rows], loaded)), axis=1))
         experts, weights = both[:, 0].astype(int).clip(0, expected.shape[1] - 1), both[:, 1]
         return weights, np.take_along_axis(expected, experts, axis=1)
@@ -148,47 +144,45 @@ class _Checker:
     def _glu(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
         x, route = self._inputs_to_norm(call), self._random_route(call.top_k, tensors[0])
         norm = self._well_conditioned(call.weights[0].norm, tensors)
-        loaded, exact = (replace(convert(call)[0], norm=norm) for convert in (self._loaded, self._exact))
+        loaded, exact = (replace(convert(call)[0], norm=norm) for convert in (self._for_kernels, self._for_reference))
         expected = self._on_reference(lambda rows: self._reference.glu(x, exact, route(rows)))
         return self._in_passes(lambda rows: self._kernels.glu(x[rows], loaded, route(rows))), expected
 
     def _out_proj_add(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
         h, route = self._inputs(call), self._random_route(call.top_k, tensors[0])
-        (loaded,), (exact,) = self._loaded(call), self._exact(call)
+        (loaded,), (exact,) = self._for_kernels(call), self._for_reference(call)
         zeros = mx.zeros((self._n_tokens, tensors[0].shape[-2]))
         product = self._on_reference(lambda rows: self._reference.out_proj_add(h, exact, zeros, route(rows)))
-        residual = np.roll(product, 1)  # It has the product's size, so that neither hides an error in the other.
-        got = self._in_passes(
-            lambda rows: self._kernels.out_proj_add(h[rows], loaded, mx.array(residual[rows]), route(rows))
-        )
+        residual = np.roll(product, 1)  # The same magnitude as the product, so neither hides an error in the other.
+        op = self._kernels.out_proj_add
+        got = self._in_passes(lambda rows: op(h[rows], loaded, mx.array(residual[rows]), route(rows)))
         return got, residual + product
 
     def _norm_linear(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
-        x, (matrix, norm) = self._inputs_to_norm(call), self._loaded(call)
+        x, (matrix, norm) = self._inputs_to_norm(call), self._for_kernels(call)
         got = self._in_passes(lambda rows: self._kernels.norm_linear(x[rows], matrix, norm))
         if call.name == "output":  # Dequantizing the whole LM head would take seconds.
             sample = self._sample_rows(tensors[0], _SAMPLED_ROWS)
             got, tensors = got[:, sample], [tensors[0].take(sample)]
-        return got, self._on_reference(
-            lambda rows: self._reference.norm_linear(x, self._reference.load(*tensors), norm)
-        )
+        exact = self._reference.load(*tensors)
+        return got, self._on_reference(lambda rows: self._reference.norm_linear(x, exact, norm))
 
     def _linear(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
-        h, (loaded,), (exact,) = self._inputs(call), self._loaded(call), self._exact(call)
+        h, (loaded,), (exact,) = self._inputs(call), self._for_kernels(call), self._for_reference(call)
         got = self._in_passes(lambda rows: self._kernels.linear(h[rows], loaded))
         return got, self._on_reference(lambda rows: exact(h))
 
     # Weights.
 
-    def _loaded(self, call: OpCall) -> tuple[Any, ...]:
+    def _for_kernels(self, call: OpCall) -> tuple[Any, ...]:
         return call.with_matrices(lambda ref: self._matrices[ref.group])
 
-    def _exact(self, call: OpCall) -> tuple[Any, ...]:
+    def _for_reference(self, call: OpCall) -> tuple[Any, ...]:
         return call.with_matrices(lambda ref: self._reference.load(*ref.tensors))
 
     def _sharing_a_cache(self, call: OpCall) -> list[OpCall]:
         """Return the call, after the call that fills its KV cache if that belongs to another layer."""
-        first = next(each for each in self._calls if (each.op, each.state_index) == (call.op, call.state_index))
+        first = next(other for other in self._calls if (other.op, other.state_index) == (call.op, call.state_index))
         return [call] if first is call else [first, call]
 
     def _well_conditioned_attention(self, call: OpCall) -> Attention:
@@ -213,7 +207,7 @@ class _Checker:
 
         With a model's own norm, random inputs can give scores so large that softmax magnifies mere rounding.
         """
-        rows = np.concatenate([each.take(self._sample_rows(each, _SAMPLED_ROWS)).dequantize() for each in matrices])
+        rows = np.concatenate([m.take(self._sample_rows(m, _SAMPLED_ROWS)).dequantize() for m in matrices])
         gain = later_scale * float(np.sqrt(np.square(rows, dtype=np.float64).sum(axis=1).max()))
         return replace(norm, weight=self._near(1.0, norm.weight.size, 1 / (gain or 1.0)))
 
@@ -234,8 +228,8 @@ class _Checker:
         """Use only a few experts, including the first and the last, so that `reference` dequantizes little."""
         if not top_k:
             return lambda rows: None
-        few = np.linspace(0, stack.experts - 1, min(top_k + 1, stack.experts)).astype(np.uint32)
-        experts = self._random.permuted(np.tile(few, (self._n_tokens, 1)), axis=1)[:, :top_k]
+        candidates = np.linspace(0, stack.experts - 1, min(top_k + 1, stack.experts)).astype(np.uint32)
+        experts = self._random.permuted(np.tile(candidates, (self._n_tokens, 1)), axis=1)[:, :top_k]
         weights = self._random.uniform(0.5, 1.5, experts.shape).astype(np.float32)
         return lambda rows: Route(mx.array(experts[rows]), mx.array(weights[rows]))
 

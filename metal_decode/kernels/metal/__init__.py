@@ -1,4 +1,4 @@
-"""The `metal` set: our fused kernels on the file's own blocks. Other types, and attention, stay MLX's."""
+"""The `metal` kernel set: fused kernels that read GGUF blocks directly. Attention and other tensor types use MLX's."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,16 +16,17 @@ from metal_decode.kernels.metal.launch import TYPES, Launcher, QuantBlocks
 from metal_decode.kernels.metal.tuning import Tuning, kind_of
 from metal_decode.kernels.ops import QKV, Attention, DeltaNet, Layer, Mlp, Norm, OutProj, Route
 
-MATVEC_TOKENS, TILE_TOKENS = 8, 64  # The most that each takes. Past that, MLX's matmul repays a matrix written out.
+# The most tokens for the matvec and tile kernels. With more, it is faster to dequantize the matrix for MLX's matmul.
+MATVEC_TOKENS, TILE_TOKENS = 8, 64
 
 
-def _is_routed(places: int, experts: int) -> bool:
-    """Whether to read an expert once for each token that chose it. Writing all out moves the bytes of eight reads."""
-    return places <= MATVEC_TOKENS * experts
+def _reads_per_token(n_assignments: int, experts: int) -> bool:
+    """Whether to read an expert once for each token that chose it. Dequantizing all costs about 8 reads of each."""
+    return n_assignments <= MATVEC_TOKENS * experts
 
 
-def _is_tiled(tuning: Tuning, count: int, kind: str) -> bool:
-    return count <= TILE_TOKENS and tuning.of("project", kind).tiled
+def _is_tiled(tuning: Tuning, n_tokens: int, kind: str) -> bool:
+    return n_tokens <= TILE_TOKENS and tuning.of("project", kind).tiled
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,13 @@ class BlockMatrix:
 
     def gather_matmul(self, x: mx.array, experts: mx.array) -> mx.array:
         blocks = self.blocks
-        if not _is_routed(experts.size, blocks.experts):
-            mx.eval(x)  # MLX would otherwise encode several layers ahead, and hold all their stacks at once.
-            return repack.Dense(self._dequantized(x).reshape(-1, blocks.n_rows, blocks.n_cols)).gather_matmul(
-                x, experts
-            )
-        each = mx.broadcast_to(x, (*experts.shape, blocks.n_cols)).reshape(-1, 1, blocks.n_cols)
-        alone = Route(experts.reshape(-1, 1), mx.ones((experts.size, 1)))
-        return self.launch.expert_sum(each, alone, blocks).reshape(*experts.shape, -1)
+        if not _reads_per_token(experts.size, blocks.experts):
+            mx.eval(x)  # MLX would otherwise encode several layers ahead, and hold all their experts dequantized.
+            dense = repack.Dense(self._dequantized(x).reshape(-1, blocks.n_rows, blocks.n_cols))
+            return dense.gather_matmul(x, experts)
+        inputs = mx.broadcast_to(x, (*experts.shape, blocks.n_cols)).reshape(-1, 1, blocks.n_cols)
+        top_1 = Route(experts.reshape(-1, 1), mx.ones((experts.size, 1)))
+        return self.launch.expert_sum(inputs, top_1, blocks, bias=None).reshape(*experts.shape, -1)
 
     def _dequantized(self, x: mx.array) -> mx.array:
         # Waiting for x stops MLX from dequantizing later layers' matrices ahead of their turn.
@@ -60,20 +60,20 @@ class BlockMatrix:
         return self.launch.dequantize(every_row, self.blocks, mx.float16)
 
 
-def _blocks(matrix: Matrix, parts: int) -> list[QuantBlocks] | None:
-    """If the matrix is so many tensors, each in the file's blocks."""
-    each = matrix.parts if isinstance(matrix, ConcatMatrix) else (matrix,)
-    found = [part.blocks for part in each if isinstance(part, BlockMatrix)]
-    return found if len(found) == len(each) == parts else None
+def _blocks(matrix: Matrix, n_tensors: int) -> list[QuantBlocks] | None:
+    """Return the blocks of the matrix's tensors, or None unless it is exactly `n_tensors` BlockMatrix parts."""
+    parts = matrix.parts if isinstance(matrix, ConcatMatrix) else (matrix,)
+    blocks = [part.blocks for part in parts if isinstance(part, BlockMatrix)]
+    return blocks if len(blocks) == len(parts) == n_tensors else None
 
 
 def _gate_and_up(mlp: Mlp) -> list[QuantBlocks] | None:
-    both = _blocks(mlp.gate_up, 2)
-    return both if both and both[0].type_id == both[1].type_id and (mlp.router or mlp.bias is None) else None
+    pair = _blocks(mlp.gate_up, 2)
+    return pair if pair and pair[0].type_id == pair[1].type_id and (mlp.router or mlp.bias is None) else None
 
 
 def attention_kernel(attn: layers.Attention[object, object]) -> str | None:
-    """The one that fits. A head's norm needs the whole head, which no simdgroup of `qkv` has."""
+    """Name the fused kernel for this layer's Q, K and V. `qkv` cannot do QK-norm: no simdgroup has a whole head."""
     if not attn.q_norm:
         return "qkv" if attn.spec.is_plain_rope else None
     spec, epsilon = attn.spec, attn.q_norm.epsilon
@@ -86,7 +86,7 @@ class MetalKernels(Kernels):
     device = "gpu"
     cache_dtype = mx.float16
     compiles = True
-    tolerance = 2e-2  # That of `mlx`, whose kernels it uses for other types.
+    tolerance = 2e-2  # Equal to the `mlx` set's, because other tensor types run on MLX's kernels.
 
     def __init__(self, tuning: Tuning | None = None, upload: Callable[[Tensor], QuantBlocks] = QuantBlocks.of) -> None:
         """Sets that differ only in tuning can share their weights through `upload`."""
@@ -96,31 +96,29 @@ class MetalKernels(Kernels):
         self._launch = Launcher(self.tuning)
         apple.wire_memory()
 
-    def _keeps(self, tensor: Tensor) -> bool:
-        """In the file's blocks."""
+    def _has_kernel(self, tensor: Tensor) -> bool:
         return tensor.type in TYPES and not (tensor.shape[2:] and "experts" in self.tuning.disabled)
 
     def load(self, *tensors: Tensor) -> Matrix:
-        if not any(map(self._keeps, tensors)):
+        if not any(map(self._has_kernel, tensors)):
             return repack.load(tensors, mx.float16)
         return concat([self._load_one(tensor) for tensor in tensors])
 
     def _load_one(self, tensor: Tensor) -> Matrix:
-        if self._keeps(tensor):
+        if self._has_kernel(tensor):
             return BlockMatrix(self._upload(tensor), self._launch)
         return repack.repack([tensor], mx.float16)
 
     def loaded_bytes(self, *tensors: Tensor) -> int:
-        return sum(t.data.size if self._keeps(t) else repack.repacked_bytes(t, mx.float16) for t in tensors)
+        return sum(t.data.size if self._has_kernel(t) else repack.repacked_bytes(t, mx.float16) for t in tensors)
 
-    def scratch_bytes(self, count: int, *tensors: Tensor) -> int:
-        written = (
-            t for t in tensors if self._keeps(t) and (t.shape[2:] or not _is_tiled(self.tuning, count, kind_of(t)))
-        )
-        return sum(tensor.size * mx.float16.size for tensor in written) * (count > MATVEC_TOKENS)
+    def scratch_bytes(self, n_tokens: int, *tensors: Tensor) -> int:
+        blocks = filter(self._has_kernel, tensors) if n_tokens > MATVEC_TOKENS else ()
+        dequantized = (t for t in blocks if t.shape[2:] or not _is_tiled(self.tuning, n_tokens, kind_of(t)))
+        return sum(tensor.size * mx.float16.size for tensor in dequantized)
 
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
-        return [tensor for tensor in tensors if not self._keeps(tensor) and repack.is_requantized(tensor)]
+        return [tensor for tensor in tensors if not self._has_kernel(tensor) and repack.is_requantized(tensor)]
 
     def _fused_qkv(self, attn: Attention) -> list[QuantBlocks] | None:
         kernel = attention_kernel(attn)
@@ -140,7 +138,9 @@ class MetalKernels(Kernels):
 
     def out_proj_add(self, x: mx.array, proj: OutProj, residual: mx.array, route: Route | None = None) -> mx.array:
         matrix = proj.matrix
-        if not (route and isinstance(matrix, BlockMatrix) and _is_routed(route.experts.size, matrix.blocks.experts)):
+        if not (
+            route and isinstance(matrix, BlockMatrix) and _reads_per_token(route.experts.size, matrix.blocks.experts)
+        ):
             return super().out_proj_add(x, proj, residual, route)
         if proj.norm:
             return residual + self.rms_norm(self._launch.expert_sum(x, route, matrix.blocks, proj.bias), proj.norm)
@@ -153,7 +153,7 @@ class MetalKernels(Kernels):
 
     def linear(self, x: mx.array, matrix: Matrix) -> mx.array:
         if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
-            return matrix(x)  # In float32, so it needs no headroom.
+            return matrix(x)  # The kernel computes in float32, so the input need not be scaled down.
         return super().linear(x, matrix)
 
     def linear_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
@@ -163,7 +163,7 @@ class MetalKernels(Kernels):
 
     def glu(self, x: mx.array, mlp: Mlp, route: Route | None = None) -> mx.array:
         if blocks := _gate_and_up(mlp):
-            if route and _is_routed(route.experts.size, blocks[0].experts):
+            if route and _reads_per_token(route.experts.size, blocks[0].experts):
                 return self._launch.expert_glu(x, mlp, route.experts, *blocks)
             if not route and x.shape[0] <= MATVEC_TOKENS:
                 return self._launch.swiglu(x, mlp, *blocks)
@@ -182,5 +182,5 @@ class MetalKernels(Kernels):
         rotation = batch.rotation(attn.spec.rope)
         if not attn.q_norm:
             return QKV(*self._launch.qkv(x, attn, blocks, rotation, self.cache_dtype))
-        parts = [self._launch.project(x, each, norm=attn.norm) for each in blocks]
-        return attention.qk_norm_rope(self._launch.library, parts, attn, rotation, self.cache_dtype)
+        projections = [self._launch.project(x, matrix, norm=attn.norm) for matrix in blocks]
+        return attention.qk_norm_rope(self._launch.library, projections, attn, rotation, self.cache_dtype)

@@ -1,5 +1,5 @@
-// swiglu.metal on stacks of EXPERTS matrices, with their biases if HAS_BIAS.
-// Along the grid's x lie the route's places: TOP_K for each token. Only a chosen expert's rows are read.
+// swiglu.metal for a mixture of EXPERTS experts, with their biases if HAS_BIAS. Only the chosen experts' rows are read.
+// The grid's x indexes the assignments of tokens to experts: TOP_K for each token.
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
 const uint assignment = threadgroup_position_in_grid.x;
 const uint lane = thread_index_in_simdgroup;
@@ -20,8 +20,8 @@ md_matvec<TYPE, N_COLS, 2 * ROWS, 1, FUSE_NORM>(rows, x, assignment / TOP_K, ass
 MD_UNROLL for (uint i = 0; i < ROWS; i++) {
   if (lane == 0 && first + i < uint(N_ROWS)) {
     const uint at = 2 * expert * N_ROWS + first + i;
-    const float gated = HAS_BIAS ? sums[2 * i] + bias[at] : sums[2 * i];
-    const float raised = HAS_BIAS ? sums[2 * i + 1] + bias[at + N_ROWS] : sums[2 * i + 1];
-    out[size_t(assignment) * N_ROWS + first + i] = md_activate<ACTIVATION>(gated, raised);
+    const float gate_value = HAS_BIAS ? sums[2 * i] + bias[at] : sums[2 * i];
+    const float up_value = HAS_BIAS ? sums[2 * i + 1] + bias[at + N_ROWS] : sums[2 * i + 1];
+    out[size_t(assignment) * N_ROWS + first + i] = md_activate<ACTIVATION>(gate_value, up_value);
   }
 }

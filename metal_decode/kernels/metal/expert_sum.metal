@@ -1,5 +1,5 @@
-// For each token, the sum over its TOP_K experts of share * (weights . x + bias), plus a residual if ADD_RESIDUAL.
-// x has a row for each assignment of the route. Tokens lie along the grid's x, one to a simdgroup.
+// The MoE down projection: for each token, the sum over its TOP_K experts of route_weight * (weights . x + bias),
+// plus a residual if ADD_RESIDUAL. x has a row for each (token, expert) assignment. The grid's x indexes the tokens.
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
 const uint token = threadgroup_position_in_grid.x;
 const uint lane = thread_index_in_simdgroup;
@@ -12,16 +12,16 @@ MD_UNROLL for (int i = 0; i < ROWS; i++) {
   totals[i] = 0.0f;
 }
 for (uint assignment = token * TOP_K; assignment < (token + 1) * TOP_K; assignment++) {
-  const uint top = min(uint(experts[assignment]), uint(EXPERTS - 1)) * N_ROWS;
+  const uint expert_row = min(uint(experts[assignment]), uint(EXPERTS - 1)) * N_ROWS;
   MdRows<ROWS> rows;
   MD_UNROLL for (int i = 0; i < ROWS; i++) {
-    rows.at[i] = md_row<TYPE, N_COLS>(weights, top + min(first + uint(i), uint(N_ROWS - 1)));
+    rows.at[i] = md_row<TYPE, N_COLS>(weights, expert_row + min(first + uint(i), uint(N_ROWS - 1)));
   }
   float sums[ROWS];
   md_matvec<TYPE, N_COLS, ROWS, 1, FUSE_NORM>(rows, x, assignment, assignment, norm, epsilon, lane, sums);
   MD_UNROLL for (int i = 0; i < ROWS; i++) {
-    const float own = HAS_BIAS ? sums[i] + bias[top + min(first + uint(i), uint(N_ROWS - 1))] : sums[i];
-    totals[i] = metal::fma(float(route_weights[assignment]), own, totals[i]);
+    const float expert_out = HAS_BIAS ? sums[i] + bias[expert_row + min(first + uint(i), uint(N_ROWS - 1))] : sums[i];
+    totals[i] = metal::fma(float(route_weights[assignment]), expert_out, totals[i]);
   }
 }
 

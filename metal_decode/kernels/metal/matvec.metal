@@ -2,7 +2,7 @@
 // A lane loads each activation once for all the rows, and unpacks each weight once for all the tokens. There is one
 // simd_sum for each result, and no threadgroup memory or barrier.
 //
-// A result's order of summation depends on neither ROWS nor TOKENS, so a token gets the same bits in any pass.
+// A result's order of summation depends on neither ROWS nor TOKENS, so it is batch-invariant.
 
 template <int ROWS>
 struct MdRows {
@@ -25,8 +25,8 @@ inline float md_dot(float4 a, float4 b) {
   return metal::fma(a.w, b.w, metal::fma(a.z, b.z, metal::fma(a.y, b.y, a.x * b.x)));
 }
 
-// Every lane gets all the results, as sums[t * ROWS + row], for the tokens from `token` on. Those past `last` repeat it.
-// With FUSE_NORM, x is RMS-normalised and multiplied by `norm` on the way: the lanes see each activation exactly once,
+// Every lane gets all the results, as sums[t * ROWS + row], for the tokens from `token` on, clamped to `last`.
+// With FUSE_NORM, the RMSNorm of x, with the weights `norm`, is fused in: the lanes see each activation exactly once,
 // so the sum of squares comes with the same loads.
 template <int TYPE, int N_COLS, int ROWS, int TOKENS, bool FUSE_NORM, typename X>
 inline void md_matvec(
@@ -58,9 +58,9 @@ inline void md_matvec(
       float4 odd[TOKENS];
       float total[TOKENS];
       MD_UNROLL for (int t = 0; t < TOKENS; t++) {
-        const device X* own = x + min(token + uint(t), last) * uint(N_COLS) + at;
-        float4 first = md_four(own);
-        float4 second = md_four(own + 4);
+        const device X* x_chunk = x + min(token + uint(t), last) * uint(N_COLS) + at;
+        float4 first = md_four(x_chunk);
+        float4 second = md_four(x_chunk + 4);
         if (FUSE_NORM) {
           squares[t] = md_add_dot(md_add_dot(squares[t], first, first), second, second);
           first *= md_four(norm + at);

@@ -1,6 +1,6 @@
-// out = weights . x, after a norm if FUSE_NORM, plus a residual if ADD_RESIDUAL.
+// out = weights . x, after an RMSNorm if FUSE_NORM, plus a residual if ADD_RESIDUAL.
 // Each simdgroup takes ROWS of the N_ROWS rows, and TOKENS tokens. Tokens lie along the grid's x, so that threadgroups
-// which read the same weights run together. Rows past the last repeat it, and are not written.
+// which read the same weights run together. Rows past the end are clamped to the last row, and are not written.
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
 const uint token = threadgroup_position_in_grid.x * TOKENS;
 const uint tokens = uint(token_count);

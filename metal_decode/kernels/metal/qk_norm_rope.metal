@@ -1,27 +1,27 @@
-// From projections to what attention takes: each head's norm, and RoPE on the halves of its first 2 PAIRS elements.
-// A simdgroup takes one head of one token. Values have no RoPE, and a norm without weights only if NORM_VALUES.
-// out is (heads, tokens, HEAD_DIM): those of Q, then of K, then of V. The grid may end after Q's.
+// QK-norm (an RMSNorm of each head), then NeoX-style RoPE on the head's first 2 * PAIRS elements.
+// A simdgroup takes one head of one token. V gets no RoPE, and gets an unweighted RMSNorm only if NORM_VALUES.
+// out is (heads, tokens, HEAD_DIM): the heads of Q, then K, then V. A layer that shares a KV cache launches only Q's.
 const uint lane = thread_position_in_grid.x;
 const uint head = thread_position_in_grid.y;
 const uint token = thread_position_in_grid.z;
 const uint tokens = uint(token_count);
 const uint which = head < uint(HEADS) ? 0 : 1 + (head - HEADS) / KV_HEADS;
 const uint kv_at = (token * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM;
-const device float* from = which == 0 ? q + (token * HEADS + head) * HEAD_DIM : which == 1 ? k + kv_at : v + kv_at;
-const device float* gains = which == 0 ? q_norm : k_norm;
+const device float* src = which == 0 ? q + (token * HEADS + head) * HEAD_DIM : which == 1 ? k + kv_at : v + kv_at;
+const device float* norm_weights = which == 0 ? q_norm : k_norm;
 
 float squares = 0.0f;
 for (uint i = lane; i < uint(HEAD_DIM); i += 32) {
-  squares = metal::fma(from[i], from[i], squares);
+  squares = metal::fma(src[i], src[i], squares);
 }
-const float inverse = metal::precise::rsqrt(simd_sum(squares) / float(HEAD_DIM) + epsilon);
-const float scale = (which < 2 || NORM_VALUES) ? inverse : 1.0f;
+const float inverse_rms = metal::precise::rsqrt(simd_sum(squares) / float(HEAD_DIM) + epsilon);
+const float scale = (which < 2 || NORM_VALUES) ? inverse_rms : 1.0f;
 
 for (uint i = lane; i < uint(HEAD_DIM); i += 32) {
-  float value = from[i] * scale * (which < 2 ? gains[i] : 1.0f);
+  float value = src[i] * scale * (which < 2 ? norm_weights[i] : 1.0f);
   if (which < 2 && i < uint(2 * PAIRS)) {
     const uint partner = (i + PAIRS) % (2 * PAIRS);
-    const float other = from[partner] * scale * gains[partner];
+    const float other = src[partner] * scale * norm_weights[partner];
     const float cosine = rotation[token * PAIRS + i % PAIRS];
     const float sine = rotation[(tokens + token) * PAIRS + i % PAIRS];
     value = metal::fma(value, cosine, (i < uint(PAIRS) ? -other : other) * sine);

@@ -1,5 +1,5 @@
-// The norm if FUSE_NORM, the Q, K and V projections (each of its own type), their biases, and RoPE.
-// Each simdgroup takes ROWS of the pairs that RoPE turns together, all from one matrix: Q's
+// RMSNorm if FUSE_NORM, the Q, K and V projections (each of its own type), their biases, and RoPE.
+// Each simdgroup takes ROWS of the pairs of rows that RoPE rotates together, all from one matrix: Q's
 // simdgroups come first, then K's, then V's. The grid is that of project.metal.
 // q is (HEADS, tokens, HEAD_DIM), and kv is (2, KV_HEADS, tokens, HEAD_DIM).
 const uint HEAD_PAIRS = HEAD_DIM / 2;
@@ -48,9 +48,9 @@ MD_UNROLL for (uint t = 0; t < TOKENS; t++) {
       const float b = HAS_BIAS ? sums[at + 1] + bias[bias_at + PARTNER] : sums[at + 1];
       const float cosine = which == 2 ? 1.0f : rotation[(token + t) * HEAD_PAIRS + pair];
       const float sine = which == 2 ? 0.0f : rotation[(tokens + token + t) * HEAD_PAIRS + pair];
-      device OUT* to = (which == 0 ? q : kv) + (head * tokens + token + t) * HEAD_DIM + pair * STEP;
-      to[0] = OUT(metal::fma(a, cosine, -b * sine));
-      to[PARTNER] = OUT(metal::fma(a, sine, b * cosine));
+      device OUT* dst = (which == 0 ? q : kv) + (head * tokens + token + t) * HEAD_DIM + pair * STEP;
+      dst[0] = OUT(metal::fma(a, cosine, -b * sine));
+      dst[PARTNER] = OUT(metal::fma(a, sine, b * cosine));
     }
   }
 }

@@ -1,4 +1,4 @@
-// GGUF's block types. Each is unpacked here and nowhere else.
+// Unpacks GGUF's quantized block types. No other Metal file knows their layouts.
 //
 // LANES lanes share a block of VALUES weights. Each lane (its `part`) owns CHUNKS chunks of eight
 // neighbouring weights. `start` says where in the block a chunk begins, and `chunk` unpacks it.
@@ -38,14 +38,14 @@ inline ushort4 md_field(ushort4 words, uint shift, ushort mask) {
   return (words >> ushort4(ushort(shift))) & ushort4(mask);
 }
 
-// What a nibble stands for: in the IQ4 types, plus 128; then in MXFP4, twice its float plus 12.
+// Lookup tables for a nibble. The first 16 are the IQ4 types' values plus 128. The rest are twice MXFP4's, plus 12.
 constant ushort MD_NIBBLE_VALUES[32] = {
     1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241,
     12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-inline ushort4 md_values(ushort4 places) {
+inline ushort4 md_values(ushort4 ids) {
   return ushort4(
-      MD_NIBBLE_VALUES[places.x], MD_NIBBLE_VALUES[places.y], MD_NIBBLE_VALUES[places.z], MD_NIBBLE_VALUES[places.w]);
+      MD_NIBBLE_VALUES[ids.x], MD_NIBBLE_VALUES[ids.y], MD_NIBBLE_VALUES[ids.z], MD_NIBBLE_VALUES[ids.w]);
 }
 
 // Low or high nibbles, through the table that starts at `first`.
@@ -58,7 +58,7 @@ inline ushort4 md_looked_up(ushort4 words, bool high, ushort first) {
 // Q4_K and Q5_K: half d, dmin; 12 bytes of 6-bit scales and minimums for eight groups of 32;
 // [32 bytes, whose bit g is the fifth bit of group g]; 4 x 32 bytes, whose low nibbles are an even
 // group and high nibbles the next. Parts 0-3 take groups 0, 1, 4 and 5, and parts 4-7 the others.
-// They are the primary template because Metal has no derived classes to share them through.
+// These two types share the primary template, because Metal has no derived classes.
 template <int TYPE, bool SMALL = (TYPE == 2 || TYPE == 3 || TYPE == 6 || TYPE == 7 || TYPE == 20)>
 struct MdBlock {
   static_assert(TYPE == 12 || TYPE == 13, "no such block type");
@@ -157,8 +157,8 @@ struct MdBlock<39> {
   }
 };
 
-// IQ4_XS: half d; 16 bits, the top two of each group's scale; 4 bytes, their nibbles; for each of eight groups,
-// nibbles as in IQ4_NL. A scale is its six bits less 32. Each part takes a group.
+// IQ4_XS: half d; 16 bits with the top two bits of each group's scale; 4 bytes with the scales' low nibbles; then eight
+// groups of nibbles as in IQ4_NL. A scale is its six bits minus 32. Each part takes a group.
 template <>
 struct MdBlock<23> {
   enum { VALUES = 256, BYTES = 136, LANES = 8, CHUNKS = 4 };
@@ -202,13 +202,14 @@ struct MdBlock<10> {
   }
 
   static MdChunk chunk(const device uchar* block, uint part, uint r) {
-    const uint both = block[start(part, r) / 16];
-    return MdChunk{md_field(md_loose_words(block + 16 + 8 * part), 2 * r, 0x0303), float(both & 15), float(both >> 4)};
+    const uint nibbles = block[start(part, r) / 16];
+    return MdChunk{
+        md_field(md_loose_words(block + 16 + 8 * part), 2 * r, 0x0303), float(nibbles & 15), float(nibbles >> 4)};
   }
 };
 
 // Q3_K: 32 bytes, whose bit g is the third bit of group g; bit pairs as in Q2_K; for each 16 weights a scale, plus 32,
-// as 8 bytes of nibbles and 4 of bit pairs; half d. Each integer is its weight's plus 4.
+// as 8 bytes of nibbles and 4 of bit pairs; half d. Each integer is stored with 4 added.
 template <>
 struct MdBlock<11> {
   enum { VALUES = 256, BYTES = 110, LANES = 8, CHUNKS = 4 };
@@ -259,7 +260,7 @@ struct MdBlock<8> {
 };
 
 // Q6_K, in two halves of 128 weights: 2 x 64 bytes of nibbles; 2 x 32 bytes of bit pairs;
-// a signed byte of scale for each 16 weights; half d. Each integer is its weight's plus 32.
+// a signed byte of scale for each 16 weights; half d. Each integer is stored with 32 added.
 template <>
 struct MdBlock<14> {
   enum { VALUES = 256, BYTES = 210, LANES = 8, CHUNKS = 4 };

@@ -1,4 +1,4 @@
-"""The .metal files as MLX kernels."""
+"""Builds an MLX custom kernel from each .metal file."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,16 +12,15 @@ LANES = 32
 TemplateArgs = dict[str, int | mx.Dtype]
 
 _HEADERS = ("quants", "matvec", "activation")
-# Each kernel's inputs and outputs.
-_NORMED = ("token_count", "x", "norm", "epsilon")
-_KERNELS = {
-    "project": ((*_NORMED, "weights", "residual"), ("out",)),
-    "swiglu": ((*_NORMED, "gate", "up"), ("out",)),
-    "qkv": ((*_NORMED, "q_weights", "k_weights", "v_weights", "bias", "rotation"), ("q", "kv")),
+_MATVEC = ("token_count", "x", "norm", "epsilon")
+_KERNELS = {  # The names of each kernel's inputs and outputs.
+    "project": ((*_MATVEC, "weights", "residual"), ("out",)),
+    "swiglu": ((*_MATVEC, "gate", "up"), ("out",)),
+    "qkv": ((*_MATVEC, "q_weights", "k_weights", "v_weights", "bias", "rotation"), ("q", "kv")),
     "tile": (("token_count", "x", "weights"), ("out",)),
     "dequantize": (("indexes", "weights"), ("out",)),
-    "expert_glu": ((*_NORMED, "gate", "up", "bias", "experts"), ("out",)),
-    "expert_sum": ((*_NORMED, "weights", "bias", "experts", "route_weights", "residual"), ("out",)),
+    "expert_glu": ((*_MATVEC, "gate", "up", "bias", "experts"), ("out",)),
+    "expert_sum": ((*_MATVEC, "weights", "bias", "experts", "route_weights", "residual"), ("out",)),
     "qk_norm_rope": (("token_count", "q", "k", "v", "q_norm", "k_norm", "epsilon", "rotation"), ("out",)),
     "ssm_conv": (
         ("token_count", "rows", "tail", "convolution", "ssm_a", "dt_bias", "epsilon"),
@@ -37,19 +36,19 @@ def _text(file: str) -> str:
 
 
 def digest() -> str:
-    """Of the kernels, and of the code that launches them."""
+    """Hash the kernels' source and the Python that launches them."""
     files = [f"{name}.metal" for name in (*_HEADERS, *_KERNELS)]
     files += [f"{name}.py" for name in ("__init__", "source", "launch", "attention", "tuning")]
     return hashlib.sha256("".join(map(_text, files)).encode()).hexdigest()
 
 
 @cache
-def scalar(value: float, whole: bool = False) -> mx.array:
-    return mx.array(value, mx.int32 if whole else mx.float32)
+def scalar(value: float, integer: bool = False) -> mx.array:
+    return mx.array(value, mx.int32 if integer else mx.float32)
 
 
 class Library:
-    """Each kernel is compiled on first use, for each set of template values."""
+    """Each kernel is compiled on first use, for each set of template arguments."""
 
     def __init__(self) -> None:
         self._kernels = {
@@ -74,7 +73,7 @@ class Library:
         shapes: Sequence[tuple[int, ...]],
         dtype: mx.Dtype = mx.float32,
     ) -> list[mx.array]:
-        """MLX counts the grid in threads."""
+        """`grid` is measured in threads, not threadgroups."""
         outputs: list[mx.array] = self._kernels[name](  # type: ignore[operator]
             inputs=inputs,
             template=list(template.items()),

@@ -1,12 +1,12 @@
-// A delta net's inputs: the convolution, SiLU, and queries and keys scaled to length 1; each value head's decay and
-// beta; and the convolution's next tail. A simdgroup takes one head of one token.
-// A row of `rows` holds the channels, the gates, the betas and the alphas.
+// Prepares the inputs of gated_delta.metal: the causal convolution and SiLU, with queries and keys scaled to length 1,
+// and each value head's decay and beta. `tail` and `next_tail` hold the convolution's latest inputs, before and after.
+// A simdgroup takes one head of one token. `rows` has each token's projections: QKV, gate, beta and alpha.
 const uint lane = thread_position_in_grid.x;
 const uint head = thread_position_in_grid.y;
 const uint token = thread_position_in_grid.z;
 const uint CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD_DIM;
 const uint STRIDE = CHANNELS + VALUE_HEADS * (HEAD_DIM + 2);
-const uint KEPT = CONV_KERNEL - 1;
+const uint HISTORY = CONV_KERNEL - 1;
 
 float values[(HEAD_DIM + 31) / 32];
 float squares = 0.0f;
@@ -15,24 +15,24 @@ MD_UNROLL for (uint j = 0; j < (HEAD_DIM + 31) / 32; j++) {
   float sum = 0.0f;
   MD_UNROLL for (uint tap = 0; tap < CONV_KERNEL; tap++) {
     const uint at = token + tap;
-    const float given = at < KEPT ? tail[at * CHANNELS + channel] : rows[(at - KEPT) * STRIDE + channel];
-    sum = metal::fma(given, convolution[channel * CONV_KERNEL + tap], sum);
+    const float conv_in = at < HISTORY ? tail[at * CHANNELS + channel] : rows[(at - HISTORY) * STRIDE + channel];
+    sum = metal::fma(conv_in, convolution[channel * CONV_KERNEL + tap], sum);
   }
   values[j] = lane + 32 * j < uint(HEAD_DIM) ? md_times_sigmoid(sum, sum) : 0.0f;
   squares = metal::fma(values[j], values[j], squares);
 }
-const float inverse = metal::precise::rsqrt(simd_sum(squares) + epsilon);
-const float for_queries = metal::precise::rsqrt(float(HEAD_DIM));
-const float scale = head < uint(KEY_HEADS) ? inverse * for_queries : head < uint(2 * KEY_HEADS) ? inverse : 1.0f;
+const float inv_length = metal::precise::rsqrt(simd_sum(squares) + epsilon);
+const float query_scale = metal::precise::rsqrt(float(HEAD_DIM));
+const float scale = head < uint(KEY_HEADS) ? inv_length * query_scale : head < uint(2 * KEY_HEADS) ? inv_length : 1.0f;
 
 MD_UNROLL for (uint j = 0; j < (HEAD_DIM + 31) / 32; j++) {
   const uint channel = head * HEAD_DIM + lane + 32 * j;
   if (lane + 32 * j < uint(HEAD_DIM)) {
     conv_out[token * CHANNELS + channel] = values[j] * scale;
-    for (uint i = 0; token == 0 && i < KEPT; i++) {
+    for (uint i = 0; token == 0 && i < HISTORY; i++) {
       const uint at = uint(token_count) + i;
       next_tail[i * CHANNELS + channel] =
-          at < KEPT ? tail[at * CHANNELS + channel] : rows[(at - KEPT) * STRIDE + channel];
+          at < HISTORY ? tail[at * CHANNELS + channel] : rows[(at - HISTORY) * STRIDE + channel];
     }
   }
 }

@@ -1,4 +1,4 @@
-// out = ACTIVATION(gate . x, up . x), after a norm if FUSE_NORM.
+// out = ACTIVATION(gate . x, up . x), after an RMSNorm if FUSE_NORM.
 // Each simdgroup takes ROWS rows of each matrix, and TOKENS tokens, on the same grid as project.metal.
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
 const uint token = threadgroup_position_in_grid.x * TOKENS;
