@@ -1,1 +1,1 @@
-"""Chat templates on the way in; reasoning and tool-call parsing on the way out."""
+"""Chat: templates that turn messages into a prompt, and parsers for the reasoning and tool calls in the output."""

@@ -1,4 +1,4 @@
-"""The chat formats that a name stands for, as llama.cpp's `--chat-template` writes them."""
+"""Built-in chat templates, with the names and output of llama.cpp's `--chat-template`."""
 
 import json
 from collections.abc import Collection
@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 
 class Turns(NamedTuple):
-    """`{}` is a message's content."""
+    """The text of each role's turn, where `{}` stands for the message's content."""
 
     system: str
     user: str
     assistant: str
-    opener: str  # Of the answer.
-    head: str = ""  # It opens the user's turn, or the system message that shares that turn.
+    generation_prompt: str
+    head: str = ""  # Opens the user's turn, or the system message that shares that turn.
     trims: bool = False
 
     @property
@@ -20,28 +20,28 @@ class Turns(NamedTuple):
         return self.assistant.partition("{}")[2].strip()
 
     def source(self) -> str:
-        """In Jinja."""
+        """Return the template in Jinja."""
 
-        def turn(form: str) -> str:
-            before, after = map(json.dumps, form.split("{}"))
-            return f"{{{{ {before} + (m.content{' | trim' * self.trims}) + {after} }}}}"
+        def turn(pattern: str) -> str:
+            before, after = map(json.dumps, pattern.split("{}"))
+            return f"{{{{ {before} + (m.content{' | trim' if self.trims else ''}) + {after} }}}}"
 
         opens = "m.role != 'assistant' and (loop.first or loop.previtem.role != 'system')"
         return (
             f"{{% for m in messages %}}{{{{ {json.dumps(self.head)} if {opens} else '' }}}}"
             f"{{% if m.role == 'system' %}}{turn(self.system)}{{% elif m.role == 'user' %}}{turn(self.user)}"
             f"{{% elif m.role == 'assistant' %}}{turn(self.assistant)}{{% endif %}}{{% endfor %}}"
-            f"{{{{ {json.dumps(self.opener)} if add_generation_prompt else '' }}}}"
+            f"{{{{ {json.dumps(self.generation_prompt)} if add_generation_prompt else '' }}}}"
         )
 
 
-def _alike(form: str, trims: bool = False) -> Turns:
-    system, user, assistant = (form.replace("ROLE", role) for role in ("system", "user", "assistant"))
+def _uniform_turns(pattern: str, trims: bool = False) -> Turns:
+    system, user, assistant = (pattern.replace("ROLE", role) for role in ("system", "user", "assistant"))
     return Turns(system, user, assistant, assistant.partition("{}")[0], trims=trims)
 
 
 NAMED = {
-    "chatml": _alike("<|im_start|>ROLE\n{}<|im_end|>\n"),
+    "chatml": _uniform_turns("<|im_start|>ROLE\n{}<|im_end|>\n"),
     "gemma": Turns(
         "{}\n\n",
         "{}<end_of_turn>\n",
@@ -52,7 +52,7 @@ NAMED = {
     ),
     "llama2": Turns("{}\n", "{} [/INST]", "{}</s>", "", head="[INST] "),
     "llama2-sys": Turns("<<SYS>>\n{}\n<</SYS>>\n\n", "{} [/INST]", "{}</s>", "", head="[INST] "),
-    "llama3": _alike("<|start_header_id|>ROLE<|end_header_id|>\n\n{}<|eot_id|>", trims=True),
+    "llama3": _uniform_turns("<|start_header_id|>ROLE<|end_header_id|>\n\n{}<|eot_id|>", trims=True),
     "mistral-v1": Turns("{}\n\n", "{} [/INST]", " {}</s>", "", head=" [INST] "),
     "mistral-v3": Turns("{}\n\n", "{}[/INST]", " {}</s>", "", head="[INST] "),
     "mistral-v3-tekken": Turns("{}\n\n", "{}[/INST]", "{}</s>", "", head="[INST]"),
@@ -64,13 +64,13 @@ NAMED = {
         "GPT4 Correct Assistant: {}<|end_of_turn|>",
         "GPT4 Correct Assistant:",
     ),
-    "phi3": _alike("<|ROLE|>\n{}<|end|>\n"),
-    "phi4": _alike("<|im_start|>ROLE<|im_sep|>{}<|im_end|>"),
+    "phi3": _uniform_turns("<|ROLE|>\n{}<|end|>\n"),
+    "phi4": _uniform_turns("<|im_start|>ROLE<|im_sep|>{}<|im_end|>"),
     "vicuna": Turns("{}\n\n", "USER: {}\n", "ASSISTANT: {}</s>\n", "ASSISTANT:"),
-    "zephyr": _alike("<|ROLE|>\n{}<|endoftext|>\n"),
+    "zephyr": _uniform_turns("<|ROLE|>\n{}<|endoftext|>\n"),
 }
 
-# The first format whose control tokens a vocabulary has is the model's. Fine-tunes add the first two to other formats.
+# A model gets the first format whose control tokens it has. The first two lead because fine-tunes add them to others.
 _CONTROL_TOKENS = {
     "chatml": ("<|im_start|>", "<|im_end|>"),
     "openchat": ("<|end_of_turn|>",),
@@ -83,6 +83,6 @@ _CONTROL_TOKENS = {
 
 
 def inferred_name(control_texts: Collection[str], is_tekken: bool) -> str | None:
-    """The chat format of a model that has no template, if its control tokens tell."""
+    """Infer the chat format from the control tokens, for a model that has no template."""
     name = next((name for name, texts in _CONTROL_TOKENS.items() if set(texts) <= set(control_texts)), None)
     return f"{name}-tekken" if is_tekken and f"{name}-tekken" in NAMED else name

@@ -1,7 +1,7 @@
-"""Keeps the control tokens that a message spells from being parsed, while those of the chat template still are.
+"""Prevent control-token injection: only the template's control tokens are parsed, never those in a message's text.
 
-Before the template runs, a mark is put after the first character of each such spelling. Afterwards the marks are taken
-out, and each marked character is encoded as text. A message that spells no control token is not changed.
+Before the template runs, we put a sentinel after the first character of each control token in a message. Afterwards we
+remove the sentinels, and encode the character before each as plain text. Other messages are not changed.
 """
 
 import re
@@ -11,8 +11,8 @@ from itertools import pairwise
 from typing import Any
 
 # Digits pass unchanged through a template's filters, such as tojson, upper and trim.
-_MARK = f"9{secrets.randbelow(10**20):020}8"
-_CUT_OUT = re.compile(r"""\b(?:replace|split)\(\s*(['"])(.+?)\1""")
+_SENTINEL = f"9{secrets.randbelow(10**20):020}8"
+_REPLACE_OR_SPLIT = re.compile(r"""\b(?:replace|split)\(\s*(['"])(.+?)\1""")
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -26,19 +26,20 @@ def _strings(value: Any) -> Iterator[str]:
 class Escaper:
     def __init__(self, control_texts: Sequence[str], template: str) -> None:
         self._controls = control_texts
-        # A template can complete the start of a control token, by joining two strings or by cutting text out of one.
-        self._starts = {text[:end] for text in control_texts if not text[0].isalnum() for end in range(1, len(text))}
-        self._longest_start = max(map(len, self._starts), default=0)
-        self._openers = {start[0] for start in self._starts}
-        self._joints = re.compile("|".join([r"\Z", *(re.escape(text) for _, text in _CUT_OUT.findall(template))]))
+        # A template can complete a prefix of a control token, by joining two strings or by cutting text out of one.
+        self._prefixes = {text[:end] for text in control_texts if not text[0].isalnum() for end in range(1, len(text))}
+        self._longest_prefix = max(map(len, self._prefixes), default=0)
+        self._first_chars = {prefix[0] for prefix in self._prefixes}
+        cut_out = (re.escape(text) for _, text in _REPLACE_OR_SPLIT.findall(template))
+        self._seams = re.compile("|".join([r"\Z", *cut_out]))
 
     def escaped(self, data: Any, allowed: Collection[str] = ()) -> Any:
-        """A copy of JSON data with every string escaped, keys too. Control tokens in `allowed` are left alone."""
-        everything = "\n".join(_strings(data))
-        if not any(opener in everything for opener in {text[0] for text in self._controls}):
+        """Copy JSON data with every string and key escaped. Control tokens in `allowed` are left alone."""
+        all_text = "\n".join(_strings(data))
+        if not any(char in all_text for char in {text[0] for text in self._controls}):
             return data
-        spelled = [re.escape(text) for text in self._controls if text in everything and text not in allowed]
-        whole = re.compile(f"(?={'|'.join(spelled)})") if spelled else None
+        present = [re.escape(text) for text in self._controls if text in all_text and text not in allowed]
+        pattern = re.compile(f"(?={'|'.join(present)})") if present else None
 
         def copy(value: Any) -> Any:
             if isinstance(value, dict):
@@ -47,21 +48,21 @@ class Escaper:
                 return [copy(item) for item in value]
             if not isinstance(value, str):
                 return value
-            found = {match.start() for match in whole.finditer(value)} if whole else set()
-            cuts = [0, *sorted(at + 1 for at in found.union(self._unfinished(value))), len(value)]
-            return _MARK.join(value[start:end] for start, end in pairwise(cuts))
+            starts = {match.start() for match in pattern.finditer(value)} if pattern else set()
+            cuts = [0, *sorted(at + 1 for at in starts.union(self._partial_controls(value))), len(value)]
+            return _SENTINEL.join(value[start:end] for start, end in pairwise(cuts))
 
         return copy(data)
 
-    def _unfinished(self, text: str) -> Iterator[int]:
-        """Where the start of a control token runs up to a place at which the template may join other text to it."""
-        if any(opener in text for opener in self._openers):
-            for joint in self._joints.finditer(text := text.rstrip()):
-                window = range(max(joint.start() - self._longest_start, 0), joint.start())
-                yield from (at for at in window if text[at : joint.start()] in self._starts)
+    def _partial_controls(self, text: str) -> Iterator[int]:
+        """Find each prefix of a control token that ends where the template may append other text to it."""
+        if any(char in text for char in self._first_chars):
+            for seam in self._seams.finditer(text := text.rstrip()):
+                window = range(max(seam.start() - self._longest_prefix, 0), seam.start())
+                yield from (at for at in window if text[at : seam.start()] in self._prefixes)
 
 
 def segments(rendered: str) -> list[str]:
-    """The rendered prompt without its marks, as `Tokenizer.encode_segments` takes it."""
-    *marked, rest = rendered.split(_MARK)
+    """Remove the sentinels from a rendered prompt, and split it for `Tokenizer.encode_segments`."""
+    *marked, rest = rendered.split(_SENTINEL)
     return [*(piece for part in marked for piece in (part[:-1], part[-1:])), rest]

@@ -1,4 +1,4 @@
-"""The TEMPLATE of an Ollama Modelfile, which is in Go's template language."""
+"""Translate the TEMPLATE of an Ollama Modelfile from Go's template language to Jinja."""
 
 import json
 import re
@@ -13,12 +13,7 @@ _OPENS_BLOCK = re.compile(r"(?:if|range|with|define|block)\b")
 _FEATURE = re.compile(r'\.(?:Tools|ToolCalls|Suffix|Think\w*|IsThinkSet)\b|"(?:tool|document|control)')
 _NOT_A_REQUIREMENT = re.compile(r"^(?:else )?if \(?(?:or|not|ne) .*|\((?:or|not|ne) [^()]*\)")
 _OPERATORS = {"and": "and", "or": "or", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_FUNCTIONS = {
-    ("not", 1): "not {}",
-    ("len", 1): "{} | length",
-    ("slice", 2): "{}[{}:]",
-    ("index", 2): "{}[{}]",
-}
+_FUNCTIONS = {("not", 1): "not {}", ("len", 1): "{} | length", ("slice", 2): "{}[{}:]", ("index", 2): "{}[{}]"}
 # Ollama merges neighbouring messages of one role, and gives all system messages as .System too.
 _COLLATE = """{% set v = namespace() %}{% set root = namespace(Messages=[], System='', Prompt='', Response='') %}
 {%- for m in messages %}{% if root.Messages and root.Messages[-1].Role == m.role %}
@@ -35,8 +30,8 @@ _EACH_EXCHANGE = """{% for m in root.Messages %}
 {%- elif m.Role == 'assistant' %}{% set root.Response = m.Content %}{% endif %}{% endfor %}"""
 
 
-def _pieces(source: str) -> Iterator[tuple[str, str]]:
-    """Each run of literal text, with the action that follows it. The last action is empty."""
+def _actions(source: str) -> Iterator[tuple[str, str]]:
+    """Yield each run of literal text with the action that follows it. The last action is empty."""
     before, *rest = source.split("{{")
     for part in rest:
         action, _, after = part.partition("}}")
@@ -49,12 +44,12 @@ def _pieces(source: str) -> Iterator[tuple[str, str]]:
     yield before, ""
 
 
-def _plain_chat_pieces(source: str) -> Iterator[tuple[str, str]]:
-    """The pieces, with each feature's branch emptied and its condition made false."""
+def _plain_chat_actions(source: str) -> Iterator[tuple[str, str]]:
+    """Yield what `_actions` does, but empty each branch that needs a `_FEATURE` and make its condition false."""
     skipped_depth = 0
-    for text, action in _pieces(source):
+    for text, action in _actions(source):
         if skipped_depth:
-            skipped_depth += bool(_OPENS_BLOCK.match(action)) - (action == "end")
+            skipped_depth += 1 if _OPENS_BLOCK.match(action) else -1 if action == "end" else 0
             if skipped_depth > 1 or (skipped_depth == 1 and not action.startswith("else")):
                 continue
             text, skipped_depth = "", 0
@@ -65,15 +60,15 @@ def _plain_chat_pieces(source: str) -> Iterator[tuple[str, str]]:
 
 
 def literal_texts(source: str, delimiters: Iterable[str]) -> list[str]:
-    """Each phrase that the template itself puts into a plain chat, apart from these delimiters and the role names."""
+    """List the phrases that the template itself adds to a plain chat, except these delimiters and the role names."""
     texts = []
-    for text, action in _plain_chat_pieces(source):
+    for text, action in _plain_chat_actions(source):
         texts += [text, *(string[1:-1] for string in re.findall(_STRING, action) if " " in string)]
     joined = re.sub(r"\\n|%[sv]", "\n", "\n".join(texts))
     for delimiter in delimiters:
         joined = joined.replace(delimiter, "\n")
     phrases = (line.strip() for line in joined.split("\n"))
-    return [each for each in phrases if re.search(r"\w", each) and each not in ("system", "user", "assistant", "model")]
+    return [text for text in phrases if re.search(r"\w", text) and text not in ("system", "user", "assistant", "model")]
 
 
 def _operand(words: deque[str], dot: str) -> str:
@@ -91,24 +86,24 @@ def _operand(words: deque[str], dot: str) -> str:
 def _call(words: deque[str], dot: str) -> str:
     """Translate a function with its arguments, or a lone operand. `dot` is what Go's `.` refers to."""
     name = words.popleft() if words[0].isalpha() and words[0] not in ("true", "false") else None
-    given = []
+    args = []
     while words and words[0] != ")":
-        given.append(_operand(words, dot))
-    if name is None and len(given) == 1:
-        return given[0]
+        args.append(_operand(words, dot))
+    if name is None and len(args) == 1:
+        return args[0]
     if name == "eq":
-        return f"({given[0]} in [{', '.join(given[1:])}])"
+        return f"({args[0]} in [{', '.join(args[1:])}])"
     if name in _OPERATORS:
-        return f"({f' {_OPERATORS[name]} '.join(given)})"
+        return f"({f' {_OPERATORS[name]} '.join(args)})"
     if name == "printf":
-        return f"({given[0]} | format({', '.join(given[1:])}))"
-    return f"({_FUNCTIONS[name or '', len(given)].format(*given)})"
+        return f"({args[0]} | format({', '.join(args[1:])}))"
+    return f"({_FUNCTIONS[name or '', len(args)].format(*args)})"
 
 
 def _statements(source: str) -> Iterator[tuple[str, str]]:
-    """Each piece in Jinja, with the tags that would close the blocks that are open after it."""
-    blocks: list[tuple[str, str]] = [("", "root")]  # Each one's closing tag, and its dot.
-    for text, action in _plain_chat_pieces(source):
+    """Yield each text and action in Jinja, with the tags that would close the blocks that are then open."""
+    blocks: list[tuple[str, str]] = [("", "root")]  # Each open block's closing tag, and what `.` means in it.
+    for text, action in _plain_chat_actions(source):
         dot = blocks[-1][1]
         parts = re.fullmatch(r"(?s)(if |else if |range )?(?:(?:\$(\w+), *)?\$(\w+) *:?= )?(.*)", action)
         assert parts
@@ -133,18 +128,18 @@ def _statements(source: str) -> Iterator[tuple[str, str]]:
 
 
 def to_jinja(source: str) -> str | None:
-    """The template for a chat without tools. None if it uses a part of Go's language that we do not translate."""
+    """Translate the template for chats without tools. Return None if it uses Go syntax that we do not support."""
     with suppress(ValueError, LookupError, RecursionError):
         statements = list(_statements(source))
-        whole = "".join(jinja for jinja, _ in statements)
-        if "root.Messages" in whole:
-            return _COLLATE + _ALL_SYSTEM + whole
+        body = "".join(jinja for jinja, _ in statements)
+        if "root.Messages" in body:
+            return _COLLATE + _ALL_SYSTEM + body
         # Ollama cuts the last exchange off after the response, and adds one to a template that has none.
         response = "{{ root.Response }}"
         cut = next((at for at, (jinja, _) in enumerate(statements) if jinja.endswith(response)), None)
         if cut is None:
-            whole = last = whole + response
+            body = last = body + response
         else:
             last = "".join(jinja for jinja, _ in statements[: cut + 1]) + statements[cut][1]
-        return _COLLATE + _EACH_EXCHANGE.replace("EXCHANGE", whole) + last
+        return _COLLATE + _EACH_EXCHANGE.replace("EXCHANGE", body) + last
     return None

@@ -1,4 +1,4 @@
-"""Chat messages as OpenAI's clients write them, made into what templates expect."""
+"""Normalize OpenAI-style chat messages, and rewrite them for templates that support only some kinds of chat."""
 
 import json
 from collections import OrderedDict, defaultdict, deque
@@ -9,23 +9,22 @@ from typing import Any
 from metal_decode.errors import InputError, first_line
 
 Message = Mapping[str, Any]
+Messages = list[dict[str, Any]]
 
 MAX_NESTING = 128  # docs/chat.md states this limit.
-_FORM = 'give a list of {"role": ..., "content": ...}'
+_REMEDY = 'give a list of {"role": ..., "content": ...}'
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def _fields(value: Any) -> object:
-    """Other libraries give objects, whose attributes a template reads as it reads keys."""
+    """Convert another library's message object to JSON data. A template reads attributes and keys alike."""
     return dict(value) if isinstance(value, Mapping) else getattr(value, "__dict__", None) or str(value)
 
 
 def _require_shallow(data: Any, what: str) -> None:
     level = [data]
     for _ in range(MAX_NESTING + 1):
-        containers = (
-            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
-        )
+        containers = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
         if not (level := [item for container in containers for item in container]):
             return
     raise InputError(f"{what} are nested more than {MAX_NESTING} levels deep; flatten them")
@@ -65,16 +64,16 @@ def _call(call: Any) -> dict[str, Any]:
     if not isinstance(arguments, dict):
         raise InputError(f"the arguments of a call of {function['name'][:64]} are not a JSON object; give one")
     _require_shallow(arguments, "a call's arguments")
-    named = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
-    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    id_field = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
+    return id_field | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _message(given: Any, names: dict[str, str]) -> dict[str, Any]:
-    """`names` gathers each call's function, by its id."""
-    message = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+def _message(raw: Any, names: dict[str, str]) -> dict[str, Any]:
+    """Normalize one message. `names` collects the function name of each tool call so far, by its id."""
+    message = {key: value for key, value in raw.items() if value is not None} if isinstance(raw, dict) else {}
     role, calls = message.get("role"), message.pop("tool_calls", [])
     if not isinstance(role, str) or ("content" not in message and role not in ("assistant", "tool")):
-        raise InputError(f"a chat message lacks its role or content; {_FORM}")
+        raise InputError(f"a chat message lacks its role or content; {_REMEDY}")
     if "function_call" in message or not isinstance(calls, list):
         raise InputError("a message's calls are not in tool_calls, as a list; put them there")
     message["content"] = _text(message.get("content", ""))
@@ -85,16 +84,16 @@ def _message(given: Any, names: dict[str, str]) -> dict[str, Any]:
         message.setdefault("name", name)
     if reasoning := next(filter(None, [message.pop(key, None) for key in _REASONING_KEYS]), None):
         message["reasoning_content"] = _text(reasoning)
-        if not (calls and message["content"]):  # gpt-oss's template reads this key, and then refuses it.
+        if not (calls and message["content"]):  # gpt-oss's template refuses this key beside both calls and content.
             message["thinking"] = message["reasoning_content"]
     return message
 
 
-def normalized(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Content is text, a call's arguments are a dict, and what is null is left out."""
+def normalized(messages: Sequence[Message]) -> Messages:
+    """Validate the messages. Make each content a string and each call's arguments a dict, and drop null fields."""
     data, names = as_data(messages, "the chat messages"), dict[str, str]()
     if not isinstance(data, list) or not data:
-        raise InputError(f"there are no chat messages; {_FORM}")
+        raise InputError(f"there are no chat messages; {_REMEDY}")
     return [_message(message, names) for message in data]
 
 
@@ -108,7 +107,7 @@ class _Merger:
     """Builds a list of messages, and joins the texts of merged ones once, at the end."""
 
     def __init__(self) -> None:
-        self._messages: list[dict[str, Any]] = []
+        self._messages: Messages = []
         self._texts: list[list[str]] = []
 
     @property
@@ -124,14 +123,12 @@ class _Merger:
         self._texts[-1].append(text)
         self._messages[-1] = fields or self._messages[-1]
 
-    def result(self) -> list[dict[str, Any]]:
+    def result(self) -> Messages:
         pairs = zip(self._messages, self._texts, strict=True)
-        return [
-            each | {"content": "\n".join(text or "" for text in texts)} if texts[1:] else each for each, texts in pairs
-        ]
+        return [m | {"content": "\n".join(text or "" for text in texts)} if texts[1:] else m for m, texts in pairs]
 
 
-def folded(messages: list[dict[str, Any]], role: str, first: int = 0) -> list[dict[str, Any]]:
+def merge_into_user(messages: Messages, role: str, first: int = 0) -> Messages:
     """From index `first` on, merge each message of `role` into a neighbouring user message, or make it one."""
     merger, follows_moved = _Merger(), False
     for index, message in enumerate(messages):
@@ -144,30 +141,30 @@ def folded(messages: list[dict[str, Any]], role: str, first: int = 0) -> list[di
     return merger.result()
 
 
-def one_call_each(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def one_call_each(messages: Messages) -> Messages:
     """Give each call a message of its own, followed by its result: the one with its id, or else the next one."""
-    result, rest = [], deque(messages)
+    rewritten, rest = [], deque(messages)
     while rest:
         if "tool_calls" not in (message := rest.popleft()):
-            result.append(message)
+            rewritten.append(message)
             continue
-        answers: OrderedDict[int, dict[str, Any]] = OrderedDict()
+        tool_results: OrderedDict[int, dict[str, Any]] = OrderedDict()
         by_id: defaultdict[str, deque[int]] = defaultdict(deque)
         while rest and rest[0]["role"] == "tool":
-            by_id[str(rest[0].get("tool_call_id"))].append(len(answers))
-            answers[len(answers)] = rest.popleft()
+            by_id[str(rest[0].get("tool_call_id"))].append(len(tool_results))
+            tool_results[len(tool_results)] = rest.popleft()
         for index, call in enumerate(message["tool_calls"]):
-            result.append(({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]})
+            rewritten.append(({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]})
             matching = by_id[str(call.get("id"))]
-            while matching and matching[0] not in answers:
+            while matching and matching[0] not in tool_results:
                 matching.popleft()
-            if answers:
-                result.append(answers.pop(matching[0] if matching else next(iter(answers))))
-        result += answers.values()
-    return result
+            if tool_results:
+                rewritten.append(tool_results.pop(matching[0] if matching else next(iter(tool_results))))
+        rewritten += tool_results.values()
+    return rewritten
 
 
-def text_before_calls(messages: list[dict[str, Any]], indices: Container[int]) -> list[dict[str, Any]]:
+def text_before_calls(messages: Messages, indices: Container[int]) -> Messages:
     """Move the text beside the calls of these messages into an assistant message of its own."""
     result = []
     for index, message in enumerate(messages):
@@ -178,7 +175,7 @@ def text_before_calls(messages: list[dict[str, Any]], indices: Container[int]) -
     return result
 
 
-def text_into_results(messages: list[dict[str, Any]], indices: Container[int]) -> list[dict[str, Any]]:
+def text_into_results(messages: Messages, indices: Container[int]) -> Messages:
     """Move the text beside the calls of these messages to the start of the first result."""
     result = list(messages)
     for index, (message, following) in enumerate(pairwise(messages)):
@@ -188,8 +185,8 @@ def text_into_results(messages: list[dict[str, Any]], indices: Container[int]) -
     return result
 
 
-def alternating(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The user speaks first, nobody twice in a row, and no answer is empty."""
+def alternating(messages: Messages) -> Messages:
+    """Make roles alternate: start with the user, merge consecutive messages of one role, and drop empty answers."""
     merger = _Merger()
     for message in messages:
         if message["role"] == "assistant" and not (message["content"] or "tool_calls" in message):

@@ -1,4 +1,4 @@
-"""An answer's text, as it arrives, parted into thoughts, content and calls. No mark leaks, and no text is lost."""
+"""Parse streamed output into reasoning, content and tool calls. No delimiter leaks, and no text is lost."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,79 +8,79 @@ from metal_decode.chat.format import ChatFormat
 from metal_decode.chat.template import ChatPrompt
 from metal_decode.chat.tool_parsers import HARMONY, ToolCallFormat
 from metal_decode.chat.tools import Tool, ToolCall
-from metal_decode.tokenizer.detokenizer import sure_length
+from metal_decode.tokenizer.detokenizer import safe_length
 
 
 @dataclass
 class AssistantMessage:
-    """A whole one, or what is new."""
+    """A whole message, or one streamed delta of it."""
 
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
 
     def to_openai(self) -> dict[str, Any]:
-        """In OpenAI's form."""
         parts = {"reasoning_content": self.reasoning, "tool_calls": [call.as_data() for call in self.calls]}
         content = self.content or (None if self.calls else "")
         return {"role": "assistant", "content": content} | {key: value for key, value in parts.items() if value}
 
 
 class OutputParser:
-    """Each state takes what it can of the held text, and says whether the next should go on."""
+    """A state machine. Each state consumes what it can of the buffer, and returns whether parsing can continue."""
 
     def __init__(
         self, chat_format: ChatFormat, prompt: ChatPrompt, tools: Sequence[Tool], single_tool_call: bool = False
     ) -> None:
         self.message = AssistantMessage()
-        self._new = AssistantMessage()
+        self._delta = AssistantMessage()
         self._reasoning_tags, self._tools, self._single_tool_call = chat_format.reasoning_tags, tools, single_tool_call
-        self._form = chat_format.tool_calls if tools else None
-        self._held, self._ended = "", False
-        self._trims = False  # White space next to a mark belongs to it.
-        self._header = ""  # Of gpt-oss's present message.
+        self._call_format = chat_format.tool_calls if tools else None
+        self._buffer, self._ended = "", False
+        self._skip_space = False  # Whether to drop leading white space, as we do after a delimiter.
+        self._header = ""  # The header of the current gpt-oss message.
         self._state: Callable[[], bool]
         if chat_format.tool_calls is HARMONY:
             self._state = self._in_message if prompt.started else self._in_header
         elif chat_format.is_thinking(prompt):
-            self._state, self._trims = self._in_reasoning, not prompt.started
+            self._state, self._skip_space = self._in_reasoning, not prompt.started
         else:
             self._state = self._in_content if prompt.started else self._at_start
 
     @property
     def is_done(self) -> bool:
-        """Whether it has all the calls that it may have."""
-        return self._single_tool_call and bool(self.message.calls or self._new.calls)
+        """Whether only one tool call is allowed, and it has been parsed."""
+        return self._single_tool_call and bool(self.message.calls or self._delta.calls)
 
     def push(self, text: str, last: bool = False) -> AssistantMessage:
-        self._held, self._ended = self._held + text, last
-        while self._held and not self.is_done and self._state():
+        self._buffer, self._ended = self._buffer + text, last
+        while self._buffer and not self.is_done and self._state():
             pass
         if last and self._state == self._in_reasoning:
             self._end_reasoning()
-        new, self._new = self._new, AssistantMessage()
-        self.message.reasoning += new.reasoning
-        self.message.content += new.content
-        self.message.calls += new.calls
-        return new
+        delta, self._delta = self._delta, AssistantMessage()
+        self.message.reasoning += delta.reasoning
+        self.message.content += delta.content
+        self.message.calls += delta.calls
+        return delta
 
-    def _until(self, mark: str) -> tuple[str, bool]:
-        """Take what is surely before the mark, and the mark if it is there."""
-        if self._trims:
-            self._held = self._held.lstrip()
-            self._trims = not self._held
-        if mark and mark in self._held:
-            text, _, self._held = self._held.partition(mark)
-            self._trims = True
+    def _until(self, delimiter: str) -> tuple[str, bool]:
+        """Consume the text that is certainly before `delimiter`. Return it, and whether the delimiter was reached."""
+        if self._skip_space:
+            self._buffer = self._buffer.lstrip()
+            self._skip_space = not self._buffer
+        if delimiter and delimiter in self._buffer:
+            text, _, self._buffer = self._buffer.partition(delimiter)
+            self._skip_space = True
             return text.rstrip(), True
-        cut = len(self._held if self._ended or not mark else self._held[: sure_length(self._held, [mark])].rstrip())
-        text, self._held = self._held[:cut], self._held[cut:]
+        is_final = self._ended or not delimiter
+        cut = len(self._buffer if is_final else self._buffer[: safe_length(self._buffer, [delimiter])].rstrip())
+        text, self._buffer = self._buffer[:cut], self._buffer[cut:]
         return text, False
 
     def _at_start(self) -> bool:
-        opening, text = self._reasoning_tags[0], self._held.lstrip()
+        opening, text = self._reasoning_tags[0], self._buffer.lstrip()
         if text.startswith(opening):
-            self._held, self._trims, self._state = text.removeprefix(opening), True, self._in_reasoning
+            self._buffer, self._skip_space, self._state = text.removeprefix(opening), True, self._in_reasoning
         elif opening.startswith(text) and not self._ended:
             return False
         else:
@@ -89,81 +89,81 @@ class OutputParser:
 
     def _in_reasoning(self) -> bool:
         text, closed = self._until(self._reasoning_tags[1])
-        self._new.reasoning += text.rstrip() if self._ended else text
+        self._delta.reasoning += text.rstrip() if self._ended else text
         if closed:
             self._state = self._at_content
         return closed
 
     def _end_reasoning(self) -> None:
-        """A model may end with a call, and never close its thoughts. They keep its text, which has been sent."""
-        thoughts, form = self.message.reasoning + self._new.reasoning, self._form
-        if form and form.end and thoughts.endswith(form.end):
-            for part in thoughts.split(form.start)[1:]:
+        """Parse tool calls at the end of unclosed reasoning. Their text stays in the reasoning, which has been sent."""
+        reasoning, call_format = self.message.reasoning + self._delta.reasoning, self._call_format
+        if call_format and call_format.end and reasoning.endswith(call_format.end):
+            for part in reasoning.split(call_format.start)[1:]:
                 if not self.is_done:
-                    self._called(form, part.rpartition(form.end)[0])
+                    self._parse_calls(call_format, part.rpartition(call_format.end)[0])
 
     def _at_content(self) -> bool:
-        """Where calls have no mark, an answer that opens as JSON is held to its end."""
-        if self._form and not self._form.start and self._held.lstrip()[:1] in "{":
+        """If tool calls have no start tag, buffer an answer that opens with "{" to its end, since it may be a call."""
+        if self._call_format and not self._call_format.start and self._buffer.lstrip()[:1] in "{":
             if not self._ended:
                 return False
-            if self._called(self._form, self._held):
-                self._held = ""
+            if self._parse_calls(self._call_format, self._buffer):
+                self._buffer = ""
         self._state = self._in_content
         return True
 
     def _in_content(self) -> bool:
-        text, opened = self._until(self._form.start if self._form else "")
-        self._new.content += text
+        text, opened = self._until(self._call_format.start if self._call_format else "")
+        self._delta.content += text
         if opened:
             self._state = self._in_call
         return opened
 
     def _in_call(self) -> bool:
-        """Its closing mark may also stand in one of its strings, so each is tried."""
-        form, held = self._form, self._held
-        assert form
-        mark, at = form.end or form.start, -1
-        while (at := held.find(mark, at + 1)) >= 0:
-            if self._called(form, held[:at]):
-                self._held, self._state = held[at + len(form.end) :], self._in_content
+        """The closing tag may also occur inside a string argument, so try to parse up to each occurrence."""
+        call_format, buffer = self._call_format, self._buffer
+        assert call_format
+        delimiter, at = call_format.end or call_format.start, -1
+        while (at := buffer.find(delimiter, at + 1)) >= 0:
+            if self._parse_calls(call_format, buffer[:at]):
+                self._buffer, self._state = buffer[at + len(call_format.end) :], self._in_content
                 return True
         if not self._ended:
             return False
-        text, again, rest = held.partition(form.start)
-        if not self._called(form, text):
-            self._new.content += form.start + text
-        self._held, self._state = again + rest, self._in_content
+        text, next_start, rest = buffer.partition(call_format.start)
+        if not self._parse_calls(call_format, text):
+            self._delta.content += call_format.start + text
+        self._buffer, self._state = next_start + rest, self._in_content
         return True
 
-    def _called(self, form: ToolCallFormat, text: str) -> bool:
+    def _parse_calls(self, call_format: ToolCallFormat, text: str) -> bool:
         try:
-            calls = form.parse(text, self._tools)
-        except Exception:  # A parser may raise anything at what a model writes.
+            calls = call_format.parse(text, self._tools)
+        except Exception:  # Malformed model output can make a parser raise anything.
             return False
-        self._new.calls += calls[: 1 if self._single_tool_call else None]
+        self._delta.calls += calls[: 1 if self._single_tool_call else None]
         return bool(calls)
 
     # gpt-oss answers in messages: a header with a channel and perhaps a recipient, <|message|>, a body, and <|end|>.
 
     def _in_header(self) -> bool:
-        self._header, found, body = self._held.partition("<|message|>")
+        self._header, found, body = self._buffer.partition("<|message|>")
         if found:
-            self._held, self._trims, self._state = body, False, self._in_message
-        elif self._ended and "<|" not in self._held:  # It wrote no header at all.
-            self._new.content += self._held
+            self._buffer, self._skip_space, self._state = body, False, self._in_message
+        elif self._ended and "<|" not in self._buffer:  # The model wrote no header.
+            self._delta.content += self._buffer
         return bool(found)
 
     def _in_message(self) -> bool:
-        is_call = bool(self._form) and "to=functions." in self._header
-        if is_call and not self._ended and "<|end|>" not in self._held:
+        is_call = bool(self._call_format) and "to=functions." in self._header
+        if is_call and not self._ended and "<|end|>" not in self._buffer:
             return False
         text, closed = self._until("<|end|>")
-        if not (is_call and self._called(HARMONY, f"{self._header}<|message|>{text}")):
+        if not (is_call and self._parse_calls(HARMONY, f"{self._header}<|message|>{text}")):
             if "<|channel|>analysis" in self._header and not is_call:
-                self._new.reasoning += text
+                self._delta.reasoning += text
             else:
-                self._new.content += text
+                self._delta.content += text
         if closed:
             self._state = self._in_header
         return closed

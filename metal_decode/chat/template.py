@@ -1,4 +1,4 @@
-"""Chat templates: messages in, a prompt out."""
+"""Choose a model's chat template, and render messages into a prompt with it."""
 
 import logging
 import os
@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from metal_decode.chat import escaping, go_template
-from metal_decode.chat import messages as forms
 from metal_decode.chat.builtin_templates import NAMED, inferred_name
 from metal_decode.chat.jinja_template import JinjaTemplate
-from metal_decode.chat.messages import Message
+from metal_decode.chat.messages import Message, Messages, as_data, normalized
 from metal_decode.errors import InputError, ModelError
 from metal_decode.formats.checkpoint import Vocabulary
 from metal_decode.tokenizer import Tokenizer
@@ -22,8 +21,8 @@ from metal_decode.utils import files, sandbox
 _log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[\w.-]+")
-_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template")
-_END_OF_STARTED = secrets.token_hex(8)  # No message holds it.
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template")
+_END_OF_PREFILL = secrets.token_hex(8)  # Random, so that no real message contains it.
 _REMEDY = f"give --template a Jinja file, or one of {', '.join(NAMED)}"
 
 
@@ -35,11 +34,11 @@ class NoTemplateError(InputError):
 class ChatPrompt:
     text: str
     tokens: list[int]
-    started: str  # The start of the answer, with which the text ends.
+    started: str  # The assistant prefill: the start of the answer, with which `text` ends.
 
 
 def read_template(spec: str | os.PathLike[str]) -> str:
-    """What `--template` means: a name, or the text of a file."""
+    """Resolve `--template` to a built-in template's name, or to the text of a file."""
     if isinstance(spec, str) and spec in NAMED:
         return spec
     path = files.expanded(spec)
@@ -52,21 +51,21 @@ def read_template(spec: str | os.PathLike[str]) -> str:
 
 def _token_variables(vocabulary: Vocabulary) -> dict[str, str | None]:
     """The variables that transformers defines for every chat."""
-    named = {"bos": vocabulary.bos, "eos": vocabulary.eos, **dict(vocabulary.named)}
+    named = {"bos": vocabulary.bos, "eos": vocabulary.eos, **dict(vocabulary.template_tokens)}
     defined: dict[str, str | None] = {"documents": None, "bos_token": "", "eos_token": ""}
     return defined | {f"{role}_token": vocabulary.tokens[token] for role, token in named.items() if token is not None}
 
 
 def _modelfile_template(vocabulary: Vocabulary, controls: list[str]) -> str | None:
-    """The Modelfile's TEMPLATE in Jinja, if the GGUF has no template or lacks some of that one's text."""
-    own, source = vocabulary.chat_template, vocabulary.modelfile.template
+    """Translate the Modelfile's TEMPLATE to Jinja, if the GGUF's template is missing or lacks some of its text."""
+    gguf_template, source = vocabulary.chat_template, vocabulary.modelfile.template
     if re.fullmatch(r"\s*(\{\{-? *\.Prompt *-?\}\}\s*)?", source):  # Ollama's default, for a model with no format.
         return None
     added = go_template.literal_texts(source, controls)
-    if own:
-        jinja = JinjaTemplate(NAMED[own].source() if own in NAMED else own, _token_variables(vocabulary))
-        shown = jinja.sample_prompts()
-        if not (added := [text for text in added if text not in shown]):
+    if gguf_template:
+        gguf_source = NAMED[gguf_template].source() if gguf_template in NAMED else gguf_template
+        rendered = JinjaTemplate(gguf_source, _token_variables(vocabulary)).sample_prompts()
+        if not (added := [text for text in added if text not in rendered]):
             return None
     if not (translated := go_template.to_jinja(source)):
         lost = f", and its text {added[0][:60]!r} would be lost" if added else ""
@@ -77,9 +76,8 @@ def _modelfile_template(vocabulary: Vocabulary, controls: list[str]) -> str | No
 def _model_template(tokenizer: Tokenizer) -> str:
     """The Jinja source or the name of the model's own chat format."""
     vocabulary, controls = tokenizer.vocabulary, tokenizer.control_texts()
-    own = _modelfile_template(vocabulary, controls) or vocabulary.chat_template
-    if own:
-        return own
+    if template := _modelfile_template(vocabulary, controls) or vocabulary.chat_template:
+        return template
     if not (name := inferred_name(controls, is_tekken=vocabulary.model == "gpt2")):
         raise NoTemplateError(f"the model has no chat template, and its control tokens suggest none; {_REMEDY}")
     _log.warning("The model has no chat template, so we use %s, whose control tokens it has.", name)
@@ -87,20 +85,19 @@ def _model_template(tokenizer: Tokenizer) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, context_length: int, given: str | None = None) -> None:
-        """`given` is from `read_template`, and takes the place of the model's own."""
+    def __init__(self, tokenizer: Tokenizer, context_length: int, override: str | None = None) -> None:
+        """`override` comes from `read_template`, and replaces the model's template."""
         self._tokenizer, self._context_length, vocabulary = tokenizer, context_length, tokenizer.vocabulary
-        source = given or _model_template(tokenizer)
+        source = override or _model_template(tokenizer)
         if _NAME.fullmatch(name := source.strip()) and name not in NAMED:
             raise ModelError(f"the model's chat template is only a name that we do not know, {name[:40]}; {_REMEDY}")
         self.source = NAMED[name].source() if name in NAMED else source
-        self.tool_source = (
-            source == vocabulary.chat_template and not given and vocabulary.tool_template
-        ) or self.source
-        # The vocabulary may have no token for the end of a named format's turn.
+        is_from_gguf = source == vocabulary.chat_template and not override
+        self.tool_source = vocabulary.tool_template if is_from_gguf and vocabulary.tool_template else self.source
+        # A built-in template's end of turn is a stop string, because the vocabulary may have no token for it.
         self.stops = (*([NAMED[name].ending] if name in NAMED else []), *vocabulary.modelfile.stops)
         defined = _token_variables(vocabulary)
-        self._jinja = {each: JinjaTemplate(each, defined) for each in (self.source, self.tool_source)}
+        self._jinja = {text: JinjaTemplate(text, defined) for text in (self.source, self.tool_source)}
         self._escaper = escaping.Escaper(tokenizer.control_texts(), self.source + self.tool_source)
 
     def uses(self, variable: str) -> bool:
@@ -112,41 +109,41 @@ class ChatTemplate:
         tools: Sequence[Message] = (),
         variables: Mapping[str, object] | None = None,
         parse_special: bool = False,
-        thought_marks: Collection[str] = (),
+        reasoning_tags: Collection[str] = (),
     ) -> ChatPrompt:
-        """The prompt up to where the assistant speaks next. If the assistant has the last message, that is continued.
+        """Render the prompt for the assistant's next turn. If the last message is the assistant's, continue it.
 
-        Unless `parse_special`, only the template's own control tokens are parsed, and `thought_marks` in the
-        assistant's messages: those are in the text that the model itself writes.
+        Unless `parse_special`, control tokens in messages are encoded as text. The exception is `reasoning_tags` in
+        the assistant's messages, because the model wrote those itself.
         """
-        given = forms.as_data(variables or {}, "the template's variables")
-        if not isinstance(given, dict) or given.keys() & _OUR_VARIABLES:
-            raise InputError(f"a template's variables are a dict without {', '.join(_OUR_VARIABLES)}; give one")
-        turns = self._with_modelfile(forms.normalized(messages))
+        context = as_data(variables or {}, "the template's variables")
+        if not isinstance(context, dict) or context.keys() & _RESERVED_VARIABLES:
+            raise InputError(f"a template's variables are a dict without {', '.join(_RESERVED_VARIABLES)}; give one")
+        turns = self._with_modelfile(normalized(messages))
         for turn in turns:  # Refuse a huge message before the template runs into its limit on characters.
             if len(turn["content"]) > sandbox.MAX_CHARACTERS // 4:
                 self._tokenizer.require_room(turn["content"], self._context_length)
-        answered = turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
-        started = turns[-1]["content"] if answered else ""
-        if answered and not started:
+        ends_with_answer = turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
+        started = turns[-1]["content"] if ends_with_answer else ""
+        if ends_with_answer and not started:
             turns.pop()
-        given |= {"tools": list(tools) or None, "add_generation_prompt": not started}
+        context |= {"tools": list(tools) or None, "add_generation_prompt": not started}
         jinja = self._jinja[self.tool_source if tools else self.source]
-        turns = jinja.fitted(turns, given)
+        turns = jinja.fitted(turns, context)
         if not parse_special:
-            turns, given = self._escaped(turns, given, thought_marks)
+            turns, context = self._escaped(turns, context, reasoning_tags)
         if started:
-            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}{_END_OF_STARTED} "}
-        text = jinja.render(turns, given)
+            turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}{_END_OF_PREFILL} "}
+        text = jinja.render(turns, context)
         if started:
-            text, found, after = text.rpartition(_END_OF_STARTED)
+            text, found, after = text.rpartition(_END_OF_PREFILL)
             if not found:
                 raise InputError("the chat template leaves out the started answer; end with the user's message")
             text = text if after.startswith(" ") else text.rstrip()  # As transformers does.
         return self._prompt(escaping.segments(text), started)
 
-    def _with_modelfile(self, turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """As in Ollama, a chat's own system message replaces the Modelfile's."""
+    def _with_modelfile(self, turns: Messages) -> Messages:
+        """Prepend the Modelfile's messages. As in Ollama, a chat's own system message replaces the Modelfile's."""
         modelfile = self._tokenizer.vocabulary.modelfile
         opening = [{"role": role, "content": content} for role, content in modelfile.messages]
         if turns[0]["role"] in ("system", "developer"):
@@ -155,17 +152,17 @@ class ChatTemplate:
         return [*system, *opening, *turns]
 
     def _escaped(
-        self, turns: list[dict[str, Any]], variables: dict[str, Any], thought_marks: Collection[str]
-    ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        self, turns: Messages, variables: dict[str, Any], tags: Collection[str]
+    ) -> tuple[Messages, dict[str, Any]]:
         escaped = self._escaper.escaped
-        allowed = {*thought_marks, *(mark.rstrip(string.ascii_letters) for mark in thought_marks)}  # <|channel>thought
+        allowed = {*tags, *(tag.rstrip(string.ascii_letters) for tag in tags)}  # "<|channel>thought" -> "<|channel>"
         answers = iter(escaped([turn for turn in turns if turn["role"] == "assistant"], allowed))
         others = iter(escaped([turn for turn in turns if turn["role"] != "assistant"]))
         tokens = {name: value for name, value in variables.items() if name.endswith("_token")}  # Such as bos_token.
         return [next(answers if turn["role"] == "assistant" else others) for turn in turns], escaped(variables) | tokens
 
     def _prompt(self, segments: list[str], started: str) -> ChatPrompt:
-        """The prompt has one BOS, whether the template or the tokenizer adds it, or both."""
+        """Encode the prompt with one BOS, whether the template adds it, the tokenizer does, or both."""
         self._tokenizer.require_room(text := "".join(segments), self._context_length)
         tokens, prefix = self._tokenizer.encode_segments(segments), self._tokenizer.prefix
         return ChatPrompt(text, tokens if tokens[:1] == prefix else prefix + tokens, started)

@@ -1,4 +1,4 @@
-"""Model files in, one Checkpoint out. A file's kind is told by its content, never by its name."""
+"""Read a model file into a Checkpoint. The format is detected from the file's content, never from its name."""
 
 from pathlib import Path
 
@@ -6,11 +6,11 @@ from metal_decode.errors import InputError, ModelError
 from metal_decode.formats import gguf, llama2c
 from metal_decode.formats.checkpoint import Checkpoint, Vocabulary
 from metal_decode.formats.gguf_header import MAGIC
-from metal_decode.formats.mmap import MappedFile, impostor, map_file
+from metal_decode.formats.mmap import MappedFile, describe_wrong_format, map_file
 
 
 def read_checkpoint(path: Path, tokenizer: Path | None = None) -> Checkpoint:
-    """Read and validate the header. `tokenizer` is for llama2.c checkpoints, which hold none."""
+    """Read and validate the header. `tokenizer` is for llama2.c checkpoints, which do not include one."""
     mapping = map_file(path)
     if _is_gguf(path, mapping, tokenizer):
         return gguf.read_checkpoint(path, mapping)
@@ -33,6 +33,6 @@ def _is_gguf(path: Path, mapping: MappedFile, tokenizer: Path | None) -> bool:
         if tokenizer:
             raise InputError(f"{path} is a GGUF, which holds its own tokenizer; leave out --tokenizer")
         return True
-    if description := impostor(mapping[:64]):
+    if description := describe_wrong_format(mapping[:64]):
         raise ModelError(f"{path} is {description}")
     return False

@@ -1,4 +1,4 @@
-"""What every model file becomes: a config, a plan, a vocabulary and tensors that are read on first touch."""
+"""A model file in any format: its config, tensor map, vocabulary and lazily read tensors."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +13,12 @@ import gguf
 import numpy as np
 
 from metal_decode.errors import ModelError
-from metal_decode.formats import tensor_map as tensor_maps
 from metal_decode.formats.config import Config
 from metal_decode.formats.mmap import MappedFile
+from metal_decode.formats.tensor_map import RowSlice, TensorGroup, TensorMap, TensorRef, matrices, read_per_step, tables
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-# What `gguf.quants` can dequantize. It has no public list; a test holds this one to what works.
+# The types that `gguf.quants` can dequantize. It has no public list, so a test checks this one.
 READABLE_TYPES = frozenset({"F32", "F16", *(kind.name for kind in gguf.quants._type_traits)})
 
 
@@ -27,14 +27,14 @@ class Transform:
     """The scales and the Hadamard rotation that are applied to a matrix after it is dequantized."""
 
     stored_type: str
-    scales: np.ndarray  # One for each of that many equal runs of rows: the whole matrix, each expert, or each row.
+    scales: np.ndarray  # One scale for the whole matrix, or one for each expert, or one for each row.
     hadamard_size: int = 1  # Each row was multiplied by `signs`, and then rotated in blocks of this size.
     signs: np.ndarray | None = None
 
-    def of_rows(self, rows: np.ndarray, row_count: int) -> "Transform":
+    def for_rows(self, rows: np.ndarray, row_count: int) -> "Transform":
         return replace(self, scales=self.scales[rows // (row_count // self.scales.size)])
 
-    def applied(self, values: np.ndarray) -> np.ndarray:
+    def apply(self, values: np.ndarray) -> np.ndarray:
         """`values` has the shape (rows, columns). The normalized Walsh-Hadamard transform is its own inverse."""
         shape = values.shape
         for level in range(self.hadamard_size.bit_length() - 1):
@@ -52,7 +52,7 @@ class Tensor:
     name: str
     type: str  # llama.cpp's name for it, such as "Q4_K".
     shape: tuple[int, ...]
-    # Flat bytes. Those of a file are for their size, and may be evenly spaced runs: `read` gives them safely.
+    # Raw bytes. For a mapped file, use only their size and call `read`. A fused tensor's slice is 2-D and strided.
     data: np.ndarray = field(repr=False)
     mapped_at: tuple[MappedFile, int] | None = field(default=None, repr=False)
     transform: Transform | None = field(default=None, repr=False)
@@ -68,56 +68,55 @@ class Tensor:
 
     @property
     def experts(self) -> int:
-        """A plain matrix is a stack of one."""
+        """The number of matrices in the stack: 1 for a plain matrix."""
         return prod(self.shape[:-2])
 
     @property
     def row_count(self) -> int:
-        """Through the whole stack, as `take` counts them."""
+        """The rows of all matrices in the stack. `take` indexes these."""
         return prod(self.shape[:-1])
 
     @property
     def row_bytes(self) -> int:
         return self.data.size // self.row_count
 
-    def read(self, part: slice = slice(None)) -> np.ndarray:
-        """Some of the bytes, safe from any change to the file."""
+    def read(self, byte_range: slice = slice(None)) -> np.ndarray:
+        """Return a range of the bytes. If the file has changed, this raises an error instead of crashing."""
         if self.mapped_at is None:
-            return self.data[part]
-        (mapping, offset), (start, stop, _) = self.mapped_at, part.indices(self.data.size)
+            return self.data[byte_range]
+        (mapping, offset), (start, stop, _) = self.mapped_at, byte_range.indices(self.data.size)
         if self.data.ndim == 1:
             return mapping.copy(offset + start, stop - start)
         run, gap = self.data.shape[1], self.data.strides[0] - self.data.shape[1]
         cuts = pairwise([start, *range(start - start % run + run, stop, run), stop])
         return np.concatenate([mapping.copy(offset + at + at // run * gap, end - at) for at, end in cuts])
 
-    def part(self, rows: tensor_maps.RowSlice) -> "Tensor":
-        """One of the matrices that it holds. Nothing is read."""
-        size = self.row_bytes
-        used = self.data[: rows.periods * rows.period * size] if rows.periods else self.data
-        data = used.reshape(-1, rows.period * size)[:, rows.start * size : rows.stop * size]
-        shape = (*self.shape[:-2], data.size // size // self.experts, self.shape[-1])
+    def part(self, rows: RowSlice) -> "Tensor":
+        """Select one matrix of a fused tensor, without reading it."""
+        row_bytes = self.row_bytes
+        used = self.data[: rows.periods * rows.period * row_bytes] if rows.periods else self.data
+        data = used.reshape(-1, rows.period * row_bytes)[:, rows.start * row_bytes : rows.stop * row_bytes]
+        shape = (*self.shape[:-2], data.size // row_bytes // self.experts, self.shape[-1])
         if self.mapped_at is None:
             return replace(self, shape=shape, data=data.reshape(-1))
-        mapped_at = self.mapped_at[0], self.mapped_at[1] + rows.start * size
+        mapped_at = self.mapped_at[0], self.mapped_at[1] + rows.start * row_bytes
         return replace(self, shape=shape, data=data[0] if len(data) == 1 else data, mapped_at=mapped_at)
 
     def take(self, rows: slice | np.ndarray) -> "Tensor":
         size = self.row_bytes
         if isinstance(rows, slice):
             top, bottom, _ = rows.indices(self.row_count)
-            data = self.read(slice(top * size, bottom * size))
+            rows, data = np.arange(top, bottom), self.read(slice(top * size, bottom * size))
         else:
             data = np.concatenate([self.read(slice(row * size, (row + 1) * size)) for row in rows.tolist()])
-        taken = np.arange(top, bottom) if isinstance(rows, slice) else rows
-        transform = self.transform and self.transform.of_rows(taken, self.row_count)
+        transform = self.transform and self.transform.for_rows(rows, self.row_count)
         return replace(self, shape=(data.size // size, self.shape[-1]), data=data, mapped_at=None, transform=transform)
 
     def expert(self, index: int) -> "Tensor":
         return self.take(slice(index * self.shape[-2], (index + 1) * self.shape[-2]))
 
     def bands(self, values: int = 1 << 20) -> Iterator["Tensor"]:
-        """The matrix in runs of whole rows, so that a conversion needs little scratch memory."""
+        """Split the matrix into runs of whole rows, so that a conversion needs little scratch memory."""
         n_rows = max(1, values // self.shape[-1])
         return (self.take(slice(top, top + n_rows)) for top in range(0, self.row_count, n_rows))
 
@@ -125,7 +124,7 @@ class Tensor:
         with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.
             kind = gguf.GGMLQuantizationType[self.transform.stored_type if self.transform else self.type]
             values = gguf.quants.dequantize(self.read().reshape(self.row_count, -1), kind)
-            values = self.transform.applied(values) if self.transform else values
+            values = self.transform.apply(values) if self.transform else values
         return values.reshape(self.shape)
 
 
@@ -143,7 +142,7 @@ class Modelfile:
 class Vocabulary:
     """A tokenizer's data, in GGUF's terms."""
 
-    model: str  # "llama" is SentencePiece, "gpt2" is byte-level BPE, and "gemma4" is a cross of the two.
+    model: str  # "llama" is SentencePiece, "gpt2" is byte-level BPE, and "gemma4" is a hybrid of the two.
     tokens: Sequence[str] = field(repr=False)
     types: Sequence[int] = field(repr=False)  # gguf.TokenType
     scores: Sequence[float] = field(default=(), repr=False)
@@ -157,26 +156,24 @@ class Vocabulary:
     add_space_prefix: bool = True
     specials_eat_spaces: bool = False  # Phi-3 drops the white space after a special token.
     chat_template: str | None = None
-    tool_template: str | None = None  # Some models have another for a chat with tools.
-    named: tuple[tuple[str, int], ...] = ()  # Other tokens that a template may ask for, by transformers' names.
-    suppressed: tuple[int, ...] = ()  # Tokens that are never to be chosen.
+    tool_template: str | None = None  # Some models have a separate template for chats with tools.
+    template_tokens: tuple[tuple[str, int], ...] = ()  # (transformers' name, id) of unk, pad, sep and mask.
+    suppressed: tuple[int, ...] = ()  # Tokens that must never be sampled.
     modelfile: Modelfile = field(default_factory=Modelfile)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    files: tuple[MappedFile, ...] = field(
-        repr=False
-    )  # Every shard, in order. Empty for a model that is made in memory.
+    files: tuple[MappedFile, ...] = field(repr=False)  # Every shard, in order. Empty for an in-memory model.
     config: Config
-    tensor_map: tensor_maps.TensorMap = field(repr=False)
+    tensor_map: TensorMap = field(repr=False)
     tensors: Mapping[str, Tensor] = field(repr=False)  # By GGUF name, in the file's order.
     vocabulary: Vocabulary | None = None
     end_tokens: frozenset[int] = frozenset()
     synthetic: bool = False
     format: str = "gguf"
-    known_as: str | None = None  # The built-in or hub name that it was asked for by.
+    known_as: str | None = None  # The built-in or hub name that the user gave for the model.
     transforms: Mapping[str, Transform] = field(default_factory=dict, repr=False)  # By the matrix's name.
 
     @property
@@ -185,50 +182,48 @@ class Checkpoint:
 
     @property
     def spelling(self) -> str:
-        """For a command that is to be repeated elsewhere."""
+        """The model's name in a command that must also work on another machine."""
         return self.known_as or self.paths[0].name
 
-    def tensors_of(self, group: tensor_maps.TensorGroup) -> tuple[Tensor, ...]:
-        def shaped(ref: tensor_maps.TensorRef) -> Tensor:
+    def tensors_of(self, group: TensorGroup) -> tuple[Tensor, ...]:
+        def resolve(ref: TensorRef) -> Tensor:
             tensor = self.tensors[ref.name]
-            if transform := self.transforms.get(ref.name):  # No kernel knows this type, so each dequantizes it.
-                how = "rotated" if transform.hadamard_size > 1 else "scaled"
-                scales = transform.scales[: tensor.experts]  # `engine.sample.of` keeps only the first experts.
-                tensor = replace(tensor, type=f"{how} {tensor.type}", transform=replace(transform, scales=scales))
+            if transform := self.transforms.get(ref.name):  # No kernel knows the new type, so all dequantize it.
+                prefix = "rotated" if transform.hadamard_size > 1 else "scaled"
+                scales = transform.scales[: tensor.experts]  # A proxy model keeps only the first experts.
+                tensor = replace(tensor, type=f"{prefix} {tensor.type}", transform=replace(transform, scales=scales))
             if len(tensor.shape) != len(ref.shape):
                 tensor = replace(tensor, shape=ref.shape)
             return tensor.part(ref.rows) if ref.rows else tensor
 
-        return tuple(shaped(ref) for ref in group.refs if ref.name in self.tensors)
+        return tuple(resolve(ref) for ref in group.refs if ref.name in self.tensors)
 
     def matrices(self) -> list[tuple[Tensor, ...]]:
-        """Every group of matrices."""
-        return [self.tensors_of(group) for group in tensor_maps.matrices(self.tensor_map)]
+        return [self.tensors_of(group) for group in matrices(self.tensor_map)]
 
     @cached_property
-    def _step_shares(self) -> dict[tensor_maps.TensorGroup, Fraction]:
-        return tensor_maps.step_shares(self.tensor_map)
+    def _read_per_step(self) -> dict[TensorGroup, Fraction]:
+        return read_per_step(self.tensor_map)
 
     @property
     def step_matrices(self) -> list[tuple[Tensor, Fraction]]:
-        """Those that a step multiplies by, and how much of each: of a stack, only the chosen experts."""
-        looked_up = set(tensor_maps.tables(self.tensor_map)) - {self.tensor_map.output}
+        """Each matrix that a decode step multiplies by, with the fraction used: for MoE, only the top-k experts."""
+        lookup_only = set(tables(self.tensor_map)) - {self.tensor_map.output}
         return [
-            (tensor, min(share, Fraction(1)))
-            for group, share in self._step_shares.items()
-            if group.is_matrix and group not in looked_up
+            (tensor, min(fraction, Fraction(1)))
+            for group, fraction in self._read_per_step.items()
+            if group.is_matrix and group not in lookup_only
             for tensor in self.tensors_of(group)
         ]
 
     @property
     def weight_bytes_per_token(self) -> int:
-        return int(
-            sum(t.data.size * share for group, share in self._step_shares.items() for t in self.tensors_of(group))
-        )
+        fractions = self._read_per_step.items()
+        return int(sum(t.data.size * fraction for group, fraction in fractions for t in self.tensors_of(group)))
 
     @property
     def macs_per_token(self) -> int:
-        return int(sum(tensor.size * share for tensor, share in self.step_matrices))
+        return int(sum(tensor.size * fraction for tensor, fraction in self.step_matrices))
 
     @property
     def file_bytes(self) -> int:

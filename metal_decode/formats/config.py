@@ -1,11 +1,11 @@
-"""A model's sizes and constants, as its header gives them."""
+"""A model's hyperparameters, from its header."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Config:
-    """What all families state, and where layers differ, for the first. No kernel ever sees it."""
+    """The hyperparameters that all families have. Where layers differ, these are layer 0's. No kernel uses them."""
 
     architecture: str
     hidden_size: int

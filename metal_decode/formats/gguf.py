@@ -1,4 +1,4 @@
-"""GGUF files, whole or split, as a Checkpoint."""
+"""Read a GGUF file, single or sharded, into a Checkpoint."""
 
 import os
 import re
@@ -15,17 +15,18 @@ from metal_decode.formats.mmap import MappedFile, map_file
 from metal_decode.formats.models import ARCHITECTURES
 from metal_decode.formats.models.hparams import EMBEDDING, ModelHeader, read_config
 from metal_decode.formats.tensor_map import TensorMap, tensor_refs
-from metal_decode.formats.vocabulary import read_words
+from metal_decode.formats.vocabulary import read_vocabulary_and_end_tokens
 
 SYNTHETIC_KEY = "metal_decode.synthetic"
 SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 
+# Metadata keys and tensor prefixes that identify Ollama's own conversions.
 _OLLAMA_KEYS, _OLLAMA_TENSORS = ("rope.global.freq_base", "ssm.v_head_reordered"), ("v.", "mm.", "mtp.")
-_SUPPORTED = f"use a model of one of these architectures: {', '.join(ARCHITECTURES)}"
+_USE_SUPPORTED = f"use a model of one of these architectures: {', '.join(ARCHITECTURES)}"
 
 
 def read_contents(path: Path, mapping: MappedFile) -> tuple[list[GgufHeader], dict[str, Tensor]]:
-    """Every shard's header, and the tensors of all, whatever the architecture."""
+    """Return the headers and tensors of all shards. This works for any architecture."""
     headers = _shards(GgufHeader(path, mapping))
     listed = [tensor for header in headers for tensor in header.tensors()]
     tensors = {tensor.name: tensor for tensor in listed}
@@ -42,13 +43,12 @@ def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
     headers, tensors = read_contents(path, mapping)
     metadata = Metadata.of(headers[0])
     config = _config(metadata, tensors)
-    tensor_map = ARCHITECTURES[config.architecture](
-        ModelHeader(config, metadata.within(config.architecture), tensors, tensors)
-    )
-    transformed, scale_names = transforms.read(metadata, tensor_map, tensors)
+    model_header = ModelHeader(config, metadata.within(config.architecture), tensors, tensors)
+    tensor_map = ARCHITECTURES[config.architecture](model_header)
+    matrix_transforms, scale_names = transforms.read(metadata, tensor_map, tensors)
     tensor_map = replace(tensor_map, skipped=tensor_map.skipped | scale_names)
     _check_tensors(path, config, tensor_map, tensors)
-    vocabulary, end_tokens = read_words(metadata)
+    vocabulary, end_tokens = read_vocabulary_and_end_tokens(metadata)
     if vocabulary and len(vocabulary.tokens) > config.vocab_size:
         raise ModelError(
             f"{path} has {len(vocabulary.tokens):,} tokens but {config.vocab_size:,} rows in "
@@ -63,27 +63,27 @@ def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
         vocabulary=vocabulary,
         end_tokens=end_tokens,
         synthetic=metadata.flag(SYNTHETIC_KEY, False),
-        transforms=transformed,
+        transforms=matrix_transforms,
     )
 
 
 def read_vocabulary(path: Path, mapping: MappedFile) -> Vocabulary | None:
-    return read_words(Metadata.of(_shards(GgufHeader(path, mapping))[0]))[0]
+    return read_vocabulary_and_end_tokens(Metadata.of(_shards(GgufHeader(path, mapping))[0]))[0]
 
 
-def _shards(given: GgufHeader) -> list[GgufHeader]:
-    count = Metadata.of(given).integer("split.count", 1, low=0, high=9999)
+def _shards(opened: GgufHeader) -> list[GgufHeader]:
+    count = Metadata.of(opened).integer("split.count", 1, low=0, high=9999)
     if count <= 1:
-        return [given]
-    path = next((p for p in (given.path, given.path.resolve()) if SHARD_SUFFIX.search(p.name)), None)
+        return [opened]
+    path = next((p for p in (opened.path, opened.path.resolve()) if SHARD_SUFFIX.search(p.name)), None)
     if path is None:
-        raise ModelError(f"{given.path} is one of {count} shards; name them all like model-00001-of-{count:05}.gguf")
+        raise ModelError(f"{opened.path} is one of {count} shards; name them all like model-00001-of-{count:05}.gguf")
     headers = []
     for index in range(count):
         shard = path.with_name(SHARD_SUFFIX.sub(f"-{index + 1:05}-of-{count:05}.gguf", path.name))
         if not shard.exists():
             raise ModelError(f"shard {index + 1} of {count} is missing; download it to {shard}")
-        headers.append(given if shard == path else GgufHeader(shard, map_file(shard)))
+        headers.append(opened if shard == path else GgufHeader(shard, map_file(shard)))
         if (metadata := Metadata.of(headers[-1])).integer("split.no", low=0) != index:
             raise metadata.invalid("split.no", f"{index} in a shard of this name")
     return headers
@@ -91,18 +91,17 @@ def _shards(given: GgufHeader) -> list[GgufHeader]:
 
 def _config(metadata: Metadata, tensors: dict[str, Tensor]) -> Config:
     path, name = metadata.path, metadata.text("general.architecture")
-    marks = [f"{name}.{key}" in metadata for key in _OLLAMA_KEYS] + [
-        each.startswith(_OLLAMA_TENSORS) for each in tensors
-    ]
-    if name == "gptoss" or (name in ARCHITECTURES and any(marks)):
+    has_ollama_key = any(f"{name}.{key}" in metadata for key in _OLLAMA_KEYS)
+    has_ollama_tensor = any(tensor.startswith(_OLLAMA_TENSORS) for tensor in tensors)
+    if name == "gptoss" or (name in ARCHITECTURES and (has_ollama_key or has_ollama_tensor)):
         raise UnsupportedError(
             f"{path} is Ollama's own conversion of {name}, whose keys and tensors are not llama.cpp's; "
             "use a GGUF of this model from Hugging Face, as owner/repo:QUANT"
         )
     if name not in ARCHITECTURES:
-        raise UnsupportedError(f"{path} has the architecture {name[:40]}, which is not supported; {_SUPPORTED}")
+        raise UnsupportedError(f"{path} has the architecture {name[:40]}, which is not supported; {_USE_SUPPORTED}")
     if not metadata.flag(f"{name}.attention.causal", True):
-        raise UnsupportedError(f"{path} is an encoder (its attention is not causal); {_SUPPORTED}")
+        raise UnsupportedError(f"{path} is an encoder (its attention is not causal); {_USE_SUPPORTED}")
     if EMBEDDING not in tensors:
         raise _missing(path, EMBEDDING)
     return read_config(name, metadata.within(name), tensors)
@@ -120,9 +119,8 @@ def _check_tensors(path: Path, config: Config, tensor_map: TensorMap, tensors: d
                 "download or convert it again"
             )
     if unused:
-        raise UnsupportedError(
-            f"{path} has the tensor {next(iter(unused))}, which our {config.architecture} would ignore; {_SUPPORTED}"
-        )
+        name, family = next(iter(unused)), config.architecture
+        raise UnsupportedError(f"{path} has the tensor {name}, which our {family} would ignore; {_USE_SUPPORTED}")
 
 
 def _missing(path: Path, name: str) -> ModelError:

@@ -23,7 +23,7 @@ MAX_TENSORS = 65_536
 MAX_KEYS = 16_384
 MAX_STRING_BYTES = 64 << 20
 MAX_NAME_BYTES = 1024
-MAX_ARRAY_ITEMS = 4 << 20  # In one array, and strings or arrays in all arrays together.
+MAX_ARRAY_ITEMS = 4 << 20  # For each array, and for the total of the strings and arrays inside all arrays.
 MAX_NESTING = 4
 MAX_DIMENSIONS = 4
 MAX_DIMENSION = 1 << 24
@@ -45,10 +45,9 @@ class GgufHeader:
     """One file's header. `metadata` holds numbers, strings, NumPy arrays of numbers, and lists."""
 
     def __init__(self, path: Path, mapping: MappedFile) -> None:
-        self.path = path
-        self.mapping = mapping
-        self._at = 0
-        self._items = 0
+        self.path, self.mapping = path, mapping
+        self._offset = 0
+        self._array_items = 0
         self._read_version()
         tensor_count = self._count("the tensor count", MAX_TENSORS)
         self.metadata: dict[str, Any] = {}
@@ -57,16 +56,16 @@ class GgufHeader:
             if key in self.metadata:
                 raise self._damaged(f"the key {key} appears twice")
             self.metadata[key] = self._value(key, self._scalar("I"), depth=0)
-        self._entries = [self._entry() for _ in range(tensor_count)]
+        self._tensor_infos = [self._tensor_info() for _ in range(tensor_count)]
 
     def tensors(self) -> list[Tensor]:
-        """The file's tensors, each proved to lie inside it and clear of the others."""
+        """Return the file's tensors, after checking that they lie inside the file and do not overlap."""
         alignment = self.metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
             raise self._damaged("general.alignment is not a power of two")
-        start = self._at + -self._at % alignment
+        start = self._offset + -self._offset % alignment
         file_bytes = len(self.mapping)
-        entries = sorted(self._entries, key=lambda entry: entry.offset)
+        entries = sorted(self._tensor_infos, key=lambda entry: entry.offset)
         tensors = []
         for entry, following in zip(entries, [*entries[1:], None], strict=False):
             room = following.offset - entry.offset if following else max(1, file_bytes - start - entry.offset)
@@ -77,10 +76,7 @@ class GgufHeader:
         if tensors and (end := tensors[-1][2] + tensors[-1][3]) > file_bytes:
             raise truncated(self.path, file_bytes, end)
         data = np.frombuffer(self.mapping, np.uint8)
-        return [
-            Tensor(entry.name, kind, entry.shape, data[at : at + size], (self.mapping, at))
-            for entry, kind, at, size in tensors
-        ]
+        return [Tensor(e.name, kind, e.shape, data[at:][:size], (self.mapping, at)) for e, kind, at, size in tensors]
 
     def _type_and_bytes(self, entry: _TensorInfo, room: int) -> tuple[str, int]:
         try:
@@ -97,13 +93,12 @@ class GgufHeader:
             raise self._damaged("it does not start with GGUF")
         version = self._scalar("I")
         if version and not version & 0xFFFFFF:
-            raise ModelError(
-                f"{self.path} is a big-endian GGUF; download the usual one, or run gguf-convert-endian on it"
-            )
+            remedy = "download the usual one, or run gguf-convert-endian on it"
+            raise ModelError(f"{self.path} is a big-endian GGUF; {remedy}")
         if version not in (2, 3):
             raise ModelError(f"{self.path} is GGUF version {version}; use a file of version 2 or 3")
 
-    def _entry(self) -> _TensorInfo:
+    def _tensor_info(self) -> _TensorInfo:
         name = self._string("a tensor name", MAX_NAME_BYTES)
         rank = self._count(f"the dimension count of {name}", MAX_DIMENSIONS, "I")
         sizes = [self._count(f"a dimension of {name}", MAX_DIMENSION) for _ in range(rank)]
@@ -115,38 +110,38 @@ class GgufHeader:
         if kind == _STRING:
             return self._string(key)
         if kind != _ARRAY:
-            return self._scalar(self._code(key, kind))
+            return self._scalar(self._struct_code(key, kind))
         if depth == MAX_NESTING:
             raise self._damaged(f"the arrays in {key} nest deeper than the limit of {MAX_NESTING}")
         kind = self._scalar("I")
         count = self._count(f"the length of {key}", MAX_ARRAY_ITEMS)
         if kind not in (_STRING, _ARRAY):
-            dtype = np.dtype("<" + self._code(key, kind))
+            dtype = np.dtype("<" + self._struct_code(key, kind))
             return np.frombuffer(self.mapping, dtype, count, self._skip(count * dtype.itemsize))
-        self._items += count
-        if self._items > MAX_ARRAY_ITEMS:
+        self._array_items += count
+        if self._array_items > MAX_ARRAY_ITEMS:
             raise self._damaged(f"with {key}, its arrays pass the limit of {MAX_ARRAY_ITEMS:,} items")
-        self._require(count * _LENGTH.size)
+        self._require_bytes(count * _LENGTH.size)
         if kind == _STRING:
             return self._strings(key, count)
         return [self._value(key, kind, depth + 1) for _ in range(count)]
 
     def _strings(self, key: str, count: int) -> list[str]:
-        """The same as `_string` in a loop, at a quarter of the time on a large vocabulary."""
-        mapping, at, strings = self.mapping, self._at, []
+        """Read `count` strings. On a large vocabulary, this is four times as fast as `_string` in a loop."""
+        mapping, offset, strings = self.mapping, self._offset, []
         end = len(mapping) - _LENGTH.size
         for _ in range(count):
-            if at > end or (length := _LENGTH.unpack_from(mapping, at)[0]) > min(end - at, MAX_STRING_BYTES):
-                self._at = at
-                self._string(key)  # Raises the error that fits.
-            at += _LENGTH.size + length
-            strings.append(mapping[at - length : at].decode(errors="replace"))
-        self._at = at
+            if offset > end or (size := _LENGTH.unpack_from(mapping, offset)[0]) > min(end - offset, MAX_STRING_BYTES):
+                self._offset = offset
+                self._string(key)  # Raises the error that describes the damage.
+            offset += _LENGTH.size + size
+            strings.append(mapping[offset - size : offset].decode(errors="replace"))
+        self._offset = offset
         return strings
 
     def _string(self, field: str, limit: int = MAX_STRING_BYTES) -> str:
         start = self._skip(self._count(f"the length of {field}", limit))
-        return self.mapping[start : self._at].decode(errors="replace")
+        return self.mapping[start : self._offset].decode(errors="replace")
 
     def _count(self, field: str, limit: int, code: str = "Q") -> int:
         count: int = self._scalar(code)
@@ -154,7 +149,7 @@ class GgufHeader:
             raise self._damaged(f"{field} is {count:,}, past the limit of {limit:,}")
         return count
 
-    def _code(self, key: str, kind: int) -> str:
+    def _struct_code(self, key: str, kind: int) -> str:
         if kind not in _SCALAR_CODES:
             raise self._damaged(f"{key} has the unknown value type {kind}")
         return _SCALAR_CODES[kind]
@@ -164,13 +159,13 @@ class GgufHeader:
 
     def _skip(self, size: int) -> int:
         """Move past `size` bytes, and return where they start."""
-        self._require(size)
-        self._at += size
-        return self._at - size
+        self._require_bytes(size)
+        self._offset += size
+        return self._offset - size
 
-    def _require(self, size: int) -> None:
-        if self._at + size > len(self.mapping):
-            raise truncated(self.path, len(self.mapping), f"at least {self._at + size:,}")
+    def _require_bytes(self, size: int) -> None:
+        if self._offset + size > len(self.mapping):
+            raise truncated(self.path, len(self.mapping), f"at least {self._offset + size:,}")
 
     def _damaged(self, cause: str) -> ModelError:
         return ModelError(f"{self.path} has a damaged header: {cause}; download it again")

@@ -223,9 +223,7 @@ class Network(Generic[M, V]):
     embed_scale: float = 1.0
     per_layer_embeddings: PerLayerEmbeddings[M, V] | None = None
     logit_softcap: float | None = None
-    rope_factors: tuple[
-        V, ...
-    ] = ()  # Listed so that they are validated. Each layer's frequencies already include them.
+    rope_factors: tuple[V, ...] = ()  # Listed only for validation: each layer's frequencies already include them.
     skipped: frozenset[str] = frozenset()  # Tensors of the file that the tree does not name, such as MTP blocks.
 
     @property

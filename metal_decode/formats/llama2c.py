@@ -1,4 +1,4 @@
-"""llama2.c's checkpoints (seven integers, then float32 weights) and its tokenizer.bin."""
+"""Read llama2.c's checkpoints (seven integers, then float32 weights) and its tokenizer.bin."""
 
 import logging
 import re
@@ -21,11 +21,11 @@ _log = logging.getLogger(__name__)
 
 MAX_LAYERS = 4096
 
-# The format has no room for these: llama2.c's run.c fixes them.
+# The file does not store these: llama2.c's run.c hard-codes them.
 _NORM_EPSILON, _ROPE_BASE, _BOS, _EOS = 1e-5, 10000.0, 1, 2
 _HEADER = struct.Struct("<7i")
 _TOKEN = struct.Struct("<fi")
-# Each kind is stored for all layers before the next kind starts.
+# The order of the weights in the file. Each kind is stored for all layers before the next kind starts.
 _ORDER = (
     *("token_embd", "attn_norm", "attn_q", "attn_k", "attn_v", "attn_output"),
     *("ffn_norm", "ffn_gate", "ffn_down", "ffn_up", "output_norm", "rope", "output"),
@@ -34,22 +34,22 @@ _ORDER = (
 
 def read_checkpoint(path: Path, mapping: MappedFile, tokenizer: Path | None) -> Checkpoint:
     config, shared_classifier = _config(path, mapping)
-    if (least := 8 * config.layers * config.hidden_size**2) > len(mapping):  # Before a plan is made for so many layers.
-        raise truncated(path, len(mapping), f"at least {least:,}")
+    if (min_bytes := 8 * config.layers * config.hidden_size**2) > len(mapping):  # Before we build a huge tensor map.
+        raise truncated(path, len(mapping), f"at least {min_bytes:,}")
     tensor_map = tensor_map_of(config, tied=shared_classifier)
     stored = tensor_maps.shapes(tensor_map) | {"rope.unused": (config.context_length, config.head_dim)}
     shapes = sorted(stored.items(), key=lambda item: _ORDER.index(item[0].split(".")[-2]))
     data = np.frombuffer(mapping, np.uint8)
-    tensors, at = {}, _HEADER.size
+    tensors, offset = {}, _HEADER.size
     for name, shape in shapes:
         size = 4 * int(np.prod(shape))
         if name.endswith(".weight"):
-            tensors[name] = Tensor(name, "F32", shape, data[at : at + size], (mapping, at))
-        at += size
-    if at > len(mapping):
-        raise truncated(path, len(mapping), at)
-    if at < len(mapping):
-        raise ModelError(f"{path} has {len(mapping):,} bytes where its llama2.c header gives {at:,}; export it again")
+            tensors[name] = Tensor(name, "F32", shape, data[offset : offset + size], (mapping, offset))
+        offset += size
+    if offset > (file_bytes := len(mapping)):
+        raise truncated(path, file_bytes, offset)
+    if offset < file_bytes:
+        raise ModelError(f"{path} has {file_bytes:,} bytes where its llama2.c header gives {offset:,}; export it again")
     return Checkpoint(
         name=path.stem,
         files=(mapping,),
@@ -57,7 +57,7 @@ def read_checkpoint(path: Path, mapping: MappedFile, tokenizer: Path | None) -> 
         tensor_map=tensor_map,
         tensors=tensors,
         vocabulary=_vocabulary(path, tokenizer, config.vocab_size),
-        end_tokens=frozenset({_BOS}),  # Its training data starts each story with BOS, and has no EOS.
+        end_tokens=frozenset({_BOS}),  # llama2.c's training data starts each story with BOS, and has no EOS.
         format="llama2.c",
     )
 
@@ -65,12 +65,13 @@ def read_checkpoint(path: Path, mapping: MappedFile, tokenizer: Path | None) -> 
 def _config(path: Path, mapping: MappedFile) -> tuple[Config, bool]:
     if len(mapping) < _HEADER.size:
         raise truncated(path, len(mapping), f"at least {_HEADER.size}")
-    width, intermediate_size, layers, heads, kv_heads, signed_vocab, context = sizes = _HEADER.unpack_from(mapping)
+    sizes = _HEADER.unpack_from(mapping)
+    hidden_size, intermediate_size, layers, heads, kv_heads, signed_vocab, context = sizes
     if not (
         all(0 < size <= MAX_DIMENSION for size in (*sizes[:5], abs(signed_vocab), context))
         and layers <= MAX_LAYERS
-        and width % (2 * heads) == 0
-        and width // heads <= MAX_HEAD_DIM
+        and hidden_size % (2 * heads) == 0
+        and hidden_size // heads <= MAX_HEAD_DIM
         and heads % kv_heads == 0
     ):
         start = "only zeros, as an unfinished download does" if not any(sizes) else repr(mapping[:8])
@@ -80,12 +81,12 @@ def _config(path: Path, mapping: MappedFile) -> tuple[Config, bool]:
         )
     config = Config(
         architecture="llama",
-        hidden_size=width,
+        hidden_size=hidden_size,
         intermediate_size=intermediate_size,
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
-        head_dim=width // heads,
+        head_dim=hidden_size // heads,
         vocab_size=abs(signed_vocab),
         context_length=context,
         norm_epsilon=_NORM_EPSILON,
@@ -95,14 +96,14 @@ def _config(path: Path, mapping: MappedFile) -> tuple[Config, bool]:
 
 
 def _vocabulary(checkpoint: Path, tokenizer: Path | None, size: int) -> Vocabulary | None:
-    """The named tokenizer, which must fit; else the tokenizer.bin beside the checkpoint, if that fits."""
+    """Read `tokenizer`, which must match the model. Without one, use a matching tokenizer.bin beside the checkpoint."""
     if tokenizer is None:
         beside = checkpoint.with_name("tokenizer.bin")
         try:
             return _vocabulary(checkpoint, beside, size) if beside.exists() else None
         except ModelError as error:
             _log.warning("%s", error)
-            return None  # Ids still work, and asking for text says what is missing.
+            return None  # Token ids still work. A request for text reports the missing tokenizer.
     vocabulary = read_tokenizer(tokenizer)
     if len(vocabulary.tokens) != size:
         raise ModelError(
@@ -113,19 +114,19 @@ def _vocabulary(checkpoint: Path, tokenizer: Path | None, size: int) -> Vocabula
 
 
 def read_tokenizer(path: Path) -> Vocabulary:
-    """The longest token's length; then, for each token, its score, its length and its bytes."""
+    """Read a tokenizer.bin: the longest token's length, then each token's score, length and bytes."""
     mapping = map_file(path)
     tokens: list[str] = []
     scores: list[float] = []
-    at = 4
-    while at + _TOKEN.size <= len(mapping) and len(tokens) < MAX_ARRAY_ITEMS:
-        score, length = _TOKEN.unpack_from(mapping, at)
+    offset = 4
+    while offset + _TOKEN.size <= len(mapping) and len(tokens) < MAX_ARRAY_ITEMS:
+        score, length = _TOKEN.unpack_from(mapping, offset)
         if not 0 < length <= MAX_NAME_BYTES:
             break
-        at += _TOKEN.size + length
-        tokens.append(mapping[at - length : at].decode(errors="replace").replace(" ", "▁"))
+        offset += _TOKEN.size + length
+        tokens.append(mapping[offset - length : offset].decode(errors="replace").replace(" ", "▁"))
         scores.append(score)
-    if at != len(mapping) or len(tokens) <= _EOS:
+    if offset != len(mapping) or len(tokens) <= _EOS:
         raise ModelError(f"{path} is truncated or is not a llama2.c tokenizer; give its tokenizer.bin")
     tokens[:3] = "<unk>", "<s>", "</s>"
     types = [TokenType.UNKNOWN, TokenType.CONTROL, TokenType.CONTROL]

@@ -1,4 +1,4 @@
-"""Typed access to GGUF metadata: a key of the wrong type or range is an error that names it."""
+"""Typed access to GGUF metadata. A value of the wrong type or range raises an error that names its key."""
 
 import math
 from collections.abc import Mapping
@@ -13,16 +13,14 @@ from metal_decode.formats.gguf_header import MAX_DIMENSION, GgufHeader
 
 class Metadata:
     def __init__(self, path: Path, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.path = path
-        self._values = values
-        self._prefix = prefix
+        self.path, self._values, self._prefix = path, values, prefix
 
     @classmethod
     def of(cls, header: GgufHeader) -> "Metadata":
         return cls(header.path, header.metadata)
 
     def within(self, name: str) -> "Metadata":
-        """The keys that start with this name and a dot, by the rest."""
+        """Return a view in which each key is looked up as `name.key`."""
         return Metadata(self.path, self._values, f"{name}.")
 
     def __contains__(self, key: str) -> bool:
@@ -43,7 +41,7 @@ class Metadata:
         return value
 
     def integers(self, key: str, count: int, default: int | None = None, low: int = 1) -> list[int]:
-        """A list of so many, or one that stands for all."""
+        """Read a list of `count` integers. A single integer is repeated `count` times."""
         if not self.is_list(key):
             return [self.integer(key, default, low)] * count
         values = self.numbers(key, count, 0)
@@ -76,11 +74,11 @@ class Metadata:
         return value
 
     def ids(self, key: str, limit: int) -> tuple[int, ...]:
-        """Those of a list that are below the limit."""
+        """Read a list of integers, and drop those outside `range(limit)`."""
         value = self._get(key, np.zeros(0, int))
         if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu":
             raise self.invalid(key, "a list of ids")
-        return tuple(each for each in value.tolist() if 0 <= each < limit)
+        return tuple(item for item in value.tolist() if 0 <= item < limit)
 
     def numbers(self, key: str, count: int, default: float) -> list[Any]:
         if key not in self:
@@ -90,11 +88,10 @@ class Metadata:
             raise self.invalid(key, f"a list of {count:,} numbers")
         return list(value[:count].tolist())
 
-    def invalid(self, key: str, wanted: str) -> ModelError:
-        found = " ".join(str(self._get(key, "missing")).split())[:40]
-        return ModelError(
-            f"{self.path}: {self._prefix}{key} is {found}, and must be {wanted}; download or convert it again"
-        )
+    def invalid(self, key: str, expected: str) -> ModelError:
+        actual = " ".join(str(self._get(key, "missing")).split())[:40]
+        cause = f"{self._prefix}{key} is {actual}, and must be {expected}"
+        return ModelError(f"{self.path}: {cause}; download or convert it again")
 
     def _get(self, key: str, default: Any) -> Any:
         return self._values.get(self._prefix + key, default)

@@ -1,4 +1,4 @@
-"""Opening a model file, and saying what it is when it is not a model."""
+"""Memory-map a model file, and identify common files that are not models."""
 
 import mmap
 import os
@@ -19,7 +19,7 @@ class MappedFile(mmap.mmap):
     """A model file, which another program may overwrite or replace while we use it."""
 
     path: Path
-    stamp: list[int]  # As it was when opened.
+    stamp: list[int]  # `files.stamp` of the file when we opened it.
     _descriptor: int
 
     @classmethod
@@ -32,7 +32,7 @@ class MappedFile(mmap.mmap):
         return mapping
 
     def copy(self, offset: int, size: int) -> np.ndarray:
-        """Unlike the mapping, this survives a file that shrinks, and leaves none of its pages in our memory."""
+        """Read bytes with pread. Unlike the mapping, this survives a truncated file and keeps no pages resident."""
         data, done = np.empty(size, np.uint8), 0
         try:
             while done < size and (count := os.preadv(self._descriptor, [data[done:][: 1 << 30].data], offset + done)):
@@ -45,12 +45,12 @@ class MappedFile(mmap.mmap):
         return data
 
     def require_intact(self) -> None:
-        """That the bytes are those that we opened. Renaming or deleting the file does not disturb them."""
+        """Raise if the open file has been modified. Renaming or deleting it does not count."""
         if (files.stamp(self._descriptor) or [])[:2] != self.stamp[:2]:
             raise self._changed()
 
     def require_in_place(self) -> None:
-        """That another process, given the path, would open the same bytes."""
+        """Raise unless another process that opens the path would get the same bytes."""
         if files.stamp(self.path, with_ctime=True) != self.stamp:
             raise self._changed()
 
@@ -62,8 +62,8 @@ def map_file(path: Path) -> MappedFile:
     """Map a regular, non-empty file for reading."""
     try:
         if path.is_dir():
-            inside = sorted(path.glob("*.gguf"))
-            remedy = f"give the file itself, such as {inside[0]}" if inside else "give a GGUF file"
+            ggufs = sorted(path.glob("*.gguf"))
+            remedy = f"give the file itself, such as {ggufs[0]}" if ggufs else "give a GGUF file"
             raise ModelError(f"{path} is a folder; {remedy}")
         if path.stat().st_size == 0 and path.is_file():
             raise ModelError(f"{path} is an empty file; download it again")
@@ -78,13 +78,13 @@ def map_file(path: Path) -> MappedFile:
     return mapping
 
 
-def truncated(path: Path, found: int, expected: int | str) -> ModelError:
-    wanted = f"{expected:,}" if isinstance(expected, int) else expected
-    return ModelError(f"{path} is truncated: {found:,} bytes found, {wanted} expected; download it again")
+def truncated(path: Path, actual: int, expected: int | str) -> ModelError:
+    expected = f"{expected:,}" if isinstance(expected, int) else expected
+    return ModelError(f"{path} is truncated: {actual:,} bytes found, {expected} expected; download it again")
 
 
-def impostor(head: bytes) -> str | None:
-    """What a file that starts with `head` is, and what to do, if it is a well-known wrong kind."""
+def describe_wrong_format(head: bytes) -> str | None:
+    """If `head` starts a well-known format that we cannot load, return "what it is; remedy"."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the model; run `git lfs pull`"

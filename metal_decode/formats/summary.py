@@ -1,4 +1,4 @@
-"""What a GGUF's header says of a model that we cannot run."""
+"""Summarize the GGUF header of a model that we cannot run, for `inspect`."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from metal_decode.formats.metadata import Metadata
 from metal_decode.formats.mmap import map_file
 from metal_decode.formats.models.hparams import EMBEDDING
 
-_SIZES = {
+_GGUF_KEYS = {
     "width": "embedding_length",
     "ffn_width": "feed_forward_length",
     "layers": "block_count",
@@ -26,14 +26,14 @@ _SIZES = {
 }
 
 
-def _if_stated(read: Callable[[], object]) -> object:
+def _or_none(read: Callable[[], object]) -> object:
     with suppress(ModelError):
         return read()
     return None
 
 
 def read(path: Path) -> dict[str, object]:
-    """By `inspect`'s keys. What the header lacks, or states for each layer, is None."""
+    """Return `inspect`'s fields. A value is None if the header lacks it or if it differs between layers."""
     headers, tensors = gguf.read_contents(path, map_file(path))
     metadata = Metadata.of(headers[0])
     keys = metadata.within(architecture := metadata.text("general.architecture"))
@@ -45,11 +45,11 @@ def read(path: Path) -> dict[str, object]:
         "parameters": sum(tensor.size for tensor in tensors.values()),
         "tensor_types": dict(Counter(tensor.type for tensor in tensors.values()).most_common()),
         "file_bytes": sum(len(header.mapping) for header in headers),
-        **{name: _if_stated(partial(keys.integer, key, high=2**31)) for name, key in _SIZES.items()},
+        **{name: _or_none(partial(keys.integer, key, high=2**31)) for name, key in _GGUF_KEYS.items()},
         "vocab_size": tensors[EMBEDDING].shape[0] if EMBEDDING in tensors else None,
-        "norm_epsilon": _if_stated(partial(keys.number, "attention.layer_norm_rms_epsilon")),
-        "rope_base": _if_stated(partial(keys.number, "rope.freq_base")),
-        "tokenizer": _if_stated(partial(metadata.text, "tokenizer.ggml.model")),
+        "norm_epsilon": _or_none(partial(keys.number, "attention.layer_norm_rms_epsilon")),
+        "rope_base": _or_none(partial(keys.number, "rope.freq_base")),
+        "tokenizer": _or_none(partial(metadata.text, "tokenizer.ggml.model")),
         **dict.fromkeys(("weight_bytes_per_token", "macs_per_token", "kv_bytes_per_position", "end_tokens")),
         "path": str(headers[0].path.absolute()),
     }

@@ -1,6 +1,6 @@
-"""The tensor plan: which of a file's tensors fills each part of the network.
+"""The tensor map: which GGUF tensor fills which weight of the network.
 
-Validation, loading, the checks, the synthetic models and the bytes and MACs of a token all follow from it.
+Validation, loading, self-tests, synthetic models and the bytes and MACs per token are all derived from it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,18 +11,8 @@ from itertools import dropwhile
 from math import prod
 from typing import Any, TypeVar
 
-from metal_decode.formats.layers import (
-    Attention,
-    AttentionSpec,
-    DeltaNet,
-    DeltaNetSpec,
-    Layer,
-    Mlp,
-    Network,
-    OutProj,
-    Router,
-    Spec,
-)
+from metal_decode.formats import layers
+from metal_decode.formats.layers import AttentionSpec, DeltaNetSpec, Network, Spec
 
 M = TypeVar("M")
 V = TypeVar("V")
@@ -31,52 +21,52 @@ Leaf = TypeVar("Leaf")
 
 @dataclass(frozen=True)
 class RowSlice:
-    """Some rows of a tensor that holds several matrices: from `start` to `stop` in each `period`."""
+    """One matrix of a fused tensor: rows `start` to `stop` out of every `period` rows."""
 
     start: int
     stop: int
     period: int
-    periods: int | None = None  # If it is given, only so many periods, at the start of the tensor, are used.
+    periods: int | None = None  # If set, only this many periods at the start of the tensor are used.
 
 
 @dataclass(frozen=True)
 class TensorRef:
     name: str
-    shape: tuple[int, ...]  # In the file.
+    shape: tuple[int, ...]  # The shape of the whole tensor in the file.
     optional: bool = False
     rows: RowSlice | None = None
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        """To ggml, leading ones are no part of a shape."""
+        """Compare shapes as ggml does, ignoring leading dimensions of 1."""
         return list(dropwhile((1).__eq__, shape)) == list(dropwhile((1).__eq__, self.shape))
 
     @property
     def n_rows(self) -> int:
-        """As a matrix, or each of a stack."""
-        whole, rows = self.shape[-2], self.rows
-        return (rows.periods or whole // rows.period) * (rows.stop - rows.start) if rows else whole
+        """The rows of the matrix, or of each expert in a stack."""
+        total, rows = self.shape[-2], self.rows
+        return (rows.periods or total // rows.period) * (rows.stop - rows.start) if rows else total
 
 
 @dataclass(frozen=True)
 class TensorGroup:
-    """Matrices that read the same input, or vectors. Their outputs lie side by side."""
+    """Matrices that read the same input and whose outputs are concatenated, or vectors that are concatenated."""
 
     refs: tuple[TensorRef, ...]
     is_matrix: bool = True
 
     @property
     def experts(self) -> int:
-        """Of matrices."""
+        """The number of experts in each of the group's matrices: 1 unless they are stacks."""
         return prod(self.refs[0].shape[:-2])
 
 
 TensorMap = Network[TensorGroup, TensorGroup]
-LayerMap = Layer[TensorGroup, TensorGroup]
-AttentionMap = Attention[TensorGroup, TensorGroup]
-DeltaNetMap = DeltaNet[TensorGroup, TensorGroup]
-MlpMap = Mlp[TensorGroup, TensorGroup]
-OutProjMap = OutProj[TensorGroup, TensorGroup]
-RouterMap = Router[TensorGroup, TensorGroup]
+LayerMap = layers.Layer[TensorGroup, TensorGroup]
+AttentionMap = layers.Attention[TensorGroup, TensorGroup]
+DeltaNetMap = layers.DeltaNet[TensorGroup, TensorGroup]
+MlpMap = layers.Mlp[TensorGroup, TensorGroup]
+OutProjMap = layers.OutProj[TensorGroup, TensorGroup]
+RouterMap = layers.Router[TensorGroup, TensorGroup]
 
 
 def map_leaves(tree: object, kind: type[Leaf] | tuple[type[Leaf], ...], make: Callable[[Leaf], object]) -> Any:
@@ -128,53 +118,53 @@ def groups(tree: object) -> list[TensorGroup]:
     return list({id(group): group for group in leaves(tree, TensorGroup) if group.refs}.values())
 
 
-def matrices(part: TensorMap | LayerMap) -> list[TensorGroup]:
-    return [group for group in groups(part) if group.is_matrix]
+def matrices(tree: TensorMap | LayerMap) -> list[TensorGroup]:
+    return [group for group in groups(tree) if group.is_matrix]
 
 
-def step_shares(tensor_map: TensorMap) -> dict[TensorGroup, Fraction]:
-    """How much of each group a step reads: one row of a table, the chosen experts, and all of the rest."""
-    shares = dict.fromkeys(groups(tensor_map), Fraction(1))
+def read_per_step(tensor_map: TensorMap) -> dict[TensorGroup, Fraction]:
+    """The fraction of each group that a decode step reads: one embedding row, the top-k experts, and all the rest."""
+    fractions = dict.fromkeys(groups(tensor_map), Fraction(1))
     for table in tables(tensor_map):
-        shares[table] = Fraction(1, table.refs[0].n_rows) + (table == tensor_map.output)
+        one_row = Fraction(1, table.refs[0].n_rows)
+        fractions[table] = 1 + one_row if table == tensor_map.output else one_row
     for mlp in tensor_map.mlps:
         if mlp.router:
             stacks = groups((mlp.gate_up, mlp.bias, mlp.down.matrix, mlp.down.bias))
-            shares |= dict.fromkeys(stacks, Fraction(mlp.router.top_k, mlp.gate_up.experts))
-    return shares
+            fractions |= dict.fromkeys(stacks, Fraction(mlp.router.top_k, mlp.gate_up.experts))
+    return fractions
 
 
 def tables(tensor_map: TensorMap) -> list[TensorGroup]:
-    return [tensor_map.embed, *([tensor_map.per_layer_embeddings.table] if tensor_map.per_layer_embeddings else [])]
+    per_layer = tensor_map.per_layer_embeddings
+    return [tensor_map.embed, per_layer.table] if per_layer else [tensor_map.embed]
 
 
 def tensor_refs(tensor_map: TensorMap) -> Iterator[TensorRef]:
-    """In the order that llama.cpp's converter writes them: a layer's vectors come before its matrices."""
+    """Yield each tensor once, in the order of llama.cpp's converter: a layer's vectors before its matrices."""
     inner = [group for layer in tensor_map.layers for group in sorted(groups(layer), key=lambda group: group.is_matrix)]
-    yield from {
-        ref.name: ref for group in [tensor_map.embed, *inner, *groups(tensor_map)] for ref in group.refs
-    }.values()
+    ordered = [tensor_map.embed, *inner, *groups(tensor_map)]
+    yield from {ref.name: ref for group in ordered for ref in group.refs}.values()
 
 
 def shapes(tensor_map: TensorMap) -> dict[str, tuple[int, ...]]:
-    """Of the tensors that a file must hold."""
+    """The shape of each required tensor, by name."""
     return {ref.name: ref.shape for ref in tensor_refs(tensor_map) if not ref.optional}
 
 
 def state_bytes(spec: Spec, positions: int, item_bytes: int) -> int:
-    """What a step reads of a layer's state. `item_bytes` is for keys and values; a delta net's are float32."""
+    """The bytes that a decode step reads of a layer's KV cache (`item_bytes` a value) or float32 recurrent state."""
     if isinstance(spec, DeltaNetSpec):
         return 4 * (spec.out_dim * spec.head_dim + (spec.conv_kernel - 1) * spec.channels)
     return 2 * spec.kv_heads * spec.head_dim * min(positions, spec.window or positions) * item_bytes
 
 
 def cache_bytes(tensor_map: TensorMap, positions: int, item_bytes: int) -> int:
-    """The same for all layers."""
+    """The bytes that a decode step reads of all layers' KV caches and recurrent states."""
     return sum(state_bytes(layer.attention.spec, positions, item_bytes) for layer in tensor_map.layers)
 
 
 def bytes_per_position(tensor_map: TensorMap, item_bytes: int) -> int:
-    """How the caches grow, until their windows are full."""
-    return sum(
-        state_bytes(m.spec, 1, item_bytes) for m in tensor_map.stateful_attention if isinstance(m.spec, AttentionSpec)
-    )
+    """The bytes that each token adds to the KV caches, until their sliding windows are full."""
+    specs = (attention.spec for attention in tensor_map.stateful_attention)
+    return sum(state_bytes(spec, 1, item_bytes) for spec in specs if isinstance(spec, AttentionSpec))

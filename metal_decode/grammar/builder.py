@@ -1,4 +1,4 @@
-"""Pieces of a grammar, in llguidance's form of Lark."""
+"""Build a grammar for constrained decoding, in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Iterable
@@ -8,12 +8,12 @@ from metal_decode.errors import InputError
 
 Schema = dict[str, Any]
 
-# The time for a token's mask grows with the square of this, and other requests wait for it. docs/chat.md states it.
+# A token mask's time grows with the square of the branches, and other requests wait. docs/chat.md states this limit.
 MAX_BRANCHES = 1024
-_MOST_NESTED_UNIONS = 64  # The count of branches looks no deeper.
+_MAX_UNION_DEPTH = 64  # Branches that are nested deeper than this are not counted.
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,4}/?"
-# Unbounded white space would let a small model go on for ever. Setting this also shuts out a schema's own options.
+# Unbounded white space would let a small model go on for ever. These options also replace any in the user's schema.
 _OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,40}"}
 
 
@@ -25,28 +25,35 @@ def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices)})"
 
 
-def _listed(schema: Schema, key: str) -> list[object]:
+def _list_at(schema: Schema, key: str) -> list[object]:
     return [*items] if isinstance(items := schema.get(key), list) else []
 
 
-def _require_narrow(root: Schema) -> None:
-    counted: dict[int, int] = {}
+def resolve_ref(schema: Schema, root: Schema) -> Schema | None:
+    """Return the schema that a `$ref` of the form "#/$defs/name" points to, or None if there is no such schema."""
+    if not isinstance(ref := schema.get("$ref"), str):
+        return None
+    section, _, name = ref.removeprefix("#/").partition("/")
+    target = root[section].get(name) if isinstance(root.get(section), dict) else None
+    return target if isinstance(target, dict) else None
+
+
+def _require_few_branches(root: Schema) -> None:
+    counts: dict[int, int] = {}
 
     def branches(schema: object, depth: int = 0) -> int:
-        """The optional properties and the alternatives that may come next where this schema starts."""
-        if not isinstance(schema, dict) or depth > _MOST_NESTED_UNIONS:
+        """Count the optional properties and alternatives that may come first in a value of this schema."""
+        if not isinstance(schema, dict) or depth > _MAX_UNION_DEPTH:
             return 1
-        if id(schema) not in counted:
-            counted[id(schema)] = 1  # A schema may refer to itself.
-            properties, names = schema.get("properties"), map(str, _listed(schema, "required"))
-            optional = len(properties.keys() - names) if isinstance(properties, dict) else 0
-            alternatives, parts = [*_listed(schema, "anyOf"), *_listed(schema, "oneOf")], _listed(schema, "allOf")
-            table, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
-            if isinstance(root.get(table), dict) and name in root[table]:
-                parts.append(root[table][name])
-            total = optional + sum(branches(each, depth + 1) for each in alternatives)
-            counted[id(schema)] = max(total, 1) + sum(branches(part, depth + 1) - 1 for part in parts)
-        return counted[id(schema)]
+        if id(schema) not in counts:
+            counts[id(schema)] = 1  # A schema may refer to itself.
+            properties, required = schema.get("properties"), map(str, _list_at(schema, "required"))
+            optional = len(properties.keys() - required) if isinstance(properties, dict) else 0
+            alternatives = [*_list_at(schema, "anyOf"), *_list_at(schema, "oneOf")]
+            parts = [*_list_at(schema, "allOf"), resolve_ref(schema, root)]
+            total = optional + sum(branches(alternative, depth + 1) for alternative in alternatives)
+            counts[id(schema)] = max(total, 1) + sum(branches(part, depth + 1) - 1 for part in parts)
+        return counts[id(schema)]
 
     pending: list[object] = [root]
     while pending:
@@ -59,7 +66,7 @@ def _require_narrow(root: Schema) -> None:
 
 
 class GrammarBuilder:
-    """Each method gives an expression, and keeps the rules that it needs."""
+    """Collects a grammar's rules. Each method that adds a rule returns its name, for use in other rules."""
 
     def __init__(self) -> None:
         self._rules: list[str] = []
@@ -78,15 +85,15 @@ class GrammarBuilder:
         return name
 
     def json(self, schema: Schema, strict: bool = True) -> str:
-        """If it is not strict, what cannot be enforced is left free."""
-        _require_narrow(schema)
+        """Match JSON that fits the schema. Unless `strict`, keywords that cannot be enforced are ignored."""
+        _require_few_branches(schema)
         options = _OPTIONS | {"lenient": not strict, "coerce_one_of": not strict}
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
 
-    def until(self, mark: str, text: str = ANY_TEXT) -> str:
-        """Text, and the first such mark."""
-        return self.rule(f"{text} {literal(mark)}", "[lazy]")
+    def until(self, delimiter: str, text: str = ANY_TEXT) -> str:
+        """Match text up to and including the first `delimiter`."""
+        return self.rule(f"{text} {literal(delimiter)}", "[lazy]")
 
     def text(self, start: str) -> str:
-        # Without forcing, the model chooses how to spell what it must say, and llguidance needs no encoder.
+        # With no_forcing, the model chooses how to tokenize fixed text, so llguidance needs no encoder.
         return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._rules])

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next, from llguidance."""
+"""Constrained decoding: the mask of the tokens that a grammar allows next, computed by llguidance."""
 
 import json
 from collections.abc import Mapping, Sequence, Set
@@ -12,7 +12,7 @@ from metal_decode.grammar.builder import MAX_BRANCHES
 from metal_decode.tokenizer import Tokenizer
 from metal_decode.utils import sandbox
 
-# llguidance's defaults end an answer in the middle once an object has about 500 optional properties.
+# llguidance's default limits cut the output short once an object has about 500 optional properties.
 _LIMITS: dict[str, Any] = {
     "max_items_in_row": 64 * MAX_BRANCHES,
     "step_max_items": 5_000_000,
@@ -20,37 +20,37 @@ _LIMITS: dict[str, Any] = {
 }
 
 
-def _unusable(reason: str) -> InputError:
+def _schema_error(reason: str) -> InputError:
     cause = first_line(reason).rpartition("JSON schema: ")[2].partition(". Enable")[0].rstrip(":")
-    return InputError(f"the output cannot be held to this JSON schema ({cause}); simplify it")
+    return InputError(f"the output cannot be constrained to this JSON schema ({cause}); simplify it")
 
 
 class GrammarMatcher:
-    def __init__(self, matcher: LLMatcher, words: LLTokenizer) -> None:
-        self._matcher, self._words, self._fed = matcher, words, 0
-        self._ends, self._size = frozenset(words.eos_tokens), words.vocab_size
+    def __init__(self, matcher: LLMatcher, vocab: LLTokenizer) -> None:
+        self._matcher, self._vocab, self._consumed = matcher, vocab, 0
+        self._ends, self._size = frozenset(vocab.eos_tokens), vocab.vocab_size
 
     def copy(self) -> "GrammarMatcher":
-        """For another answer. The copy shares the compiled grammar."""
-        return GrammarMatcher(self._matcher.deep_copy(), self._words)
+        """Return a matcher for another sequence, which shares the compiled grammar."""
+        return GrammarMatcher(self._matcher.deep_copy(), self._vocab)
 
     def allowed_after(self, tokens: Sequence[int]) -> np.ndarray:
-        """A flag for each token of the vocabulary. `tokens` is the whole answer so far."""
-        if not self._ends.isdisjoint(tokens[self._fed :]):  # A step that was queued ahead, and will be dropped.
+        """Return a boolean mask over the vocabulary. `tokens` is the whole output so far."""
+        if not self._ends.isdisjoint(tokens[self._consumed :]):  # A pipelined step past the end is discarded.
             return np.ones(self._size, bool)
-        if len(tokens) <= self._fed:  # It has been asked about a step that was then taken back.
+        if len(tokens) <= self._consumed:  # The sequence was rewound, so replay it.
             self._matcher.reset()
-            self._fed = 0
-        self._matcher.consume_tokens(list(tokens[self._fed :]))
-        self._fed = len(tokens)
+            self._consumed = 0
+        self._matcher.consume_tokens(list(tokens[self._consumed :]))
+        self._consumed = len(tokens)
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
         if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
+            raise _schema_error(self._matcher.get_error())
         return allowed
 
 
-class _Pieces:
-    """What `TokenizerWrapper` reads."""
+class _TokenizerAdapter:
+    """The tokenizer interface that llguidance's `TokenizerWrapper` expects."""
 
     bos_token_id = None
 
@@ -64,18 +64,17 @@ class _Pieces:
 
 
 class GrammarVocab:
-    """The vocabulary, with the text that each token gives a reader."""
+    """The vocabulary for llguidance, with each token's text as the output parser sees it."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int, ends: Set[int], shown: Mapping[int, str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: Set[int], preserved: Mapping[int, str]) -> None:
         if not ends:
-            raise ModelError("the model has no end token, so it cannot be held to a JSON schema; leave that out")
-        pieces = [shown[token].encode() if token in shown else tokenizer.piece(token) for token in range(size)]
-        self._words = LLTokenizer(TokenizerWrapper(_Pieces(pieces, ends)), eos_token=sorted(ends))
+            raise ModelError("the model has no end token, so its output cannot follow a JSON schema; leave that out")
+        pieces = [preserved[token].encode() if token in preserved else tokenizer.piece(token) for token in range(size)]
+        self._vocab = LLTokenizer(TokenizerWrapper(_TokenizerAdapter(pieces, ends)), eos_token=sorted(ends))
 
     def matcher(self, grammar: str) -> GrammarMatcher:
         reply = sandbox.ask(json.dumps({"grammar": grammar, "limits": _LIMITS}))
         if problem := reply.get("refused") or reply.get("failed"):
-            raise _unusable(problem)
-        return GrammarMatcher(
-            LLMatcher(self._words, grammar, log_level=0, limits=LLParserLimits(**_LIMITS)), self._words
-        )
+            raise _schema_error(problem)
+        matcher = LLMatcher(self._vocab, grammar, log_level=0, limits=LLParserLimits(**_LIMITS))
+        return GrammarMatcher(matcher, self._vocab)

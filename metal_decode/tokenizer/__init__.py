@@ -13,35 +13,35 @@ from metal_decode.tokenizer.bpe import BpeTokenizer
 from metal_decode.tokenizer.gemma4 import Gemma4Tokenizer
 from metal_decode.tokenizer.spm import SpmTokenizer
 
-_KINDS: dict[str, type[SpmTokenizer | BpeTokenizer | Gemma4Tokenizer]] = {
+_MODELS: dict[str, type[SpmTokenizer | BpeTokenizer | Gemma4Tokenizer]] = {
     "llama": SpmTokenizer,
     "gpt2": BpeTokenizer,
     "gemma4": Gemma4Tokenizer,
 }
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
-# Some GGUFs type these as user-defined, so that they show in the output, although they delimit turns.
+_TEXTLESS = (*_CONTROL, TokenType.UNUSED)
+# Tokens like these delimit turns, but some GGUFs mark them as user-defined so that they show in the output.
 _DELIMITER = re.compile("<[|\uff5c].+>|<.+[|\uff5c]>|<start_of_turn>")
 _NORMALIZERS = {"NFC": normalizers.NFC, "NFD": normalizers.NFD, "NFKC": normalizers.NFKC, "NFKD": normalizers.NFKD}
-_PIECE_CHARACTERS = 1 << 16
+_CHUNK_CHARACTERS = 1 << 16
 _TO_LAST_SPACE = re.compile(r".*\w(?= \w)", re.DOTALL)  # No token spans the start of a lone space between words.
 
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         if vocabulary is None:
+            remedy = "give ids with -T, or for a llama2.c checkpoint its own --tokenizer"
+            raise ModelError(f"the model has no vocabulary; {remedy}")
+        if vocabulary.model not in _MODELS:
             raise ModelError(
-                "the model has no vocabulary; give ids with -T, or for a llama2.c checkpoint its own --tokenizer"
-            )
-        if vocabulary.model not in _KINDS:
-            raise ModelError(
-                f"the tokenizer {vocabulary.model[:40]} is not supported, only {', '.join(_KINDS)}; give ids with -T"
+                f"the tokenizer {vocabulary.model[:40]} is not supported, only {', '.join(_MODELS)}; give ids with -T"
             )
         self.vocabulary = vocabulary
-        self._words = _KINDS[vocabulary.model](vocabulary)
-        if (normalizer := vocabulary.normalizer or self._words.normalizer) not in ("none", *_NORMALIZERS):
+        self._model = _MODELS[vocabulary.model](vocabulary)
+        if (normalizer := vocabulary.normalizer or self._model.normalizer) not in ("none", *_NORMALIZERS):
             raise ModelError(f"the tokenizer's normalizer {normalizer[:40]} is not supported; give ids with -T")
         self._normalize = str if normalizer == "none" else _NORMALIZERS[normalizer]().normalize_str
-        adds_bos = self._words.adds_bos if vocabulary.add_bos is None else vocabulary.add_bos
+        adds_bos = self._model.adds_bos if vocabulary.add_bos is None else vocabulary.add_bos
         self.prefix = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
         self._suffix = [vocabulary.eos] if vocabulary.add_eos and vocabulary.eos is not None else []
         special = (*_CONTROL, TokenType.USER_DEFINED)
@@ -51,8 +51,8 @@ class Tokenizer:
 
     @property
     def adds_space(self) -> bool:
-        """Whether encoding puts a space before the text, which decoding should take off again."""
-        return self._words.adds_space
+        """Whether encoding puts a space before the text, which decoding must remove."""
+        return self._model.adds_space
 
     def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
         """`add_bos` adds the BOS and EOS that the model asks for. `special` parses control tokens in the text."""
@@ -60,7 +60,7 @@ class Tokenizer:
         return [*self.prefix, *tokens, *self._suffix] if add_bos else tokens
 
     def encode_segments(self, segments: Sequence[str]) -> list[int]:
-        """Encode the joined segments. Special tokens are parsed in the first, third and so on; the others are text."""
+        """Encode the joined segments, parsing special tokens only in those at even indices."""
         parts: list[str | int] = []
         present = self._specials_in("".join(segments), special=True)
         for index, segment in enumerate(segments):
@@ -73,9 +73,8 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid UTF-8 (at character {error.start}); save it as UTF-8") from None
         tokens, types = self.vocabulary.tokens, self.vocabulary.types
-        return [
-            token for token in self._specials if (special or types[token] not in _CONTROL) and tokens[token] in text
-        ]
+        parsed = (token for token in self._specials if special or types[token] not in _CONTROL)
+        return [token for token in parsed if tokens[token] in text]
 
     def _split_at(self, text: str, specials: list[int]) -> list[str | int]:
         parts: list[str | int] = [text]
@@ -90,62 +89,61 @@ class Tokenizer:
             if not is_text:
                 tokens += map(int, group)
             elif text := "".join(map(str, group)):
-                tokens += self._words.encode(self._normalize(text))
+                tokens += self._model.encode(self._normalize(text))
         return tokens
 
     def encode_pieces(self, pieces: Iterable[str]) -> Iterator[int]:
-        """The ids of a plain text of any length, with its BOS. Only one with no spaces is cut inside a word."""
+        """Encode a stream of plain text, with BOS. It is cut between words, unless a long run has no spaces."""
         yield from self.prefix
-        held = ""
+        pending = ""
         for piece in pieces:
-            held += piece
-            if len(held) < _PIECE_CHARACTERS // 4:
+            pending += piece
+            if len(pending) < _CHUNK_CHARACTERS // 4:
                 continue
-            if whole := _TO_LAST_SPACE.match(held):
-                text, held = whole[0], held[whole.end() + self.adds_space :]
-            elif len(held) > 16 * _PIECE_CHARACTERS:
-                text, held = held, ""
+            if words := _TO_LAST_SPACE.match(pending):
+                text, pending = words[0], pending[words.end() + (1 if self.adds_space else 0) :]
+            elif len(pending) > 16 * _CHUNK_CHARACTERS:
+                text, pending = pending, ""
             else:
                 continue
             yield from self.encode(text, add_bos=False, special=False)
-        yield from self.encode(held, add_bos=False, special=False)
+        yield from self.encode(pending, add_bos=False, special=False)
 
     def spelling(self, token: int) -> str:
-        """For a person to read. A control token has its name."""
+        """A token's text for display. A control token is shown by its name."""
         names = self.vocabulary.tokens
         return self.piece(token).decode(errors="backslashreplace") or (names[token] if token < len(names) else "")
 
     def decode(self, tokens: Iterable[int], special: bool = False) -> str:
         """The inverse of `encode`. Control tokens have text only if `special`."""
-        data, opens = bytearray(), True  # Encoding puts a space at the start, and after each special token.
+        data, at_start = bytearray(), True  # Encoding adds a space at the start, and after each special token.
         for token in tokens:
             piece = self.spelling(token).encode() if special and self.is_control(token) else self.piece(token)
             is_special = token in self._special_set
-            data += piece.removeprefix(b" ") if opens and self.adds_space and not is_special else piece
-            opens = is_special and (bool(piece) or not data)
+            data += piece.removeprefix(b" ") if at_start and self.adds_space and not is_special else piece
+            at_start = is_special and (bool(piece) or not data)
         return data.decode(errors="replace")
 
     def is_control(self, token: int) -> bool:
         return token < len(self.vocabulary.types) and self.vocabulary.types[token] in _CONTROL
 
     def require_room(self, text: str, context_length: int) -> None:
-        """Refuse a text far past the context, without the hundred bytes for each character that encoding it takes."""
+        """Refuse a text far longer than the context. Encoding it whole would take about 100 bytes a character."""
         count = 0
-        for at in range(0, len(text) if len(text) > _PIECE_CHARACTERS else 0, _PIECE_CHARACTERS):
-            count += len(self.encode(text[at : at + _PIECE_CHARACTERS], add_bos=False))
-            if count > 2 * context_length + _PIECE_CHARACTERS // 16:  # The cuts add tokens, but nowhere near so many.
-                about = count * len(text) // min(at + _PIECE_CHARACTERS, len(text))
-                raise ContextError(
-                    f"the prompt has about {about} tokens and the model's context holds {context_length}; shorten it"
-                )
+        for at in range(0, len(text) if len(text) > _CHUNK_CHARACTERS else 0, _CHUNK_CHARACTERS):
+            count += len(self.encode(text[at : at + _CHUNK_CHARACTERS], add_bos=False))
+            if count > 2 * context_length + _CHUNK_CHARACTERS // 16:  # The margin covers tokens added by the cuts.
+                estimate = count * len(text) // min(at + _CHUNK_CHARACTERS, len(text))
+                cause = f"the prompt has about {estimate} tokens and the model's context holds {context_length}"
+                raise ContextError(f"{cause}; shorten it")
 
     def control_texts(self) -> list[str]:
-        """The spelling of each token that could forge a turn if a message's text became that token."""
+        """The text of each token that would forge a turn if it were parsed inside a message."""
         texts = ((token, self.vocabulary.tokens[token]) for token in self._specials)
         return [text for token, text in texts if self.is_control(token) or _DELIMITER.fullmatch(text)]
 
     def controls_in(self, text: str) -> dict[int, str]:
-        """The control tokens that the text spells, longest first."""
+        """The control tokens whose text appears in `text`, longest first."""
         tokens, types = self.vocabulary.tokens, self.vocabulary.types
         return {token: tokens[token] for token in self._specials if types[token] in _CONTROL and tokens[token] in text}
 
@@ -163,11 +161,8 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character. Control tokens and padding rows have none."""
-        if token >= len(self.vocabulary.tokens) or self.vocabulary.types[token] in (
-            *_CONTROL,
-            TokenType.UNUSED,
-        ):
+        if token >= len(self.vocabulary.tokens) or self.vocabulary.types[token] in _TEXTLESS:
             return b""
         if self.vocabulary.types[token] == TokenType.USER_DEFINED:
             return self.vocabulary.tokens[token].encode()
-        return self._words.piece(token)
+        return self._model.piece(token)

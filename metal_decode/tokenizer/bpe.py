@@ -9,7 +9,7 @@ from metal_decode.formats.checkpoint import Vocabulary
 from metal_decode.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, inferred_name
 
 _BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
-_HARD_TEXT = (
+_SAMPLE_TEXT = (
     "Hello, world! HE'LL pay $1234567 (it's 3.5%)... x+=2;\r\n\n    café\t你好 😀 #tag cafe\u0301s camelCase a/\n/b end"
 )
 
@@ -19,21 +19,20 @@ def _splitter(pre: PreTokenizer) -> pre_tokenizers.PreTokenizer:
     return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
-def name_of(theirs: pre_tokenizers.PreTokenizer | None, whole_words: bool) -> str | None:
-    """llama.cpp's name for a Hugging Face pre-tokenizer, told by how it splits."""
-    pieces = theirs and theirs.pre_tokenize_str(_HARD_TEXT)
+def name_of(hf_pre_tokenizer: pre_tokenizers.PreTokenizer | None, ignore_merges: bool) -> str | None:
+    """Find llama.cpp's name for a Hugging Face pre-tokenizer, by comparing how they split a sample text."""
+    expected = hf_pre_tokenizer and hf_pre_tokenizer.pre_tokenize_str(_SAMPLE_TEXT)
     for name, pre in PRE_TOKENIZERS.items():
-        if pre.whole_words == whole_words and _splitter(pre).pre_tokenize_str(_HARD_TEXT) == pieces:
+        if pre.ignore_merges == ignore_merges and _splitter(pre).pre_tokenize_str(_SAMPLE_TEXT) == expected:
             return name
     return None
 
 
 def bpe(vocabulary: Vocabulary, **options: bool) -> Tokenizer:
-    """Control tokens are left out, so that no merge of plain text can give one."""
+    """Build the BPE model without the control tokens, so that merging plain text can never produce one."""
     ids = {text: token for token, text in enumerate(vocabulary.tokens) if vocabulary.types[token] != TokenType.CONTROL}
-    pairs = (
-        (merge[:1] + first, second) for merge in vocabulary.merges for first, _, second in [merge[1:].partition(" ")]
-    )
+    # A merge is "left right", where the left token may itself be a space.
+    pairs = ((merge[:1] + a, b) for merge in vocabulary.merges for a, _, b in [merge[1:].partition(" ")])
     merges = [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
     if not merges:
         raise ModelError("the model's BPE vocabulary has no merges; convert it again, or give ids with -T")
@@ -53,7 +52,7 @@ class BpeTokenizer:
         if not (pre := PRE_TOKENIZERS.get(name)):
             raise ModelError(f"the pre-tokenizer {name[:40]} is not supported; give ids with -T")
         self.adds_bos, self.normalizer = pre.adds_bos, pre.normalizer
-        self._tokenizer = bpe(vocabulary, ignore_merges=pre.whole_words)
+        self._tokenizer = bpe(vocabulary, ignore_merges=pre.ignore_merges)
         self._tokenizer.pre_tokenizer = _splitter(pre)
 
     def encode(self, text: str) -> list[int]:

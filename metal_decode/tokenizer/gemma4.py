@@ -1,4 +1,4 @@
-"""Gemma 4's tokenizer: ranked merges over whole lines, with SentencePiece's spelling of spaces and bytes."""
+"""Gemma 4's tokenizer: BPE over whole lines, with SentencePiece's encoding of spaces and bytes."""
 
 import re
 
@@ -18,9 +18,9 @@ class Gemma4Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         tokens = []
-        for part in re.findall(r"[^\n]+|\n+", text.replace(" ", "▁")):
-            whole = self._tokenizer.token_to_id(part) if part[0] == "\n" else None
-            tokens += self._tokenizer.encode(part).ids if whole is None else [whole]
+        for run in re.findall(r"[^\n]+|\n+", text.replace(" ", "▁")):
+            newlines_token = self._tokenizer.token_to_id(run) if run[0] == "\n" else None
+            tokens += self._tokenizer.encode(run).ids if newlines_token is None else [newlines_token]
         return tokens
 
     def piece(self, token: int) -> bytes:

@@ -25,8 +25,8 @@ class SpmTokenizer:
             raise ModelError(f"the model's vocabulary is damaged ({first_line(error)}); give ids with -T") from None
 
     def encode(self, text: str) -> list[int]:
-        """Text between special tokens. llama.cpp puts the dummy prefix before each such stretch."""
-        tokens = self._processor.encode(" " * self.adds_space + text)
+        """Encode a run of text between special tokens. As in llama.cpp, each run gets the dummy prefix."""
+        tokens = self._processor.encode(" " + text if self.adds_space else text)
         if len(self._vocabulary.tokens) in tokens:
             raise InputError("the text has a character that this vocabulary cannot spell; remove it")
         return tokens
@@ -47,17 +47,16 @@ def _model(vocabulary: Vocabulary) -> bytes:
     model.trainer_spec.model_type = sentencepiece_model_pb2.TrainerSpec.BPE
     model.normalizer_spec.name = "identity"
     model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
-    last = {text: token for token, text in enumerate(vocabulary.tokens)}  # As in llama.cpp, the last twin wins.
-    bytes_ = {last[text] for byte in range(256) if (text := f"<0x{byte:02X}>") in last}
-    model.trainer_spec.byte_fallback = len(bytes_) == 256
-    for token, (text, kind, score) in enumerate(
-        zip(vocabulary.tokens, vocabulary.types, vocabulary.scores, strict=True)
-    ):
-        if token in bytes_ and len(bytes_) == 256:
+    ids = {text: token for token, text in enumerate(vocabulary.tokens)}  # As in llama.cpp, the last duplicate wins.
+    byte_tokens = {ids[text] for byte in range(256) if (text := f"<0x{byte:02X}>") in ids}
+    model.trainer_spec.byte_fallback = len(byte_tokens) == 256
+    entries = zip(vocabulary.tokens, vocabulary.types, vocabulary.scores, strict=True)
+    for token, (text, kind, score) in enumerate(entries):
+        if token in byte_tokens and len(byte_tokens) == 256:
             model.pieces.add(piece=text, type=TokenType.BYTE)
-        elif kind == TokenType.NORMAL and last[text] == token and text and "\0" not in text:
+        elif kind == TokenType.NORMAL and ids[text] == token and text and "\0" not in text:
             model.pieces.add(piece=text, score=score)
-        else:  # Special tokens are split off before the library sees the text. It only needs their places kept.
+        else:  # Special tokens are split off before SentencePiece sees the text, so a placeholder keeps the id.
             model.pieces.add(piece=f"<reserved {token}>", type=TokenType.CONTROL)
-    model.pieces.add(piece="<reserved unknown>", type=TokenType.UNKNOWN)  # It insists on exactly one.
+    model.pieces.add(piece="<reserved unknown>", type=TokenType.UNKNOWN)  # SentencePiece requires exactly one.
     return model.SerializeToString()

@@ -1,4 +1,4 @@
-"""The families that the one forward pass runs. Each is a module with a `tensor_map`."""
+"""The supported model architectures. Each family is a module whose `build` makes the tensor map from a header."""
 
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -29,12 +29,11 @@ ARCHITECTURES: dict[str, Callable[[ModelHeader], TensorMap]] = {
 def tensor_map_of(
     config: Config, tied: bool = False, keys: Mapping[str, object] | None = None, names: Collection[str] = ()
 ) -> TensorMap:
-    """For a model that is no GGUF yet. A `tied` one has no output matrix, and uses its embedding table.
+    """Build the tensor map of a model that has no GGUF. If `tied`, the embedding table is also the LM head.
 
-    `keys` are the family's further ones, and `names` the tensors that it has of those that a file may lack.
+    `keys` is the architecture's metadata beyond `config`, and `names` lists the optional tensors that the model has.
     """
     name = config.architecture
     values = {f"{name}.{key}": np.array(v) if isinstance(v, list) else v for key, v in (keys or {}).items()}
-    return ARCHITECTURES[name](
-        ModelHeader(config, Metadata(Path(name), values).within(name), {*names, *[OUTPUT] * (not tied)})
-    )
+    tensor_names = set(names) if tied else {*names, OUTPUT}
+    return ARCHITECTURES[name](ModelHeader(config, Metadata(Path(name), values).within(name), tensor_names))

@@ -1,4 +1,4 @@
-"""What a file gives a family's module to plan from."""
+"""The hyperparameters and tensor names from which a family builds its tensor map."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -14,9 +14,9 @@ EMBEDDING, OUTPUT, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_fr
 @dataclass(frozen=True)
 class ModelHeader:
     config: Config
-    keys: Metadata  # The architecture's own.
-    names: Collection[str]  # Of the tensors. Only those that a file may or may not have are asked for.
-    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # Only RoPE's factors are read.
+    keys: Metadata  # The metadata under the architecture's prefix, such as "llama.".
+    names: Collection[str]  # The file's tensor names. Only optional tensors are looked up here.
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)  # Used only to read RoPE's frequency factors.
 
 
 def head_dim(keys: Metadata, default: int, suffix: str = "") -> int:
@@ -30,19 +30,19 @@ def head_dim(keys: Metadata, default: int, suffix: str = "") -> int:
 
 
 def read_config(architecture: str, keys: Metadata, tensors: Mapping[str, Tensor]) -> Config:
-    n_cols, heads, blocks = map(keys.integer, ("embedding_length", "attention.head_count", "block_count"))
-    if blocks > len(tensors):  # Before anything is made for so many.
+    hidden_size, heads, blocks = map(keys.integer, ("embedding_length", "attention.head_count", "block_count"))
+    if blocks > len(tensors):  # Refuse an absurd count before anything is allocated for it.
         raise keys.invalid("block_count", f"far fewer than the {len(tensors)} tensors")
     only_experts = "expert_feed_forward_length" in keys and not any(keys.integers("feed_forward_length", 1, 0, low=0))
+    mlp_size_key = "expert_feed_forward_length" if only_experts else "feed_forward_length"
     return Config(
         architecture=architecture,
-        hidden_size=n_cols,
-        intermediate_size=keys.integers("expert_" * only_experts + "feed_forward_length", 1)[0],
-        # The last blocks may only predict further tokens.
-        layers=blocks - keys.integer("nextn_predict_layers", 0, low=0, high=blocks - 1),
+        hidden_size=hidden_size,
+        intermediate_size=keys.integers(mlp_size_key, 1)[0],
+        layers=blocks - keys.integer("nextn_predict_layers", 0, low=0, high=blocks - 1),  # MTP blocks are not run.
         heads=heads,
         kv_heads=keys.integers("attention.head_count_kv", 1, heads)[0],
-        head_dim=head_dim(keys, n_cols // heads),
+        head_dim=head_dim(keys, hidden_size // heads),
         vocab_size=tensors[EMBEDDING].shape[0],
         context_length=keys.integer("context_length", high=2**31 - 1),
         norm_epsilon=keys.number("attention.layer_norm_rms_epsilon"),

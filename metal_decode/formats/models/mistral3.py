@@ -1,4 +1,4 @@
-"""Ministral 3 and Devstral 2: Llama, with YaRN's settings, and queries that grow with the position."""
+"""Ministral 3 and Devstral 2: Llama with its own YaRN settings, and queries that are scaled up with the position."""
 
 from dataclasses import replace
 
@@ -8,12 +8,12 @@ from metal_decode.formats.tensor_map import TensorMap
 
 
 def build(header: ModelHeader) -> TensorMap:
-    keys, usual = header.keys, rope.Yarn()
+    keys, defaults = header.keys, rope.Yarn()
     yarn = rope.Yarn(
-        fast=keys.number("rope.scaling.yarn_beta_fast", usual.fast),
-        slow=keys.number("rope.scaling.yarn_beta_slow", usual.slow),
+        beta_fast=keys.number("rope.scaling.yarn_beta_fast", defaults.beta_fast),
+        beta_slow=keys.number("rope.scaling.yarn_beta_slow", defaults.beta_slow),
         log_multiplier=keys.number("rope.scaling.yarn_log_multiplier", 0.0, low=0),
     )
     growth = keys.number("attention.temperature_scale", 0.0, low=0)
-    temperature = (growth, rope.original_context(header)) if growth else None
-    return llama.build(header, replace(llama.attention_spec(header, yarn), query_scale_by_position=temperature))
+    query_scale = (growth, rope.original_context(header)) if growth else None
+    return llama.build(header, replace(llama.attention_spec(header, yarn), query_scale_by_position=query_scale))

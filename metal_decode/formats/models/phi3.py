@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4: fused matrices, RoPE on part of a head, and LongRoPE.
+"""Phi-3 and Phi-4: fused QKV and gate/up matrices, RoPE on part of each head, and LongRoPE.
 
 The sliding window is applied, as in transformers. llama.cpp ignores it.
 """
@@ -8,19 +8,16 @@ from dataclasses import replace
 from metal_decode.formats.models import builder, rope
 from metal_decode.formats.models.builder import LayerBuilder
 from metal_decode.formats.models.hparams import ModelHeader
-from metal_decode.formats.tensor_map import (
-    LayerMap,
-    TensorMap,
-)
+from metal_decode.formats.tensor_map import LayerMap, TensorMap
 
 
 def build(header: ModelHeader) -> TensorMap:
     config = header.config
     rotary = rope.read(header, neox=True, factors=rope.LONG_ROPE)
     window = header.keys.integer("attention.sliding_window", 0, low=0, high=2**32)
-    spec = replace(
-        builder.attention_spec(header, rotary), window=window if 0 < window < config.context_length else None
-    )
+    spec = builder.attention_spec(header, rotary)
+    if 0 < window < config.context_length:
+        spec = replace(spec, window=window)
 
     def layer(block: LayerBuilder, index: int) -> LayerMap:
         gate_up = block.fused("ffn_up", config.hidden_size, (config.intermediate_size, config.intermediate_size))

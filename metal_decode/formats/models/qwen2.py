@@ -1,4 +1,4 @@
-"""Qwen 2: RoPE turns halves."""
+"""Qwen 2: GQA with Q, K and V biases, NeoX-style RoPE, and a SwiGLU MLP."""
 
 from metal_decode.formats.models import builder, rope
 from metal_decode.formats.models.hparams import ModelHeader

@@ -1,12 +1,9 @@
-"""Qwen 3, dense or with experts: RoPE turns halves, after a norm of each query and key."""
+"""Qwen 3: GQA with QK-norm, NeoX-style RoPE, and a SwiGLU MLP or MoE."""
 
 from metal_decode.formats.models import builder, rope
 from metal_decode.formats.models.builder import LayerBuilder
 from metal_decode.formats.models.hparams import ModelHeader
-from metal_decode.formats.tensor_map import (
-    LayerMap,
-    TensorMap,
-)
+from metal_decode.formats.tensor_map import LayerMap, TensorMap
 
 
 def build(header: ModelHeader) -> TensorMap:

@@ -1,4 +1,4 @@
-"""Qwen 3.5 and later, dense or with experts: gated delta nets, and gated attention in every fourth layer."""
+"""Qwen 3.5 and later: Gated DeltaNet, with gated attention in every fourth layer, and a dense MLP or MoE."""
 
 from dataclasses import replace
 
@@ -6,27 +6,20 @@ from metal_decode.formats.layers import AttentionSpec, DeltaNet, DeltaNetSpec, R
 from metal_decode.formats.models import builder, rope
 from metal_decode.formats.models.builder import LayerBuilder
 from metal_decode.formats.models.hparams import MAX_HEAD_DIM, ModelHeader
-from metal_decode.formats.tensor_map import (
-    AttentionMap,
-    DeltaNetMap,
-    LayerMap,
-    MlpMap,
-    RowSlice,
-    TensorGroup,
-    TensorMap,
-)
+from metal_decode.formats.tensor_map import AttentionMap, DeltaNetMap, LayerMap, RowSlice, TensorGroup, TensorMap
 
-_FFN_NORM = "post_attention_norm"
-_STILL = 1e-30  # A frequency that never turns, and still has a period.
+_MLP_NORM = "post_attention_norm"
+_NO_ROTATION = 1e-30  # Too low to rotate anything, but not 0, so that its period is finite.
 
 
 def _rope(header: ModelHeader) -> Rope:
-    """Pairs are dealt in turn to time, height and width. In text all three are the position. Other pairs stay still."""
+    """Interleaved M-RoPE: pairs are assigned in turn to time, height and width, which in text are all the position."""
     rotary = rope.read(header, neox=True)
     sections = header.keys.integers("rope.dimension_sections", 4, low=0)
     if not (cycle := sum(sections)):
         raise header.keys.invalid("rope.dimension_sections", "above 0 somewhere")
-    kept = (f if j % cycle < 3 * sections[j % cycle % 3] else _STILL for j, f in enumerate(rotary.frequencies))
+    # A pair that belongs to none of those three sections does not rotate.
+    kept = (f if j % cycle < 3 * sections[j % cycle % 3] else _NO_ROTATION for j, f in enumerate(rotary.frequencies))
     return replace(rotary, frequencies=tuple(kept))
 
 
@@ -61,39 +54,35 @@ def _delta_net(block: LayerBuilder, spec: DeltaNetSpec) -> DeltaNetMap:
     )
 
 
-def _attention(block: LayerBuilder, spec: AttentionSpec) -> AttentionMap:
+def _gated_attention(block: LayerBuilder, spec: AttentionSpec) -> AttentionMap:
     """Each head's query is followed by its gate, in `attn_q` or at the start of a fused `attn_qkv`."""
-    plain, size = block.attention(spec, qk_norm=True), spec.head_dim
-    n_cols, (queries, keys, values, _) = block.header.config.hidden_size, spec.proj_dims
+    plain, dim = block.attention(spec, qk_norm=True), spec.head_dim
+    n_cols, (q_dim, k_dim, v_dim, _) = block.header.config.hidden_size, spec.proj_dims
     if block.has("attn_qkv.weight"):
-        both, *kv = block.fused("attn_qkv", n_cols, (2 * queries, keys, values)).refs
+        q_and_gate, *kv = block.fused("attn_qkv", n_cols, (2 * q_dim, k_dim, v_dim)).refs
     else:
-        both, *kv = block.matrices(n_cols, {"attn_q": 2 * queries, "attn_k": keys, "attn_v": values}).refs
-    periods = spec.heads if both.rows else None
-    q, gate = (replace(both, rows=RowSlice(start, start + size, 2 * size, periods)) for start in (0, size))
+        q_and_gate, *kv = block.matrices(n_cols, {"attn_q": 2 * q_dim, "attn_k": k_dim, "attn_v": v_dim}).refs
+    periods = spec.heads if q_and_gate.rows else None
+    q, gate = (replace(q_and_gate, rows=RowSlice(start, start + dim, 2 * dim, periods)) for start in (0, dim))
     return replace(plain, qkv=TensorGroup((q, *kv, gate)))
 
 
-def _mlps(block: LayerBuilder) -> tuple[MlpMap, ...]:
-    config = block.header.config
-    if config.architecture != "qwen35moe":
-        return (block.mlp(_FFN_NORM),)
-    hidden = block.header.keys.integer("expert_shared_feed_forward_length", config.intermediate_size)
-    share = block.matrices(config.hidden_size, {"ffn_gate_inp_shexp": 1})
-    return block.experts(_FFN_NORM), replace(block.mlp(_FFN_NORM, hidden, suffix="_shexp"), shared_expert_gate=share)
-
-
 def build(header: ModelHeader) -> TensorMap:
-    keys, count = header.keys, header.config.layers
-    attention, delta = replace(builder.attention_spec(header, _rope(header)), gated=True), _delta_spec(header)
+    config, keys = header.config, header.keys
+    spec = replace(builder.attention_spec(header, _rope(header)), gated=True)
+    delta_spec = _delta_spec(header)
     if "attention.recurrent_layers" in keys:
-        recurrent = keys.integers("attention.recurrent_layers", count, low=0)
+        recurrent = keys.integers("attention.recurrent_layers", config.layers, low=0)
     else:
-        recurrent = [(index + 1) % keys.integer("full_attention_interval", 4) for index in range(count)]
+        recurrent = [(index + 1) % keys.integer("full_attention_interval", 4) for index in range(config.layers)]
 
     def layer(block: LayerBuilder, index: int) -> LayerMap:
-        if recurrent[index]:
-            return builder.layer(_delta_net(block, delta), *_mlps(block))
-        return builder.layer(_attention(block, attention), *_mlps(block))
+        attention = _delta_net(block, delta_spec) if recurrent[index] else _gated_attention(block, spec)
+        if config.architecture != "qwen35moe":
+            return builder.layer(attention, block.mlp(_MLP_NORM))
+        shared_size = keys.integer("expert_shared_feed_forward_length", config.intermediate_size)
+        gate = block.matrices(config.hidden_size, {"ffn_gate_inp_shexp": 1})
+        shared_expert = replace(block.mlp(_MLP_NORM, shared_size, suffix="_shexp"), shared_expert_gate=gate)
+        return builder.layer(attention, block.experts(_MLP_NORM), shared_expert)
 
     return builder.network(header, layer)

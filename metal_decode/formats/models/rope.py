@@ -1,4 +1,4 @@
-"""RoPE's frequencies and gain, with each kind of scaling as llama.cpp applies it."""
+"""RoPE's frequencies and attention factor, with linear, YaRN and LongRoPE scaling as llama.cpp applies them."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,7 @@ from metal_decode.errors import ModelError, UnsupportedError
 from metal_decode.formats.checkpoint import require_readable
 from metal_decode.formats.layers import Rope
 from metal_decode.formats.models.hparams import ROPE_FACTORS, ModelHeader
-from metal_decode.formats.tensor_map import (
-    TensorGroup,
-    TensorRef,
-)
+from metal_decode.formats.tensor_map import TensorGroup, TensorRef
 
 _SCALINGS = ("none", "linear", "yarn", "longrope")
 LONG_ROPE = "rope_factors_long.weight", "rope_factors_short.weight"
@@ -19,10 +16,8 @@ LONG_ROPE = "rope_factors_long.weight", "rope_factors_short.weight"
 
 @dataclass(frozen=True)
 class Yarn:
-    """Pairs that turn more than `fast` times in the original context are left alone, and under `slow`, slowed."""
-
-    fast: float = 32.0
-    slow: float = 1.0
+    beta_fast: float = 32.0  # A pair that rotates more times than this in the original context is not scaled.
+    beta_slow: float = 1.0  # A pair that rotates fewer times than this is scaled by the whole factor.
     log_multiplier: float = 0.0
 
 
@@ -38,14 +33,13 @@ def rotary_dim(header: ModelHeader, head_dim: int, key: str = "rope.dimension_co
 
 
 def factor_names(header: ModelHeader) -> tuple[str, ...]:
-    """For a family that takes either kind."""
+    """Name the frequency-factor tensors of a family that may use either LongRoPE or Llama 3's scaling."""
     return LONG_ROPE if header.keys.text("rope.scaling.type", "") == "longrope" else (ROPE_FACTORS,)
 
 
 def factor_groups(names: tuple[str, ...], rope: Rope) -> tuple[TensorGroup, ...]:
-    return tuple(
-        TensorGroup((TensorRef(name, (len(rope.frequencies),), optional=True),), is_matrix=False) for name in names
-    )
+    shape = (len(rope.frequencies),)
+    return tuple(TensorGroup((TensorRef(name, shape, optional=True),), is_matrix=False) for name in names)
 
 
 def read(
@@ -58,10 +52,7 @@ def read(
     scaled: bool = True,
     yarn: Yarn | None = None,
 ) -> Rope:
-    """`size` elements of a head turn: by default, as many as the file says.
-
-    `factors` names the tensors that may divide their frequencies.
-    """
+    """Build RoPE for the first `size` elements of a head. `factors` names tensors that may divide the frequencies."""
     size = size or rotary_dim(header, header.config.head_dim)
     keys, base = header.keys, np.float64(base or header.config.rope_base)
     scaling = keys.text("rope.scaling.type", "linear")
@@ -70,29 +61,29 @@ def read(
             f"{keys.path} uses the RoPE scaling {scaling[:40]}, which is not supported; "
             f"use a build of the model with one of {', '.join(_SCALINGS)}"
         )
-    stated = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0.0, low=0), low=0)  # 0 is unset.
-    factor = stated if stated and scaled and scaling != "none" else 1.0
-    gain, divisors = keys.number("rope.scaling.attn_factor", 1.0), np.full(size // 2, factor)
+    file_factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0.0, low=0), low=0)  # 0 is unset.
+    factor = file_factor if file_factor and scaled and scaling != "none" else 1.0
+    attn_factor, divisors = keys.number("rope.scaling.attn_factor", 1.0), np.full(size // 2, factor)
     with np.errstate(all="ignore"):  # An absurd base shows up later, as non-finite logits.
         if scaling == "yarn" and factor != 1:
             yarn = yarn or Yarn()
-            turns = np.array([yarn.fast, yarn.slow])
-            first, last = size * np.log(original_context(header) / (2 * np.pi * turns)) / (2 * np.log(base))
+            betas = np.array([yarn.beta_fast, yarn.beta_slow])
+            first, last = size * np.log(original_context(header) / (2 * np.pi * betas)) / (2 * np.log(base))
             low, high = max(0, np.floor(first)), min(size - 1, np.ceil(last))
-            slowed = np.clip((np.arange(size // 2) - low) / max(high - low, 1e-3), 0, 1)
-            divisors = 1 / (1 - slowed + slowed / factor)
+            ramp = np.clip((np.arange(size // 2) - low) / max(high - low, 1e-3), 0, 1)
+            divisors = 1 / (1 - ramp + ramp / factor)
             growth = 0.1 * np.log(max(factor, 1))
-            gain *= (1 + growth) / (1 + yarn.log_multiplier * growth)
+            attn_factor *= (1 + growth) / (1 + yarn.log_multiplier * growth)
         frequencies = base ** -(np.arange(0, size, 2) / size) / (divisors * _factors(header, factors, size // 2))
-        return Rope(tuple(frequencies.astype(np.float32).tolist()), neox, float(gain))
+        return Rope(tuple(frequencies.astype(np.float32).tolist()), neox, float(attn_factor))
 
 
 def _factors(header: ModelHeader, names: tuple[str, ...], pairs: int) -> np.ndarray | float:
-    """LongRoPE keeps one set throughout, so that a cache stays valid as it grows."""
+    """Read the frequency divisors. LongRoPE uses one set at every position, so that the KV cache stays valid."""
     if names == LONG_ROPE and header.config.context_length <= original_context(header):
         names = names[1:]
     tensor = header.tensors.get(names[0]) if names else None
-    if tensor is None or tensor.shape != (pairs,):  # The plan refuses any other.
+    if tensor is None or tensor.shape != (pairs,):  # A wrong shape is reported when the tensor map is checked.
         return 1.0
     require_readable(tensor)
     values = tensor.dequantize()
