@@ -29,20 +29,16 @@ def _raise_closed() -> NoReturn:
 
 
 class Generation:
-    """Iterate over it for the text as it arrives, or call `read()` for all of it. Attributes are of the run so far."""
+    """Iterate over it for the text as it arrives, or call `read()` for all of it. Attributes update as it runs."""
 
     def __init__(
-        self,
-        input_processor: InputProcessor,
-        state: RequestState,
-        pieces: Iterator[str],
-        message: AssistantMessage | None = None,
+        self, processor: InputProcessor, state: RequestState, pieces: Iterator[str], message: AssistantMessage | None
     ) -> None:
         self.prompt_tokens = state.prompt_tokens
         self.tokens = state.tokens  # Without the end token.
         self.text = ""
         self.stop: Stop | None = None  # At the end: "eos", "length", "context" or "stop" (a stop string).
-        self._input_processor, self._state, self._message = input_processor, state, message
+        self._input_processor, self._state, self._message = processor, state, message
         self._pieces: Iterator[str] = filter(None, pieces)
 
     def __iter__(self) -> "Generation":
@@ -57,12 +53,12 @@ class Generation:
 
     @property
     def message(self) -> dict[str, Any]:
-        """For the next chat, in OpenAI's form: its `content`, and any `reasoning_content` and `tool_calls`."""
+        """The answer as an OpenAI chat message: `content`, and any `reasoning_content` and `tool_calls`."""
         return (self._message or AssistantMessage(content=self.text)).to_openai()
 
     @property
     def logprobs(self) -> list[dict[str, Any]]:
-        """For each of `tokens`, if they were asked for."""
+        """The log-probabilities of each of `tokens`, if they were requested."""
         return list(map(self._input_processor.format_logprob, self._state.logprobs[: len(self.tokens)]))
 
     @property
@@ -71,7 +67,7 @@ class Generation:
         return timings([self._state], len(self._state.chosen))
 
     def _abandon(self) -> None:
-        """Let go of the model. An unfinished generation must then fail, because its text would be cut short."""
+        """Release the model. An unfinished generation must then fail, because its text would be cut short."""
         self._pieces = iter(()) if self.stop else iter(_raise_closed, None)
 
     def read(self) -> str:
@@ -125,7 +121,7 @@ class LLM:
         return self._session.input_processor.tokenizer.encode(text, add_bos, special)
 
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
-        """The text of these ids. Control tokens have none, unless `special`."""
+        """Return the text of these ids. Control tokens are left out unless `special` is true."""
         ids = list(map(operator.index, tokens))
         decode_loop.require_ids(self._session.engine.checkpoint.config, ids)
         return self._session.input_processor.tokenizer.decode(ids, special)
@@ -145,8 +141,8 @@ class LLM:
         json_schema: Mapping[str, Any] | None = None,
     ) -> Generation:
         """Continue text, or token ids. With ids and no usable tokenizer, the text stays empty."""
-        request = GenerationParams(max_tokens, sampling, stop, logprobs, json_schema)
-        return self._generation(*self._session.generate(prompt, request))
+        params = GenerationParams(max_tokens, sampling, stop, logprobs, json_schema)
+        return self._generation(*self._session.generate(prompt, params))
 
     def chat(
         self,
@@ -161,21 +157,18 @@ class LLM:
         template_vars: Mapping[str, Any] | None = None,
         parse_special: bool = False,
     ) -> Generation:
-        """Answer as the assistant. What these messages share with the last chat is not computed again.
+        """Generate the assistant's answer. The prefix that these messages share with the last chat is cached.
 
-        With tools or a schema the text is the message's content alone. Otherwise it has the thoughts too.
-        A control token that a message or a tool spells is plain text, unless `parse_special`.
+        With tools or a schema, the text is only the message's content. Otherwise it includes the reasoning.
+        Control tokens written in a message or a tool are treated as plain text unless `parse_special` is true.
         """
-        request = GenerationParams(max_tokens, sampling, stop, logprobs, json_schema)
+        params = GenerationParams(max_tokens, sampling, stop, logprobs, json_schema)
         chat = ChatRequest(messages, tools or (), template_vars or {}, parse_special=parse_special)
-        state, pieces, parser = self._session.chat(chat, request)
-        bare = bool(tools) or json_schema is not None
-        read = ((piece, parser.push(piece, last=state.stop is not None)) for piece in pieces)
-        return self._generation(
-            state,
-            (new.content if bare else piece for piece, new in read),
-            parser.message,
-        )
+        state, pieces, parser = self._session.chat(chat, params)
+        content_only = bool(tools) or json_schema is not None
+        parsed = ((piece, parser.push(piece, last=state.stop is not None)) for piece in pieces)
+        texts = (delta.content if content_only else piece for piece, delta in parsed)
+        return self._generation(state, texts, parser.message)
 
 
 def load(
@@ -187,10 +180,10 @@ def load(
     draft: str | os.PathLike[str] = "auto",
     template: str | os.PathLike[str] | None = None,
 ) -> LLM:
-    """Load a path, a built-in name or owner/repo:QUANT.
+    """Load a model from a path, a built-in name or owner/repo:QUANT.
 
-    `tokenizer` is a llama2.c checkpoint's. `draft` is "auto", "off", "lookup", or a smaller model to speculate with.
-    `template` is a Jinja file or a format's name, in place of the model's chat template.
+    `tokenizer` is the tokenizer file of a llama2.c checkpoint. `draft` is "auto", "off", "lookup" or a draft model.
+    `template` is a Jinja file or the name of a built-in template, and replaces the model's chat template.
     """
     return LLM(Session(model, kernels, threads, files.expanded(tokenizer) if tokenizer else None, draft, template))
 

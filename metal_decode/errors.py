@@ -10,7 +10,7 @@ class ModelError(Error):
 
 
 class UnsupportedError(ModelError):
-    """A file is sound, and holds a model that we do not run."""
+    """A file is valid, but holds a model that metal-decode does not support."""
 
 
 class InputError(Error):
@@ -30,10 +30,10 @@ class SetupError(Error):
 
 
 class Terminated(KeyboardInterrupt):
-    """The process was told to end. It cleans up as for Ctrl-C, but nothing may go on after it."""
+    """A signal told the process to end. Cleanup is the same as for Ctrl-C, but the process must not continue."""
 
 
 def first_line(error: BaseException | str) -> str:
-    """Another library's error, cut down to fit inside one of our messages."""
+    """Shorten another library's error to fit inside one of our messages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0][:300] if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""What the ranks must agree on."""
+"""The handshake, in which the ranks check that they have the same version, model file and options."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,12 @@ from metal_decode.utils import machine
 
 
 class Handshake(msgspec.Struct):
-    """Later releases must be able to read these, to say that the versions differ."""
+    """Keep these fields readable by other releases, so that they can report that the versions differ."""
 
     version: str
     file: str
     digest: str
-    options: dict[str, str]  # A digest of each, since the ring is not private.
+    options: dict[str, str]  # A digest of each option's value, since the ring is not private.
     memory_bytes: int
 
 
@@ -40,17 +40,17 @@ def handshake_of(checkpoint: Checkpoint, options: Mapping[str, str], kernels: st
     )
 
 
-def require_agreement(everyone: Sequence[Handshake]) -> None:
-    first = everyone[0]
-    for rank, own in enumerate(everyone):
-        if own.version != first.version:
-            raise SetupError(f"rank {rank} runs version {own.version}, and rank 0 {first.version}; install the same")
-        if own.digest != first.digest:
+def require_agreement(handshakes: Sequence[Handshake]) -> None:
+    first = handshakes[0]
+    for rank, other in enumerate(handshakes):
+        if other.version != first.version:
+            raise SetupError(f"rank {rank} runs version {other.version}, and rank 0 {first.version}; install the same")
+        if other.digest != first.digest:
             raise SetupError(
-                f"rank {rank} has another model file ({own.file}, SHA-256 {own.digest[:12]}) than rank 0 "
+                f"rank {rank} has another model file ({other.file}, SHA-256 {other.digest[:12]}) than rank 0 "
                 f"({first.file}, {first.digest[:12]}); copy the same one to every machine"
             )
-        if names := [name for name in first.options if own.options.get(name) != first.options[name]]:
+        if names := [name for name in first.options if other.options.get(name) != first.options[name]]:
             raise SetupError(
                 f"rank {rank} was given other options than rank 0 ({', '.join(names[:4])}); start each with the same"
             )

@@ -1,4 +1,4 @@
-"""Rank 0's view of a split model. It is used as any other, and what is done to a sequence is done on every rank."""
+"""Rank 0's view of a pipeline-parallel model. It acts as a `Model`, and repeats sequence operations on every rank."""
 
 import time
 import weakref
@@ -20,34 +20,34 @@ from metal_decode.model.sequence import GROWTH, Tokens, TokenSequence
 
 
 class WorkerGroup:
-    """The other ranks. Calls that need no reply wait for one that does."""
+    """The ranks other than 0. A call that needs no reply is deferred, and sent with the next call that needs one."""
 
     def __init__(self, transport: Transport) -> None:
         self.transport, self.numbers = transport, count()
-        self._later: list[RemoteCall] = []
+        self._deferred: list[RemoteCall] = []
 
-    def tell(self, *call: object) -> None:
-        """From any thread, as the garbage collector does."""
-        self._later.append(list(call))
+    def defer(self, *call: object) -> None:
+        """Any thread may call this, because the garbage collector does."""
+        self._deferred.append(list(call))
 
-    def ask(self, *call: object, stream: mx.array | None = None) -> RingMessage:
-        earlier = list(self._later)
-        message = RingMessage(next(self.numbers), [*earlier, list(call)])
-        if stream is not None:
-            message.set_hidden_states(stream)
+    def call(self, *remote_call: object, hidden_states: mx.array | None = None) -> RingMessage:
+        deferred = list(self._deferred)
+        message = RingMessage(next(self.numbers), [*deferred, list(remote_call)])
+        if hidden_states is not None:
+            message.set_hidden_states(hidden_states)
         data = message.encode()
-        del self._later[: len(earlier)]  # Only now, since Ctrl-C may come at any time.
+        del self._deferred[: len(deferred)]  # Not before encoding, or Ctrl-C could lose them.
         self.transport.put(data)
         while (reply := RingMessage.decode(self.transport.get())).number != message.number:
-            pass  # Ctrl-C ended the wait for it.
+            pass  # Skip the reply to an earlier call that Ctrl-C interrupted.
         if reply.error:
             raise SetupError(reply.error)
         return reply
 
 
 class PassTimes(NamedTuple):
-    wire_ns: int  # The time away from rank 0, less that on the others.
-    device_ns: tuple[int, ...]  # Of each rank.
+    wire_ns: int  # The round trip from rank 0, minus the time spent on the workers.
+    device_ns: tuple[int, ...]  # One for each rank.
 
 
 class PipelineSequence(TokenSequence):
@@ -55,8 +55,8 @@ class PipelineSequence(TokenSequence):
         self, states: list[LayerState], stream: mx.Device, growth: int, workers: WorkerGroup, needs_snapshots: bool
     ) -> None:
         super().__init__(states, stream, growth)
-        self._others, self._any_needs_snapshots, self.key = workers, needs_snapshots, next(workers.numbers)
-        weakref.finalize(self, workers.tell, "drop", self.key)
+        self._workers, self._any_needs_snapshots, self.key = workers, needs_snapshots, next(workers.numbers)
+        weakref.finalize(self, workers.defer, "drop", self.key)
 
     @property
     def needs_snapshots(self) -> bool:
@@ -64,71 +64,69 @@ class PipelineSequence(TokenSequence):
 
     def reserve(self, positions: int) -> None:
         if positions > self.capacity:
-            self._others.tell("reserve", self.key, positions)
-            with self._others.transport.working():
+            self._workers.defer("reserve", self.key, positions)
+            with self._workers.transport.working():
                 super().reserve(positions)
 
     def snapshot(self) -> None:
-        self._others.tell("snapshot", self.key)
+        self._workers.defer("snapshot", self.key)
         super().snapshot()
 
     def rewind_target(self, length: int) -> int:
-        """All have their snapshots at the same lengths, so all can reach the least of these."""
-        asks = self.needs_snapshots and 0 < length < self.length
-        return min(
-            [super().rewind_target(length), *(self._others.ask("reachable", self.key, length).replies if asks else ())]
-        )
+        """Every rank takes its snapshots at the same lengths, so all can reach the smallest of their targets."""
+        target = super().rewind_target(length)
+        if self.needs_snapshots and 0 < length < self.length:
+            return min([target, *self._workers.call("reachable", self.key, length).replies])
+        return target
 
     def rewind(self, length: int) -> int:
         length = self.rewind_target(min(length, self.length))
-        self._others.tell("rewind", self.key, length)
+        self._workers.defer("rewind", self.key, length)
         return super().rewind(length)
 
     def fork(self, length: int | None = None) -> Self:
         return super().fork(length and self.rewind_target(min(length, self.length)))
 
     def _twin(self, states: list[LayerState], length: int | None) -> Self:
-        twin = type(self)(states, self._stream, self._growth, self._others, self.needs_snapshots)
-        self._others.tell("fork", twin.key, self.key, length)
-        return twin
+        fork = type(self)(states, self._stream, self._growth, self._workers, self.needs_snapshots)
+        self._workers.defer("fork", fork.key, self.key, length)
+        return fork
 
 
 class PipelineModel(Model):
     is_lazy = False
 
-    def __init__(self, own: Model, workers: WorkerGroup, needs_snapshots: bool, context_length: int) -> None:
-        super().__init__(own.kernels, own.weights, first_stage)
-        self._others, self._forgets = workers, needs_snapshots
+    def __init__(self, local: Model, workers: WorkerGroup, needs_snapshots: bool, context_length: int) -> None:
+        super().__init__(local.kernels, local.weights, first_stage)
+        self._workers, self._needs_snapshots = workers, needs_snapshots
         self._times: deque[PassTimes] = deque(maxlen=context_length)
 
     def latest(self, count: int) -> list[PassTimes]:
         return list(islice(reversed(self._times), count))[::-1]
 
     def sequence(self, growth: int = GROWTH) -> TokenSequence:
-        made = PipelineSequence(self._states(), self._stream, growth, self._others, self._forgets)
-        self._others.tell("new", made.key, growth)
-        return made
+        sequence = PipelineSequence(self._states(), self._stream, growth, self._workers, self._needs_snapshots)
+        self._workers.defer("new", sequence.key, growth)
+        return sequence
 
     def __call__(
         self, *feeds: tuple[TokenSequence, Tokens], all_logits: bool = False, inputs: Sequence[mx.array] = ()
     ) -> mx.array:
-        spans = [(cast(PipelineSequence, sequence).key, sequence.length, len(new)) for sequence, new in feeds]
+        entries = [(cast(PipelineSequence, sequence).key, sequence.length, len(new)) for sequence, new in feeds]
         try:
-            with self._others.transport.working():
-                stream, own_ns = time_on_device(
-                    self.kernels, lambda: Model.__call__(self, *feeds, all_logits=all_logits)
-                )
+            with self._workers.transport.working():
+                x, local_ns = time_on_device(self.kernels, lambda: Model.__call__(self, *feeds, all_logits=all_logits))
             start_ns = time.perf_counter_ns()
-            reply = self._others.ask("pass", spans, all_logits, stream=stream)
-        except BaseException:  # It may have reached only some ranks. A sequence that goes on starts afresh.
+            reply = self._workers.call("pass", entries, all_logits, hidden_states=x)
+        except BaseException:  # The pass may have reached only some ranks, so empty its sequences on all of them.
             for sequence, _ in feeds:
                 sequence.rewind(0)
             raise
         wire_ns = time.perf_counter_ns() - start_ns - sum(total_ns for total_ns, _ in reply.replies)
-        with self._others.transport.working(), mx.stream(self._stream):
+        with self._workers.transport.working(), mx.stream(self._stream):
             x = reply.get_hidden_states()
-            if not all_logits and reply.rows > len(spans):
-                x = mx.concatenate([x[end - 1 : end] for end in accumulate(size for *_, size in spans)])
-            logits, last_ns = time_on_device(self.kernels, lambda: lm_head(self.kernels, self.weights, x))
-        self._times.append(PassTimes(wire_ns, (own_ns + last_ns, *(device_ns for _, device_ns in reply.replies))))
+            if not all_logits and reply.rows > len(entries):
+                x = mx.concatenate([x[end - 1 : end] for end in accumulate(size for *_, size in entries)])
+            logits, head_ns = time_on_device(self.kernels, lambda: lm_head(self.kernels, self.weights, x))
+        self._times.append(PassTimes(wire_ns, (local_ns + head_ns, *(device_ns for _, device_ns in reply.replies))))
         return logits

@@ -1,4 +1,4 @@
-"""What the ranks say to each other."""
+"""The message that travels round the ring of ranks."""
 
 from typing import Any
 
@@ -6,18 +6,18 @@ import mlx.core as mx
 import msgspec
 import numpy as np
 
-RemoteCall = list[Any]  # The name of a method of `PipelineWorker`, then its arguments.
+RemoteCall = list[Any]  # [name, *arguments], which calls `PipelineWorker.on_<name>`.
 
 
 class RingMessage(msgspec.Struct):
-    """Rank 0 sends it, and each rank in turn makes its calls. It holds only plain data, since anyone could send one."""
+    """Rank 0 sends it, and each worker in turn runs its calls. It is plain data, since anyone could send one."""
 
     number: int
     calls: list[RemoteCall]
-    replies: list[Any] = []  # Each rank's, to the last call.
+    replies: list[Any] = []  # Each worker's result of the last call.
     error: str | None = None
     rows: int = 0
-    hidden_states: bytes = b""  # What a part of the model hands to the next.
+    hidden_states: bytes = b""  # The previous stage's output: `rows` rows of float32.
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -26,8 +26,8 @@ class RingMessage(msgspec.Struct):
     def decode(cls, data: bytes) -> "RingMessage":
         return msgspec.msgpack.decode(data, type=cls)
 
-    def set_hidden_states(self, stream: mx.array) -> None:
-        self.rows, self.hidden_states = stream.shape[0], np.asarray(stream).astype(np.float32, copy=False).tobytes()
+    def set_hidden_states(self, x: mx.array) -> None:
+        self.rows, self.hidden_states = x.shape[0], np.asarray(x).astype(np.float32, copy=False).tobytes()
 
     def get_hidden_states(self) -> mx.array:
         return mx.array(np.frombuffer(self.hidden_states, np.float32).reshape(self.rows, -1))

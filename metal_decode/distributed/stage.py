@@ -25,12 +25,12 @@ def later_stage(ops: Ops, weights: Weights, batch: Batch, caches: Caches, packed
     if weights.per_layer_embeddings:
         hidden_size, size = weights.layers[0].attention.norm.weight.size, weights.per_layer_embeddings.norm.weight.size
         x = mx.contiguous(packed[:, :hidden_size])
-        batch.per_layer_inputs.extend(packed[:, at : at + size] for at in range(hidden_size, packed.shape[1], size))
+        batch.per_layer_inputs.extend(packed[:, i : i + size] for i in range(hidden_size, packed.shape[1], size))
     return _packed(run_layers(ops, weights.layers, x, batch, caches), batch)
 
 
 def _packed(x: mx.array, batch: Batch) -> mx.array:
-    """One array for the next stage: the hidden states, then Gemma 4's inputs for each layer that has yet to run."""
+    """Pack the next stage's input: the hidden states, then Gemma 4's inputs for each layer that has yet to run."""
     return mx.concatenate([x, *batch.per_layer_inputs], axis=1)
 
 
@@ -39,7 +39,7 @@ class StageInfo(msgspec.Struct):
     device: str
     detail: str
     threads: int
-    needed_bytes: int  # With no positions.
+    needed_bytes: int  # Memory needed with an empty KV cache.
     notices: tuple[Notice, ...]
 
     @classmethod
@@ -50,7 +50,7 @@ class StageInfo(msgspec.Struct):
 
 
 def time_on_device(kernels: Kernels, build: Callable[[], mx.array]) -> tuple[mx.array, int]:
-    """Its value, and the device's time: by the kernels' own clock, or else all of its evaluation."""
+    """Evaluate `build()`, and return it with its device time: by the kernels' clock, or else the time of `mx.eval`."""
     before_ns, value = kernels.busy_ns(), build()
     start_ns = time.perf_counter_ns()
     mx.eval(value)

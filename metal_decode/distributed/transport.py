@@ -1,8 +1,8 @@
-"""Messages round the ring of ranks, over `mx.distributed`, and noticing a rank that has died or stalls.
+"""Passes messages round the ring of ranks over `mx.distributed`, and detects a rank that has died or stalled.
 
-One frame goes round at a time, like a baton, and it is empty when there is nothing to say. So every send meets its
-receive, which any back end can do, and silence always means trouble. A thread of its own passes it on, in host memory:
-a GPU that waited for another machine would trip Metal's watchdog.
+This is a token ring: one frame circulates at a time, and it is empty when there is no message. So every send has a
+matching receive, which any backend supports, and silence always means a failure. A dedicated thread relays the frame in
+host memory, because a GPU that waited for another machine would trip Metal's watchdog.
 """
 
 import math
@@ -25,13 +25,13 @@ import numpy as np
 
 from metal_decode.errors import InputError, SetupError, first_line
 
-# docs/distributed.md states these.
+# docs/distributed.md states these. The limits for starting, a pass and loading are multiples of the timeout.
 TIMEOUT_S = 30.0
 _START_TIMEOUTS, _PASS_TIMEOUTS, _LOAD_TIMEOUTS = 4, 20, 120
-_HOLD_S = 0.5  # A rank waits so long for its own work before it lets the baton go empty.
-_NAP_S = 0.05  # MLX spins while it waits to receive, so an idle rank sleeps first.
-_TICK_S, _LAST_CALL_S = 0.25, 2.0
-_ALARM = """import os, select, signal, sys
+_HOLD_S = 0.5  # How long a rank waits for its own outgoing message before it sends an empty frame.
+_IDLE_SLEEP_S = 0.05  # MLX spins while it waits to receive, so an idle rank sleeps first.
+_TICK_S, _ALIVE_LEAD_S = 0.25, 2.0  # The watchdog's period, and how long before its timeout it sends ALIVE.
+_TIMEOUT_SCRIPT = """import os, select, signal, sys
 if not select.select([0], [], [], float(sys.argv[1]))[0]:
     print(sys.argv[2], file=sys.stderr, flush=True)
     os.kill(int(sys.argv[3]), signal.SIGTERM)"""
@@ -40,9 +40,9 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
 class _Kind(IntEnum):
     EMPTY = 0
     MESSAGE = 1
-    END = 2  # With rank 0's exit status.
-    ALIVE = 3  # These two are sent without the baton.
-    FAILED = 4  # With the reason.
+    END = 2  # Carries rank 0's exit status.
+    ALIVE = 3  # ALIVE and FAILED are sent out of turn, without waiting for the circulating frame.
+    FAILED = 4  # Carries the reason.
 
 
 class ExitStatus(NamedTuple):
@@ -51,18 +51,18 @@ class ExitStatus(NamedTuple):
 
 
 def _timeout_s() -> float:
-    given = os.environ.get("METAL_DECODE_RANK_TIMEOUT") or str(TIMEOUT_S)
+    value = os.environ.get("METAL_DECODE_RANK_TIMEOUT") or str(TIMEOUT_S)
     with suppress(ValueError):
-        if 5 <= float(given) <= 1e6:
-            return float(given)
-    raise InputError(f"METAL_DECODE_RANK_TIMEOUT is {given[:40]}; give a number of seconds, 5 or more")
+        if 5 <= float(value) <= 1e6:
+            return float(value)
+    raise InputError(f"METAL_DECODE_RANK_TIMEOUT is {value[:40]}; give a number of seconds, 5 or more")
 
 
 def _group(within_s: float) -> mx.distributed.Group:
-    """MLX holds Python's lock while it waits for the others, so only another process can end that wait."""
-    late = f"error: not every rank started within {within_s:g} s; check each one's output, and the hosts' addresses"
+    """Connect the ranks. MLX holds the GIL while it waits for them, so only another process can time it out."""
+    message = f"error: not every rank started within {within_s:g} s; check each one's output, and the hosts' addresses"
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM)}
-    alarm = [sys.executable, "-I", "-c", _ALARM, str(within_s), late, str(os.getpid())]
+    alarm = [sys.executable, "-I", "-c", _TIMEOUT_SCRIPT, str(within_s), message, str(os.getpid())]
     try:
         with subprocess.Popen(alarm, stdin=subprocess.PIPE, start_new_session=True):
             return mx.distributed.init()
@@ -81,32 +81,32 @@ class Transport:
         self.rank, self.size = self._group.rank(), self._group.size()
         if self.size < 2:
             raise SetupError("--distributed needs two ranks or more; start it as mlx.launch -n 2 -- metal-decode ...")
-        self._left, self._right = (self.rank - 1) % self.size, (self.rank + 1) % self.size
+        self._previous, self._next = (self.rank - 1) % self.size, (self.rank + 1) % self.size
         self.outcome: ExitStatus | None = None
         self._on_end, self._ended = on_end, threading.Event()
         self._inbox, self._outbox = SimpleQueue[bytes | None](), SimpleQueue[tuple[_Kind, bytes]]()
         self._sent, self._received = count(), count()
         self._sending, self._ending = threading.Lock(), threading.Lock()
-        # Counted in the watchdog's ticks, so that a machine which has slept blames nobody.
+        # Silence is counted in watchdog ticks, not clock time, so that a machine that was asleep blames no rank.
         self._awaited: int | None = None
         self._silent_s, self._time_left_s = 0.0, math.inf
-        for job in (self._relay, self._watch):
-            threading.Thread(target=job, daemon=True).start()
+        for target in (self._relay, self._watch):
+            threading.Thread(target=target, daemon=True).start()
 
     def put(self, message: bytes) -> None:
-        """For the next rank. Any rank but 0 puts one for each that it gets."""
+        """Queue a message for the next rank. A worker puts exactly one for each message that it gets."""
         self._outbox.put((_Kind.MESSAGE, message))
 
     def get(self) -> bytes:
         while not self.outcome:
-            with suppress(Empty):  # It wakes, because a signal may reach another thread.
+            with suppress(Empty):  # Wake regularly to handle signals that were delivered to another thread.
                 if (message := self._inbox.get(timeout=_HOLD_S)) is not None:
                     return message
         raise SetupError(self.outcome.failure or "rank 0 has ended; see its output")
 
     @contextmanager
     def working(self, loads: bool = False) -> Iterator[None]:
-        """Around a task. This thread could hang while the baton still goes round."""
+        """Put a time limit on local work, which could hang while the relay thread keeps the ring alive."""
         outer_s, self._time_left_s = self._time_left_s, self._timeout_s * (_LOAD_TIMEOUTS if loads else _PASS_TIMEOUTS)
         try:
             yield
@@ -114,7 +114,7 @@ class Transport:
             self._time_left_s = outer_s
 
     def end(self, status: int) -> None:
-        """For rank 0."""
+        """Send rank 0's exit status to the workers. Only rank 0 calls this."""
         self._outbox.put((_Kind.END, bytes([status])))
         self._ended.wait()
 
@@ -134,8 +134,8 @@ class Transport:
         try:
             kind, data = (_Kind.MESSAGE, b"") if self.rank == 0 else self._receive()
             while kind != _Kind.FAILED:
-                if kind == _Kind.END or (kind != _Kind.ALIVE and (data := self._pass_on(kind, data))):
-                    if self._right and self.rank:
+                if kind == _Kind.END or (kind != _Kind.ALIVE and (data := self._forward(kind, data))):
+                    if self._next and self.rank:
                         self._send_watched(_Kind.END, data)
                     if self._ending.acquire(blocking=False):
                         self._finish(ExitStatus(data[0]))
@@ -145,36 +145,37 @@ class Transport:
         except Exception as error:
             self.fail(f"rank {self._awaited} has died, or its link was lost ({first_line(error)}); see its output")
 
-    def _pass_on(self, came: _Kind, data: bytes) -> bytes:
-        """The exit status, if that was sent."""
+    def _forward(self, received: _Kind, data: bytes) -> bytes:
+        """Deliver the received message and send the next frame. Return the exit status if it was sent, else b""."""
         if data:
             self._inbox.put(data)
+        idle_s = 0.0 if self.rank else _IDLE_SLEEP_S
         try:
-            kind, data = self._outbox.get(timeout=_HOLD_S if came == _Kind.MESSAGE else _NAP_S * (self.rank == 0))
+            kind, data = self._outbox.get(timeout=_HOLD_S if received == _Kind.MESSAGE else idle_s)
         except Empty:
             kind, data = _Kind.EMPTY, b""
         self._send_watched(kind, data)
         if kind == _Kind.EMPTY and self.rank:
-            time.sleep(_NAP_S)
-        return data * (kind == _Kind.END)
+            time.sleep(_IDLE_SLEEP_S)
+        return data if kind == _Kind.END else b""
 
     def _receive(self) -> tuple[_Kind, bytes]:
         def read(length: int, dtype: mx.Dtype) -> np.ndarray:
-            array = mx.distributed.recv((length,), dtype, self._left, group=self._group, stream=mx.cpu)
+            array = mx.distributed.recv((length,), dtype, self._previous, group=self._group, stream=mx.cpu)
             mx.eval(array)
             return np.asarray(array)
 
-        self._silent_s, self._awaited = 0.0, self._left
+        self._silent_s, self._awaited = 0.0, self._previous
         number, kind, size, checksum = read(4, mx.int64).tolist()
-        in_turn = number == next(self._received)
-        data = read(size, mx.uint8).tobytes() if size and in_turn else b""
-        if not in_turn or zlib.crc32(data) != checksum:  # JACCL reports no errors, and may leave a stale buffer.
+        in_order = number == next(self._received)
+        data = read(size, mx.uint8).tobytes() if size and in_order else b""
+        if not in_order or zlib.crc32(data) != checksum:  # JACCL reports no errors, and may leave a stale buffer.
             raise RuntimeError("a message arrived damaged")
         self._awaited = None
         return _Kind(kind), data
 
     def _send_watched(self, kind: _Kind, data: bytes) -> None:
-        self._silent_s, self._awaited = 0.0, self._right
+        self._silent_s, self._awaited = 0.0, self._next
         self._send(kind, data)
         self._awaited = None
 
@@ -182,7 +183,7 @@ class Transport:
         with self._sending:
             header = mx.array([next(self._sent), int(kind), len(data), zlib.crc32(data)], mx.int64)
             for array in [header, mx.array(np.frombuffer(data, np.uint8))] if data else [header]:
-                mx.eval(mx.distributed.send(array, self._right, group=self._group, stream=mx.cpu))
+                mx.eval(mx.distributed.send(array, self._next, group=self._group, stream=mx.cpu))
 
     def _try_to_send(self, kind: _Kind, data: bytes) -> None:
         def send() -> None:
@@ -194,16 +195,16 @@ class Transport:
         thread.join(_TICK_S * 2)
 
     def _watch(self) -> None:
-        """When one stalls, all wait. So each first tells the next that it is alive, and one of them hears nothing."""
+        """A stalled rank blocks all others. Each sends ALIVE before timing out, so only the stalled one is blamed."""
         remedy = "check that machine, or raise METAL_DECODE_RANK_TIMEOUT"
         while not self._ended.wait(_TICK_S):
             self._time_left_s -= _TICK_S
             if self._time_left_s < 0:
-                self.fail(f"rank {self.rank} has stalled, though its process lives; {remedy}")
+                self.fail(f"rank {self.rank} has stalled, though its process is running; {remedy}")
             if (awaited := self._awaited) is None:
                 continue
             before_s, self._silent_s = self._silent_s, self._silent_s + _TICK_S
             if self._silent_s >= self._timeout_s:
                 self.fail(f"rank {awaited} has stalled, and was silent for {self._timeout_s:g} s; {remedy}")
-            elif self.size > 2 and before_s < self._timeout_s - _LAST_CALL_S <= self._silent_s:
+            elif self.size > 2 and before_s < self._timeout_s - _ALIVE_LEAD_S <= self._silent_s:
                 self._try_to_send(_Kind.ALIVE, b"")

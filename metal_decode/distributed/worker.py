@@ -1,4 +1,4 @@
-"""What every rank but 0 does: it holds some layers, and their state for each of rank 0's sequences."""
+"""A worker, which is any rank but 0. It holds some layers, and their KV caches for each of rank 0's sequences."""
 
 import gc
 import time
@@ -21,37 +21,37 @@ from metal_decode.utils.diagnostics import Check
 
 
 class PipelineWorker:
-    def __init__(self, transport: Transport, opening: Callable[[], tuple[Checkpoint, Handshake]]) -> None:
-        self._link, self._sequences = transport, dict[int, TokenSequence]()
-        self._trouble: Error | None = None
+    def __init__(self, transport: Transport, open_model: Callable[[], tuple[Checkpoint, Handshake]]) -> None:
+        self._transport, self._sequences = transport, dict[int, TokenSequence]()
+        self._open_error: Error | None = None
         try:
-            self._checkpoint, self._terms = opening()
-        except Error as error:  # It is for rank 0 to tell.
-            self._trouble = error
+            self._checkpoint, self._handshake = open_model()
+        except Error as error:  # The handshake passes this error to rank 0, which reports it.
+            self._open_error = error
 
     def follow(self) -> None:
-        """Until the link raises."""
+        """Run rank 0's calls until the transport raises an error."""
         while True:
-            data = self._link.get()
+            data = self._transport.get()
             self._start_ns = time.perf_counter_ns()
             self._message = message = RingMessage.decode(data)
-            *earlier, last = message.calls
-            for call in earlier:
-                self._make(*call)
+            *deferred, last = message.calls
+            for call in deferred:
+                self._dispatch(*call)
             try:
-                message.replies += [] if message.error else [self._make(*last)]
+                message.replies += [] if message.error else [self._dispatch(*last)]
             except Error as error:
-                message.error = f"rank {self._link.rank}: {error}"
-            self._link.put(message.encode())
+                message.error = f"rank {self._transport.rank}: {error}"
+            self._transport.put(message.encode())
 
-    def _make(self, name: str, *given: object) -> object:
-        with self._link.working(loads=name in ("load", "check")):
-            return getattr(self, f"on_{name}")(*given)
+    def _dispatch(self, name: str, *arguments: object) -> object:
+        with self._transport.working(loads=name in ("load", "check")):
+            return getattr(self, f"on_{name}")(*arguments)
 
     def on_meet(self) -> Handshake:
-        if self._trouble:
-            raise self._trouble
-        return self._terms
+        if self._open_error:
+            raise self._open_error
+        return self._handshake
 
     def on_load(self, kernels: str, threads: int | None, positions: int, cuts: list[tuple[int, int]]) -> StageInfo:
         self._sequences.clear()
@@ -60,8 +60,8 @@ class PipelineWorker:
         gc.collect()
         mx.clear_cache()
         memory.reset_peak()
-        layers = range(*cuts[self._link.rank])
-        part = part_of(self._checkpoint, self._link.rank, layers)
+        layers = range(*cuts[self._transport.rank])
+        part = part_of(self._checkpoint, self._transport.rank, layers)
         self._engine = engine.load(self._checkpoint, kernels, threads, positions, part)
         self._model = Model(self._engine.kernels, self._engine.model.weights, later_stage)
         return StageInfo.of(self._engine)
@@ -96,14 +96,13 @@ class PipelineWorker:
     def on_rewind(self, key: int, length: int) -> None:
         self._sequences[key].rewind(length)
 
-    def on_pass(self, spans: list[tuple[int, int, int]], all_logits: bool) -> tuple[int, int]:
-        """Nanoseconds on this rank, and of them on its device."""
-        if any(self._sequences[key].length != start for key, start, _ in spans):
+    def on_pass(self, entries: list[tuple[int, int, int]], all_logits: bool) -> tuple[int, int]:
+        """Run this stage. Return the nanoseconds spent on this rank, and how many of them were on its device."""
+        if any(self._sequences[key].length != start for key, start, _ in entries):
             raise RuntimeError("a sequence is out of step with rank 0's")
-        feeds = [(self._sequences[key], [0] * count) for key, _, count in spans]  # Only rank 0 reads tokens.
+        feeds = [(self._sequences[key], [0] * count) for key, _, count in entries]  # Only rank 0 needs real ids.
         inputs = [self._message.get_hidden_states()]
-        hidden_states, device_ns = time_on_device(
-            self._model.kernels, lambda: self._model(*feeds, all_logits=all_logits, inputs=inputs)
-        )
-        self._message.set_hidden_states(hidden_states)
+        model = self._model
+        x, device_ns = time_on_device(model.kernels, lambda: model(*feeds, all_logits=all_logits, inputs=inputs))
+        self._message.set_hidden_states(x)
         return time.perf_counter_ns() - self._start_ns, device_ns

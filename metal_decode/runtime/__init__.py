@@ -1,1 +1,1 @@
-"""Running a model: the step loops, sampling, speculation, generations, and the reuse of prefixes."""
+"""Running a model: prefill and decode loops, sampling, speculative decoding, prefix caching and scheduling."""

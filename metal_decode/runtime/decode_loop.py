@@ -1,4 +1,4 @@
-"""Prefill, and the two step loops."""
+"""Chunked prefill, and the decode loops of the sync and pipelined modes."""
 
 import math
 from collections import deque
@@ -21,28 +21,24 @@ from metal_decode.utils.progress import Advance
 def require_prompt(config: Config, tokens: Sequence[int]) -> None:
     if len(tokens) == 0:
         raise InputError("the prompt is empty, and this model starts with no BOS token; give some text")
-    if len(tokens) > config.context_length:
-        raise ContextError(
-            f"the prompt has {len(tokens)} tokens and the model's context holds {config.context_length}; shorten it"
-        )
+    if len(tokens) > (limit := config.context_length):
+        raise ContextError(f"the prompt has {len(tokens)} tokens and the model's context holds {limit}; shorten it")
     require_ids(config, tokens)
 
 
 def require_ids(config: Config, tokens: Iterable[int]) -> None:
+    size = config.vocab_size
     for token in tokens:
-        if not 0 <= token < config.vocab_size:
-            raise InputError(
-                f"token id {token} is outside the vocabulary of {config.vocab_size}; "
-                f"use ids from 0 to {config.vocab_size - 1}"
-            )
+        if not 0 <= token < size:
+            raise InputError(f"token id {token} is outside the vocabulary of {size}; use ids from 0 to {size - 1}")
 
 
 def finite(logits: mx.array | np.ndarray) -> np.ndarray:
-    """The logits, once they are ready, without a copy."""
+    """Wait for the logits, check that they are finite, and return them as a NumPy view."""
     if isinstance(logits, mx.array):
         mx.eval(logits)
     values = np.asarray(logits)
-    # Either finds a NaN. They cost a step less than a ufunc does, whose code is by then out of the CPU's caches.
+    # argmax and argmin both find a NaN. They are cheaper than a ufunc, whose code is cache-cold after a step.
     if not (math.isfinite(values.item(values.argmax())) and math.isfinite(values.item(values.argmin()))):
         raise CheckError(
             "the logits are not finite, so the file is damaged or a value overflowed; "
@@ -51,38 +47,38 @@ def finite(logits: mx.array | np.ndarray) -> np.ndarray:
     return values
 
 
-def _passes(
+def _run_chunks(
     model: Model, sequence: TokenSequence, tokens: Sequence[int], all_logits: bool, advance: Advance | None = None
 ) -> Iterator[mx.array]:
     sequence.reserve(sequence.length + len(tokens))
     first, size = sequence.length, model.kernels.prefill_chunk
-    marks = {mark - first for mark in sequence.snapshot_lengths if first < mark <= first + len(tokens)}
-    for start, end in pairwise(sorted({0, *marks, len(tokens)})):
-        for at in range(start, end, size):
-            piece = tokens[at : min(at + size, end)]
-            logits = model((sequence, piece), all_logits=all_logits)
+    snapshot_offsets = {n - first for n in sequence.snapshot_lengths if first < n <= first + len(tokens)}
+    for start, end in pairwise(sorted({0, *snapshot_offsets, len(tokens)})):
+        for offset in range(start, end, size):
+            chunk = tokens[offset : min(offset + size, end)]
+            logits = model((sequence, chunk), all_logits=all_logits)
             finite(logits)
             if advance:
-                advance(len(piece))
+                advance(len(chunk))
             yield logits
-        if end in marks:
+        if end in snapshot_offsets:
             sequence.snapshot()
 
 
 def prefill(model: Model, sequence: TokenSequence, tokens: Sequence[int], advance: Advance | None = None) -> mx.array:
-    """Add tokens to the sequence in batches, and return the logits after the last."""
-    return deque(_passes(model, sequence, tokens, False, advance), maxlen=1)[0]
+    """Append tokens to the sequence in chunks, and return the logits of the last token."""
+    return deque(_run_chunks(model, sequence, tokens, False, advance), maxlen=1)[0]
 
 
 def prefill_logits(model: Model, sequence: TokenSequence, tokens: Sequence[int]) -> np.ndarray:
-    """The same, for the logits at every position."""
-    return np.concatenate([np.asarray(logits) for logits in _passes(model, sequence, tokens, all_logits=True)])
+    """Append tokens to the sequence in chunks, and return the logits at every position."""
+    return np.concatenate([np.asarray(logits) for logits in _run_chunks(model, sequence, tokens, all_logits=True)])
 
 
 def sync_steps(
     model: Model, sequence: TokenSequence, tokens: Sequence[int], timer: StepTimer | None = None, width: int = 1
 ) -> Iterator[np.ndarray]:
-    """Feed given tokens `width` at a time. All of a pass's logits are ready before the next starts."""
+    """Feed `tokens`, `width` at a time. Each forward pass finishes before the next starts."""
     timer = timer or StepTimer(model.kernels)
     for start in range(0, len(tokens), width):
         logits = model((sequence, tokens[start : start + width]), all_logits=True)
@@ -102,12 +98,12 @@ def pipelined_steps(
     count: int,
     timer: StepTimer | None = None,
 ) -> Iterator[int]:
-    """Generate `count` tokens. The step that takes a token is queued before that token is read."""
+    """Generate `count` tokens. Each decode step is queued before the host reads the token that is its input."""
     timer = timer or StepTimer(model.kernels)
     token = sampler(logits)
     mx.async_eval(token)
     for remaining in reversed(range(count)):
-        current, its_logits = token, logits
+        current, current_logits = token, logits
         if remaining:
             logits = model((sequence, current))
             token = sampler(logits)
@@ -116,5 +112,5 @@ def pipelined_steps(
         timer.submitted()
         value = cast(int, current.item())
         timer.finished()
-        finite(its_logits)
+        finite(current_logits)
         yield value

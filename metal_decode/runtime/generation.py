@@ -1,4 +1,4 @@
-"""One run of text generation."""
+"""Generating text for one request: its settings, its state, and the loop from prompt to text."""
 
 import time
 from collections import deque
@@ -24,34 +24,34 @@ from metal_decode.utils import progress
 Stop = Literal["eos", "length", "context", "stop"]
 Pieces = Generator[str, None, None]
 
-_LONG_PROMPT = 64  # Tokens. Reading more shows its progress.
+_LONG_PROMPT = 64  # A prefill of more tokens than this shows a progress bar.
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeConfig:
     sampling: Sampling
-    max_tokens: int  # The most tokens to generate,
-    limit_reason: Stop  # and what it means to reach that.
+    max_tokens: int
+    limit_reason: Stop  # The stop reason to report at `max_tokens`.
     end_tokens: Set[int]
     logit_bias: Mapping[int, float]
     allowed: Allowed | None
-    top_logprobs: int | None  # For each token's score. None keeps no scores.
+    top_logprobs: int | None  # Alternatives to record for each token. None records no log-probabilities.
     detokenizer: Detokenizer | None  # None where there is no tokenizer.
 
 
 @dataclass
 class RequestState:
-    """The run so far. It holds nothing of MLX's, so any thread may make it or read it."""
+    """A request's progress. It holds no MLX arrays, so any thread may create or read it."""
 
     prompt_tokens: list[int]
     config: DecodeConfig
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     stop: Stop | None = None
-    chosen: list[int] = field(default_factory=list)  # With the end token,
-    logprobs: list[TokenLogprob] = field(default_factory=list)  # as these are.
+    chosen: list[int] = field(default_factory=list)  # `tokens`, plus the end token if one was sampled.
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # One for each of `chosen`.
     first_logits: np.ndarray | None = None
-    cached_tokens: int = 0  # Prompt tokens that were not computed again.
+    cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
     prefill_s: float = 0.0
     decode_s: float = 0.0
     draft_stats: DraftStats = field(default_factory=DraftStats)
@@ -62,7 +62,7 @@ class RequestState:
 
     @property
     def passes(self) -> int:
-        """Those that gave the tokens after the first, which is the prompt's."""
+        """The number of forward passes after the prefill, which gives the first token."""
         return max(len(self.chosen) - 1 - self.draft_stats.accepted, 0)
 
 
@@ -84,7 +84,7 @@ def timings(states: Sequence[RequestState], predicted_n: int) -> dict[str, float
 
 
 class OutputProcessor:
-    """It chooses a run's tokens, and writes those that are kept into the transcript."""
+    """Owns a request's sampler, and records each accepted token and its text in the `RequestState`."""
 
     def __init__(self, state: RequestState) -> None:
         state.config = replace(state.config, sampling=seeded(state.config.sampling))
@@ -92,16 +92,16 @@ class OutputProcessor:
         self.resume()
 
     def resume(self) -> None:
-        """Forget any token that was chosen ahead."""
-        state, config, rows = self._state, self._state.config, deque[mx.array]()
+        """Rebuild the sampler from the recorded tokens, discarding any token that a pipelined step sampled ahead."""
+        state, config, pending_logits = self._state, self._state.config, deque[mx.array]()
         sampler = make_sampler(config.sampling, state.prompt_tokens, state.chosen, config.logit_bias, config.allowed)
 
-        def keeping(logits: mx.array) -> mx.array:
-            rows.append(logits)
+        def recording_sampler(logits: mx.array) -> mx.array:
+            pending_logits.append(logits)
             return sampler(logits)
 
-        self._rows = rows
-        self.sampler: Sampler = sampler if config.top_logprobs is None else keeping
+        self._logits = pending_logits
+        self.sampler: Sampler = sampler if config.top_logprobs is None else recording_sampler
 
     def start_prompt(self) -> None:
         self._start_s = time.perf_counter()
@@ -112,25 +112,25 @@ class OutputProcessor:
             self._state.stop = self._state.config.limit_reason
 
     def write(self, token: int) -> str:
-        """The text that it completes, which may be none."""
-        state, config, piece = self._state, self._state.config, ""
+        """Record a token, and return the text that it completes, which may be empty."""
+        state, config, text = self._state, self._state.config, ""
         state.decode_s = time.perf_counter() - self._start_s - state.prefill_s
         state.chosen.append(token)
         if config.top_logprobs is not None:
-            state.logprobs.append(token_logprob(np.asarray(self._rows.popleft())[0], token, config.top_logprobs))
+            state.logprobs.append(token_logprob(np.asarray(self._logits.popleft())[0], token, config.top_logprobs))
         if token in config.end_tokens:
             state.stop = "eos"
         else:
             state.tokens.append(token)
-            piece = config.detokenizer.push(token) if config.detokenizer else ""
+            text = config.detokenizer.push(token) if config.detokenizer else ""
             if config.detokenizer and config.detokenizer.stopped:
                 state.stop = "stop"
             elif len(state.chosen) == config.max_tokens:
                 state.stop = config.limit_reason
         if state.stop and config.detokenizer:
-            piece += config.detokenizer.finish()
-        state.text += piece
-        return piece
+            text += config.detokenizer.finish()
+        state.text += text
+        return text
 
 
 def decode(
@@ -142,7 +142,7 @@ def decode(
     speculation: SpeculativeConfig | None,
     stats: DraftStats,
 ) -> Generator[int, None, None]:
-    """Generate `count` tokens. However it ends, the sequence then holds those that were yielded, but for the last."""
+    """Yield up to `count` tokens. However this ends, the sequence then holds every yielded token except the last."""
     if speculation:
         tokens = speculative_steps(model, sequence, logits, sampler, count, speculation, stats)
     else:
@@ -156,27 +156,24 @@ def decode(
         sequence.rewind(max(length - 1, start))
 
 
-def generate(
-    model: Model, prefix_cache: PrefixCache, speculation: SpeculativeConfig | None, state: RequestState
-) -> Pieces:
-    """Yield the text that each token completes, which may be none, and keep `state` up to date."""
+def generate(model: Model, cache: PrefixCache, speculation: SpeculativeConfig | None, state: RequestState) -> Pieces:
+    """Yield the text that each token completes, which may be empty, and keep `state` up to date."""
     claim_mlx()
-    output = OutputProcessor(state)
-    with prefix_cache.acquire(state.prompt_tokens) as sequence:
+    output, max_tokens = OutputProcessor(state), state.config.max_tokens
+    with cache.acquire(state.prompt_tokens) as sequence:
         state.cached_tokens, new = sequence.length, state.prompt_tokens[sequence.length :]
         with progress.task("Reading the prompt", len(new)) if len(new) > _LONG_PROMPT else nullcontext() as advance:
             output.start_prompt()
             logits = decode_loop.prefill(model, sequence, new, advance)
         state.first_logits = np.array(logits)[0]
         output.end_prompt()
-        with closing(
-            decode(model, sequence, logits, output.sampler, state.config.max_tokens, speculation, state.draft_stats)
-        ) as tokens:
+        tokens = decode(model, sequence, logits, output.sampler, max_tokens, speculation, state.draft_stats)
+        with closing(tokens):
             for token in tokens:
-                piece = output.write(token)
+                text = output.write(token)
                 if state.stop:
                     break
-                yield piece
+                yield text
                 claim_mlx()
     if state.chosen:
-        yield piece
+        yield text

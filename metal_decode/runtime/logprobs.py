@@ -1,4 +1,4 @@
-"""Log-probabilities, of the model's own logits: before any temperature, penalty or grammar."""
+"""Log-probabilities from the model's raw logits, before any temperature, penalty or grammar."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ def log_sum_exp(logits: np.ndarray) -> float:
 
 
 def token_logprob(logits: np.ndarray, token: int, top_logprobs: int) -> TokenLogprob:
-    total, count = log_sum_exp(logits), min(top_logprobs, len(logits))
+    log_sum, count = log_sum_exp(logits), min(top_logprobs, len(logits))
     likeliest = np.argpartition(logits, -count)[-count:].tolist() if count else []
-    top = sorted(((each, float(logits[each]) - total) for each in likeliest), key=lambda pair: (-pair[1], pair[0]))
-    return TokenLogprob(token, float(logits[token]) - total, top)
+    top = sorted(((other, float(logits[other]) - log_sum) for other in likeliest), key=lambda pair: (-pair[1], pair[0]))
+    return TokenLogprob(token, float(logits[token]) - log_sum, top)

@@ -1,4 +1,4 @@
-"""Not computing again what a prompt shares with an earlier one."""
+"""Prefix caching: reuse the KV cache of the tokens that a prompt shares with an earlier sequence."""
 
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -10,95 +10,96 @@ from weakref import WeakKeyDictionary
 from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
 
-_ENDING = 16  # Tokens. A template may open an answer in one way, and show it in the history in another.
-MIN_USEFUL_PREFIX = 64
-_DISPOSABLE = 256  # Tokens. To keep an ending of no more, a sequence is not copied.
-MAX_IDLE_SEQUENCES = 32  # Idle sequences. Each prompt is compared with them all.
+# A prompt's last tokens may change next turn: a chat template may open an answer differently once it is history.
+_UNSTABLE_TAIL_TOKENS = 16
+MIN_USEFUL_PREFIX = 64  # Tokens. A smaller saving is not worth a snapshot, or waiting for another job's prefill.
+_MAX_DISCARDED_TOKENS = 256  # A sequence is forked, not rewound, if a rewind would discard more than this.
+MAX_IDLE_SEQUENCES = 32  # Limits the cost of comparing each prompt with every cached sequence.
 
 
-def common_prefix_length(known: Sequence[int], prompt: Sequence[int]) -> int:
-    """Short of the prompt's last token, whose logits are needed."""
-    most = max(min(len(known), len(prompt) - 1), 0)
-    return next(compress(range(most), map(operator.ne, known, prompt)), most)
+def common_prefix_length(cached: Sequence[int], prompt: Sequence[int]) -> int:
+    """The count excludes the prompt's last token, which must be run again to get its logits."""
+    limit = max(min(len(cached), len(prompt) - 1), 0)
+    return next(compress(range(limit), map(operator.ne, cached, prompt)), limit)
 
 
 @dataclass(frozen=True)
 class CacheBudget:
-    """In bytes."""
-
-    size: Callable[[int], int]  # Of a sequence of so many positions.
-    total: int
-    idle: int  # For those that nothing is using.
+    size: Callable[[int], int]  # A sequence's number of positions -> its bytes.
+    total: int  # Bytes for all sequences.
+    idle: int  # Bytes for the sequences that are not in use.
 
 
 class PrefixCache:
-    """It keeps the latest sequence, or with a budget as many of the latest as fit."""
+    """Keeps the most recent sequence or, given a budget, as many recent sequences as fit."""
 
     def __init__(self, model: Model, budget: CacheBudget | None = None) -> None:
         self._model, self._budget = model, budget
-        self.kept: list[TokenSequence] = []  # The latest last. It has the lent ones too.
+        self.kept: list[TokenSequence] = []  # Oldest first, including those in use.
         self._in_use: set[TokenSequence] = set()
         self._owners: WeakKeyDictionary[TokenSequence, Hashable] = WeakKeyDictionary()
 
     @contextmanager
     def acquire(self, prompt: Sequence[int], reuse: bool = True, owner: Hashable = None) -> Iterator[TokenSequence]:
-        """A sequence that holds a start of the prompt, for the caller alone. It comes back however the block ends.
+        """Yield a sequence that holds a prefix of the prompt, for the caller's exclusive use until the block ends.
 
-        Only the sequences that were lent to the same `owner` are reused.
+        Only sequences that the same `owner` acquired are reused.
         """
-        sequence, shared = self._start(prompt if reuse else (), owner)
+        sequence, shared = self._find_sequence(prompt if reuse else (), owner)
         self._owners[sequence] = owner
-        if sequence.needs_snapshots:  # The next prompt is likely to part from this one where this did, or near its end.
-            sequence.snapshot_lengths = {len(prompt) - _ENDING, shared * (shared > sequence.length + MIN_USEFUL_PREFIX)}
-        self.kept = [*(each for each in self.kept if self._budget and each is not sequence), sequence]
+        if sequence.needs_snapshots:  # The next prompt will probably diverge where this one did, or near its end.
+            divergence = shared if shared > sequence.length + MIN_USEFUL_PREFIX else 0
+            sequence.snapshot_lengths = {len(prompt) - _UNSTABLE_TAIL_TOKENS, divergence}
+        self.kept = [*(cached for cached in self.kept if self._budget and cached is not sequence), sequence]
         self._in_use.add(sequence)
         try:
             yield sequence
-        except Exception:  # Its states may hold values that are not finite.
-            self.kept = [each for each in self.kept if each is not sequence]
+        except Exception:  # The sequence's KV cache may hold values that are not finite.
+            self.kept = [cached for cached in self.kept if cached is not sequence]
             raise
         finally:
             self._in_use.remove(sequence)
-            self.kept.sort(key=lambda each: each is sequence)
+            self.kept.sort(key=lambda cached: cached is sequence)
 
-    def _start(self, prompt: Sequence[int], owner: Hashable) -> tuple[TokenSequence, int]:
+    def _find_sequence(self, prompt: Sequence[int], owner: Hashable) -> tuple[TokenSequence, int]:
         """Return the cached sequence to continue from, and the length of the longest prefix match."""
-        own = (each for each in reversed(self.kept) if self._owners[each] == owner)
-        shares = {each: common_prefix_length(each.tokens, prompt) for each in own}
-        best = max(shares, key=lambda each: (each.rewind_target(shares[each]), each not in self._in_use), default=None)
-        most, shared = max(shares.values(), default=0), shares[best] if best else 0
+        candidates = (cached for cached in reversed(self.kept) if self._owners[cached] == owner)
+        matches = {cached: common_prefix_length(cached.tokens, prompt) for cached in candidates}
+        best = max(matches, key=lambda seq: (seq.rewind_target(matches[seq]), seq not in self._in_use), default=None)
+        longest_match, shared = max(matches.values(), default=0), matches[best] if best else 0
         if best is None or not best.rewind_target(shared):
-            return self._model.sequence(), most
-        in_use = best in self._in_use  # A generation that was left unfinished may yet go on.
+            return self._model.sequence(), longest_match
+        in_use = best in self._in_use  # An unfinished generation may still resume.
         if budget := self._budget:
-            if (in_use or best.length - shared > min(shared, _DISPOSABLE)) and self._make_room(budget, best, shared):
-                return best.fork(shared), most
+            should_fork = in_use or best.length - shared > min(shared, _MAX_DISCARDED_TOKENS)
+            if should_fork and self._make_room(budget, best, shared):
+                return best.fork(shared), longest_match
             if in_use:
-                return self._model.sequence(), most
+                return self._model.sequence(), longest_match
         sequence = best.fork() if in_use else best
-        # As a step that was queued ahead has, since on a GPU the cache's size can change the rounding.
+        # Grow the KV cache as a step that was queued ahead would have: on a GPU, its capacity can change the rounding.
         sequence.reserve(sequence.length + (budget is None))
         sequence.rewind(shared)
-        return sequence, most
+        return sequence, longest_match
 
     def _make_room(self, budget: CacheBudget, original: TokenSequence, length: int) -> bool:
-        """For a fork, at the cost of the oldest others."""
-        spare = [each for each in self.kept if each is not original and each not in self._in_use]
-        over = budget.size(length) + sum(budget.size(each.capacity) for each in self.kept) - budget.total
-        if over > sum(budget.size(each.capacity) for each in spare):
+        """Evict the oldest idle sequences until a fork of `original` fits. If it cannot fit, evict none."""
+        evictable = [cached for cached in self.kept if cached is not original and cached not in self._in_use]
+        excess_bytes = budget.size(length) + sum(budget.size(cached.capacity) for cached in self.kept) - budget.total
+        if excess_bytes > sum(budget.size(cached.capacity) for cached in evictable):
             return False
-        while over > 0:
-            self.kept.remove(oldest := spare.pop(0))
-            over -= budget.size(oldest.capacity)
+        while excess_bytes > 0:
+            self.kept.remove(oldest := evictable.pop(0))
+            excess_bytes -= budget.size(oldest.capacity)
         return True
 
     def trim(self, used_bytes: int) -> None:
-        """Drop the oldest idle ones, until they fit their budget beside those in use."""
+        """Evict idle sequences, keeping the newest that fit both the idle budget and what `used_bytes` leaves."""
         assert self._budget
-        room, idle = min(self._budget.idle, self._budget.total - used_bytes), 0
-        for sequence in [each for each in reversed(self.kept) if each not in self._in_use]:
+        free_bytes, idle = min(self._budget.idle, self._budget.total - used_bytes), 0
+        for sequence in [cached for cached in reversed(self.kept) if cached not in self._in_use]:
             size = self._budget.size(sequence.capacity)
-            if size <= room and idle < MAX_IDLE_SEQUENCES and sequence.length:
-                room, idle = room - size, idle + 1
+            if size <= free_bytes and idle < MAX_IDLE_SEQUENCES and sequence.length:
+                free_bytes, idle = free_bytes - size, idle + 1
             else:
                 self.kept.remove(sequence)

@@ -1,4 +1,4 @@
-"""Choosing the next token."""
+"""Sampling the next token: temperature, top-k, top-p, min-p, penalties, logit bias and grammar masks."""
 
 import logging
 import math
@@ -14,12 +14,12 @@ from metal_decode.errors import InputError
 
 _log = logging.getLogger(__name__)
 _EXTREME = 1e30  # Past this, and below its inverse, a sampler's float32 arithmetic would overflow or give 0.
-_PENALTY = 1e6
-PENALTY_WINDOW = 64  # Tokens, with those of the prompt.
+_MAX_PENALTY = 1e6
+PENALTY_WINDOW = 64  # Penalties apply to this many recent tokens, including the prompt's.
 
 # Logits of shape (1, vocabulary) -> a token of shape (1,).
 Sampler = Callable[[mx.array], mx.array]
-# The tokens chosen so far -> whether each of the vocabulary may come next.
+# The tokens sampled so far -> a mask over the vocabulary of the tokens that may come next.
 Allowed = Callable[[Sequence[int]], np.ndarray]
 
 
@@ -44,26 +44,20 @@ class Sampling:
         in_range = 0 <= self.temp < float("inf") and self.top_k >= 0 and 0 < self.top_p <= 1 and 0 <= self.min_p <= 1
         if not in_range or not 0 <= (self.seed or 0) < 2**64:
             raise InputError(
-                f"{self} is out of range; temp, top-k and seed start at 0, and top-p (above 0) and min-p end at 1"
+                f"{self} is out of range; use temp, top-k and seed >= 0, 0 < top-p <= 1 and 0 <= min-p <= 1"
             )
-        added = (self.presence_penalty, self.frequency_penalty)
-        if not (1 / _PENALTY <= self.repeat_penalty <= _PENALTY and all(abs(each) <= _PENALTY for each in added)):
-            raise InputError(
-                f"a penalty is out of range; give a repeat penalty above 0, and none beyond {_PENALTY:,.0f} either way"
-            )
+        limit, additive = _MAX_PENALTY, (self.presence_penalty, self.frequency_penalty)
+        if not (1 / limit <= self.repeat_penalty <= limit and all(abs(penalty) <= limit for penalty in additive)):
+            raise InputError(f"a penalty is out of range; use a size up to {limit:,.0f}, and a repeat penalty above 0")
 
 
 def warn_of_idle_filters(sampling: Sampling) -> None:
-    if sampling.temp == 0 and (_filters(sampling) or sampling.seed is not None):
+    if sampling.temp == 0 and (sampling.top_k or sampling.min_p or sampling.top_p < 1 or sampling.seed is not None):
         _log.warning("A temperature of 0 is greedy, so top-k, top-p, min-p and the seed have no effect. Raise it.")
 
 
-def _filters(sampling: Sampling) -> bool:
-    return bool(sampling.top_k or sampling.min_p or sampling.top_p < 1)
-
-
 def seeded(sampling: Sampling) -> Sampling:
-    """Without a seed, one is drawn from MLX's global state."""
+    """Return `sampling` with a seed, drawn from MLX's global state if it needs one and has none."""
     if sampling.seed is not None or sampling.temp == 0:
         return sampling
     return replace(sampling, seed=cast(int, mx.random.randint(0, 2**31 - 1).item()))
@@ -72,7 +66,7 @@ def seeded(sampling: Sampling) -> Sampling:
 def make_sampler(
     sampling: Sampling, prompt: Sequence[int], chosen: Sequence[int], bias: Mapping[int, float], allowed: Allowed | None
 ) -> Sampler:
-    """For the tokens after those already `chosen`. With a seed, it goes on as the one that chose them would have."""
+    """Return a sampler for the tokens after `chosen`. With a seed, it continues the same random stream."""
     sampler = greedy if sampling.temp < 1 / _EXTREME else _random(sampling, len(chosen))
     if allowed:
         sampler = _masked(sampler, allowed, chosen)
@@ -81,15 +75,13 @@ def make_sampler(
     return _biased(sampler, bias) if bias else sampler
 
 
-def _random(sampling: Sampling, first: int) -> Sampler:
-    places = count(first)
+def _random(sampling: Sampling, first_index: int) -> Sampler:
+    token_indices = count(first_index)
 
     def sampler(logits: mx.array) -> mx.array:
-        key = np.random.SeedSequence(sampling.seed, spawn_key=[next(places)]).generate_state(2)
-        kept = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
-        if _filters(sampling):
-            kept = _filtered(kept, sampling)
-        return mx.random.categorical(kept * (1 / min(sampling.temp, _EXTREME)), key=mx.array(key))
+        key = np.random.SeedSequence(sampling.seed, spawn_key=[next(token_indices)]).generate_state(2)
+        logprobs = _filtered(logits - mx.logsumexp(logits, axis=-1, keepdims=True), sampling)
+        return mx.random.categorical(logprobs * (1 / min(sampling.temp, _EXTREME)), key=mx.array(key))
 
     return sampler
 
@@ -101,16 +93,16 @@ def _biased(inner: Sampler, bias: Mapping[int, float]) -> Sampler:
     )
 
 
-def _penalized(inner: Sampler, sampling: Sampling, before: Sequence[int]) -> Sampler:
-    """As llama.cpp's. It never waits for a token, so steps stay pipelined."""
-    recent = mx.array([list(before[-PENALTY_WINDOW:])], mx.uint32)
+def _penalized(inner: Sampler, sampling: Sampling, history: Sequence[int]) -> Sampler:
+    """Apply llama.cpp's penalties. The recent tokens stay in a lazy array, so decode steps remain pipelined."""
+    recent = mx.array([list(history[-PENALTY_WINDOW:])], mx.uint32)
 
     def sampler(logits: mx.array) -> mx.array:
         nonlocal recent
-        own, counts = mx.take_along_axis(logits, recent, axis=1), mx.equal(recent, recent.T).sum(axis=0)
-        own = mx.where(own > 0, own / sampling.repeat_penalty, own * sampling.repeat_penalty)
-        own = own - (counts * float(sampling.frequency_penalty) + sampling.presence_penalty)
-        token = inner(mx.put_along_axis(logits, recent, own, axis=1))
+        scores, counts = mx.take_along_axis(logits, recent, axis=1), mx.equal(recent, recent.T).sum(axis=0)
+        scores = mx.where(scores > 0, scores / sampling.repeat_penalty, scores * sampling.repeat_penalty)
+        scores = scores - (counts * float(sampling.frequency_penalty) + sampling.presence_penalty)
+        token = inner(mx.put_along_axis(logits, recent, scores, axis=1))
         recent = mx.concatenate([recent, token[None]], axis=1)[:, -PENALTY_WINDOW:]
         return token
 
@@ -118,12 +110,12 @@ def _penalized(inner: Sampler, sampling: Sampling, before: Sequence[int]) -> Sam
 
 
 def _masked(inner: Sampler, allowed: Allowed, chosen: Sequence[int]) -> Sampler:
-    """It waits for the token before."""
+    """Constrained decoding. The mask depends on the previous token, so each call waits for that token."""
     tokens, latest = list(chosen), list[mx.array]()
 
     def sampler(logits: mx.array) -> mx.array:
         tokens.extend(cast(int, token.item()) for token in latest)
-        # What is allowed stays above the rest, even if it is barred: a grammar may leave nothing else.
+        # An allowed token stays finite even if a logit bias bans it, because the grammar may allow nothing else.
         latest[:] = [inner(mx.where(mx.array(allowed(tokens)), mx.maximum(logits, -_EXTREME), -mx.inf))]
         return latest[0]
 
@@ -136,13 +128,12 @@ def _filtered(logprobs: mx.array, sampling: Sampling) -> mx.array:
         ascending = mx.sort(logprobs, axis=-1)
         probabilities = mx.exp(ascending)
         likelier = mx.cumsum(probabilities, axis=-1, reverse=True, inclusive=False)  # The mass of all likelier tokens.
-        enough = max(sampling.top_p, 1 / _EXTREME) * (likelier[:, :1] + probabilities[:, :1])
-        least_kept = mx.take_along_axis(ascending, (likelier >= enough).sum(axis=-1, keepdims=True), axis=-1)
-        logprobs = mx.where(logprobs < least_kept, -mx.inf, logprobs)
+        target_mass = max(sampling.top_p, 1 / _EXTREME) * (likelier[:, :1] + probabilities[:, :1])
+        threshold = mx.take_along_axis(ascending, (likelier >= target_mass).sum(axis=-1, keepdims=True), axis=-1)
+        logprobs = mx.where(logprobs < threshold, -mx.inf, logprobs)
     if sampling.min_p:
-        logprobs = mx.where(
-            logprobs < logprobs.max(axis=-1, keepdims=True) + math.log(sampling.min_p), -mx.inf, logprobs
-        )
+        threshold = logprobs.max(axis=-1, keepdims=True) + math.log(sampling.min_p)
+        logprobs = mx.where(logprobs < threshold, -mx.inf, logprobs)
     if 0 < sampling.top_k < logprobs.shape[-1]:
         dropped = mx.argpartition(-logprobs, sampling.top_k - 1, axis=-1)[:, sampling.top_k :]
         logprobs = mx.put_along_axis(logprobs, dropped, mx.array(-mx.inf), axis=-1)

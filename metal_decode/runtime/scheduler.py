@@ -1,4 +1,4 @@
-"""Several generations on one model: their steps share a pass, and prompts are read a piece at a time between them."""
+"""Continuous batching: requests share each decode step, and chunked prefill runs between the steps."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
@@ -17,21 +17,21 @@ from metal_decode.runtime.logprobs import TokenLogprob, token_logprob
 from metal_decode.runtime.prefix_cache import MIN_USEFUL_PREFIX, CacheBudget, PrefixCache, common_prefix_length
 from metal_decode.runtime.speculative import SpeculativeConfig
 
-_PIECES = 4  # While others wait, a prompt is read in this share of a pass at a time.
+_CHUNK_DIVISOR = 4  # While several slots are in use, prefill chunks are this many times smaller.
 
 
 class Update(NamedTuple):
     text: str
-    chosen: int  # Tokens so far.
+    chosen: int  # The number of tokens sampled so far.
     stop: Stop | None
 
 
 @dataclass(eq=False)
 class Job:
     state: RequestState
-    on_update: Callable[[Update | Exception], None]  # It ends with an update that has a stop, or with an error.
+    on_update: Callable[[Update | Exception], None]  # The last call has a `stop`, or is an error.
     use_prefix_cache: bool = True
-    prompt_logprobs: list[TokenLogprob] | None = None  # If it is a list, it gets each token's but the first's.
+    prompt_logprobs: list[TokenLogprob] | None = None  # A list receives one for each token but the first.
     owner: Hashable = None  # Only the jobs of one owner share cached prefixes.
     request: Hashable = field(default_factory=object)  # The `n` choices of one request share this value.
     cancelled: bool = False  # Any thread may set it.
@@ -42,12 +42,16 @@ class _Slot:
     job: Job
     sequence: TokenSequence
     output: OutputProcessor
-    held: ExitStack = field(repr=False)
+    cleanup: ExitStack = field(repr=False)
     shared: dict[Job, int] = field(default_factory=dict)  # How many prompt tokens each waiting job has in common.
 
     @property
     def is_prefilling(self) -> bool:
         return not self.job.state.chosen
+
+    @property
+    def next_capacity(self) -> int:
+        return max(self.sequence.capacity, len(self.job.state.prompt_tokens) + len(self.job.state.chosen) + 1)
 
 
 class Scheduler:
@@ -56,10 +60,8 @@ class Scheduler:
         self.prefix_cache = PrefixCache(model, budget)
         self.waiting: deque[Job] = deque()
         self._slots: list[_Slot] = []  # The oldest first.
-        self._single_decode: Generator[int, None, None] | None = (
-            None  # The steps of the only place, which may speculate.
-        )
-        self._turn = 0
+        self._single_decode: Generator[int, None, None] | None = None  # A lone slot's loop, which may speculate.
+        self._prefill_turn = 0
         self._draft_owner: Hashable = None  # Whose tokens are in the draft model's KV cache.
 
     @property
@@ -67,7 +69,7 @@ class Scheduler:
         return not (self._slots or self.waiting)
 
     def step(self) -> None:
-        """Give each answer a token, and read a piece of one prompt. A failure ends only the jobs that it touches."""
+        """Decode a token for each running job, then prefill one chunk. A failure ends only the jobs involved."""
         for slot in [slot for slot in self._slots if slot.job.cancelled]:
             self._release(slot)
         self._admit()
@@ -75,14 +77,14 @@ class Scheduler:
             full = SetupError("the other requests left no memory for this one; try again, or lower --parallel")
             self._release(self._by_priority()[-1], full)
         self.prefix_cache.trim(self._used_bytes())
-        running = self._by_priority()[: self._max_running]  # Any others are paused.
+        running = self._by_priority()[: self._max_running]  # The other slots are preempted.
         prefilling = [slot for slot in running if slot.is_prefilling]
         if decoding := [slot for slot in running if not slot.is_prefilling]:
             with self._fail_on_error(decoding):
                 self._decode_single(decoding[0]) if len(self._slots) == 1 else self._decode_batch(decoding)
         if prefilling:
-            self._turn += 1
-            slot = prefilling[self._turn % len(prefilling)]
+            self._prefill_turn += 1
+            slot = prefilling[self._prefill_turn % len(prefilling)]
             with self._fail_on_error([slot]):
                 self._prefill_chunk(slot)
         self.prefix_cache.trim(self._used_bytes())
@@ -94,15 +96,10 @@ class Scheduler:
             self.waiting.popleft().on_update(error)
 
     def _used_bytes(self) -> int:
-        """After the next step."""
-        runs = ((slot.sequence, slot.job.state) for slot in self._slots)
-        return sum(
-            self._budget.size(max(own.capacity, len(state.prompt_tokens) + len(state.chosen) + 1))
-            for own, state in runs
-        )
+        return sum(self._budget.size(slot.next_capacity) for slot in self._slots)
 
     def _by_priority(self) -> list[_Slot]:
-        """The oldest place of every request, then the second oldest of every request, and so on."""
+        """Return the oldest slot of every request, then the second oldest of every request, and so on."""
         counts, ranks = Counter[Hashable](), {}
         for slot in self._slots:
             ranks[slot] = counts[slot.job.request]
@@ -114,21 +111,21 @@ class Scheduler:
         self.waiting = deque(job for job in self.waiting if not job.cancelled)
         while job := self._next_waiting():
             self.waiting.remove(job)
-            self.waiting = deque(sorted(self.waiting, key=lambda each: each.request == job.request))
+            self.waiting = deque(sorted(self.waiting, key=lambda other: other.request == job.request))
             self._start(job)
 
     def _next_waiting(self) -> Job | None:
         counts = Counter(slot.job.request for slot in self._slots)
-        ready = (job for job in self.waiting if not self._follows(job))
-        job = min(ready, key=lambda each: counts[each.request], default=None)
+        ready = (job for job in self.waiting if not self._awaits_prefix(job))
+        job = min(ready, key=lambda other: counts[other.request], default=None)
         if job is None or not self._slots:
             return job
-        ahead = sum(min(count, counts[job.request] + 1) for count in counts.values())
+        ahead = sum(min(count, counts[job.request] + 1) for count in counts.values())  # Slots with higher priority.
         needed_bytes = self._budget.size(len(job.state.prompt_tokens) + 1)
         return job if ahead < self._max_running and self._used_bytes() + needed_bytes <= self._budget.total else None
 
-    def _follows(self, job: Job) -> bool:
-        """Whether another job of the same owner is about to prefill much of this job's prompt."""
+    def _awaits_prefix(self, job: Job) -> bool:
+        """Whether the job should wait, because a slot of the same owner is about to prefill much of its prompt."""
         for slot in self._slots:
             if job.use_prefix_cache and slot.is_prefilling and slot.job.owner == job.owner:
                 if job not in slot.shared:
@@ -142,13 +139,12 @@ class Scheduler:
             with self._fail_on_error(self._slots):
                 self._stop_single_decode()
         try:
-            with ExitStack() as held:
-                sequence = held.enter_context(
-                    self.prefix_cache.acquire(job.state.prompt_tokens, job.use_prefix_cache, job.owner)
-                )
+            with ExitStack() as cleanup:
+                acquisition = self.prefix_cache.acquire(job.state.prompt_tokens, job.use_prefix_cache, job.owner)
+                sequence = cleanup.enter_context(acquisition)
                 job.state.cached_tokens, output = sequence.length, OutputProcessor(job.state)
                 output.start_prompt()
-                self._slots.append(_Slot(job, sequence, output, held.pop_all()))
+                self._slots.append(_Slot(job, sequence, output, cleanup.pop_all()))
         except Exception as error:
             job.on_update(error)
 
@@ -162,11 +158,11 @@ class Scheduler:
 
     def _release(self, slot: _Slot, error: Exception | None = None) -> None:
         self._slots.remove(slot)
-        alone, self._single_decode = self._single_decode, None
+        single_decode, self._single_decode = self._single_decode, None
         try:
-            with slot.held:  # After an error, its sequence is not kept.
-                if alone:
-                    alone.close()
+            with slot.cleanup:  # Raising inside this block makes the prefix cache drop the sequence.
+                if single_decode:
+                    single_decode.close()
                 if error:
                     raise error
         except Exception as failure:
@@ -174,15 +170,15 @@ class Scheduler:
 
     def _prefill_chunk(self, slot: _Slot) -> None:
         state, sequence, logprobs = slot.job.state, slot.sequence, slot.job.prompt_logprobs
-        size = self._model.kernels.prefill_chunk // (_PIECES if len(self._slots) > 1 else 1)
+        size = self._model.kernels.prefill_chunk // (_CHUNK_DIVISOR if len(self._slots) > 1 else 1)
         start, end = sequence.length, min(sequence.length + max(size, 1), len(state.prompt_tokens))
         sequence.reserve(len(state.prompt_tokens))
         if logprobs is None:
             logits = decode_loop.prefill(self._model, sequence, state.prompt_tokens[start:end])
         else:
             rows = decode_loop.prefill_logits(self._model, sequence, state.prompt_tokens[start:end])
-            following = zip(rows, state.prompt_tokens[start + 1 : end + 1], strict=False)
-            logprobs += [token_logprob(row, token, state.config.top_logprobs or 0) for row, token in following]
+            next_tokens = zip(rows, state.prompt_tokens[start + 1 : end + 1], strict=False)
+            logprobs += [token_logprob(row, token, state.config.top_logprobs or 0) for row, token in next_tokens]
             logits = mx.array(rows[-1:])
         if end == len(state.prompt_tokens):
             slot.output.end_prompt()
@@ -193,11 +189,9 @@ class Scheduler:
             if self._speculation and self._speculation.draft and self._draft_owner != slot.job.owner:
                 self._speculation.draft.prefix_cache.kept.clear()
             self._draft_owner = slot.job.owner
-            state, sequence, sampler = slot.job.state, slot.sequence, slot.output.sampler
-            logits, left = self._model((sequence, state.chosen[-1:])), state.config.max_tokens - len(state.chosen)
-            self._single_decode = decode(
-                self._model, sequence, logits, sampler, left, self._speculation, state.draft_stats
-            )
+            model, state, sequence, sampler = self._model, slot.job.state, slot.sequence, slot.output.sampler
+            logits, count = model((sequence, state.chosen[-1:])), state.config.max_tokens - len(state.chosen)
+            self._single_decode = decode(model, sequence, logits, sampler, count, self._speculation, state.draft_stats)
         self._emit(slot, next(self._single_decode))
 
     def _stop_single_decode(self) -> None:
@@ -207,7 +201,7 @@ class Scheduler:
         self._slots[0].output.resume()
 
     def _decode_batch(self, slots: list[_Slot]) -> None:
-        slots = sorted(slots, key=lambda slot: slot.sequence.capacity)  # A GPU compiles a pass for each order.
+        slots = sorted(slots, key=lambda slot: slot.sequence.capacity)  # On a GPU, each order is compiled anew.
         logits = self._model(*((slot.sequence, slot.job.state.chosen[-1:]) for slot in slots))
         mx.eval(logits)
         for index, slot in enumerate(slots):

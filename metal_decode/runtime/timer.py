@@ -1,4 +1,4 @@
-"""The clocks of a step."""
+"""Timing the build, submit and wait phases of each decode step."""
 
 import time
 
@@ -7,7 +7,7 @@ from metal_decode.utils.diagnostics import Step
 
 
 class StepTimer:
-    """Cuts time into steps with no gaps between them: whatever the host does counts towards the next build."""
+    """Splits time into steps with no gaps: host work between two steps counts towards the later one's build time."""
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server. The caller's thread owns MLX and runs the scheduler; uvicorn has another."""
+"""An OpenAI-compatible server. The caller's thread owns MLX and runs the scheduler; uvicorn runs on another."""
 
 import errno
 import ipaddress
@@ -23,8 +23,8 @@ from metal_decode.serving.session import Session
 
 _log = logging.getLogger(__name__)
 
-_FAREWELL_S = 3  # For the last answers to be sent.
-_KEEP_ALIVE_S = 75  # Longer than clients keep theirs, or one may send just as we close.
+_SHUTDOWN_GRACE_S = 3  # Time to send the last responses.
+_KEEP_ALIVE_S = 75  # Longer than clients' own keep-alive, so that none sends a request just as we close.
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,22 @@ class ServerSettings:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a taken port fails at once."""
+    """Open the listening socket. Call this before loading the model, so that a port in use fails at once."""
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda info: info[0] != socket.AF_INET)
         listener = socket.create_server(address, family=family, backlog=1024)
     except (OSError, UnicodeError) as error:
-        taken = getattr(error, "errno", None) == errno.EADDRINUSE
-        cause, remedy = ("it is in use", "--port") if taken else (first_line(error), "--host or --port")
+        in_use = getattr(error, "errno", None) == errno.EADDRINUSE
+        cause, remedy = ("it is in use", "--port") if in_use else (first_line(error), "--host or --port")
         raise SetupError(f"cannot listen on {host[:100]}, port {port}: {cause}; choose another {remedy}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or a token would wait for the last one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Do not hold tokens back until an ACK arrives.
     return listener
 
 
 class Server:
     def __init__(self, session: Session, listener: socket.socket, settings: ServerSettings) -> None:
+        engine, processor = session.engine, session.input_processor
         host, port = listener.getsockname()[:2]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         is_local = ipaddress.ip_address(host).is_loopback
@@ -59,21 +60,19 @@ class Server:
         for name in settings.defaults.template_vars:
             session.warn_if_unused(name)
         try:
-            session.input_processor.chat_format  # noqa: B018 (an unusable tokenizer or template fails now, and not in each request)
+            processor.chat_format  # noqa: B018 (an unusable tokenizer or template fails at startup, not per request)
         except NoTemplateError as error:
             _log.warning("Only /v1/completions will work: %s.", error)
-        session.input_processor.context_length, budget = memory.share(session, settings.cache_bytes)
-        engine = session.engine
+        processor.context_length, budget = memory.plan_cache(session, settings.cache_bytes)
         if not engine.kernels.batch_invariant:
             _log.warning(
-                "On the %s kernels, sharing a pass or reusing a prefix may round differently, and so change a "
-                "near-tie. For a plain run's tokens, use --parallel 1 and send cache_prompt: false.",
+                "The %s kernels are not batch-invariant, so batching or prefix caching may change a near-tie. "
+                "To get the same tokens as a single run, use --parallel 1 and send cache_prompt: false.",
                 engine.kernels.name,
             )
         self.worker = EngineWorker(Scheduler(engine.model, session.draft_setup.speculation, settings.parallel, budget))
-        self._routes = app.Routes(
-            session.input_processor, engine.checkpoint.spelling, self.worker, settings.parallel, settings.defaults
-        )
+        model_name = engine.checkpoint.spelling
+        self._routes = app.Routes(processor, model_name, self.worker, settings.parallel, settings.defaults)
         config = uvicorn.Config(
             AuthMiddleware(self._routes.app, settings.api_key, is_local),
             log_config=None,
@@ -83,44 +82,44 @@ class Server:
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_FAREWELL_S,
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
         )
         self._http, self._listener = uvicorn.Server(config), listener
 
     def run(self) -> None:
-        """Until the worker is told to stop."""
+        """Serve until the worker is stopped."""
 
-        def speak_http() -> None:
+        def serve_http() -> None:
             try:
                 self._http.run([self._listener])
             finally:
                 self.worker.stop()
 
-        thread = threading.Thread(target=speak_http, name="http", daemon=True)
+        thread = threading.Thread(target=serve_http, name="http", daemon=True)
         thread.start()
         try:
             _log.info("Listening on %s. Ctrl-C stops it.", self.url)
             self.worker.run()
         finally:
             self._http.should_exit = True
-            thread.join(_FAREWELL_S + 1)
+            thread.join(_SHUTDOWN_GRACE_S + 1)
             self._routes.close()
 
     @contextmanager
     def stopped_by_signals(self) -> Iterator[None]:
-        """The first lets the present pass end. A second acts as it would have."""
-        ours = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        before = {number: old for number in ours if (old := signal.getsignal(number)) != signal.SIG_IGN}
+        """The first signal stops the server after the current step. A second goes to the original handler."""
+        signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        originals = {number: handler for number in signals if (handler := signal.getsignal(number)) != signal.SIG_IGN}
 
         def restore() -> None:
-            for number, old in before.items():
-                signal.signal(number, old)
+            for number, handler in originals.items():
+                signal.signal(number, handler)
 
         def stop(number: int, frame: object) -> None:
             restore()
             self.worker.stop()
 
-        for number in before:
+        for number in originals:
             signal.signal(number, stop)
         try:
             yield

@@ -1,4 +1,4 @@
-"""The routes, and the life of a request."""
+"""The HTTP routes, and the handling of a request from its body to its response."""
 
 import asyncio
 import logging
@@ -16,14 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from metal_decode.server.errors import ApiError
 from metal_decode.server.openai.requests import Body, ChatBody, CompletionBody, Defaults, parse_body
-from metal_decode.server.openai.responses import (
-    ChatChoice,
-    Choice,
-    CompletionResponse,
-    Object,
-    TextChoice,
-    json_response,
-)
+from metal_decode.server.openai.responses import ChatChoice, Choice, CompletionResponse, TextChoice, json_response
 from metal_decode.server.streaming import ResponseStream
 from metal_decode.server.worker import EngineWorker, stopping
 from metal_decode.serving.input_processor import InputProcessor
@@ -31,23 +24,23 @@ from metal_decode.utils import sandbox
 
 _log = logging.getLogger(__name__)
 
-# docs/serving.md states these.
+# docs/serving.md states these limits.
 MAX_BODY_BYTES = 16 << 20
 MAX_WAITING = 64
 MAX_LOGPROBS = 6_000_000  # OpenAI's 20 alternatives, for a context of 256K.
-_COMPLETION_TOKENS = 16  # OpenAI's default.
+_COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` for /v1/completions.
 
 Prepare = Callable[[bytes], tuple[Body, list[Choice]]]
 
 
 async def _read_body(request: Request) -> bytes:
-    """What is past the limit is read too, for a while: a client that is still sending would not see our answer."""
+    """Drain an oversized body, up to a point, because a client that is still sending would not see our error."""
     data, size = bytearray(), 0
     if "expect" not in request.headers or (size := int(request.headers.get("content-length", 0))) <= MAX_BODY_BYTES:
         size = 0
-        async for piece in request.stream():
-            if (size := size + len(piece)) <= MAX_BODY_BYTES:
-                data += piece
+        async for chunk in request.stream():
+            if (size := size + len(chunk)) <= MAX_BODY_BYTES:
+                data += chunk
             elif size > 16 * MAX_BODY_BYTES:
                 break
     if size > MAX_BODY_BYTES:
@@ -56,14 +49,12 @@ async def _read_body(request: Request) -> bytes:
 
 
 def _require_few_logprobs(choices: list[Choice]) -> None:
-    """They are all in memory until the answer is sent."""
-    scored = [
-        (each.state, each.prompt_logprobs is not None) for each in choices if each.state.config.top_logprobs is not None
-    ]
-    count = sum(
-        ((state.config.top_logprobs or 0) + 1) * (state.config.max_tokens + echo * len(state.prompt_tokens))
-        for state, echo in scored
-    )
+    """Limit a request's log-probabilities, which all stay in memory until the response is sent."""
+    count = 0
+    for choice in choices:
+        if (config := choice.state.config).top_logprobs is not None:
+            echoed = 0 if choice.prompt_logprobs is None else len(choice.state.prompt_tokens)
+            count += (config.top_logprobs + 1) * (config.max_tokens + echoed)
     if count > MAX_LOGPROBS:
         message = f"the answer could hold {count:,} log-probabilities, and the limit is {MAX_LOGPROBS:,}"
         raise ApiError(400, f"{message}; ask for fewer alternatives, or lower max_tokens", "logprobs")
@@ -71,12 +62,14 @@ def _require_few_logprobs(choices: list[Choice]) -> None:
 
 class Routes:
     def __init__(
-        self, input_processor: InputProcessor, model: str, worker: EngineWorker, parallel: int, defaults: Defaults
+        self, processor: InputProcessor, model: str, worker: EngineWorker, parallel: int, defaults: Defaults
     ) -> None:
-        self._input_processor, self._worker, self._defaults = input_processor, worker, defaults
+        self._processor, self._worker, self._defaults = processor, worker, defaults
         self.model = model.encode(errors="replace").decode()
-        self._free, self._started = parallel + MAX_WAITING, int(time.time())
-        self._preparing = ThreadPoolExecutor(self._free, "prepare")
+        card = {"id": self.model, "object": "model", "created": int(time.time()), "owned_by": "metal-decode"}
+        self._card = card | {"max_model_len": processor.context_length}
+        self._queue_room = parallel + MAX_WAITING
+        self._prepare_pool = ThreadPoolExecutor(self._queue_room, "prepare")
         routes = [
             Route("/health", self._health),
             Route("/v1/models", self._models),
@@ -91,48 +84,40 @@ class Routes:
         return json_response({"status": "ok"})
 
     async def _models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._card()]})
+        return json_response({"object": "list", "data": [self._card]})
 
     async def _one_model(self, request: Request) -> Response:
         if request.path_params["name"] != self.model:
             return ApiError(404, f"there is no such model; ask for {self.model}", code="model_not_found").response()
-        return json_response(self._card())
-
-    def _card(self) -> Object:
-        card = {"id": self.model, "object": "model", "created": self._started, "owned_by": "metal-decode"}
-        return card | {"max_model_len": self._input_processor.context_length}
+        return json_response(self._card)
 
     async def _no_route(self, request: Request, error: Exception) -> Response:
-        message = (
-            "there is no such route; use POST /v1/chat/completions or /v1/completions, or GET /v1/models or /health"
-        )
-        return ApiError(getattr(error, "status_code", 404), message).response()
+        remedy = "use POST /v1/chat/completions or /v1/completions, or GET /v1/models or /health"
+        return ApiError(getattr(error, "status_code", 404), f"there is no such route; {remedy}").response()
 
     def _chat(self, data: bytes) -> tuple[Body, list[Choice]]:
-        body, input_processor = parse_body(data, ChatBody), self._input_processor
-        chat, requests = body.chat(self._defaults, input_processor), body.requests(self._defaults, body.n_top_logprobs)
-        return body, [
-            ChatChoice(input_processor, state, parser) for state, parser in input_processor.chat_choices(chat, requests)
-        ]
+        body, processor = parse_body(data, ChatBody), self._processor
+        chat, params = body.chat(self._defaults, processor), body.params(self._defaults, body.n_top_logprobs)
+        return body, [ChatChoice(processor, state, parser) for state, parser in processor.chat_choices(chat, params)]
 
     def _completion(self, data: bytes) -> tuple[Body, list[Choice]]:
-        body, input_processor = parse_body(data, CompletionBody), self._input_processor
-        requests, prompts = body.requests(self._defaults, body.n_top_logprobs, _COMPLETION_TOKENS), body.prompts
-        runs = input_processor.completion_choices([input_processor.ids(prompt) for prompt in prompts], requests)
+        body, processor = parse_body(data, CompletionBody), self._processor
+        params, prompts = body.params(self._defaults, body.n_top_logprobs, _COMPLETION_TOKENS), body.prompts
+        states = processor.completion_choices([processor.ids(prompt) for prompt in prompts], params)
         echoes = [
-            None if not body.echo else prompt if isinstance(prompt, str) else input_processor.tokenizer.decode(prompt)
+            None if not body.echo else prompt if isinstance(prompt, str) else processor.tokenizer.decode(prompt)
             for prompt in prompts
         ]
-        return body, [TextChoice(input_processor, state, echoes[index // body.n]) for index, state in enumerate(runs)]
+        return body, [TextChoice(processor, state, echoes[index // body.n]) for index, state in enumerate(states)]
 
     @cached_property
     def _worker_closed(self) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._worker.closed)
 
-    async def _prepared(self, prepare: Prepare, data: bytes) -> tuple[Body, list[Choice]]:
-        """Render, tokenize and compile on another thread. A server that is stopping does not wait to refuse."""
+    async def _prepare_in_pool(self, prepare: Prepare, data: bytes) -> tuple[Body, list[Choice]]:
+        """Render, tokenize and compile on another thread. If the server stops meanwhile, fail without waiting."""
         if not self._worker.closed.done():
-            work = asyncio.wrap_future(self._preparing.submit(prepare, data))
+            work = asyncio.wrap_future(self._prepare_pool.submit(prepare, data))
             await asyncio.wait([work, self._worker_closed], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             if not work.cancel():
                 return work.result()
@@ -141,33 +126,32 @@ class Routes:
     def close(self) -> None:
         """Wait for the threads that prepare requests. One that is in native code when Python exits would crash it."""
         with sandbox.closed():
-            self._preparing.shutdown(cancel_futures=True)
+            self._prepare_pool.shutdown(cancel_futures=True)
 
     async def answer(self, prepare: Prepare, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             data = await _read_body(Request(scope, receive))
-            if not self._free:
+            if not self._queue_room:
                 raise ApiError(429, f"{MAX_WAITING} requests are waiting already; try again soon", code="queue_full")
-            self._free -= 1
+            self._queue_room -= 1
             try:
-                body, choices = await self._prepared(prepare, data)
+                body, choices = await self._prepare_in_pool(prepare, data)
                 _require_few_logprobs(choices)
                 del data
-                await ResponseStream(body, CompletionResponse(self.model, choices, body.n), scope, receive, send).run(
-                    self._worker
-                )
+                response = CompletionResponse(self.model, choices, body.n)
+                await ResponseStream(body, response, scope, receive, send).run(self._worker)
             finally:
-                self._free += 1
+                self._queue_room += 1
         except ClientDisconnect:
             _log.info("%s: the client went away", scope["path"])
         except Exception as error:
-            refusal = ApiError.of(error)
-            _log.info("%s: %d", scope["path"], refusal.status)
-            await refusal.response()(scope, receive, send)
+            api_error = ApiError.of(error)
+            _log.info("%s: %d", scope["path"], api_error.status)
+            await api_error.response()(scope, receive, send)
 
 
 class _Endpoint:
-    """Starlette hands the connection itself only to what is not a function."""
+    """An ASGI app. Starlette passes the raw ASGI connection only to an endpoint that is not a function."""
 
     def __init__(self, routes: Routes, prepare: Prepare) -> None:
         self._answer = partial(routes.answer, prepare)

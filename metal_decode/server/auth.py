@@ -1,4 +1,4 @@
-"""Who may ask: the key, and no web page."""
+"""Access control: checks the API key, and refuses cross-origin requests from web pages."""
 
 import hmac
 import ipaddress
@@ -9,12 +9,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from metal_decode.server.errors import ApiError
 
-# No stranger's DNS can answer for these. The last two are how a container reaches its host.
+# No outside DNS server can answer for these names. Containers reach their host by the `.internal` ones.
 _LOCAL_NAME = re.compile(r"(.+\.)?localhost|host\.(docker|containers)\.internal")
 
 
 def _is_ip_or_localhost(host: str) -> bool:
-    """A site can point its own name at this machine, and is then of the same origin as the server."""
+    """Guards against DNS rebinding, where a site points its own name at this machine to share the server's origin."""
     name = re.sub(r":\d+$", "", host).strip("[]").lower()
     try:
         ipaddress.ip_address(name)
@@ -24,7 +24,7 @@ def _is_ip_or_localhost(host: str) -> bool:
 
 
 def api_key(headers: Headers) -> tuple[str, ...]:
-    """What identifies a client, whether or not the server checks it: each header that clients put a key in."""
+    """Identify a client by every header that may hold a key, whether or not the server checks keys."""
     scheme, _, key = headers.get("authorization", "").partition(" ")
     return scheme.lower(), key.strip(), headers.get("x-api-key", ""), headers.get("api-key", "")
 

@@ -1,4 +1,4 @@
-"""Errors, in OpenAI's shape."""
+"""Errors in OpenAI's format."""
 
 import logging
 import traceback
@@ -28,7 +28,7 @@ class ApiError(Error):
             return cls(400, str(error), code="context_length_exceeded" if isinstance(error, ContextError) else None)
         if isinstance(error, Error):
             return cls(503 if isinstance(error, SetupError) else 500, str(error))
-        # Its message could quote a prompt.
+        # Report only the type and location of an unexpected error, because its message could quote a prompt.
         last = traceback.extract_tb(error.__traceback__)[-1:]
         cause = type(error).__name__ + "".join(f" at {Path(frame.filename).name}:{frame.lineno}" for frame in last)
         _log.warning("A request failed with %s. Please report this.", cause)

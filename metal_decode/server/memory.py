@@ -1,4 +1,4 @@
-"""How the memory beside the weights is shared among requests and kept prefixes."""
+"""The server's KV cache budget: the memory that the weights leave for requests and the prefix cache."""
 
 import logging
 from bisect import bisect_right
@@ -15,43 +15,41 @@ from metal_decode.serving.session import Session
 
 _log = logging.getLogger(__name__)
 
-_USABLE = 0.75  # Of what the weights and a pass leave.
-_MOST_IDLE_BYTES = 8 << 30
+_USABLE_FRACTION = 0.75  # Of the memory that is left after the weights and a forward pass.
+_MAX_IDLE_BYTES = 8 << 30
 
 
-def _fit(held: Checkpoint, others: Sequence[Checkpoint], kernels: Kernels, available: int) -> tuple[int, CacheBudget]:
+def _fit(stage: Checkpoint, drafts: Sequence[Checkpoint], kernels: Kernels, available: int) -> tuple[int, CacheBudget]:
     @cache
-    def of_growths(count: int) -> int:
-        return memory.sequence_bytes(held, kernels, count * GROWTH)
+    def blocks_bytes(count: int) -> int:
+        return memory.sequence_bytes(stage, kernels, count * GROWTH)
 
     def size(positions: int) -> int:
-        return of_growths(-(-positions // GROWTH))
+        return blocks_bytes(-(-positions // GROWTH))
 
-    def room(positions: int) -> int:
-        needed = sum(memory.needed_bytes(each, kernels, positions) for each in (held, *others))
-        return int(_USABLE * (available - needed + memory.sequence_bytes(held, kernels, positions)))
+    def free_bytes(positions: int) -> int:
+        needed = sum(memory.needed_bytes(model, kernels, positions) for model in (stage, *drafts))
+        return int(_USABLE_FRACTION * (available - needed + memory.sequence_bytes(stage, kernels, positions)))
 
-    lengths = range(GROWTH, held.config.context_length + GROWTH, GROWTH)
-    fitting = bisect_right(lengths, False, key=lambda each: size(each) > room(each))
-    context = min(GROWTH * max(fitting, 1), held.config.context_length)
-    total = max(room(context), size(context))
-    return context, CacheBudget(size, total, min(total // 2, _MOST_IDLE_BYTES))
+    lengths = range(GROWTH, stage.config.context_length + GROWTH, GROWTH)
+    fitting = bisect_right(lengths, False, key=lambda length: size(length) > free_bytes(length))
+    context = min(GROWTH * max(fitting, 1), stage.config.context_length)
+    total = max(free_bytes(context), size(context))
+    return context, CacheBudget(size, total, min(total // 2, _MAX_IDLE_BYTES))
 
 
-def share(session: Session, idle_bytes: int | None) -> tuple[int, CacheBudget]:
-    """The most positions that a request may have, and the budget. Of several ranks, the one with least room rules."""
+def plan_cache(session: Session, idle_bytes: int | None) -> tuple[int, CacheBudget]:
+    """Return a request's maximum context length, and the cache budget. The rank with the least room decides."""
     engine, speculation = session.engine, session.draft_setup.speculation
     draft = [speculation.draft.checkpoint] if speculation and speculation.draft else []
-    fits = [
-        _fit(held, draft * (rank == 0), engine.kernels, available)
-        for rank, (held, available) in enumerate(engine.stage_memory)
-    ]
+    stages = enumerate(engine.stage_memory)
+    fits = [_fit(stage, [] if rank else draft, engine.kernels, available) for rank, (stage, available) in stages]
     context = min(context for context, _ in fits)
-    budget = min((budget for _, budget in fits), key=lambda each: each.total / each.size(context))
+    budget = min((budget for _, budget in fits), key=lambda option: option.total / option.size(context))
     if idle_bytes is not None:
         budget = replace(budget, idle=min(idle_bytes, budget.total))
-    if context < (most := engine.checkpoint.config.context_length):
-        _log.warning("Memory holds a context of %s tokens, and not the model's %s.", f"{context:,}", f"{most:,}")
-    message = "Memory for caches: %d MiB, of which %d MiB may keep prefixes between requests."
+    if context < (full := engine.checkpoint.config.context_length):
+        _log.warning("Memory holds a context of %s tokens, less than the model's %s.", f"{context:,}", f"{full:,}")
+    message = "KV cache budget: %d MiB, of which the prefix cache may keep %d MiB between requests."
     _log.info(message, budget.total >> 20, budget.idle >> 20)
     return context, budget

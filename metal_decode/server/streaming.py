@@ -1,4 +1,4 @@
-"""A request's jobs, from the worker's queue to the client."""
+"""Submits a request's jobs to the worker, and sends their output as one response or as server-sent events."""
 
 import asyncio
 import logging
@@ -19,41 +19,42 @@ from metal_decode.server.openai.responses import CompletionResponse, Object, as_
 from metal_decode.server.worker import EngineWorker
 
 _log = logging.getLogger(__name__)
+_UpdateQueue = asyncio.Queue[tuple[int, Update | Exception]]  # Each update comes with the index of its choice.
 
 
 class ResponseStream:
-    def __init__(self, body: Body, answer: CompletionResponse, scope: Scope, receive: Receive, send: Send) -> None:
-        self._body, self._answer, self._connection = body, answer, (scope, receive, send)
-        self._news: asyncio.Queue[tuple[int, Update | Exception]] = asyncio.Queue()
+    def __init__(self, body: Body, response: CompletionResponse, scope: Scope, receive: Receive, send: Send) -> None:
+        self._body, self._response, self._connection = body, response, (scope, receive, send)
+        self._updates: _UpdateQueue = asyncio.Queue()
         self._is_done = False
         owner, request = (api_key(Headers(scope=scope)), body.cache_salt), object()
         self._jobs = [
             Job(
                 choice.state,
-                partial(_tell, asyncio.get_running_loop(), self._news, index),
+                partial(_post_update, asyncio.get_running_loop(), self._updates, index),
                 use_prefix_cache=body.cache_prompt and choice.prompt_logprobs is None,
                 prompt_logprobs=choice.prompt_logprobs,
                 owner=owner,
                 request=request,
             )
-            for index, choice in enumerate(answer.choices)
+            for index, choice in enumerate(response.choices)
         ]
 
     async def run(self, worker: EngineWorker) -> None:
         try:
             worker.submit(self._jobs)
-            await (self._send_stream() if self._body.stream else self._send_whole())
+            await (self._send_stream() if self._body.stream else self._send_json())
         finally:
             for job in self._jobs:
                 job.cancelled = True
 
-    async def _send_whole(self) -> None:
+    async def _send_json(self) -> None:
         """Starlette notices a disconnect only while it streams, so a task watches for one here."""
 
         async def watch() -> None:
             while (await self._connection[1]())["type"] != "http.disconnect":
                 pass
-            self._news.put_nowait((0, ClientDisconnect()))
+            self._updates.put_nowait((0, ClientDisconnect()))
 
         watcher = asyncio.create_task(watch())
         try:
@@ -61,7 +62,7 @@ class ResponseStream:
                 pass
         finally:
             watcher.cancel()
-        await json_response(self._answer.whole())(*self._connection)
+        await json_response(self._response.full())(*self._connection)
 
     async def _send_stream(self) -> None:
         """Each server-sent event is one line of JSON, with no comment lines, because some clients read nothing else."""
@@ -72,50 +73,45 @@ class ResponseStream:
             raise ClientDisconnect
 
     async def _chunks(self) -> AsyncIterator[Object]:
-        answer, left = self._answer, len(self._jobs)
-        while left:
+        response, unfinished = self._response, len(self._jobs)
+        while unfinished:
             await asyncio.sleep(0)  # `Queue.get` does not yield to other requests while items wait, so yield here.
-            index, update = await self._news.get()
+            index, update = await self._updates.get()
             if isinstance(update, Exception):
                 raise update
-            if (choice := answer.choices[index]).finish:
+            if (choice := response.choices[index]).finish:
                 continue
-            scores_prompt = choice.prompt_logprobs is not None and not choice.count  # That can take seconds.
-            if new := await asyncio.to_thread(choice.advance, update) if scores_prompt else choice.advance(update):
-                yield answer.chunk({"index": index} | new)
+            is_slow = choice.prompt_logprobs is not None and not choice.count  # Formatting these can take seconds.
+            if delta := await asyncio.to_thread(choice.advance, update) if is_slow else choice.advance(update):
+                yield response.chunk({"index": index} | delta)
             if choice.finish:
-                self._jobs[index].cancelled, left = True, left - 1
-                last = answer.chunk({"index": index, "finish_reason": choice.finish})
-                yield last if left else last | {"timings": answer.timings()}
-        timings = answer.timings()
-        message = "%s: read %d tokens after %d cached in %.1f s, and wrote %d at %.1f tokens/s"
-        figures = (timings[key] for key in ("predicted_n", "predicted_per_second"))
-        read = (timings["prompt_n"], timings["cache_n"], timings["prompt_ms"] / 1e3)
-        _log.info(message, self._connection[0]["path"], *read, *figures)
+                self._jobs[index].cancelled, unfinished = True, unfinished - 1
+                last = response.chunk({"index": index, "finish_reason": choice.finish})
+                yield last if unfinished else last | {"timings": response.timings()}
+        message = (
+            "%(path)s: prefilled %(prompt_n)d tokens after %(cache_n)d cached in %(prompt_s).1f s, "
+            "and generated %(predicted_n)d at %(predicted_per_second).1f tokens/s"
+        )
+        timings = response.timings()
+        _log.info(message, timings | {"path": self._connection[0]["path"], "prompt_s": timings["prompt_ms"] / 1e3})
 
     async def _events(self) -> AsyncIterator[bytes]:
-        answer, options = self._answer, self._body.stream_options
+        response, options = self._response, self._body.stream_options
         try:
-            for chunk in answer.openings():
+            for chunk in response.opening_chunks():
                 yield as_json(chunk)
             async for chunk in self._chunks():
-                yield as_json(chunk | {"usage": answer.usage()} if options.continuous_usage_stats else chunk)
+                yield as_json(chunk | {"usage": response.usage()} if options.continuous_usage_stats else chunk)
             if options.include_usage:
-                yield as_json(answer.chunk() | {"usage": answer.usage(), "timings": answer.timings()})
+                yield as_json(response.chunk() | {"usage": response.usage(), "timings": response.timings()})
         except Exception as error:
             yield as_json(ApiError.of(error).body())
         self._is_done = True
         yield b"[DONE]"
 
 
-def _tell(
-    loop: asyncio.AbstractEventLoop,
-    news: asyncio.Queue[tuple[int, Update | Exception]],
-    index: int,
-    update: Update | Exception,
-) -> None:
-    """On the worker's thread. An error's traceback holds MLX's arrays, so it stays here."""
-    with suppress(RuntimeError):  # The loop has closed.
-        loop.call_soon_threadsafe(
-            news.put_nowait, (index, update if isinstance(update, Update) else ApiError.of(update))
-        )
+def _post_update(loop: asyncio.AbstractEventLoop, queue: _UpdateQueue, index: int, update: Update | Exception) -> None:
+    """Runs on the worker's thread. An error is replaced by an `ApiError`, because its traceback holds MLX arrays."""
+    item = (index, update if isinstance(update, Update) else ApiError.of(update))
+    with suppress(RuntimeError):  # The event loop has closed.
+        loop.call_soon_threadsafe(queue.put_nowait, item)

@@ -1,4 +1,4 @@
-"""A prompt or a chat, and its options, made into a run that is ready to start. Any thread may do this."""
+"""Validates, templates and tokenizes a request, and sets up structured output. Any thread may call it."""
 
 import logging
 import math
@@ -63,7 +63,7 @@ class ChatRequest:
     tool_required: bool = False
     allowed_tools: Sequence[str] | None = None  # The names of the only tools that may be called.
     single_tool_call: bool = False
-    parse_special: bool = False  # Whether control tokens that the messages spell are parsed.
+    parse_special: bool = False  # Whether control tokens written in the messages are parsed as such.
 
 
 class InputProcessor:
@@ -94,63 +94,53 @@ class InputProcessor:
         decode_loop.require_prompt(replace(self._checkpoint.config, context_length=self.context_length), tokens)
         return tokens
 
-    def completion(self, prompt: str | Sequence[int], request: GenerationParams) -> RequestState:
-        return self.completion_choices([self.ids(prompt)], [request])[0]
+    def completion(self, prompt: str | Sequence[int], params: GenerationParams) -> RequestState:
+        return self.completion_choices([self.ids(prompt)], [params])[0]
 
-    def completion_choices(
-        self, prompts: Sequence[list[int]], requests: Sequence[GenerationParams]
-    ) -> list[RequestState]:
-        """One run for each request on each prompt. The requests differ only in their seeds."""
-        first, matcher = requests[0], None
+    def completion_choices(self, prompts: list[list[int]], choices: list[GenerationParams]) -> list[RequestState]:
+        """Return a state for each choice of each prompt. The choices differ only in their seeds."""
+        first, matcher = choices[0], None
         if (schema := first.schema) is not None:
-            config = GrammarBuilder()
-            matcher = self._matcher(config.text(f"{SPACE} {config.json(schema)}"), {})
+            builder = GrammarBuilder()
+            matcher = self._matcher(builder.text(f"{SPACE} {builder.json(schema)}"), {})
         return [
-            self._request_state(tokens, request, self._detokenizer(tokens, request), matcher)
+            self._request_state(tokens, params, self._detokenizer(tokens, params), matcher)
             for tokens in prompts
-            for request in requests
+            for params in choices
         ]
 
-    def _detokenizer(self, tokens: list[int], request: GenerationParams) -> Detokenizer | None:
+    def _detokenizer(self, tokens: list[int], params: GenerationParams) -> Detokenizer | None:
         try:
-            return Detokenizer(self.tokenizer, request.stops, starts_text=tokens == [self.tokenizer.vocabulary.bos])
+            return Detokenizer(self.tokenizer, params.stops, starts_text=tokens == [self.tokenizer.vocabulary.bos])
         except ModelError as error:
-            if request.stop:
+            if params.stop:
                 raise
-            _log.warning("There will be ids but no text: %s.", str(error).partition(";")[0])
+            _log.warning("The output will have token ids but no text: %s.", str(error).partition(";")[0])
             return None
 
-    def chat(self, chat: ChatRequest, request: GenerationParams) -> tuple[RequestState, OutputParser]:
-        return self.chat_choices(chat, [request])[0]
+    def chat(self, chat: ChatRequest, params: GenerationParams) -> tuple[RequestState, OutputParser]:
+        return self.chat_choices(chat, [params])[0]
 
     def chat_choices(
-        self, chat: ChatRequest, requests: Sequence[GenerationParams]
+        self, chat: ChatRequest, params: list[GenerationParams]
     ) -> list[tuple[RequestState, OutputParser]]:
-        """The requests differ only in their seeds, so the prompt is rendered once and the grammar compiled once."""
-        tools, chat_format, first = self._tools(chat), self.chat_format, requests[0]
-        offered = [tool.offered for tool in tools]
-        prompt = self.template.render(
-            chat.messages, offered, chat.template_vars, chat.parse_special, chat_format.reasoning_tags
-        )
-        tokens, preserved_tokens, stops = (
-            self.ids(prompt.tokens),
-            dict(chat_format.preserved_tokens),
-            [*first.stops, *self.template.stops],
-        )
+        """The choices' `params` differ only in their seeds, so they share one prompt and one compiled grammar."""
+        tools, chat_format, first = self._tools(chat), self.chat_format, params[0]
+        offered, tags = [tool.offered for tool in tools], chat_format.reasoning_tags
+        prompt = self.template.render(chat.messages, offered, chat.template_vars, chat.parse_special, tags)
+        tokens, preserved_tokens = self.ids(prompt.tokens), dict(chat_format.preserved_tokens)
+        stops = [*first.stops, *self.template.stops]
         grammar = self._grammar(chat, prompt, tools, first.schema)
         matcher = self._matcher(grammar, preserved_tokens) if grammar else None
-        return [
-            (
-                self._request_state(
-                    tokens, request, Detokenizer(self.tokenizer, stops, not prompt.started, preserved_tokens), matcher
-                ),
-                OutputParser(chat_format, prompt, tools, chat.single_tool_call),
-            )
-            for request in requests
-        ]
+        results = []
+        for choice in params:
+            detokenizer = Detokenizer(self.tokenizer, stops, not prompt.started, preserved_tokens)
+            state = self._request_state(tokens, choice, detokenizer, matcher)
+            results.append((state, OutputParser(chat_format, prompt, tools, chat.single_tool_call)))
+        return results
 
-    def format_logprob(self, score: TokenLogprob) -> dict[str, Any]:
-        """In the form of OpenAI's chat, with llama-server's ids. Without a tokenizer, a token has no text."""
+    def format_logprob(self, result: TokenLogprob) -> dict[str, Any]:
+        """Return OpenAI's chat format, plus llama-server's `id`. Without a tokenizer, a token has no text."""
 
         def entry(token: int, logprob: float) -> dict[str, Any]:
             try:
@@ -159,16 +149,15 @@ class InputProcessor:
                 piece = b""
             return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
 
-        return entry(score.token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.top]}
+        return entry(result.token, result.logprob) | {"top_logprobs": [entry(*item) for item in result.top]}
 
     def _tools(self, chat: ChatRequest) -> list[Tool]:
         tools = read_tools(chat.tools)
         if tools and not (self.chat_format.tool_calls and "tools" in self.template.tool_source):
-            known = ", ".join(dict.fromkeys(each.name for each in FORMATS))
-            raise InputError(
-                f"tools cannot be used with {self._checkpoint.name}, whose chat template has no form of call that we "
-                f"can parse ({known}); leave them out, or choose another model or --template"
-            )
+            known = ", ".join(dict.fromkeys(call_format.name for call_format in FORMATS))
+            cause = f"tools cannot be used with {self._checkpoint.name}, whose chat template has no tool call format"
+            remedy = "leave them out, or choose another model or --template"
+            raise InputError(f"{cause} that we can parse ({known}); {remedy}")
         if unknown := set(chat.allowed_tools or ()) - {tool.name for tool in tools}:
             raise InputError(f"tool_choice names {min(unknown)[:128]}, which is not among the tools; add it")
         if chat.tool_required and not tools:
@@ -176,12 +165,12 @@ class InputProcessor:
         return tools
 
     def _grammar(self, chat: ChatRequest, prompt: ChatPrompt, tools: list[Tool], schema: Schema | None) -> str | None:
-        chosen = [tool for tool in tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]
-        if schema is None and not chat.tool_required and chosen == tools and not any(tool.strict for tool in tools):
+        allowed = [tool for tool in tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]
+        if schema is None and not chat.tool_required and allowed == tools and not any(tool.strict for tool in tools):
             return None
         if prompt.started:
-            raise InputError("a started answer cannot be held to a schema or a tool; end with the user's message")
-        return self.chat_format.grammar(prompt, schema, chosen, chat.tool_required)
+            raise InputError("a schema or a tool cannot constrain a started answer; end with the user's message")
+        return self.chat_format.grammar(prompt, schema, allowed, chat.tool_required)
 
     def _matcher(self, grammar: str, preserved_tokens: Mapping[int, str]) -> GrammarMatcher:
         if (key := tuple(preserved_tokens)) not in self._grammar_vocabs:
@@ -190,23 +179,24 @@ class InputProcessor:
         return self._grammar_vocabs[key].matcher(grammar)
 
     def _request_state(
-        self, prompt: list[int], request: GenerationParams, stream: Detokenizer | None, matcher: GrammarMatcher | None
+        self, prompt: list[int], params: GenerationParams, decoder: Detokenizer | None, matcher: GrammarMatcher | None
     ) -> RequestState:
-        checkpoint, room = self._checkpoint, self.context_length - len(prompt) + 1  # The last token is never fed back.
-        if request.ignore_eos and matcher:
-            raise InputError("an answer that is held to a schema or a tool must end; leave out ignore_eos")
-        decode_loop.require_ids(checkpoint.config, request.logit_bias)
+        checkpoint = self._checkpoint
+        if params.ignore_eos and matcher:
+            raise InputError("an answer that a schema or a tool constrains must end; leave out ignore_eos")
+        decode_loop.require_ids(checkpoint.config, params.logit_bias)
         suppressed = checkpoint.vocabulary.suppressed if checkpoint.vocabulary else ()
-        barred = dict.fromkeys([*suppressed, *(checkpoint.end_tokens if request.ignore_eos else ())], -math.inf)
-        count = room if request.max_tokens is None else min(request.max_tokens, room)
+        banned = dict.fromkeys([*suppressed, *(checkpoint.end_tokens if params.ignore_eos else ())], -math.inf)
+        context_left = self.context_length - len(prompt) + 1  # The last token is never fed back.
+        count = context_left if params.max_tokens is None else min(params.max_tokens, context_left)
         config = DecodeConfig(
-            sampling=request.sampling,
+            sampling=params.sampling,
             max_tokens=count,
-            limit_reason="length" if count == request.max_tokens else "context",
+            limit_reason="length" if count == params.max_tokens else "context",
             end_tokens=checkpoint.end_tokens,
-            logit_bias={**request.logit_bias, **barred},
+            logit_bias={**params.logit_bias, **banned},
             allowed=matcher.copy().allowed_after if matcher else None,
-            top_logprobs=request.logprobs,
-            detokenizer=stream,
+            top_logprobs=params.logprobs,
+            detokenizer=decoder,
         )
         return RequestState(prompt, config)

@@ -1,4 +1,4 @@
-"""A loaded model with its last conversation: what the API, the command line and the server drive."""
+"""A loaded model with its prefix caches. The API, the command line and the server all use it."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 class Session:
-    """A generation computes nothing until its pieces are read, and ends when they are dropped."""
+    """Generations are lazy: one computes only while its iterator is read, and ends when the iterator is dropped."""
 
     def __init__(
         self,
@@ -34,12 +34,12 @@ class Session:
         template: str | os.PathLike[str] | None = None,
         cluster: Cluster | None = None,
     ) -> None:
-        source = None if template is None else read_template(template)
+        template_source = None if template is None else read_template(template)
         checkpoint = hub.open_checkpoint(model, tokenizer)
-        chosen = draft_setup.resolve(draft, checkpoint)
-        self.input_processor = InputProcessor(checkpoint, source)
+        draft_choice = draft_setup.resolve(draft, checkpoint)
+        self.input_processor = InputProcessor(checkpoint, template_source)
         self.engine = engine.log_summary((cluster or engine).load(checkpoint, kernels, threads))
-        self.draft_setup = draft_setup.load(self.engine, chosen)
+        self.draft_setup = draft_setup.load(self.engine, draft_choice)
         _log.info("Speculation: %s", self.draft_setup.description)
         for notice in self.draft_setup.notices:
             _log.warning("%s", notice.message)
@@ -50,15 +50,14 @@ class Session:
         self._require_room(tokens := self.input_processor.ids(prompt))
         return decode_loop.prefill_logits(self.engine.model, self.engine.model.sequence(), tokens)
 
-    def generate(self, prompt: str | Sequence[int], request: GenerationParams) -> tuple[RequestState, Pieces]:
-        state = self.input_processor.completion(prompt, request)
-        # Elsewhere, a prompt's answer could depend on the prompt before it.
-        return state, self._start(
-            state, self._completion if self.engine.kernels.batch_invariant else PrefixCache(self.engine.model)
-        )
+    def generate(self, prompt: str | Sequence[int], params: GenerationParams) -> tuple[RequestState, Pieces]:
+        state = self.input_processor.completion(prompt, params)
+        # Unless the kernels are batch-invariant, reusing a prefix would make an answer depend on the previous prompt.
+        prefix_cache = self._completion if self.engine.kernels.batch_invariant else PrefixCache(self.engine.model)
+        return state, self._start(state, prefix_cache)
 
-    def chat(self, chat: ChatRequest, request: GenerationParams) -> tuple[RequestState, Pieces, OutputParser]:
-        state, parser = self.input_processor.chat(chat, request)
+    def chat(self, chat: ChatRequest, params: GenerationParams) -> tuple[RequestState, Pieces, OutputParser]:
+        state, parser = self.input_processor.chat(chat, params)
         for name in chat.template_vars:
             self.warn_if_unused(str(name))
         return state, self._start(state, self._conversation), parser

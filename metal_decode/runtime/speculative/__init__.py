@@ -1,4 +1,4 @@
-"""Decoding with drafts. Every token is the sampler's own choice from the target's logits, so a draft changes none."""
+"""Speculative decoding. Every token is sampled from the target model's logits, so drafts never change the output."""
 
 import time
 from collections import deque
@@ -20,56 +20,56 @@ from metal_decode.runtime.speculative.planner import Drafter, Planner
 from metal_decode.runtime.speculative.prompt_lookup import PromptLookupDrafter
 from metal_decode.runtime.speculative.verify_sizes import VerifySizes
 
-_FIRST_GAIN = 0.05
-_RECENT = 0.1  # The weight of the latest pass in a running mean.
+_INITIAL_GAIN = 0.05  # The gain is the expected speed-up from drafts, minus 1.
+_GAIN_SMOOTHING = 0.1  # The weight of the latest pass in the gain's moving average.
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
     verify_sizes: VerifySizes
-    draft: DraftModel | None = None  # Beside lookup.
+    draft: DraftModel | None = None  # Used in addition to prompt lookup.
 
 
 @dataclass
 class DraftStats:
     drafted: int = 0
-    accepted: int = 0  # Tokens that needed no pass of their own.
+    accepted: int = 0  # Draft tokens that the target model confirmed.
 
 
 class _Passes:
-    """One generation's passes, and what their timing has shown."""
+    """Runs and times the verification passes of one generation."""
 
-    def __init__(self, model: Model, sequence: TokenSequence, sampler: Sampler, widths: VerifySizes) -> None:
-        self._model, self._sequence, self._sampler, self._widths = model, sequence, sampler, widths
-        self.costs = PassCosts(widths.costs)
-        self.exposed = 0.0  # The share of a step that a pipeline would hide.
-        self._builds: deque[float] = deque([0.0], maxlen=5)
+    def __init__(self, model: Model, sequence: TokenSequence, sampler: Sampler, sizes: VerifySizes) -> None:
+        self._model, self._sequence, self._sampler, self._sizes = model, sequence, sampler, sizes
+        self.costs = PassCosts(sizes.costs)
+        self.pipelining_gain = 0.0  # The fraction of a step that pipelining would hide.
+        self._host_fractions: deque[float] = deque([0.0], maxlen=5)
         self._traced: set[tuple[int, int]] = set()
 
-    def choices(self, most: int) -> dict[int, float]:
-        """The cost of each width that the next pass may have. The cache must grow where single steps would grow it."""
+    def width_costs(self, max_width: int) -> dict[int, float]:
+        """Return the cost of each width that the next pass may have. The KV cache must grow as in single steps."""
         sequence = self._sequence
         sequence.reserve(sequence.length + 1)
-        most, allowed = min(most, sequence.capacity - sequence.length), self._widths.allowed(self._model, sequence)
+        limit, allowed = min(max_width, sequence.capacity - sequence.length), self._sizes.allowed(self._model, sequence)
         self.costs.decay()
-        return {width: cost for width, cost in self.costs.curve().items() if width <= most and width in allowed}
+        return {width: cost for width, cost in self.costs.curve().items() if width <= limit and width in allowed}
 
     def verify(self, token: int, draft: Sequence[int]) -> tuple[list[int], np.ndarray]:
-        """Feed the token and the draft. Return what is chosen, up to the first that differs from it, and the logits."""
+        """Run the token and the draft. Return the accepted draft tokens plus one more token, and the logits."""
         length, start_s = self._sequence.length, time.perf_counter()
         logits = self._model((self._sequence, [token, *draft]), all_logits=True)
         build_s = time.perf_counter() - start_s
-        # Any other sampler has a state, which only the tokens that are kept may advance.
+        # A sampler other than `greedy` may have state, which rejected draft tokens must not advance.
         chosen = cast(list[int], self._sampler(logits if self._sampler is greedy else logits[:1]).tolist())
         self._observe(len(draft) + 1, build_s, time.perf_counter() - start_s)
-        kept = 0
-        while kept < len(draft) and chosen[kept] == draft[kept]:
-            kept += 1
-            if kept == len(chosen):
-                chosen.append(cast(int, self._sampler(logits[kept : kept + 1]).item()))
-        if kept < len(draft):
-            self._sequence.rewind(length + 1 + kept)
-        return chosen[: kept + 1], np.asarray(logits)
+        n_accepted = 0
+        while n_accepted < len(draft) and chosen[n_accepted] == draft[n_accepted]:
+            n_accepted += 1
+            if n_accepted == len(chosen):
+                chosen.append(cast(int, self._sampler(logits[n_accepted : n_accepted + 1]).item()))
+        if n_accepted < len(draft):
+            self._sequence.rewind(length + 1 + n_accepted)
+        return chosen[: n_accepted + 1], np.asarray(logits)
 
     def _observe(self, width: int, build_s: float, seconds: float) -> None:
         kernels, shape = self._model.kernels, (width, self._sequence.capacity)
@@ -79,8 +79,8 @@ class _Passes:
         self.costs.observe(width, seconds)
         if (step_s := self.costs.step_s) and self._model.is_lazy:
             # A GPU also idles until the first command buffer is encoded, and while the host wakes.
-            self._builds.append(build_s * (1 + (kernels.device == "gpu")) / step_s)
-            self.exposed = min(self._builds)  # Only a pass that waits is timed, so a stall here would last for ever.
+            self._host_fractions.append(build_s * (2 if kernels.device == "gpu" else 1) / step_s)
+            self.pipelining_gain = min(self._host_fractions)  # Pipelined steps go untimed, so an outlier would persist.
 
 
 def speculative_steps(
@@ -92,53 +92,46 @@ def speculative_steps(
     speculation: SpeculativeConfig,
     stats: DraftStats,
 ) -> Iterator[int]:
-    """The tokens of `pipelined_steps`.
+    """Generate the same tokens as `pipelined_steps`, verifying drafts where that is faster.
 
-    A draft needs the latest token, and a pipeline queues the next step before that is known. So it waits for each token
-    while drafts have lately gained more than the pipeline would, and otherwise runs ahead.
+    Drafting needs the latest token, but pipelining queues the next step before that token is known. So this loop waits
+    for each token while recent drafts gain more than pipelining would, and otherwise runs ahead.
     """
-    passes, gain = _Passes(model, sequence, sampler, speculation.verify_sizes), _FIRST_GAIN
+    passes, gain = _Passes(model, sequence, sampler, speculation.verify_sizes), _INITIAL_GAIN
     planner, prompt_length = None, sequence.length
-    token, left = sampler(logits), count
+    token, remaining = sampler(logits), count
     row: mx.array | np.ndarray = logits
-    with ExitStack() as borrowed:
-        while left:
-            current, its_row = token, row
-            if runs_ahead := model.is_lazy and left > 1 and gain <= passes.exposed:
+    with ExitStack() as cleanup:
+        while remaining:
+            current, current_row = token, row
+            if runs_ahead := model.is_lazy and remaining > 1 and gain <= passes.pipelining_gain:
                 row = model((sequence, current))
                 token = sampler(row)
                 mx.async_eval(token)
-            value, left = cast(int, current.item()), left - 1
-            decode_loop.finite(its_row)
+            value, remaining = cast(int, current.item()), remaining - 1
+            decode_loop.finite(current_row)
             yield value
-            if not left:
+            if not remaining:
                 return
-            if planner is None:  # Only now, so that the first token does not wait for it.
+            if planner is None:  # Created late, so that the first token does not wait for the n-gram index.
                 prompt = sequence.tokens[:prompt_length]
-                planner = Planner(_drafters(speculation, prompt, count, passes.costs, borrowed))
+                drafters: list[Drafter] = [PromptLookupDrafter(prompt)]
+                if draft_model := speculation.draft:
+                    draft_sequence = cleanup.enter_context(draft_model.prefix_cache.acquire(prompt))
+                    drafters.append(ModelDrafter(draft_model, draft_sequence, prompt, count, passes.costs))
+                planner = Planner(drafters)
             planner.append(value)
-            drafts = not (runs_ahead or passes.costs.needs_step)
-            plan = planner.plan(passes.choices(left), run_draft_model=drafts)
-            gain += _RECENT * (plan.speedup - 1 - gain)
+            may_draft = not (runs_ahead or passes.costs.needs_step)
+            plan = planner.plan(passes.width_costs(remaining), run_draft_model=may_draft)
+            gain += _GAIN_SMOOTHING * (plan.speedup - 1 - gain)
             if runs_ahead:
                 continue
-            draft = plan.draft * drafts
+            draft = plan.draft if may_draft else []
             (*accepted, last), rows = passes.verify(value, draft)
             stats.drafted += len(draft)
-            for value, its_row in zip(accepted, rows, strict=False):
-                decode_loop.finite(its_row)
+            for value, current_row in zip(accepted, rows, strict=False):
+                decode_loop.finite(current_row)
                 yield value
                 planner.append(value)
                 stats.accepted += 1
-            token, row, left = mx.array([last], mx.uint32), rows[len(accepted)], left - len(accepted)
-
-
-def _drafters(
-    speculation: SpeculativeConfig, prompt: Sequence[int], count: int, costs: PassCosts, borrowed: ExitStack
-) -> list[Drafter]:
-    drafters: list[Drafter] = [PromptLookupDrafter(prompt)]
-    if draft := speculation.draft:
-        drafters.append(
-            ModelDrafter(draft, borrowed.enter_context(draft.prefix_cache.acquire(prompt)), prompt, count, costs)
-        )
-    return drafters
+            token, row, remaining = mx.array([last], mx.uint32), rows[len(accepted)], remaining - len(accepted)

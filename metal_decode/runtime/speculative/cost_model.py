@@ -1,17 +1,15 @@
-"""What a generation learns as it goes: how often guesses are right, and what passes cost."""
+"""Online estimates for speculative decoding: a decaying mean, and the cost of a forward pass of each width."""
 
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Mapping
 
-_MEMORY = 0.99  # Of an observation's weight, with each pass. So a choice that once looked bad is tried again.
-_WIDTH_PRIOR, _SHAPE_PRIOR = 3.0, 0.25  # What the expected costs weigh, against observations of a width or of all.
-_FIRST_STEP_WITHIN, _STEP_WITHIN = 4, 24  # Passes.
+_DECAY = 0.99  # Multiplies each observation's weight at every pass, so an option that once looked bad is tried again.
+_WIDTH_PRIOR, _SHAPE_PRIOR = 3.0, 0.25  # The weight of the expected costs against timings of one width, and of all.
+_FIRST_STEP_WITHIN, _STEP_WITHIN = 4, 24  # A single step is timed within this many passes.
 
 
 class DecayingMean:
-    """Of observations that fade, and a prior."""
-
     def __init__(self) -> None:
         self.total = self.count = 0.0
 
@@ -20,23 +18,22 @@ class DecayingMean:
         self.count += 1
 
     def decay(self) -> None:
-        self.total *= _MEMORY
-        self.count *= _MEMORY
+        self.total *= _DECAY
+        self.count *= _DECAY
 
     def value(self, prior: float, weight: float) -> float:
         return (self.total + prior * weight) / (self.count + weight)
 
 
 class PassCosts:
-    """The cost of each width in single steps, from the passes timed so far.
+    """The cost of a pass of each width, in units of one decode step, estimated from the passes timed so far.
 
-    It changes with the depth and with the machine's load, so it cannot be measured once. Widths that have not been
-    timed are scaled by those that have.
+    Costs vary with depth and machine load, so one measurement is not enough. Untimed widths scale with the timed ones.
     """
 
     def __init__(self, expected: Mapping[int, float]) -> None:
         self._expected = {width: max(cost - 1, 0.01) for width, cost in expected.items() if width > 1}
-        self._extra: dict[int, DecayingMean] = defaultdict(DecayingMean)  # Beyond one step.
+        self._extra: dict[int, DecayingMean] = defaultdict(DecayingMean)  # Each width's cost, minus 1.
         self._steps_s: deque[float] = deque(maxlen=3)
         self._until_step = _FIRST_STEP_WITHIN
 
@@ -46,7 +43,7 @@ class PassCosts:
 
     @property
     def needs_step(self) -> bool:
-        """Whether a single step is due, to measure the others against."""
+        """Whether it is time to run a single step, which is the unit of the other costs."""
         return self._until_step <= 0
 
     def observe(self, width: int, seconds: float) -> None:
@@ -55,7 +52,7 @@ class PassCosts:
             self._steps_s.append(seconds)
             self._until_step = _STEP_WITHIN
         elif step_s := self.step_s:
-            # A pass that the system held up says little.
+            # Clamp outliers, such as a pass that the operating system delayed.
             self._extra[width].add(min(seconds / step_s, 1.5 * self.curve()[width], width + 0.5) - 1)
 
     def decay(self) -> None:
@@ -63,12 +60,10 @@ class PassCosts:
             mean.decay()
 
     def curve(self) -> dict[int, float]:
-        seen = [(self._expected[width], mean) for width, mean in self._extra.items()]
-        scale = (_SHAPE_PRIOR + sum(extra * mean.total for extra, mean in seen)) / (
-            _SHAPE_PRIOR + sum(extra * extra * mean.count for extra, mean in seen)
-        )
-        wide = {
-            width: 1 + max(self._extra[width].value(scale * extra, _WIDTH_PRIOR), 0)
-            for width, extra in self._expected.items()
-        }
-        return {1: 1.0} | wide
+        timed = [(self._expected[width], mean) for width, mean in self._extra.items()]
+        numerator = _SHAPE_PRIOR + sum(extra * mean.total for extra, mean in timed)
+        scale = numerator / (_SHAPE_PRIOR + sum(extra * extra * mean.count for extra, mean in timed))  # Least squares.
+        costs = {1: 1.0}
+        for width, extra in self._expected.items():
+            costs[width] = 1 + max(self._extra[width].value(scale * extra, _WIDTH_PRIOR), 0)
+        return costs

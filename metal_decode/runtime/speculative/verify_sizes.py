@@ -1,4 +1,4 @@
-"""The widths at which a pass may verify a draft."""
+"""The widths at which a forward pass may verify draft tokens."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -17,52 +17,50 @@ _log = logging.getLogger(__name__)
 
 class VerifySizes:
     def __init__(self, costs: Mapping[int, float], exact: bool) -> None:
-        """`costs` is what each is expected to take, in single steps. `exact` ones give the bits of single steps."""
+        """`costs` is each width's expected time in decode steps. `exact` allows only batch-invariant widths."""
         self.costs, self.exact = costs, exact
         self._by_capacity: dict[int, Collection[int]] = {}
-        self._told = False
+        self._logged = False
 
     def allowed(self, model: Model, sequence: TokenSequence) -> Collection[int]:
-        """On a GPU, attention sums in an order that depends on the width and on the cache's size, so each is tried."""
+        """On a GPU, attention's summation order depends on the width and the KV cache's capacity, so test each."""
         if not self.exact or model.kernels.batch_invariant:
             return self.costs
         if sequence.capacity not in self._by_capacity:
-            found = set(self.costs)
+            widths = set(self.costs)
             with mx.stream(model.kernels.stream):
                 for spec in {m.spec for m in model.weights.stateful_attention if isinstance(m.spec, AttentionSpec)}:
-                    found = _same_attention(model.kernels, spec, sequence.capacity, found)
-            if len(found) < len(self.costs) and not self._told:
-                self._told = True
-                _log.info(
-                    "At %d positions, only passes of %s tokens keep the same bits.", sequence.capacity, sorted(found)
-                )
-            self._by_capacity[sequence.capacity] = found
+                    widths = _batch_invariant_widths(model.kernels, spec, sequence.capacity, widths)
+            if len(widths) < len(self.costs) and not self._logged:
+                self._logged = True
+                _log.info("At %d positions, only widths %s are batch-invariant.", sequence.capacity, sorted(widths))
+            self._by_capacity[sequence.capacity] = widths
         return self._by_capacity[sequence.capacity]
 
 
-def _same_attention(kernels: Kernels, spec: AttentionSpec, capacity: int, widths: Collection[int]) -> set[int]:
-    """At the end of a cache of random values. In float32 too, since float16 hides most changes of order."""
-    state, most, keys = kernels.cache(spec), max(widths), mx.random.split(mx.random.key(0), 3)
+def _batch_invariant_widths(kernels: Kernels, spec: AttentionSpec, capacity: int, widths: Collection[int]) -> set[int]:
+    """Test attention at the end of a random KV cache. Use float32 too, since float16 hides most changes of order."""
+    state, widest, keys = kernels.cache(spec), max(widths), mx.random.split(mx.random.key(0), 3)
     state.reserve(capacity)
     state.storage = mx.random.normal(state.storage.shape, key=keys[0]).astype(kernels.cache_dtype)
-    kv = mx.random.normal((2, spec.kv_heads, most, spec.head_dim), key=keys[1]).astype(kernels.cache_dtype)
-    q = mx.random.normal((1, spec.heads, most, spec.head_dim), key=keys[2])
+    kv = mx.random.normal((2, spec.kv_heads, widest, spec.head_dim), key=keys[1]).astype(kernels.cache_dtype)
+    q = mx.random.normal((1, spec.heads, widest, spec.head_dim), key=keys[2])
 
     def attend(first: int, count: int) -> np.ndarray | None:
-        rows, positions = slice(first, first + count), positions_of((capacity - most + first,), (count,))
-        batch, twin = Batch(mx.zeros(count, mx.uint32), (count,), positions), state.fork()  # As in a compiled pass.
+        rows, positions = slice(first, first + count), positions_of((capacity - widest + first,), (count,))
+        batch, fork = Batch(mx.zeros(count, mx.uint32), (count,), positions), state.fork()  # As in a compiled pass.
         try:
-            found = [twin.attend(q[:, :, rows].astype(kind), kv[:, :, rows], batch) for kind in (mx.float32, kv.dtype)]
-            mx.eval(found)
+            outs = [fork.attend(q[:, :, rows].astype(kind), kv[:, :, rows], batch) for kind in (mx.float32, kv.dtype)]
+            mx.eval(outs)
         except RuntimeError:  # The GPU refused the launch.
             return None
-        state.storage = twin.storage
-        return np.concatenate([np.array(each) for each in found])
+        state.storage = fork.storage
+        return np.concatenate([np.array(out) for out in outs])
 
-    singles = [row for first in range(most) if (row := attend(first, 1)) is not None]
-    wide = {width: attend(0, width) for width in widths if 1 < width <= len(singles) == most}
-    return {1} | {
-        width
-        for width, rows in wide.items()
-        if rows is not None and np.array_equal(rows, np.concatenate(singles[:width], axis=2))
-    }
+    singles = [row for first in range(widest) if (row := attend(first, 1)) is not None]
+    invariant = {1}
+    for width in widths:
+        rows = attend(0, width) if 1 < width <= len(singles) == widest else None
+        if rows is not None and np.array_equal(rows, np.concatenate(singles[:width], axis=2)):
+            invariant.add(width)
+    return invariant
