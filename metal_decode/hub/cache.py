@@ -1,4 +1,4 @@
-"""The cache folder: its locks, its small JSON notes, and the digests of model files."""
+"""The on-disk cache folder: file locks, small JSON entries, and the SHA-256 digests of model files."""
 
 import hashlib
 import json
@@ -19,9 +19,9 @@ _log = logging.getLogger(__name__)
 
 
 def place() -> Path:
-    """For reading: it need not exist."""
-    chosen = os.environ.get("METAL_DECODE_CACHE")
-    return files.expanded(chosen) if chosen else platformdirs.user_cache_path("metal-decode")
+    """The cache folder's path, which may not exist. To write there, use `directory`, which creates it."""
+    override = os.environ.get("METAL_DECODE_CACHE")
+    return files.expanded(override) if override else platformdirs.user_cache_path("metal-decode")
 
 
 def directory() -> Path:
@@ -37,40 +37,39 @@ def _unusable(path: Path, error: OSError) -> SetupError:
     return SetupError(f"cannot write in {path}: {error.strerror}; set METAL_DECODE_CACHE to a writable folder")
 
 
-def lock_of(path: Path) -> filelock.BaseFileLock:
+def file_lock(path: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(path.with_name(f".{path.name}.lock"))
 
 
 def lock(path: Path) -> filelock.AcquireReturnProxy:
     """Wait until no other process is working on this cache entry."""
-    guard = lock_of(path)
+    entry_lock = file_lock(path)
     try:
         with suppress(filelock.Timeout):
-            return guard.acquire(timeout=1)
+            return entry_lock.acquire(timeout=1)
         _log.info("Waiting for another process to finish with %s", path.name)
-        return guard.acquire()
+        return entry_lock.acquire()
     except OSError as error:
         raise _unusable(path.parent, error) from None
 
 
 def read_json_entry(path: Path) -> dict[str, object]:
-    """A small JSON entry. A damaged one is as good as none."""
+    """Read a JSON object. A missing or damaged file gives an empty one."""
     try:
-        note = json.loads(path.read_bytes())
+        entry = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return {}
-    return note if isinstance(note, dict) else {}
+    return entry if isinstance(entry, dict) else {}
 
 
 def require_space(folder: Path, needed_bytes: int, what: str) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if needed_bytes > (free := shutil.disk_usage(existing).free):
-        raise SetupError(
-            f"{what} needs {needed_bytes / 1e9:.2f} GB and {folder} has {free / 1e9:.2f} GB free; free some space"
-        )
+        cause = f"{what} needs {needed_bytes / 1e9:.2f} GB and {folder} has {free / 1e9:.2f} GB free"
+        raise SetupError(f"{cause}; free some space")
 
 
-def hashed(path: Path, title: str) -> str:
+def hash_file(path: Path, title: str) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file, progress.task(f"Hashing {title}", path.stat().st_size) as advance:
         while chunk := file.read(1 << 22):
@@ -80,19 +79,19 @@ def hashed(path: Path, title: str) -> str:
 
 
 def sha256(path: Path, known: str | None = None) -> str:
-    """The file's digest, remembered for as long as the file is not touched. `known` saves hashing a new file."""
+    """The file's digest, cached until the file changes. Pass `known` to avoid hashing a file that was just written."""
     stamp = files.stamp(path, with_ctime=True)
     cache_file = place() / "digests" / f"{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]}.json"
-    note = read_json_entry(cache_file)
-    if stamp and note.get("stamp") == stamp and isinstance(remembered := note.get("sha256"), str):
-        return remembered
-    digest = known or hashed(path, path.name)
-    with suppress(SetupError):  # With no cache to use, the digest only takes longer.
+    entry = read_json_entry(cache_file)
+    if stamp and entry.get("stamp") == stamp and isinstance(cached := entry.get("sha256"), str):
+        return cached
+    digest = known or hash_file(path, path.name)
+    with suppress(SetupError):  # Without a writable cache, the file is hashed again next time.
         files.write_text(cache_file, json.dumps({"stamp": stamp, "sha256": digest}))
     return digest
 
 
 def digest(checkpoint: Checkpoint) -> str:
-    """Shards get the digest of their digests, joined in order."""
+    """The model's digest. A sharded model's is the digest of its shards' digests, concatenated in order."""
     digests = [sha256(path) for path in checkpoint.paths]
     return hashlib.sha256("".join(digests).encode()).hexdigest() if digests[1:] else digests[0]

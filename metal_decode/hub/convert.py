@@ -1,4 +1,4 @@
-"""A safetensors model of the llama or qwen families, written as llama.cpp's converter would write it."""
+"""Converts a Llama, Mistral or Qwen safetensors model to GGUF, as llama.cpp's convert_hf_to_gguf.py would."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,88 +10,87 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode.errors import ModelError, first_line
-from metal_decode.formats import tensor_map as tensor_maps
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
 from metal_decode.formats.models import tensor_map_of
 from metal_decode.formats.models.hparams import MAX_HEAD_DIM, OUTPUT, ROPE_FACTORS
+from metal_decode.formats.tensor_map import tensor_refs
 from metal_decode.hub import cache, writing
 from metal_decode.hub.convert_vocabulary import add_vocabulary
 from metal_decode.hub.source import SafetensorsModel
 
 _FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _REMEDY = "convert it with llama.cpp's convert_hf_to_gguf.py, or download a GGUF"
-_MOST_LAYERS = 4096
-_LARGEST = {"F32": float(np.finfo(np.float32).max), "F16": 65504.0, "Q8_0": 127 * 65504.0}
+_MAX_LAYERS = 4096
+_MAX_MAGNITUDE = {"F32": float(np.finfo(np.float32).max), "F16": 65504.0, "Q8_0": 127 * 65504.0}
 
 
 @contextmanager
-def _understood(source: SafetensorsModel) -> Iterator[None]:
+def _config_errors(source: SafetensorsModel) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise ModelError(f"{source.place} has a configuration that cannot be read ({cause}); {_REMEDY}") from None
+        raise ModelError(f"{source.origin} has a configuration that cannot be read ({cause}); {_REMEDY}") from None
 
 
-def _rope(given: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 joins rope_theta and rope_scaling into rope_parameters."""
-    rope = {"rope_theta": given.get("rope_theta", 10000.0), **(given.get("rope_scaling") or {})}
-    rope |= given.get("rope_parameters") or {}
+def _rope(hf: dict[str, Any]) -> dict[str, Any]:
+    """The RoPE settings: rope_theta and rope_scaling, or rope_parameters, which replaces both in transformers 5."""
+    rope = {"rope_theta": hf.get("rope_theta", 10000.0), **(hf.get("rope_scaling") or {})}
+    rope |= hf.get("rope_parameters") or {}
     return rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
 
 
-def _unsupported(given: dict[str, Any]) -> Iterator[str]:
-    kind, rope = given.get("model_type"), _rope(given)
+def _unsupported(hf: dict[str, Any]) -> Iterator[str]:
+    kind, rope = hf.get("model_type"), _rope(hf)
     if kind not in _FAMILIES:
         yield f"the model type {str(kind)[:40]} (only {', '.join(_FAMILIES)} are converted)"
-    if given.get("quantization_config") or given.get("quantization"):
+    if hf.get("quantization_config") or hf.get("quantization"):
         yield "weights that are quantized already"
-    if given.get("hidden_act", "silu") != "silu":
-        yield f"the activation {str(given['hidden_act'])[:40]}"
-    if given.get("sliding_window") and given.get("use_sliding_window", kind == "mistral"):
+    if hf.get("hidden_act", "silu") != "silu":
+        yield f"the activation {str(hf['hidden_act'])[:40]}"
+    if hf.get("sliding_window") and hf.get("use_sliding_window", kind == "mistral"):
         yield "a sliding window"
-    if rope["rope_type"] not in ("default", "linear", *["llama3"] * (kind == "llama")):
+    if rope["rope_type"] not in (("default", "linear", "llama3") if kind == "llama" else ("default", "linear")):
         yield f"the RoPE scaling {str(rope['rope_type'])[:40]}"
-    if rope.get("partial_rotary_factor", given.get("partial_rotary_factor", 1)) != 1:
+    if rope.get("partial_rotary_factor", hf.get("partial_rotary_factor", 1)) != 1:
         yield "partial RoPE"
 
 
-def _config(source: SafetensorsModel, given: dict[str, Any]) -> Config:
-    for what in _unsupported(given):
-        raise ModelError(f"{source.place} has {what}, which is not supported; use another model, or its GGUF")
-    heads = int(given["num_attention_heads"])
+def _config(source: SafetensorsModel, hf: dict[str, Any]) -> Config:
+    for feature in _unsupported(hf):
+        raise ModelError(f"{source.origin} has {feature}, which is not supported; use another model, or its GGUF")
+    heads = int(hf["num_attention_heads"])
     config = Config(
-        architecture=_FAMILIES[given["model_type"]],
-        hidden_size=int(given["hidden_size"]),
-        intermediate_size=int(given["intermediate_size"]),
-        layers=int(given["num_hidden_layers"]),
+        architecture=_FAMILIES[hf["model_type"]],
+        hidden_size=int(hf["hidden_size"]),
+        intermediate_size=int(hf["intermediate_size"]),
+        layers=int(hf["num_hidden_layers"]),
         heads=heads,
-        kv_heads=int(given.get("num_key_value_heads") or heads),
-        head_dim=int(given.get("head_dim") or given["hidden_size"] // heads),
-        vocab_size=int(given["vocab_size"]),
-        context_length=int(given["max_position_embeddings"]),
-        norm_epsilon=float(given["rms_norm_eps"]),
-        rope_base=float(_rope(given)["rope_theta"]),
+        kv_heads=int(hf.get("num_key_value_heads") or heads),
+        head_dim=int(hf.get("head_dim") or hf["hidden_size"] // heads),
+        vocab_size=int(hf["vocab_size"]),
+        context_length=int(hf["max_position_embeddings"]),
+        norm_epsilon=float(hf["rms_norm_eps"]),
+        rope_base=float(_rope(hf)["rope_theta"]),
     )
-    if not (
-        0 < config.layers <= _MOST_LAYERS and 0 < config.head_dim <= MAX_HEAD_DIM and 0 < config.context_length < 2**31
-    ):
+    context = config.context_length
+    if not (0 < config.layers <= _MAX_LAYERS and 0 < config.head_dim <= MAX_HEAD_DIM and 0 < context < 2**31):
         raise ValueError("its layers, head size or context are out of range")
     return config
 
 
 def _llama3_factors(config: Config, rope: dict[str, Any]) -> np.ndarray:
-    """Pairs that turn often within the original context are left alone, rare ones are slowed, and the rest blended."""
+    """Llama 3's RoPE scaling: keep the high frequencies, divide the low ones by `factor`, and blend those between."""
     frequencies = config.rope_base ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    rotations = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept = np.clip((turns - low) / (high - low), 0, 1)
+    kept = np.clip((rotations - low) / (high - low), 0, 1)
     return (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)
 
 
-def _stored(source: SafetensorsModel, config: Config) -> dict[str, mx.array]:
-    """By GGUF name. Each is read only when it is evaluated."""
+def _lazy_weights(source: SafetensorsModel, config: Config) -> dict[str, mx.array]:
+    """The model's tensors by GGUF name. Each is read from disk only when it is evaluated."""
     family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == config.architecture)
     names, weights = gguf.get_tensor_name_map(family, config.layers), {}
     for path in source.weight_files():
@@ -107,40 +106,36 @@ def _stored(source: SafetensorsModel, config: Config) -> dict[str, mx.array]:
 
 def read(source: SafetensorsModel) -> tuple[Config, dict[str, mx.array]]:
     """The config, and the weights by GGUF name, in GGUF's row order."""
-    given = source.json("config.json")
-    with _understood(source):
-        config, rope = _config(source, given), _rope(given)
-        weights = _stored(source, config)
+    hf = source.json("config.json")
+    with _config_errors(source):
+        config, rope = _config(source, hf), _rope(hf)
+        weights = _lazy_weights(source, config)
         if rope["rope_type"] == "llama3":
             weights[ROPE_FACTORS] = mx.array(_llama3_factors(config, rope))
-    if given.get("tie_word_embeddings"):
+    if tied := bool(hf.get("tie_word_embeddings")):
         weights.pop(OUTPUT, None)
-    slots = {
-        slot.name: slot
-        for slot in tensor_maps.tensor_refs(tensor_map_of(config, tied=bool(given.get("tie_word_embeddings"))))
-    }
-    for name in sorted(weights.keys() | {name for name, slot in slots.items() if not slot.optional}):
-        if name not in weights or name not in slots or weights[name].shape != slots[name].shape:
-            raise ModelError(f"{source.place}: the tensor {name} is missing, unknown or misshapen; {_REMEDY}")
+    refs = {ref.name: ref for ref in tensor_refs(tensor_map_of(config, tied=tied))}
+    for name in sorted(weights.keys() | {name for name, ref in refs.items() if not ref.optional}):
+        if name not in weights or name not in refs or weights[name].shape != refs[name].shape:
+            raise ModelError(f"{source.origin}: the tensor {name} is missing, unknown or misshapen; {_REMEDY}")
         if not mx.issubdtype(weights[name].dtype, mx.floating):
-            raise ModelError(f"{source.place}: the tensor {name} is quantized already; {_REMEDY}")
-        # Hugging Face rotates halves; GGUF's llama, adjacent pairs.
+            raise ModelError(f"{source.origin}: the tensor {name} is quantized already; {_REMEDY}")
+        # Hugging Face's RoPE pairs the two halves of a head, but GGUF's llama pairs adjacent elements.
         if config.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
-            array = weights[name]
-            weights[name] = (
-                array.reshape(-1, 2, config.head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
-            )
+            shape = weights[name].shape
+            weights[name] = weights[name].reshape(-1, 2, config.head_dim // 2, *shape[1:]).swapaxes(1, 2).reshape(shape)
     return config, weights
 
 
 def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
-    """`kind` is Q8_0 or F16. A matrix whose rows are not whole blocks is F16 either way."""
+    """Write the model as a GGUF of `kind`, Q8_0 or F16. A matrix whose rows are not whole blocks is always F16."""
     with mx.stream(mx.Device(mx.cpu)):
         config, weights = read(source)
-        values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-        cache.require_space(path.parent, sum(array.size for array in weights.values()) * size // values, source.title)
+        block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        n_weights = sum(array.size for array in weights.values())
+        cache.require_space(path.parent, n_weights * block_bytes // block_size, source.title)
         writer = writing.start(path, source.title, config, gguf.LlamaFileType[f"MOSTLY_{kind}"])
-        with _understood(source):
+        with _config_errors(source):
             if (rope := _rope(source.json("config.json")))["rope_type"] == "linear":
                 writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
                 writer.add_rope_scaling_factor(float(rope["factor"]))
@@ -150,22 +145,17 @@ def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
             try:
                 values = np.array(weights.pop(name).astype(mx.float32))
             except RuntimeError as error:
-                raise ModelError(f"{source.place} is damaged ({first_line(error)}); download it again") from None
+                raise ModelError(f"{source.origin} is damaged ({first_line(error)}); download it again") from None
             finally:
                 mx.clear_cache()
-            if not max(values.max(), -values.min()) <= _LARGEST[kind]:  # A NaN fails the comparison too.
+            if not max(values.max(), -values.min()) <= _MAX_MAGNITUDE[kind]:  # A NaN fails the comparison too.
                 raise ModelError(
-                    f"{source.place}: the tensor {name} has weights that are not finite, or too large for {kind}; "
+                    f"{source.origin}: the tensor {name} has weights that are not finite, or too large for {kind}; "
                     "download the model again, or use another checkpoint"
                 )
             return Tensor.of(name, values, kind)
 
-        order = tensor_maps.tensor_refs(tensor_map_of(config, tied=OUTPUT not in weights))
-        shapes = {slot.name: slot.shape for slot in order if slot.name in weights}
-        writing.finish(
-            writer,
-            shapes,
-            lambda name: "F16" if shapes[name][1] % values else kind,
-            convert,
-            f"Converting {source.title}",
-        )
+        refs = tensor_refs(tensor_map_of(config, tied=OUTPUT not in weights))
+        shapes = {ref.name: ref.shape for ref in refs if ref.name in weights}
+        task = f"Converting {source.title}"
+        writing.finish(writer, shapes, lambda name: "F16" if shapes[name][1] % block_size else kind, convert, task)

@@ -1,4 +1,4 @@
-"""Which files of the shared Hugging Face cache we put there, and so may take away again."""
+"""Tracks which files in the shared Hugging Face cache metal-decode downloaded, and may therefore delete."""
 
 import hashlib
 import json
@@ -11,25 +11,25 @@ from metal_decode.hub import cache
 from metal_decode.utils import files
 
 
-def _note(path: Path) -> Path:
+def _entry_path(path: Path) -> Path:
     return cache.directory() / "downloads" / f"{hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:32]}.json"
 
 
 def remember(repository: str, path: Path) -> None:
-    with suppress(SetupError):  # With no cache to use, the file is only never ours to remove.
-        note = {"repository": repository, "path": str(path.absolute()), "stamp": files.stamp(path)}
-        files.write_text(_note(path), json.dumps(note))
+    with suppress(SetupError):  # Without a writable cache, `models rm` will leave this file alone.
+        entry = {"repository": repository, "path": str(path.absolute()), "stamp": files.stamp(path)}
+        files.write_text(_entry_path(path), json.dumps(entry))
 
 
 def ours() -> dict[Path, str]:
-    """With each one's repository. A file that has been replaced since is someone else's."""
-    notes = map(cache.read_json_entry, sorted((cache.place() / "downloads").glob("*.json")))
-    found = ((Path(str(note.get("path"))), note) for note in notes)
-    return {path: str(note.get("repository")) for path, note in found if files.stamp(path) == note.get("stamp", ())}
+    """Map each file that we downloaded to its repository. A file that has since been replaced is left out."""
+    entries = map(cache.read_json_entry, sorted((cache.place() / "downloads").glob("*.json")))
+    pairs = ((Path(str(e.get("path"))), e) for e in entries)
+    return {path: str(e.get("repository")) for path, e in pairs if files.stamp(path) == e.get("stamp", ())}
 
 
 def remove(path: Path) -> None:
-    """The entry, and its blob unless another entry of the repository shares that."""
+    """Delete a snapshot's file, and its blob unless another snapshot file of the repository links to that blob."""
     snapshots = next((parent for parent in reversed(path.parents) if parent.parent.name.startswith("models--")), None)
     blob = Path(os.path.normpath(path.parent / path.readlink())) if path.is_symlink() else None
     path.unlink()
@@ -37,4 +37,4 @@ def remove(path: Path) -> None:
         target = blob.resolve()
         if not any(other.resolve() == target for other in snapshots.rglob("*")):
             blob.unlink(missing_ok=True)
-    _note(path).unlink(missing_ok=True)
+    _entry_path(path).unlink(missing_ok=True)

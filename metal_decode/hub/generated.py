@@ -1,7 +1,7 @@
-"""Models that we generate once and keep in the cache, safely against other processes, kills and damage.
+"""Model files that we generate once and cache, safe against concurrent processes, kills and damage.
 
-Beside each file is a seal, `.NAME.json`, with the digest that the file was written with. A file that does not match
-its seal may be the user's, so it is never replaced or deleted. Our copy then takes the name NAME.2, NAME.3 and so on.
+A sidecar file, `.NAME.json`, holds the digest that each file was written with. A file that does not match its sidecar
+may be the user's, so it is never replaced or deleted. Our copy then takes the name NAME.2, NAME.3 and so on.
 """
 
 import json
@@ -20,17 +20,17 @@ _log = logging.getLogger(__name__)
 _SCRATCH_SUFFIX = ".metal-decode.partial"
 
 
-def _seal(path: Path) -> Path:
+def _sidecar(path: Path) -> Path:
     return path.with_name(f".{path.name}.json")
 
 
 def _is_ours(path: Path) -> bool:
-    expected = cache.read_json_entry(_seal(path)).get("sha256")
+    expected = cache.read_json_entry(_sidecar(path)).get("sha256")
     return bool(expected) and path.is_file() and cache.sha256(path) == expected
 
 
 def entry_name(path: Path) -> str:
-    """The name that was asked for, without the number that a copy has when that name was taken."""
+    """The file's name without the number that `_free_path` may have added."""
     return re.sub(r"\.\d+$", "", path.stem) + path.suffix
 
 
@@ -42,23 +42,22 @@ def find(name: str, version: int = 0) -> Path | None:
     """Our intact file for this entry, if it was written by this version of its generator or a later one."""
     for path in _candidates():
         if entry_name(path) == name and _is_ours(path):
-            written_by = cache.read_json_entry(_seal(path)).get("version")
+            written_by = cache.read_json_entry(_sidecar(path)).get("version")
             return path if (written_by if isinstance(written_by, int) else 0) >= version else None
     return None
 
 
 def listed(pattern: str = "*") -> dict[Path, str | None]:
-    """Our intact files whose entry names match the pattern, with the MODEL of each where that was noted."""
+    """Map each intact file of ours whose entry name matches the pattern to its MODEL argument, if one was recorded."""
     paths = (path for path in _candidates() if Path(entry_name(path)).match(pattern) and _is_ours(path))
-    models = {path: cache.read_json_entry(_seal(path)).get("model") for path in paths}
-    return {path: str(model) if model else None for path, model in models.items()}
+    return {path: str(m) if (m := cache.read_json_entry(_sidecar(path)).get("model")) else None for path in paths}
 
 
 def remove(path: Path) -> None:
     with cache.lock(path.with_name(entry_name(path))):
         if _is_ours(path):
             path.unlink()
-            _seal(path).unlink()
+            _sidecar(path).unlink()
 
 
 def remove_leftovers() -> list[Path]:
@@ -66,7 +65,7 @@ def remove_leftovers() -> list[Path]:
     removed = []
     for scratch in cache.place().glob(f".*{_SCRATCH_SUFFIX}"):
         entry = scratch.with_name(scratch.name[1:].removesuffix(_SCRATCH_SUFFIX))
-        with suppress(OSError), cache.lock_of(entry).acquire(timeout=0):  # filelock's Timeout is an OSError.
+        with suppress(OSError), cache.file_lock(entry).acquire(timeout=0):  # filelock's Timeout is an OSError.
             scratch.unlink()
             removed.append(scratch)
     return removed
@@ -82,8 +81,8 @@ def _free_path(entry: Path) -> Path:
 
 
 def made(name: str, size_bytes: int, write: Callable[[Path], None], model: str | None = None, version: int = 0) -> Path:
-    """The file of the entry `name`. `write` generates it, unless `find` finds it."""
-    if path := find(name, version):  # Before the lock, which a read-only cache cannot give.
+    """Return the cached file for the entry `name`. If it is missing or outdated, generate it with `write` first."""
+    if path := find(name, version):  # Check before locking, because a read-only cache cannot be locked.
         return path
     entry = cache.directory() / name
     remove_leftovers()
@@ -94,12 +93,12 @@ def made(name: str, size_bytes: int, write: Callable[[Path], None], model: str |
         with files.scratch_beside(entry, f".{name}{_SCRATCH_SUFFIX}") as scratch:
             write(scratch)
             files.flush(scratch)
-            digest = cache.hashed(scratch, name)
+            digest = cache.hash_file(scratch, name)
             if outdated := find(name):
                 outdated.unlink()
             path = outdated or _free_path(entry)
-            # The seal comes first, so that a kill cannot leave a file of ours that looks like someone else's.
-            files.write_text(_seal(path), json.dumps({"sha256": digest, "model": model, "version": version}))
+            # Write the sidecar first, so that a kill cannot leave a file of ours that looks like someone else's.
+            files.write_text(_sidecar(path), json.dumps({"sha256": digest, "model": model, "version": version}))
             scratch.replace(path)
         cache.sha256(path, known=digest)
     return path

@@ -1,4 +1,4 @@
-"""Files of a Hugging Face repository: those already on disk, else downloaded into its shared cache."""
+"""Finds a Hugging Face repository's files on disk, or downloads them into the shared Hugging Face cache."""
 
 import logging
 import re
@@ -17,10 +17,10 @@ from metal_decode.hub.cache import require_space
 
 _log = logging.getLogger(__name__)
 _LM_STUDIO_FOLDERS = (".lmstudio/models", ".cache/lm-studio/models")
-DEFAULT_TAGS = "Q4_K_M", "Q8_0"
+_DEFAULT_TAGS = "Q4_K_M", "Q8_0"
 _SAFETENSORS = "model.safetensors", "model.safetensors.index.json"
 _QUANT = re.compile(r"(?:^|[-._/])((?:[IT]?Q\d|B?F16|F32|MXFP4)[A-Z0-9_]*)$", re.IGNORECASE)
-# Files that lie beside a model: vision projectors, and drafters for speculation.
+# Companion files, which are published next to a model: vision projectors, and draft models for speculative decoding.
 _COMPANION = re.compile(r"(?i:mmproj|(?:^|(?<=/))(?:mtp|draft)(?=[-_./]))|(?:mtp|eagle3|dflash|dspark|draft)(?=-)")
 
 
@@ -29,7 +29,7 @@ def _stem(name: str) -> str:
 
 
 def _models(names: Iterable[str], repository: str, quant: str) -> list[str]:
-    """A companion counts as a model only where the tag names it, or the repository is one of such files."""
+    """The names of GGUF models. A companion file counts only if the tag or the repository's name asks for its kind."""
 
     def wanted(name: str) -> bool:
         if not (match := _COMPANION.search(name)):
@@ -45,28 +45,23 @@ def _ends_in(name: str, tag: str) -> bool:
 
 
 def _tagged(models: list[str], tag: str) -> list[str]:
-    """Those that end in the tag, the shortest first: model-Q4_K_M before model-UD-Q4_K_M. Else those that hold it."""
-    inside = re.compile(rf"(?:^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
-    return sorted((name for name in models if _ends_in(name, tag)), key=len) or [*filter(inside.search, models)]
+    """The names that end in the tag, shortest first (x-Q4_K_M before x-UD-Q4_K_M), or else those that contain it."""
+    contains_tag = re.compile(rf"(?:^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE)
+    return sorted((name for name in models if _ends_in(name, tag)), key=len) or [*filter(contains_tag.search, models)]
 
 
 def _matching(names: Iterable[str], repository: str, quant: str | None) -> list[str]:
-    """The files of one model: a single file, or shards. With no tag, llama.cpp's choice."""
+    """The files of one model: a single file, or shards. Without a tag, choose as llama.cpp does."""
     models = _models(names, repository, quant or "")
     if quant:
-        found = _tagged(models, quant)
+        matches = _tagged(models, quant)
     else:
         models = [name for name in models if "imatrix" not in name.rpartition("/")[2]]
-        found = next(filter(None, (_tagged(models, tag) for tag in DEFAULT_TAGS)), models)
-    best = found[0] if found else ""
-    if quant and (others := sorted({_stem(name) for name in found} - {_stem(best)})):
-        _log.warning("%s matches %s too. Taking %s; give a whole name as the tag for another.", quant, others[0], best)
-    return [name for name in found if _stem(name) == _stem(best) and len(name) == len(best)]
-
-
-def _is_complete(names: list[str]) -> bool:
-    shard = SHARD_SUFFIX.search(names[0]) if names else None
-    return len(names) == (int(shard[2]) if shard else 1)
+        matches = next(filter(None, (_tagged(models, tag) for tag in _DEFAULT_TAGS)), models)
+    best = matches[0] if matches else ""
+    if quant and (others := sorted({_stem(name) for name in matches} - {_stem(best)})):
+        _log.warning("%s matches %s too. Using %s; for another, give its full name as the tag.", quant, others[0], best)
+    return [name for name in matches if _stem(name) == _stem(best) and len(name) == len(best)]
 
 
 def _cache_folder(repository: str) -> Path:
@@ -74,112 +69,106 @@ def _cache_folder(repository: str) -> Path:
 
 
 def _main_snapshot(repository: str) -> Path | None:
-    """The cache's folder for the commit that the branch main had when the hub was last asked."""
+    """The snapshot folder of the last known commit of the branch main."""
     with suppress(OSError, ValueError):
         return _cache_folder(repository) / "snapshots" / (_cache_folder(repository) / "refs/main").read_text().strip()
     return None
 
 
 def _folders(repository: str) -> list[Path]:
-    """LM Studio's, then the snapshots of the Hugging Face cache: that of main first, and then the newest."""
+    """The folders to search, in order: LM Studio's, the snapshot of main, then the other snapshots, newest first."""
     snapshots, main = filter(Path.is_dir, _cache_folder(repository).glob("snapshots/*")), _main_snapshot(repository)
     folders = [Path.home() / folder / repository for folder in _LM_STUDIO_FOLDERS]
     return folders + sorted(snapshots, key=lambda folder: (folder == main, folder.stat().st_mtime), reverse=True)
 
 
-def _present(folder: Path) -> list[str]:
+def _gguf_names(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in folder.rglob("*.gguf") if path.is_file()]
 
 
-def find(repository: str, quant: str | None, surely: bool = False) -> Path | None:
+def find(repository: str, quant: str | None, exact: bool = False) -> Path | None:
     """The model's first file, if LM Studio or the Hugging Face cache holds all of it.
 
-    `surely` leaves out one that only holds the tag: the repository may have another that ends in it.
+    With `exact`, skip a name that only contains the tag, because the repository may have one that ends in it.
     """
     for folder in _folders(repository):
-        present = [name for name in _present(folder) if not surely or _ends_in(name, quant or DEFAULT_TAGS[0])]
-        if _is_complete(names := _matching(present, repository, quant)):
+        present = [name for name in _gguf_names(folder) if not exact or _ends_in(name, quant or _DEFAULT_TAGS[0])]
+        names = _matching(present, repository, quant)
+        shard = SHARD_SUFFIX.search(names[0]) if names else None
+        if len(names) == (int(shard[2]) if shard else 1):  # No shard is missing.
             return folder / names[0]
     return None
 
 
 def on_disk() -> Iterator[tuple[str, str, list[Path]]]:
-    """Each GGUF model's name, who keeps it, and its files."""
-    cached = (
-        path.name.removeprefix("models--").replace("--", "/", 1)
-        for path in Path(constants.HF_HUB_CACHE).glob("models--*")
-    )
+    """Yield (name, who keeps it, files) for each GGUF model in the Hugging Face cache or in LM Studio's folders."""
+    cache_folders = Path(constants.HF_HUB_CACHE).glob("models--*")
+    cached = (path.name.removeprefix("models--").replace("--", "/", 1) for path in cache_folders)
     studio = ("/".join(path.parts[-2:]) for folder in _LM_STUDIO_FOLDERS for path in (Path.home() / folder).glob("*/*"))
     for repository in sorted({*cached, *studio}):
         for index, folder in enumerate(_folders(repository)):
-            present, keeper = _present(folder), "LM Studio" if index < len(_LM_STUDIO_FOLDERS) else "Hugging Face cache"
+            present = _gguf_names(folder)
+            keeper = "LM Studio" if index < len(_LM_STUDIO_FOLDERS) else "Hugging Face cache"
             for stem, group in groupby(sorted(_models(present, repository, ""), key=lambda n: (_stem(n), n)), _stem):
-                names, short = list(group), _QUANT.search(stem)
-                unique = short and len({_stem(name) for name in _tagged(present, short[1])}) == 1
-                yield (
-                    f"{repository}:{short[1] if short and unique else Path(stem).name}",
-                    keeper,
-                    [folder / n for n in names],
-                )
+                quant = _QUANT.search(stem)
+                is_unique = quant and len({_stem(name) for name in _tagged(present, quant[1])}) == 1
+                tag = quant[1] if quant and is_unique else Path(stem).name
+                yield f"{repository}:{tag}", keeper, [folder / name for name in group]
 
 
-def listing(repository: str, wanted: str) -> dict[str, int]:
-    """The size of each file."""
-    with _explained(repository, wanted):
+def _file_sizes(repository: str, wanted: str) -> dict[str, int]:
+    with _translate_errors(repository, wanted):
         tree = huggingface_hub.HfApi().list_repo_tree(repository, recursive=True)
         return {entry.path: getattr(entry, "size", 0) for entry in tree}
 
 
 def fetch(repository: str, quant: str) -> Path:
-    """The model's first file, after downloading whatever of it is not on disk."""
-    if path := find(repository, quant, surely=True):
+    """The model's first file, after downloading any of its files that are not on disk."""
+    if path := find(repository, quant, exact=True):
         return path
     try:
-        sizes = listing(repository, f"{repository}:{quant}")
+        sizes = _file_sizes(repository, f"{repository}:{quant}")
     except SetupError:
-        if path := _offline(repository, quant):
+        if path := _offline_fallback(repository, quant):
             return path
         raise
     names = _matching(sizes, repository, quant)
     if not names:
-        offered = sorted(
-            {match[1] for name in _models(sizes, repository, quant) if (match := _QUANT.search(_stem(name)))}
-        )
+        models = _models(sizes, repository, quant)
+        offered = sorted({match[1] for name in models if (match := _QUANT.search(_stem(name)))})
         remedy = f"choose one of {', '.join(offered)}" if offered else "name a repository of GGUF files"
         raise ModelError(f"{repository} has no GGUF file of the quantization {quant}; {remedy}")
     return _download_all(repository, {name: sizes[name] for name in names})
 
 
 def fetch_untagged(repository: str) -> Path | None:
-    """llama.cpp's choice among its GGUF files. None where it has none, or is a safetensors model too."""
+    """Fetch the GGUF that llama.cpp would choose. Return None if the repository has none, or also has safetensors."""
     if has_safetensors(repository):
         return None
-    if path := find(repository, None, surely=True):
+    if path := find(repository, None, exact=True):
         return path
     try:
-        sizes = listing(repository, repository)
+        sizes = _file_sizes(repository, repository)
     except SetupError:
-        return _offline(repository, None)
+        return _offline_fallback(repository, None)
     names = [] if sizes.keys() & set(_SAFETENSORS) and "config.json" in sizes else _matching(sizes, repository, None)
     return _download_all(repository, {name: sizes[name] for name in names}) if names else None
 
 
-def _offline(repository: str, quant: str | None) -> Path | None:
+def _offline_fallback(repository: str, quant: str | None) -> Path | None:
     if path := find(repository, quant):
-        _log.warning(
-            "Hugging Face cannot be reached, so %s is taken from disk, though it may have a better match.", path.name
-        )
+        _log.warning("Hugging Face cannot be reached. Using %s from disk, which may not be the best match.", path.name)
     return path
 
 
 def _download_all(repository: str, sizes: dict[str, int]) -> Path:
+    first, *rest = sizes
     for folder in _folders(repository):
         if all((folder / name).is_file() for name in sizes):
-            return folder / next(iter(sizes))
-    needed = sum(size for name, size in sizes.items() if not _cached(repository, name))
-    require_space(Path(constants.HF_HUB_CACHE), needed, f"{next(iter(sizes))} of {repository}")
-    first, *rest = sizes
-    with _explained(repository, f"{first} of {repository}"):
+            return folder / first
+    needed = sum(size for name, size in sizes.items() if not _is_cached(repository, name))
+    require_space(Path(constants.HF_HUB_CACHE), needed, f"{first} of {repository}")
+    with _translate_errors(repository, f"{first} of {repository}"):
         path = _download(repository, first)
         for name in rest:  # Every shard comes from the commit of the first.
             _download(repository, name, _commit_of(path, first))
@@ -191,9 +180,9 @@ def _commit_of(path: Path, name: str) -> str:
 
 
 def _download(repository: str, name: str, commit: str | None = None) -> Path:
-    """A file is ours unless its bytes were there already, under another name or revision."""
+    """Download a file, and record it as ours unless its blob was already cached under another name or revision."""
     before = {path.resolve() for path in _cache_folder(repository).rglob("*")}
-    # In the store that repositories share, removing our entry would not free its bytes.
+    # Avoid the blob store that repositories share: there, removing our file would not free its bytes.
     shared, constants.HF_HUB_DISABLE_SHARED_BLOBS = getattr(constants, "HF_HUB_DISABLE_SHARED_BLOBS", False), True
     try:
         path = Path(huggingface_hub.hf_hub_download(repository, name, revision=commit))
@@ -205,51 +194,47 @@ def _download(repository: str, name: str, commit: str | None = None) -> Path:
 
 
 def has_safetensors(repository: str) -> bool:
-    return any(_cached(repository, name) for name in _SAFETENSORS)
+    return any(_is_cached(repository, name) for name in _SAFETENSORS)
 
 
 def source_commit(repository: str) -> str | None:
-    """The one commit that a conversion reads: that of the cached weights, or else the hub's newest.
-
-    None if the repository has no config.json.
-    """
+    """The commit to convert: that of the cached weights, or else the newest. None if that has no config.json."""
     if has_safetensors(repository) and (snapshot := _main_snapshot(repository)):
         return snapshot.name
-    with _explained(repository, f"config.json of {repository}"), _unless_absent():
+    with _translate_errors(repository, f"config.json of {repository}"), _suppress_not_found():
         return _commit_of(_download(repository, "config.json"), "config.json")
     return None
 
 
-def download_if_there(repository: str, name: str, commit: str) -> Path | None:
+def download_if_exists(repository: str, name: str, commit: str) -> Path | None:
     known = huggingface_hub.try_to_load_from_cache(repository, name, revision=commit)
-    if known is not None:  # The cache also remembers which files there are not.
+    if known is not None:  # The cache also records which files do not exist.
         return Path(known) if isinstance(known, str) else None
-    with _explained(repository, f"{name} of {repository}"), _unless_absent():
+    with _translate_errors(repository, f"{name} of {repository}"), _suppress_not_found():
         return _download(repository, name, commit)
     return None
 
 
-def _cached(repository: str, name: str) -> Path | None:
-    path = huggingface_hub.try_to_load_from_cache(repository, name)
-    return Path(path) if isinstance(path, str) else None
+def _is_cached(repository: str, name: str) -> bool:
+    return isinstance(huggingface_hub.try_to_load_from_cache(repository, name), str)
 
 
 @contextmanager
-def _unless_absent() -> Iterator[None]:
-    """A mirror may answer 404 without Hugging Face's error code, which the client reports as a network failure."""
+def _suppress_not_found() -> Iterator[None]:
+    """Suppress a 404. A mirror's may lack Hugging Face's error code, and the client reports it as a network failure."""
     try:
         yield
     except errors.EntryNotFoundError as error:
-        if 404 not in (_status(error), _status(error.__cause__)):
+        if 404 not in _http_statuses(error):
             raise
 
 
-def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+def _http_statuses(error: BaseException) -> set[int | None]:
+    return {getattr(getattr(e, "response", None), "status_code", None) for e in (error, error.__cause__)}
 
 
 @contextmanager
-def _explained(repository: str, wanted: str) -> Iterator[None]:
+def _translate_errors(repository: str, wanted: str) -> Iterator[None]:
     try:
         yield
     except Error:
@@ -259,12 +244,9 @@ def _explained(repository: str, wanted: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ModelError(f"Hugging Face has no repository {repository}; check the name, or set HF_TOKEN") from None
     except Exception as error:  # The client lets its HTTP library's errors through, and that library varies.
-        if {_status(error), _status(error.__cause__)} & {401, 403}:
-            raise SetupError(
-                f"Hugging Face refused the access token for {wanted}; "
-                "set HF_TOKEN to a valid token, or run `hf auth logout`"
-            ) from None
-        raise SetupError(
-            f"{wanted} is not on disk, and downloading it failed ({first_line(error)}); "
-            "check the network and the free disk space, or give the path of a local file"
-        ) from None
+        if _http_statuses(error) & {401, 403}:
+            remedy = "set HF_TOKEN to a valid token, or run `hf auth logout`"
+            raise SetupError(f"Hugging Face refused the access token for {wanted}; {remedy}") from None
+        remedy = "check the network and the free disk space, or give the path of a local file"
+        cause = f"{wanted} is not on disk, and downloading it failed ({first_line(error)})"
+        raise SetupError(f"{cause}; {remedy}") from None

@@ -1,4 +1,4 @@
-"""The models on this machine, and removing those that are ours."""
+"""Lists the models on this machine, and removes those that metal-decode downloaded or generated."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from metal_decode.errors import InputError, SetupError
 from metal_decode.hub import downloads, generated, huggingface, ollama, openchat
 from metal_decode.utils import files
 
-MADE = "metal-decode"
+_GENERATED = "metal-decode"
 _REMEDIES = {
     "Ollama": "use `ollama rm`",
     "LM Studio": "delete it in LM Studio",
@@ -19,10 +19,10 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class LocalModel:
-    name: str  # As a MODEL.
+    name: str  # What to pass as the MODEL argument.
     kept_by: str
-    files: list[Path]  # The model's first.
-    ours: list[Path]  # Those of them that we made or downloaded.
+    files: list[Path]  # The model file comes first.
+    ours: list[Path]  # The files that metal-decode downloaded or generated.
 
     @property
     def bytes(self) -> int:
@@ -35,54 +35,50 @@ def entries() -> Iterator[LocalModel]:
     for path, model in generated.listed().items():
         built_in = generated.entry_name(path).removesuffix(".gguf").removesuffix("-Q8_0")
         name = model or (built_in if built_in in hub.BUILT_IN else str(path))
-        own = [path, *(each for each, origin in sources.items() if origin == hub.REPOSITORIES.get(name, name))]
-        sources = {each: origin for each, origin in sources.items() if each not in own}
-        yield LocalModel(name, MADE, own, own)
+        paths = [path, *(file for file, origin in sources.items() if origin == hub.REPOSITORIES.get(name, name))]
+        sources = {file: origin for file, origin in sources.items() if file not in paths}
+        yield LocalModel(name, _GENERATED, paths, paths)
     for repository in sorted(set(sources.values())):  # Downloaded, and never converted.
-        own = [path for path, origin in sources.items() if origin == repository]
-        if any(path.suffix == ".safetensors" for path in own):
-            yield LocalModel(repository, "Hugging Face cache", own, own)
+        paths = [path for path, origin in sources.items() if origin == repository]
+        if any(path.suffix == ".safetensors" for path in paths):
+            yield LocalModel(repository, "Hugging Face cache", paths, paths)
     for name, keeper, paths in huggingface.on_disk():
         yield LocalModel(name, keeper, paths, [path for path in paths if path.absolute() in downloaded])
     for name, blob in ollama.models().items():
         yield LocalModel(name, "Ollama", [blob], [])
 
 
-def _named(name: str, listed: list[LocalModel]) -> list[LocalModel]:
-    """Nothing is downloaded or made to tell."""
+def _matching_models(name: str, listed: list[LocalModel]) -> list[LocalModel]:
+    """The listed models that a MODEL argument refers to. Unlike `hub.resolve`, this downloads and generates nothing."""
     exact = [entry for entry in listed if entry.name == name]
     if any(entry.ours for entry in exact):
         return exact
-    path, named = files.expanded(name), hub.hub_name(name)
-    if name == "openchat":
-        named = openchat.REPOSITORY, openchat.QUANT
+    path = files.expanded(name)
+    repo_and_tag = (openchat.REPOSITORY, openchat.QUANT) if name == "openchat" else hub.hub_name(name)
     if name not in hub.BUILT_IN and path.exists():
         wanted = hub.conversions(path) if path.is_dir() else [path]
-    elif named:
-        converted, found = (
-            [] if named[1] else hub.conversions(named[0]),
-            huggingface.find(*named, surely=bool(named[1])),
-        )
-        wanted = converted or ([found] if found else [])
+    elif repo_and_tag:
+        repository, tag = repo_and_tag
+        converted = [] if tag else hub.conversions(repository)
+        downloaded = huggingface.find(repository, tag, exact=bool(tag))
+        wanted = converted or ([downloaded] if downloaded else [])
     else:
         wanted = []
-    places = {each.parent.resolve() / each.name for each in wanted}
-    return exact + [
-        entry for entry in listed if any(each.parent.resolve() / each.name in places for each in entry.files)
-    ]
+    targets = {file.parent.resolve() / file.name for file in wanted}
+    return exact + [entry for entry in listed if any(f.parent.resolve() / f.name in targets for f in entry.files)]
 
 
 def remove(name: str) -> list[Path]:
-    """The files that are gone."""
-    leftovers, found = generated.remove_leftovers(), _named(name, list(entries()))
-    if not (own := [(entry, path) for entry in found for path in entry.ours]):
-        keeper = found[0].kept_by if found else "Ollama" if ollama.holds(name) else None
+    """Delete our files of a model, and any leftover scratch files. Return the deleted paths."""
+    leftovers, models = generated.remove_leftovers(), _matching_models(name, list(entries()))
+    if not (ours := [(entry, path) for entry in models for path in entry.ours]):
+        keeper = models[0].kept_by if models else "Ollama" if ollama.holds(name) else None
         if keeper:
             raise InputError(f"metal-decode did not download {name}, so it leaves it alone; {_REMEDIES[keeper]}")
         raise InputError(f"{name} is no model that metal-decode made or downloaded; see `metal-decode models list`")
     try:
-        for entry, path in own:
-            (generated.remove if entry.kept_by == MADE and path == entry.files[0] else downloads.remove)(path)
+        for entry, path in ours:
+            (generated.remove if entry.kept_by == _GENERATED and path == entry.files[0] else downloads.remove)(path)
     except OSError as error:
         raise SetupError(f"cannot remove {error.filename}: {error.strerror}; check its permissions") from None
-    return leftovers + [path for _, path in own]
+    return leftovers + [path for _, path in ours]

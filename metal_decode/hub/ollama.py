@@ -1,4 +1,4 @@
-"""The models in Ollama's store, by Ollama's names for them. The store is only read."""
+"""Finds models in Ollama's store by their Ollama names. The store is never written to."""
 
 import json
 import logging
@@ -28,49 +28,49 @@ def _canonical(parts: tuple[str, ...]) -> tuple[str, ...]:
 
 def _manifests() -> dict[tuple[str, ...], Path]:
     """Each manifest, by its host, owner, model and tag. As in Ollama, manifests-v2 comes first."""
-    chosen, found = os.environ.get("OLLAMA_MODELS"), dict[tuple[str, ...], Path]()
-    for store in [files.expanded(chosen)] if chosen else [Path.home() / ".ollama/models", _SERVICE_STORE]:
+    override, manifests = os.environ.get("OLLAMA_MODELS"), dict[tuple[str, ...], Path]()
+    for store in [files.expanded(override)] if override else [Path.home() / ".ollama/models", _SERVICE_STORE]:
         for folder in ("manifests-v2", "manifests"):
-            with suppress(OSError):  # The service's store may be closed to us.
+            with suppress(OSError):  # The service's store may be unreadable.
                 for path in sorted(filter(Path.is_file, store.glob(f"{folder}/*/*/*/[!.]*"))):
-                    found.setdefault(_canonical(path.parts[-4:]), path)
-    return found
+                    manifests.setdefault(_canonical(path.parts[-4:]), path)
+    return manifests
 
 
-def _blobs(store: Path, listed: object) -> Iterator[tuple[dict[str, Any], Path]]:
+def _blobs(store: Path, entries: object) -> Iterator[tuple[dict[str, Any], Path]]:
     """Each well-formed entry of a manifest's list, with the file that it refers to."""
-    for entry in listed if isinstance(listed, list) else []:
+    for entry in entries if isinstance(entries, list) else []:
         if isinstance(entry, dict) and (digest := re.fullmatch(r"sha256[:-]([0-9a-f]+)", str(entry.get("digest")))):
             yield entry, store / "blobs" / f"sha256-{digest[1]}"
 
 
 def _layers(path: Path) -> dict[str, Path]:
-    """The blob of each kind of layer. Of a manifest list, we take the GGUF for llama.cpp's runner, or else any GGUF."""
+    """Map each kind of layer to its blob. In a manifest list, prefer the GGUF for llama.cpp's runner to any other."""
     store, manifest = path.parents[4], read_json_entry(path)
-    listed = sorted(_blobs(store, manifest.get("manifests")), key=lambda child: child[0].get("runner") != "llamacpp")
-    for each in (manifest, *(read_json_entry(blob) for _, blob in listed)):
-        blobs = _blobs(store, each.get("layers"))
+    children = sorted(_blobs(store, manifest.get("manifests")), key=lambda child: child[0].get("runner") != "llamacpp")
+    for candidate in (manifest, *(read_json_entry(blob) for _, blob in children)):
+        blobs = _blobs(store, candidate.get("layers"))
         if "model" in (layers := {str(entry.get("mediaType")).removeprefix(_LAYER): blob for entry, blob in blobs}):
             return layers
     return {}
 
 
-def _short(parts: tuple[str, ...]) -> str:
-    left_out = 2 if parts[:2] == _DEFAULTS else int(parts[0] == _DEFAULTS[0])
+def _short_name(parts: tuple[str, ...]) -> str:
+    left_out = 2 if parts[:2] == _DEFAULTS else 1 if parts[0] == _DEFAULTS[0] else 0
     return f"{'/'.join(parts[left_out:3])}:{parts[3]}"
 
 
 def models() -> dict[str, Path]:
-    """Those that are a GGUF."""
+    """Map the name of each GGUF model in the store to its blob."""
     blobs = ((parts, _layers(path).get("model")) for parts, path in _manifests().items())
-    return {_short(parts): blob for parts, blob in blobs if blob and blob.is_file()}
+    return {_short_name(parts): blob for parts, blob in blobs if blob and blob.is_file()}
 
 
 def _lookup(name: str) -> Path | None:
     if not (match := _NAME.fullmatch(name.lower())):
         return None
-    given = match[1].split("/")
-    wanted = _canonical((*_DEFAULTS[: 3 - len(given)], *given, match[2] or "latest"))
+    name_parts = match[1].split("/")
+    wanted = _canonical((*_DEFAULTS[: 3 - len(name_parts)], *name_parts, match[2] or "latest"))
     return next((path for parts, path in _manifests().items() if tuple(map(str.lower, parts)) == wanted), None)
 
 
@@ -79,9 +79,9 @@ def holds(name: str) -> bool:
 
 
 def find(name: str) -> Path | None:
-    if not (found := _lookup(name)):
+    if not (manifest := _lookup(name)):
         return None
-    layers = _layers(found)
+    layers = _layers(manifest)
     if "model" not in layers:
         raise ModelError(f"Ollama's {name} holds no GGUF, or its manifest is damaged; choose or pull another tag")
     if "adapter" in layers:
@@ -100,16 +100,15 @@ def modelfile(name: str) -> Modelfile:
 
     try:
         parameters = dict(json.loads(text("params") or "{}"))
-        found = Modelfile(
+        parsed = Modelfile(
             system=text("system"),
-            messages=tuple((str(each["role"]), str(each["content"])) for each in json.loads(text("messages") or "[]")),
+            messages=tuple((str(m["role"]), str(m["content"])) for m in json.loads(text("messages") or "[]")),
             stops=tuple(map(str, parameters.pop("stop", None) or ())),
             template=text("template") or text("prompt"),
         )
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
-        raise ModelError(
-            f"a part of the Modelfile of Ollama's {name} is missing or damaged; pull or create the model again"
-        ) from None
+        remedy = "pull or create the model again"
+        raise ModelError(f"a part of the Modelfile of Ollama's {name} is missing or damaged; {remedy}") from None
     if parameters:
         _log.warning("The Modelfile's %s are not applied; use metal-decode's options.", ", ".join(parameters)[:200])
-    return found
+    return parsed

@@ -1,4 +1,4 @@
-"""The headline model, openchat-3.5-1210 Q4_K_S, and a stand-in with its tensors and random weights."""
+"""openchat-3.5-1210 Q4_K_S, the default model, and openchat-shape, which has the same tensors with random weights."""
 
 from pathlib import Path
 
@@ -37,7 +37,7 @@ _NOT_Q4_K = {
     **{f"blk.{layer}.attn_v.weight": "Q5_K" for layer in (0, 1, 2, 10)},
 }
 
-# Prompts, and the greedy ids that llama.cpp on Metal gives after them, as brianbruggeman/proxima publishes them.
+# (prompt, greedy continuation) as token ids, from llama.cpp on Metal. Published by brianbruggeman/proxima.
 # fmt: off
 KNOWN_ANSWERS = (
     (
@@ -54,7 +54,7 @@ KNOWN_ANSWERS = (
 # fmt: on
 
 
-def of_published_size(path: Path) -> Path:
+def require_published_size(path: Path) -> Path:
     if (size := path.stat().st_size) != FILE_BYTES:
         raise ModelError(
             f"{path} has {size:,} bytes, and the published openchat file has {FILE_BYTES:,}; "

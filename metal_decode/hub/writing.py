@@ -1,6 +1,7 @@
-"""Writing a GGUF as a stream, one tensor in memory at a time."""
+"""Writes a GGUF file with only one tensor in memory at a time."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 
 import gguf
@@ -9,6 +10,9 @@ import numpy as np
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
 from metal_decode.utils import progress
+
+_Shape = tuple[int, ...]
+_Make = Callable[[str, str, _Shape], Tensor]
 
 
 def start(path: Path, name: str, config: Config, file_type: gguf.LlamaFileType) -> gguf.GGUFWriter:
@@ -32,13 +36,9 @@ def start(path: Path, name: str, config: Config, file_type: gguf.LlamaFileType) 
 
 
 def finish(
-    writer: gguf.GGUFWriter,
-    shapes: Mapping[str, tuple[int, ...]],
-    type_of: Callable[[str], str],
-    make: Callable[[str, str, tuple[int, ...]], Tensor],
-    task: str,
+    writer: gguf.GGUFWriter, shapes: Mapping[str, _Shape], type_of: Callable[[str], str], make: _Make, task: str
 ) -> None:
-    """`type_of` gives a matrix's type, and `make` a tensor from its name, type and shape."""
+    """Write the file. `type_of(name)` gives a matrix's type, and `make(name, type, shape)` builds each tensor."""
     entries = [(name, type_of(name) if shape[1:] else "F32", shape) for name, shape in shapes.items()]
     total = 0
     for name, kind, shape in entries:
@@ -47,7 +47,7 @@ def finish(
         size = int(np.prod(byte_shape))
         writer.add_tensor_info(name, byte_shape, np.dtype(np.uint8), size, stored)
         total += size
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -56,8 +56,6 @@ def finish(
                 data = make(*entry).data
                 writer.write_tensor_data(data)
                 advance(data.size)
-    finally:
-        writer.close()
 
 
 def add_placeholder_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
@@ -65,8 +63,8 @@ def add_placeholder_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     first = [("<unk>", kind.UNKNOWN), ("<s>", kind.CONTROL), ("</s>", kind.CONTROL)]
     first += [(f"<0x{byte:02X}>", kind.BYTE) for byte in range(256)] + [("▁", kind.NORMAL)]
     last = [("<|end_of_turn|>", kind.CONTROL), ("<|pad_0|>", kind.CONTROL)]
-    words = [(f"▁t{token}", kind.NORMAL) for token in range(len(first), size - len(last))]
-    tokens, types = zip(*first, *words, *last, strict=True)
+    filler = [(f"▁t{token}", kind.NORMAL) for token in range(len(first), size - len(last))]
+    tokens, types = zip(*first, *filler, *last, strict=True)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens)
     writer.add_token_types(types)

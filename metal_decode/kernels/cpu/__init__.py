@@ -1,4 +1,4 @@
-"""The `cpu` set: our threaded C++ kernels (in native/), on the file's own bits."""
+"""The `cpu` kernel set: multithreaded, batch-invariant C++ kernels (in native/) that read GGUF's quantized blocks."""
 
 import copy
 import weakref
@@ -24,9 +24,9 @@ from metal_decode.kernels.state import LayerState
 from metal_decode.utils import machine
 
 _Q8_0_BYTES_PER_VALUE = 34 / 32
-_QUEUED_TOKENS = 16
+_MAX_QUEUED_TOKENS = 16
 _LOADING_THREADS = 8
-_BAND_BYTES = 1 << 19  # Read and packed at once, so it stays in a core's cache.
+_BAND_BYTES = 1 << 19  # Loading reads and packs rows in bands of this size, which fit in a core's cache.
 
 
 def _bind(cache: dict[int, Bound], weights: object, native_class: Callable[[object], Bound]) -> Bound:
@@ -37,7 +37,7 @@ def _bind(cache: dict[int, Bound], weights: object, native_class: Callable[[obje
 
 
 class BlockedKVCache(KVCache):
-    """Keys lie in blocks, with a lane for each position. The kernels write to it in place, behind MLX's back."""
+    """A KV cache with keys in blocks, one SIMD lane per position. The kernels update it in place, unseen by MLX."""
 
     def reserve(self, positions: int) -> None:
         super().reserve(positions + -positions % native().KEY_BLOCK)
@@ -46,9 +46,10 @@ class BlockedKVCache(KVCache):
         raise NotImplementedError("only CpuKernels.attention reads this layout")
 
     def fork(self, capacity: int | None = None) -> Self:
-        twin, kept = copy.copy(self), capacity and capacity + -capacity % native().KEY_BLOCK
-        twin.storage = mx.array(np.ascontiguousarray(np.asarray(self.storage)[:, :, :kept]))
-        return twin
+        n_positions = capacity and capacity + -capacity % native().KEY_BLOCK
+        forked = copy.copy(self)
+        forked.storage = mx.array(np.ascontiguousarray(np.asarray(self.storage)[:, :, :n_positions]))
+        return forked
 
 
 class CpuKernels(Kernels):
@@ -56,19 +57,19 @@ class CpuKernels(Kernels):
     cache_dtype = mx.float16
     materializes_scores = False
     batch_invariant = True
-    prefill_chunk = 128  # Enough to hide the unpacking of a block. More only costs memory.
-    tolerance = 3e-2  # Rounding activations to 8 bits costs about 6e-3 of each product.
+    prefill_chunk = 128  # Enough tokens to amortize unpacking a block. More would only cost memory.
+    tolerance = 3e-2  # Rounding activations to 8 bits gives each product a relative error of about 6e-3.
     kl_limit = 7e-3
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         module = native()
         self.threads = threads
         self.detail = instruction_set or module.INSTRUCTION_SETS[0]
-        self.batching_is_faster = self.detail != "portable"  # Those are bound by arithmetic.
+        self.batching_is_faster = self.detail != "portable"  # The portable kernels are compute-bound.
         self._types = frozenset(module.TYPES)
         self._norm_linear: Callable[[Matrix, mx.array, mx.array, float], mx.array] = module.PackedMatrix.norm_linear
         self._bound: dict[int, Bound] = {}
-        self._glus: dict[int, Bound] = {}  # An FFN has a second form.
+        self._glus: dict[int, Bound] = {}  # Separate from `_bound`, because an Mlp is bound both whole and as a Glu.
         try:
             self._native: Native = module.Kernels(self.detail, threads)
         except RuntimeError as error:
@@ -80,10 +81,10 @@ class CpuKernels(Kernels):
 
     def load(self, *tensors: Tensor) -> PackedMatrix:
         kinds = [tensor.type if tensor.type in self._types else "Q8_0" for tensor in tensors]
-        row_counts, strip = [tensor.shape[-2] for tensor in tensors], native().STRIP_ROWS
-        weights = self._native.allocate(
-            tensors[0].experts, tensors[0].shape[-1], list(zip(kinds, row_counts, strict=True))
-        )
+        row_counts = [tensor.shape[-2] for tensor in tensors]
+        types_and_rows = list(zip(kinds, row_counts, strict=True))
+        weights = self._native.allocate(tensors[0].experts, tensors[0].shape[-1], types_and_rows)
+        strip = native().STRIP_ROWS
         bands = [
             (index, expert, top, min(rows, row_counts[index] - top))
             for index, tensor in enumerate(tensors)
@@ -92,22 +93,22 @@ class CpuKernels(Kernels):
             for top in range(0, row_counts[index], rows)
         ]
 
-        def fill(some: Sequence[tuple[int, int, int, int]]) -> None:
-            for index, expert, top, rows in some:
+        def fill(assigned: Sequence[tuple[int, int, int, int]]) -> None:
+            for index, expert, top, rows in assigned:
                 first = expert * row_counts[index] + top
                 band = tensors[index].take(slice(first, first + rows))
                 if band.type != kinds[index]:
                     band = Tensor.of(band.name, band.dequantize(), kinds[index])
                 weights.fill(index, expert, top, band.data)
 
-        share = -(-len(bands) // min(self.threads, _LOADING_THREADS))
+        per_thread = -(-len(bands) // min(self.threads, _LOADING_THREADS))
         with ThreadPoolExecutor(_LOADING_THREADS) as pool:
-            deque(pool.map(fill, (bands[batch : batch + share] for batch in range(0, len(bands), share))), maxlen=0)
+            list(pool.map(fill, (bands[start : start + per_thread] for start in range(0, len(bands), per_thread))))
         return weights
 
     def swa_cache_size(self, spec: AttentionSpec) -> int | None:
-        least = super().swa_cache_size(spec)
-        return least and least + -least % native().KV_TILE_POSITIONS
+        size = super().swa_cache_size(spec)
+        return size and size + -size % native().KV_TILE_POSITIONS
 
     def cache(self, spec: AttentionSpec) -> BlockedKVCache:
         return BlockedKVCache(spec, self.cache_dtype, self.swa_cache_size(spec))
@@ -133,21 +134,19 @@ class CpuKernels(Kernels):
         by_matrix: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
         for address, start_ns, end_ns in events:
             by_matrix[address].append((start_ns, end_ns))
-        assert len(events) == len(matrices), "a kernel ran that was not asked about"
-        return [
-            by_matrix[0 if matrix is None else cast(PackedMatrix, matrix).address()].popleft() for matrix in matrices
-        ]
+        assert len(events) == len(matrices), "the kernels that ran do not match `matrices`"
+        return [by_matrix[0 if m is None else cast(PackedMatrix, m).address()].popleft() for m in matrices]
 
     def read(self, data: np.ndarray) -> int:
-        """Sum bytes as 32-bit words on all threads, as fast as memory gives them."""
+        """Sum the data as 32-bit words on all threads, to measure memory bandwidth."""
         return self._native.read(data)
 
-    # Each block is one MLX primitive, because scheduling a primitive costs the host more than anything else does.
+    # Each block is one MLX primitive, because scheduling a primitive is the host's largest cost.
 
     def attention_block(
         self, x: mx.array, attn: Attention | DeltaNet, states: Sequence[LayerState], batch: Batch
     ) -> mx.array:
-        if batch.n_tokens > _QUEUED_TOKENS:
+        if batch.n_tokens > _MAX_QUEUED_TOKENS:
             mx.eval(x)  # Otherwise MLX allocates the outputs of a dozen layers in advance.
         if type(attn) is layers.DeltaNet:
             return super().attention_block(x, attn, states, batch)

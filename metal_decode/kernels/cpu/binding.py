@@ -1,4 +1,4 @@
-"""The compiled module of native/module.cpp, and its types."""
+"""Imports the extension module that is built from native/module.cpp, and declares its types."""
 
 import importlib
 import sys
@@ -14,37 +14,30 @@ from metal_decode.kernels.matrix import Matrix
 
 
 class PackedMatrix(Matrix, Protocol):
-    """It has no `chosen`: experts go through the bound parts."""
+    """A matrix packed into strips. It has no `gather_matmul`, because MoE experts run through `Bound` operations."""
 
     def address(self) -> int: ...
-
     def fill(self, matrix: int, expert: int, top: int, rows: np.ndarray, /) -> None: ...
 
 
 class Bound(Protocol):
-    """A layer's part, of native/bound.h."""
+    """An operation of native/bindings.h, bound to the weights of one dataclass of layers.py."""
 
     def run(self, *arguments: object) -> mx.array: ...
 
 
 class Native(Protocol):
     def allocate(self, experts: int, n_cols: int, types_and_rows: Sequence[tuple[str, int]], /) -> PackedMatrix: ...
-
     def rms_norm(self, x: mx.array, weight: mx.array, epsilon: float, /) -> mx.array: ...
-
     def activate(self, gate: mx.array, up: mx.array, activation: str, /) -> mx.array: ...
-
     def softcap(self, x: mx.array, limit: float, /) -> mx.array: ...
-
     def read(self, data: np.ndarray, /) -> int: ...
-
     def record(self, on: bool, /) -> list[tuple[int, int, int]]: ...
-
     def busy_ns(self) -> int: ...
 
 
 def native() -> ModuleType:
-    """The compiled kernels, or an error that says why there are none."""
+    """Return the extension module, or raise a SetupError that says why it is unavailable."""
     if sys.platform != "linux":
         raise SetupError("the cpu kernels are built on Linux only; use --kernels auto")
     try:

@@ -1,4 +1,4 @@
-// A layer's parts as operations on MLX's arrays. Handing over their pieces at each step would cost more than the call.
+// Operations on MLX arrays, bound once to their weights: passing the weights at each step would cost more than the op.
 #pragma once
 
 #include <nanobind/stl/optional.h>
@@ -10,10 +10,10 @@
 
 namespace md {
 
-using GivenRoute = std::optional<std::pair<mx::array, mx::array>>;  // Experts and weights.
+using OptionalRoute = std::optional<std::pair<mx::array, mx::array>>;  // Experts and weights.
 
-// Adds the route to an operation's inputs, and returns how many experts a token uses, or 0 without a route.
-inline int add_route(const GivenRoute& route, int count, std::vector<mx::array>& inputs) {
+// Adds the route to an operation's inputs, and returns its top_k, or 0 without a route.
+inline int add_route(const OptionalRoute& route, int count, std::vector<mx::array>& inputs) {
   if (!route) return 0;
   const int top_k = route->first.shape(-1);
   inputs.push_back(checked(route->first, {count, top_k}, mx::uint32));
@@ -34,43 +34,42 @@ struct BoundRouter : Bound<Router> {
 
   std::vector<mx::array> run(const mx::array& x) const {
     const int count = x.shape(0);
-    auto body = [count, router = part_](Ops& ops, auto& data, float* weights) {
+    auto body = [count, router = params_](Ops& ops, auto& data, float* weights) {
       ops.route(floats(data[0]), count, *router, static_cast<uint32_t*>(data[1]), weights);
     };
-    const mx::Shape shape{count, part_->top_k};
-    const auto both =
-        mx::array::make_arrays({shape, shape}, {mx::float32, mx::uint32}, operation(device_, std::move(body)),
-                               {checked(x, {count, part_->matrix->n_cols})});
-    return {both[1], both[0]};
+    const mx::Shape shape{count, params_->top_k};
+    const auto outputs = mx::array::make_arrays({shape, shape}, {mx::float32, mx::uint32},
+        operation(device_, std::move(body)), {checked(x, {count, params_->matrix->n_cols})});
+    return {outputs[1], outputs[0]};
   }
 };
 
 struct BoundGlu : Bound<Glu> {
   explicit BoundGlu(nb::handle mlp) : Bound(mlp, read_glu) {}
 
-  mx::array run(const mx::array& x, const GivenRoute& route) const {
+  mx::array run(const mx::array& x, const OptionalRoute& route) const {
     const int count = x.shape(0);
-    std::vector inputs{checked(x, {count, part_->gate_up->n_cols})};
+    std::vector inputs{checked(x, {count, params_->gate_up->n_cols})};
     const int top_k = add_route(route, count, inputs);
-    auto body = [count, top_k, glu = part_](Ops& ops, auto& in, float* out) {
+    auto body = [count, top_k, glu = params_](Ops& ops, auto& in, float* out) {
       ops.glu(floats(in[0]), count, *glu, route_at(in, 1, top_k), out);
     };
-    return computed(device_, hidden_shape(count, top_k, part_->gate_up->rows / 2), std::move(inputs), std::move(body));
+    return lazy_op(device_, hidden_shape(count, top_k, params_->gate_up->rows / 2), std::move(inputs), std::move(body));
   }
 };
 
 struct BoundOutProj : Bound<OutProj> {
   explicit BoundOutProj(nb::handle proj) : Bound(proj, read_out_proj) {}
 
-  mx::array run(const mx::array& x, const mx::array& residual, const GivenRoute& route) const {
-    const int count = x.shape(0), n_rows = part_->matrix->rows;
+  mx::array run(const mx::array& x, const mx::array& residual, const OptionalRoute& route) const {
+    const int count = x.shape(0), n_rows = params_->matrix->rows;
     std::vector inputs{x, checked(residual, {count, n_rows})};
     const int top_k = add_route(route, count, inputs);
-    inputs[0] = checked(x, hidden_shape(count, top_k, part_->matrix->n_cols));
-    auto body = [count, top_k, proj = part_](Ops& ops, auto& in, float* out) {
+    inputs[0] = checked(x, hidden_shape(count, top_k, params_->matrix->n_cols));
+    auto body = [count, top_k, proj = params_](Ops& ops, auto& in, float* out) {
       ops.out_proj_add(floats(in[0]), count, *proj, route_at(in, 2, top_k), floats(in[1]), out);
     };
-    return computed(device_, {count, n_rows}, std::move(inputs), std::move(body));
+    return lazy_op(device_, {count, n_rows}, std::move(inputs), std::move(body));
   }
 };
 
@@ -80,13 +79,13 @@ struct Mlp {
   OutProj down;
 };
 
-// The three above as one operation: scheduling one costs the host more than anything else does.
+// Router, GLU and down projection as one operation, because scheduling an operation is the host's largest cost.
 struct BoundMlp : Bound<Mlp> {
   explicit BoundMlp(nb::handle mlp) : Bound(mlp, read) {}
 
-  static Mlp read(KeepAlive& keep_alive, nb::handle part) {
-    Mlp mlp{std::nullopt, read_glu(keep_alive, part), read_out_proj(keep_alive, part.attr("down"))};
-    if (!part.attr("router").is_none()) mlp.router = read_router(keep_alive, part.attr("router"));
+  static Mlp read(KeepAlive& owner, nb::handle source) {
+    Mlp mlp{std::nullopt, read_glu(owner, source), read_out_proj(owner, source.attr("down"))};
+    if (!source.attr("router").is_none()) mlp.router = read_router(owner, source.attr("router"));
     const Projection &gate_up = *mlp.glu.gate_up, &down = *mlp.down.matrix;
     require(gate_up.rows == 2 * down.n_cols && (!mlp.router || mlp.router->matrix->n_cols == gate_up.n_cols),
             "an FFN's matrices do not fit each other");
@@ -94,12 +93,12 @@ struct BoundMlp : Bound<Mlp> {
   }
 
   mx::array run(const mx::array& x, const mx::array& residual) const {
-    const int count = x.shape(0), n_rows = part_->down.matrix->rows;
-    auto body = [count, mlp = part_](Ops& ops, auto& in, float* out) {
+    const int count = x.shape(0), n_rows = params_->down.matrix->rows;
+    auto body = [count, mlp = params_](Ops& ops, auto& in, float* out) {
       ops.mlp(floats(in[0]), count, mlp->router ? &*mlp->router : nullptr, mlp->glu, mlp->down, floats(in[1]), out);
     };
-    std::vector inputs{checked(x, {count, part_->glu.gate_up->n_cols}), checked(residual, {count, n_rows})};
-    return computed(device_, {count, n_rows}, std::move(inputs), std::move(body));
+    std::vector inputs{checked(x, {count, params_->glu.gate_up->n_cols}), checked(residual, {count, n_rows})};
+    return lazy_op(device_, {count, n_rows}, std::move(inputs), std::move(body));
   }
 };
 
@@ -110,42 +109,43 @@ struct BoundAttention : Bound<Attention> {
   // With `add_output`, returns x + o_proj(attention), and otherwise the attention heads alone.
   mx::array run(const mx::array& x, nb::sequence states, nb::tuple starts, nb::tuple query_lens,
                 bool add_output) const {
-    const Attention& a = *part_;
-    std::shared_ptr<const OutProj> proj = add_output ? o_proj_.part() : nullptr;
+    const Attention& a = *params_;
+    std::shared_ptr<const OutProj> proj = add_output ? o_proj_.params() : nullptr;
     require(!proj || (proj->matrix->n_cols == a.heads * a.head_dim && proj->matrix->rows == a.qkv->n_cols),
             "attention's output matrix does not fit");
-    const size_t size = query_lens.size();
-    require(nb::len(states) == size && starts.size() == size, "each sequence needs a KV cache and a start position");
+    const size_t n_seq = query_lens.size();
+    require(nb::len(states) == n_seq && starts.size() == n_seq, "each sequence needs a KV cache and a start position");
     const int count = x.shape(0);
     std::vector<mx::array> inputs;
     std::vector<mx::Shape> shapes;
     mx::SmallVector<SeqSlice, 1> seqs;
-    inputs.reserve(size + 1), shapes.reserve(size + 1);
+    inputs.reserve(n_seq + 1), shapes.reserve(n_seq + 1);
     inputs.push_back(checked(x, {count, a.qkv->n_cols}));
     shapes.push_back({count, proj ? a.qkv->n_cols : a.heads * a.head_dim});
-    int64_t left = count;
-    for (size_t i = 0; i < size; i++) {
+    int64_t remaining = count;
+    for (size_t i = 0; i < n_seq; i++) {
       const mx::array cache = nb::cast<mx::array>(states[i].attr(storage_));
-      const SeqSlice r{nb::cast<int>(starts[i]), nb::cast<int>(query_lens[i]), cache.shape(2), nullptr};
-      const bool wraps = a.window && r.capacity % kKvTilePositions == 0 && r.count - 1 <= r.capacity - a.window;
-      require(r.start >= 0 && r.count > 0 && r.count <= (wraps ? INT_MAX - kKvTilePositions : r.capacity) - r.start,
+      const SeqSlice seq{nb::cast<int>(starts[i]), nb::cast<int>(query_lens[i]), cache.shape(2), nullptr};
+      const bool wraps = a.window && seq.capacity % kKvTilePositions == 0 && seq.count - 1 <= seq.capacity - a.window;
+      require(seq.start >= 0 && seq.count > 0 &&
+              seq.count <= (wraps ? INT_MAX - kKvTilePositions : seq.capacity) - seq.start,
               "the positions do not fit the cache");
-      require(r.capacity % kKeyBlock == 0, "the cache is not whole blocks of keys");
-      inputs.push_back(checked(cache, {2, a.kv_heads, r.capacity, a.head_dim}, mx::float16));
+      require(seq.capacity % kKeyBlock == 0, "the cache is not whole blocks of keys");
+      inputs.push_back(checked(cache, {2, a.kv_heads, seq.capacity, a.head_dim}, mx::float16));
       shapes.push_back(cache.shape());
-      seqs.push_back(r);
-      left -= r.count;
+      seqs.push_back(seq);
+      remaining -= seq.count;
     }
-    require(left == 0, "the query lengths do not add up");
-    auto body = [count, seqs, a = part_, proj = std::move(proj)](Ops& ops, auto& in, float* out) mutable {
+    require(remaining == 0, "the query lengths do not add up");
+    auto body = [count, seqs, a = params_, proj = std::move(proj)](Ops& ops, auto& in, float* out) mutable {
       for (size_t i = 0; i < seqs.size(); i++) seqs[i].cache = static_cast<uint16_t*>(in[i + 1]);
       ops.attention(floats(in[0]), count, *a, {seqs.data(), seqs.size()}, proj.get(), out);
     };
-    std::vector dtypes(size + 1, mx::float16);
+    std::vector dtypes(n_seq + 1, mx::float16);
     dtypes[0] = mx::float32;
     auto primitive = operation(device_, std::move(body), ExtraOutputs::kInPlace);
     auto outputs = mx::array::make_arrays(std::move(shapes), dtypes, std::move(primitive), inputs);
-    for (size_t i = 0; i < size; i++) states[i].attr(storage_) = nb::cast(std::move(outputs[i + 1]));
+    for (size_t i = 0; i < n_seq; i++) states[i].attr(storage_) = nb::cast(std::move(outputs[i + 1]));
     return std::move(outputs[0]);
   }
 
@@ -155,20 +155,21 @@ struct BoundAttention : Bound<Attention> {
 };
 
 struct BoundDeltaNet : Bound<DeltaNet> {
-  explicit BoundDeltaNet(nb::handle attention) : Bound(attention, read_delta_net) {}
+  explicit BoundDeltaNet(nb::handle net) : Bound(net, read_delta_net) {}
 
-  // The results, then the next matrices and tail.
-  std::vector<mx::array> run(const mx::array& rows, const mx::array& matrices, const mx::array& tail) const {
-    const DeltaNet& net = *part_;
+  // Returns the output, then the updated state matrices and convolution state.
+  std::vector<mx::array> run(const mx::array& rows, const mx::array& matrices, const mx::array& conv_state) const {
+    const DeltaNet& net = *params_;
     const int count = rows.shape(0);
-    const mx::Shape all{net.value_heads, net.head_dim, net.head_dim}, kept{net.conv_kernel - 1, net.channels()};
-    auto body = [count, net = part_](Ops& ops, auto& data, float* out) {
-      ops.gated_delta_update(floats(data[0]), count, *net, {floats(data[1]), floats(data[2])}, {floats(data[3]), floats(data[4])},
-                out);
+    const mx::Shape state_shape{net.value_heads, net.head_dim, net.head_dim},
+                    conv_shape{net.conv_kernel - 1, net.channels()};
+    auto body = [count, net = params_](Ops& ops, auto& data, float* out) {
+      ops.gated_delta_update(floats(data[0]), count, *net, {floats(data[1]), floats(data[2])},
+                             {floats(data[3]), floats(data[4])}, out);
     };
-    return mx::array::make_arrays({{count, net.out_dim()}, all, kept}, std::vector(3, mx::float32),
-                                  operation(device_, std::move(body)),
-                                  {checked(rows, {count, net.rows()}), checked(matrices, all), checked(tail, kept)});
+    return mx::array::make_arrays({{count, net.out_dim()}, state_shape, conv_shape},
+        std::vector(3, mx::float32), operation(device_, std::move(body)),
+        {checked(rows, {count, net.rows()}), checked(matrices, state_shape), checked(conv_state, conv_shape)});
   }
 };
 

@@ -1,4 +1,4 @@
-// F32, F16 and BF16 matrices. A strip of them is the file's own rows.
+// F32, F16 and BF16 matrices. Their strips hold the file's rows unchanged.
 #pragma once
 
 #include "isa.h"
@@ -9,30 +9,30 @@ namespace {
 
 struct F32 {
   static constexpr int kBytes = 4;
-  MD_INLINE F32x8 eight(const uint8_t* p) { return load<F32x8>(p); }
-  MD_INLINE float one(const uint8_t* p) { return load<float>(p); }
+  MD_INLINE F32x8 load8(const uint8_t* p) { return load<F32x8>(p); }
+  MD_INLINE float load1(const uint8_t* p) { return load<float>(p); }
 };
 
 struct F16 {
   static constexpr int kBytes = 2;
-  MD_INLINE F32x8 eight(const uint8_t* p) { return load_halves(p); }
-  MD_INLINE float one(const uint8_t* p) { return half_to_float(load<uint16_t>(p)); }
+  MD_INLINE F32x8 load8(const uint8_t* p) { return load_f16(p); }
+  MD_INLINE float load1(const uint8_t* p) { return half_to_float(load<uint16_t>(p)); }
 };
 
 struct BF16 {
   static constexpr int kBytes = 2;
-  MD_INLINE F32x8 eight(const uint8_t* p) { return F32x8(U32x8(widen_words(p)) << 16); }
-  MD_INLINE float one(const uint8_t* p) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(p)) << 16); }
+  MD_INLINE F32x8 load8(const uint8_t* p) { return F32x8(U32x8(widen_u16(p)) << 16); }
+  MD_INLINE float load1(const uint8_t* p) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(p)) << 16); }
 };
 
-// A row, of any width, times `Tokens` tokens.
+// The dot products of one row, of any length, with `Tokens` tokens.
 template <class Type, int Tokens> MD_INLINE void dots(const uint8_t* row, int n_cols, const float* x, float* out) {
   F32x8 sums[Tokens][2] = {};
   int at = 0;
   for (; at + 16 <= n_cols; at += 16) {
     __builtin_prefetch(row + at * Type::kBytes + 2048);  // Hardware prefetchers stop at the edge of each 4 KB page.
     MD_UNROLL for (int i = 0; i < 2; i++) {
-      const F32x8 weights = Type::eight(row + (at + 8 * i) * Type::kBytes);
+      const F32x8 weights = Type::load8(row + (at + 8 * i) * Type::kBytes);
       MD_UNROLL for (int t = 0; t < Tokens; t++) {
         sums[t][i] = multiply_add(weights, load<F32x8>(x + t * n_cols + at + 8 * i), sums[t][i]);
       }
@@ -40,7 +40,7 @@ template <class Type, int Tokens> MD_INLINE void dots(const uint8_t* row, int n_
   }
   MD_UNROLL for (int t = 0; t < Tokens; t++) {
     float sum = reduce_sum(sums[t][0] + sums[t][1]);
-    for (int i = at; i < n_cols; i++) sum += Type::one(row + i * Type::kBytes) * x[t * n_cols + i];
+    for (int i = at; i < n_cols; i++) sum += Type::load1(row + i * Type::kBytes) * x[t * n_cols + i];
     out[t * kStripRows] = sum;
   }
 }
@@ -52,19 +52,19 @@ template <class Type> struct FloatFormat {
     memcpy(strip, rows, size_t(count) * n_cols * kBytes);
   }
 
-  template <int Tokens> static void some(const uint8_t* strip, int n_cols, const float* x, float* out) {
+  template <int Tokens> static void tile(const uint8_t* strip, int n_cols, const float* x, float* out) {
     for (size_t r = 0; r < kStripRows; r++) dots<Type, Tokens>(strip + r * n_cols * kBytes, n_cols, x, out + r);
   }
 
   static void multiply(const uint8_t* strip, const Activations& x, float* out) {
-    static constexpr decltype(&some<1>) kByCount[] = {some<1>, some<2>, some<3>, some<4>};
+    static constexpr decltype(&tile<1>) kByCount[] = {tile<1>, tile<2>, tile<3>, tile<4>};
     for (int t = 0; t < x.tokens; t += 4) {
       kByCount[min(4, x.tokens - t) - 1](strip, x.n_cols, x.values + size_t(t) * x.n_cols, out + t * kStripRows);
     }
   }
 
   static void dequantize(const uint8_t* strip, int row, int n_cols, float* out) {
-    for (int at = 0; at < n_cols; at++) out[at] = Type::one(strip + (size_t(row) * n_cols + at) * kBytes);
+    for (int at = 0; at < n_cols; at++) out[at] = Type::load1(strip + (size_t(row) * n_cols + at) * kBytes);
   }
 };
 

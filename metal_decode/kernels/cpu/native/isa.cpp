@@ -1,4 +1,4 @@
-// The table of inner loops, and the element-wise ones. Compiled once for each value of ISA.
+// The table of inner loops, with RMSNorm, activation quantization and the element-wise loops. Compiled once per ISA.
 #include "isa.h"
 
 #include "attention.h"
@@ -20,14 +20,14 @@ void quantize(const Activations& x, int token) {
   for (size_t at = 0; at < size_t(x.n_cols); at += kGroup) {
     Q8Activations& panel = x.panels[at / kPanel * x.tokens + token];
     const int g = at % kPanel / kGroup;
-    F32x8 values[4], magnitudes{}, poison{};
+    F32x8 values[4], magnitudes{}, non_finite{};
     MD_UNROLL for (int i = 0; i < 4; i++) {
       values[i] = load<F32x8>(x.values + size_t(token) * x.n_cols + at + 8 * i);
       magnitudes = max(magnitudes, F32x8(I32x8(values[i]) & 0x7fffffff));
-      poison += values[i] * 0.0f;  // A NaN or an infinity must reach the logits, where it is noticed.
+      non_finite += values[i] * 0.0f;  // A NaN or an infinity must reach the logits, where it is noticed.
     }
-    const float peak = reduce_max(magnitudes), scale = peak / 127 + reduce_sum(poison);
-    const float inverse = peak > 1e-30f ? 127 / peak : 0;
+    const float amax = reduce_max(magnitudes), scale = amax / 127 + reduce_sum(non_finite);
+    const float inverse = amax > 1e-30f ? 127 / amax : 0;
     I32x8 quants[4];
     MD_UNROLL for (int i = 0; i < 4; i++) quants[i] = nearest(values[i] * inverse);
     store(panel.quants + g * kGroup, narrow(quants));
@@ -38,14 +38,14 @@ void quantize(const Activations& x, int token) {
   }
 }
 
-// out = f(a, b), eight at a time. The last few take the same path, so a value's bits do not depend on its place.
+// out = f(a, b), eight values at a time. The remainder is padded to eight, so rounding does not depend on the index.
 template <class F> MD_INLINE void map_vectors(const float* a, const float* b, int count, float* out, F f) {
   int i = 0;
   for (; i + 8 <= count; i += 8) store(out + i, f(load<F32x8>(a + i), b ? load<F32x8>(b + i) : splat(1)));
   if (i == count) return;
-  F32x8 last_a{}, last_b = splat(1);
-  for (int j = i; j < count; j++) last_a[j - i] = a[j], last_b[j - i] = b ? b[j] : 1;
-  const F32x8 last = f(last_a, last_b);
+  F32x8 tail_a{}, tail_b = splat(1);
+  for (int j = i; j < count; j++) tail_a[j - i] = a[j], tail_b[j - i] = b ? b[j] : 1;
+  const F32x8 last = f(tail_a, tail_b);
   for (int j = i; j < count; j++) out[j] = last[j - i];
 }
 
@@ -65,23 +65,21 @@ void activate(Activation kind, const float* gate, const float* up, int count, fl
 void softcap(const float* x, float limit, int count, float* out) {
   map_vectors(x, nullptr, count, out, [limit](F32x8 value, F32x8) {
     const F32x8 e = exp(value * (-2 / limit));
-    return (1.0f - e) / (1.0f + e) * limit + value * 0.0f;  // An infinity must not pass for the limit.
+    return (1.0f - e) / (1.0f + e) * limit + value * 0.0f;  // The last term turns an infinity into a NaN.
   });
 }
 
-void to_halves(const float* x, int count, uint16_t* out, int stride) {
+void store_f16(const float* x, int count, uint16_t* out, int stride) {
   for (int i = 0; i < count; i++) out[i * stride] = float_to_half(x[i]);
 }
 
-// With no work between the loads, the hardware's own prefetching is faster than ours.
+// With no work between the loads, hardware prefetching is faster than software prefetching.
 uint64_t read(const uint8_t* bytes, size_t count) {
   U32x8 sum{};
-  for (size_t at = 0; at + 64 <= count; at += 64) {
-    sum += load<U32x8>(bytes + at) + load<U32x8>(bytes + at + 32);
-  }
-  uint64_t all = 0;
-  for (int i = 0; i < 8; i++) all += sum[i];
-  return all;
+  for (size_t at = 0; at + 64 <= count; at += 64) sum += load<U32x8>(bytes + at) + load<U32x8>(bytes + at + 32);
+  uint64_t total = 0;
+  for (int i = 0; i < 8; i++) total += sum[i];
+  return total;
 }
 
 template <class Type> constexpr Format format(const char* name) {
@@ -112,6 +110,7 @@ constexpr Format kFormats[] = {
 
 #define MD_QUOTE(name) #name
 #define MD_NAME(name) MD_QUOTE(name)
-const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, activate, softcap, to_halves, attend, gated_delta_update, read};
+const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, activate, softcap, store_f16, attend, gated_delta_update,
+                 read};
 
 }  // namespace md

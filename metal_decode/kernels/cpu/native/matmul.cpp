@@ -1,4 +1,4 @@
-// The operations that are matrix products, of one matrix or of chosen experts.
+// The operations built on matrix products: embedding, linear layers, the MLP and mixture-of-experts (MoE) routing.
 #include <cmath>
 #include <numeric>
 
@@ -7,7 +7,7 @@
 namespace md {
 namespace {
 
-// Long runs of weights stream best, and the last item to finish keeps every other thread waiting.
+// The size of a work item. Large items stream from memory best, but the last one keeps all other threads waiting.
 int strips_per_item(const Projection& p, size_t experts, size_t inputs, int threads) {
   const size_t row_bytes = p.matrices[0].row_bytes, tokens = divide_up(inputs, experts);
   const size_t item_bytes = experts * p.rows * row_bytes / (32 * threads * tokens);
@@ -21,35 +21,33 @@ void Ops::embed(const Projection& table, const uint32_t* tokens, int count, floa
   const Matrix& m = table.matrices[0];
   pool_.for_each(count, [&](int t, int) {
     float* row = out + size_t(t) * table.n_cols;
-    // Tokens are lazy values, so this is the first place where one can be checked.
+    // Token ids are lazy MLX values, so they cannot be checked any earlier.
     if (tokens[t] >= uint32_t(m.rows)) std::fill_n(row, table.n_cols, NAN);
     else m.format->dequantize(m.strip(tokens[t] / kStripRows), tokens[t] % kStripRows, table.n_cols, row);
   });
 }
 
-// Sorts the inputs into a share for each expert. So many of the route's places in a row read the same row of `x`.
-void Ops::prepare(const float* x, int count, Norm norm, const Projection& p, Route route, int sharing) {
-  const size_t inputs = size_t(count) * route.top_k, n_cols = p.n_cols, panels_each = divide_up(n_cols, kPanel);
-  const auto expert = [&](int assignment) {
-    return route.experts ? std::min<size_t>(route.experts[assignment], p.experts - 1) : 0;
-  };
+// Groups the inputs by expert, then normalizes and quantizes them. `repeats` consecutive assignments share a row of x.
+void Ops::prepare_inputs(const float* x, int count, Norm norm, const Projection& p, Route route, int repeats) {
+  const size_t inputs = size_t(count) * route.top_k, n_cols = p.n_cols, row_panels = divide_up(n_cols, kPanel);
+  const auto expert = [&](int i) { return route.experts ? std::min<size_t>(route.experts[i], p.experts - 1) : 0; };
   const bool quantized = std::ranges::any_of(p.matrices, [](auto& m) { return m.format->block_values > 1; });
   const bool copied = norm.weight || route.experts;
   float* normed = normed_.get<float>(copied ? inputs * n_cols : 0);
-  Q8Activations* panels = panels_.get<Q8Activations>(inputs * panels_each);
+  Q8Activations* panels = panels_.get<Q8Activations>(inputs * row_panels);
   assignments_.resize(inputs), batch_of_input_.resize(inputs), expert_batches_.clear();
   std::iota(assignments_.begin(), assignments_.end(), 0);
-  if (route.experts) std::ranges::sort(assignments_, {}, [&](int assignment) { return std::pair(expert(assignment), assignment); });
+  if (route.experts) std::ranges::sort(assignments_, {}, [&](int i) { return std::pair(expert(i), i); });
   for (size_t i = 0; i < inputs; i++) {
     if (i == 0 || expert(assignments_[i]) != expert_batches_.back().expert) {
-      const Activations none{0, p.n_cols, (copied ? normed : x) + i * n_cols, panels + i * panels_each};
-      expert_batches_.push_back({none, expert(assignments_[i]), &assignments_[i]});
+      const Activations empty{0, p.n_cols, (copied ? normed : x) + i * n_cols, panels + i * row_panels};
+      expert_batches_.push_back({empty, expert(assignments_[i]), &assignments_[i]});
     }
     expert_batches_.back().x.tokens++;
     batch_of_input_[i] = int(expert_batches_.size()) - 1;
   }
   pool_.for_each(int(inputs), [&](int i, int) {
-    const float* from = x + assignments_[i] / sharing * n_cols;
+    const float* from = x + assignments_[i] / repeats * n_cols;
     if (norm.weight) isa.rms_norm(from, norm.weight, p.n_cols, norm.epsilon, normed + i * n_cols);
     else if (copied) std::copy_n(from, n_cols, normed + i * n_cols);
     const ExpertBatch& batch = expert_batches_[batch_of_input_[i]];
@@ -57,7 +55,7 @@ void Ops::prepare(const float* x, int count, Norm norm, const Projection& p, Rou
   });
 }
 
-// Of what was prepared. `residual` may be null.
+// Multiplies `p` by the inputs of the last `prepare_inputs`, and adds `residual` unless it is null.
 void Ops::multiply(const Projection& p, const float* residual, float* out) {
   const int item_strips = strips_per_item(p, expert_batches_.size(), assignments_.size(), pool_.threads());
   int items = 0;
@@ -67,16 +65,17 @@ void Ops::multiply(const Projection& p, const float* residual, float* out) {
     const Matrix* m = p.matrices.data();
     size_t column = 0;
     item %= items;
-    for (; item >= divide_up(m->strips(), item_strips); m++) item -= divide_up(m->strips(), item_strips), column += m->rows;
+    for (; item >= divide_up(m->strips(), item_strips); m++)
+      item -= divide_up(m->strips(), item_strips), column += m->rows;
     float* sums = per_thread_[thread].get<float>(size_t(batch.x.tokens) * kStripRows);
     for (int strip = item * item_strips; strip < std::min((item + 1) * item_strips, m->strips()); strip++) {
       m->format->multiply(m->strip(strip, batch.expert), batch.x, sums);
       const int top = strip * kStripRows, rows = std::min(kStripRows, m->rows - top);
       for (int t = 0; t < batch.x.tokens; t++) {
         const size_t at = size_t(batch.assignments[t]) * p.rows + column + top;
-        const float* own = sums + t * kStripRows;
-        if (residual) for (int r = 0; r < rows; r++) out[at + r] = own[r] + residual[at + r];
-        else std::copy_n(own, rows, out + at);
+        const float* result = sums + t * kStripRows;
+        if (residual) for (int r = 0; r < rows; r++) out[at + r] = result[r] + residual[at + r];
+        else std::copy_n(result, rows, out + at);
       }
     }
   });
@@ -84,57 +83,59 @@ void Ops::multiply(const Projection& p, const float* residual, float* out) {
 
 void Ops::norm_linear(const float* x, int count, Norm norm, const Projection& p, float* out) {
   const Timed timed{*this, &p};
-  prepare(x, count, norm, p, {}, 1);
+  prepare_inputs(x, count, norm, p, {}, 1);
   multiply(p, nullptr, out);
 }
 
-// Of equal scores, the earlier expert wins. A NaN leaves the choice in range, and reaches the weights.
+// Picks the top-k experts. Ties go to the earlier expert. With a NaN score, the ids stay valid and the weights are NaN.
 void Ops::route(const float* x, int count, const Router& router, uint32_t* experts, float* weights) {
   const Timed timed{*this, router.matrix};
-  const int all = router.matrix->rows, top_k = router.top_k;
-  float* projected = projected_.get<float>(size_t(count) * all);
-  prepare(x, count, router.norm, *router.matrix, {}, 1);
+  const int n_experts = router.matrix->rows, top_k = router.top_k;
+  float* projected = projected_.get<float>(size_t(count) * n_experts);
+  prepare_inputs(x, count, router.norm, *router.matrix, {}, 1);
   multiply(*router.matrix, nullptr, projected);
   pool_.for_each(count, [&](size_t t, int) {
-    float *scores = projected + t * all, *own = weights + t * top_k, total = 0;
-    for (int e = 0; e < all; e++) {
+    float *scores = projected + t * n_experts, *probs = weights + t * top_k, total = 0;
+    for (int e = 0; e < n_experts; e++) {
       scores[e] = scores[e] * router.logit_scale + (router.bias ? router.bias[e] : 0);
       total += scores[e] * 0;
     }
-    const float peak = *std::max_element(scores, scores + all);
+    const float max_score = *std::max_element(scores, scores + n_experts);
     for (int i = 0; i < top_k; i++) {
-      float* best = std::max_element(scores, scores + all);
+      float* best = std::max_element(scores, scores + n_experts);
       experts[t * top_k + i] = uint32_t(best - scores);
-      total += own[i] = std::exp(std::exchange(*best, -INFINITY) - peak);
+      total += probs[i] = std::exp(std::exchange(*best, -INFINITY) - max_score);
     }
-    for (int i = 0; i < top_k; i++) own[i] = own[i] / total * (router.scales ? router.scales[experts[t * top_k + i]] : 1);
+    for (int i = 0; i < top_k; i++)
+      probs[i] = probs[i] / total * (router.scales ? router.scales[experts[t * top_k + i]] : 1);
   });
 }
 
 void Ops::glu(const float* x, int count, const Glu& glu, Route route, float* out) {
   const Timed timed{*this, glu.gate_up};
   const Projection& p = *glu.gate_up;
-  prepare(x, count, glu.norm, p, route, route.top_k);
-  const int strips = p.matrices[0].strips(), n_cols = p.matrices[0].rows;
+  prepare_inputs(x, count, glu.norm, p, route, route.top_k);
+  const int total_strips = p.matrices[0].strips(), n_cols = p.matrices[0].rows;
   const int item_strips = strips_per_item(p, expert_batches_.size(), assignments_.size(), pool_.threads()),
-            items = divide_up(strips, item_strips);
+            items = divide_up(total_strips, item_strips);
   pool_.for_each(items * int(expert_batches_.size()), [&](int item, int thread) {
     const ExpertBatch& batch = expert_batches_[item / items];
-    const int first = item % items * item_strips, own = std::min(item_strips, strips - first), size = batch.x.tokens * kStripRows;
-    float* sums = per_thread_[thread].get<float>(2 * size_t(own) * size);
-    for (int i = 0; i < 2 * own; i++) {
-      const Matrix& m = p.matrices[i / own];
-      const int top = (first + i % own) * kStripRows;
+    const int first = item % items * item_strips, n_strips = std::min(item_strips, total_strips - first),
+              size = batch.x.tokens * kStripRows;
+    float* sums = per_thread_[thread].get<float>(2 * size_t(n_strips) * size);
+    for (int i = 0; i < 2 * n_strips; i++) {
+      const Matrix& m = p.matrices[i / n_strips];
+      const int top = (first + i % n_strips) * kStripRows;
       float* to = sums + size_t(i) * size;
       m.format->multiply(m.strip(top / kStripRows, batch.expert), batch.x, to);
       if (!glu.bias) continue;
-      const float* bias = glu.bias + (2 * batch.expert + i / own) * n_cols + top;
+      const float* bias = glu.bias + (2 * batch.expert + i / n_strips) * n_cols + top;
       for (int at = 0; at < size; at += kStripRows) {
         for (int r = 0; r < std::min(kStripRows, n_cols - top); r++) to[at + r] += bias[r];
       }
     }
-    isa.activate(glu.activation, sums, sums + size_t(own) * size, own * size, sums);
-    for (int top = first * kStripRows; top < (first + own) * kStripRows; top += kStripRows) {
+    isa.activate(glu.activation, sums, sums + size_t(n_strips) * size, n_strips * size, sums);
+    for (int top = first * kStripRows; top < (first + n_strips) * kStripRows; top += kStripRows) {
       for (int t = 0; t < batch.x.tokens; t++, sums += kStripRows) {
         std::copy_n(sums, std::min(kStripRows, n_cols - top), out + size_t(batch.assignments[t]) * n_cols + top);
       }
@@ -145,7 +146,7 @@ void Ops::glu(const float* x, int count, const Glu& glu, Route route, float* out
 void Ops::out_proj_add(const float* x, int count, const OutProj& proj, Route route, const float* residual, float* out) {
   const Timed timed{*this, proj.matrix};
   const Projection& p = *proj.matrix;
-  prepare(x, count, {}, p, route, 1);
+  prepare_inputs(x, count, {}, p, route, 1);
   if (!route.weights && !proj.bias && !proj.norm.weight) return multiply(p, residual, out);
   const size_t rows = p.rows;
   float* products = projected_.get<float>(assignments_.size() * rows);
@@ -154,36 +155,36 @@ void Ops::out_proj_add(const float* x, int count, const OutProj& proj, Route rou
     float* sum = out + t * rows;
     std::fill_n(sum, rows, 0.0f);
     for (size_t assignment = t * route.top_k; assignment < (t + 1) * route.top_k; assignment++) {
-      float* own = products + assignment * rows;
+      float* product = products + assignment * rows;
       const size_t expert = route.experts ? std::min<size_t>(route.experts[assignment], p.experts - 1) : 0;
-      if (proj.bias) for (size_t r = 0; r < rows; r++) own[r] += proj.bias[expert * rows + r];
+      if (proj.bias) for (size_t r = 0; r < rows; r++) product[r] += proj.bias[expert * rows + r];
       const float weight = route.weights ? route.weights[assignment] : 1;
-      for (size_t r = 0; r < rows; r++) sum[r] += weight * own[r];
+      for (size_t r = 0; r < rows; r++) sum[r] += weight * product[r];
     }
     if (proj.norm.weight) isa.rms_norm(sum, proj.norm.weight, p.rows, proj.norm.epsilon, sum);
     for (size_t r = 0; r < rows; r++) sum[r] += residual[t * rows + r];
   });
 }
 
-void Ops::mlp(const float* x, int count, const Router* router, const Glu& parts, const OutProj& proj, const float* residual,
-               float* out) {
-  Route chosen{router ? router->top_k : 1};
-  const size_t assignments = size_t(count) * chosen.top_k, n_cols = proj.matrix->n_cols;
+void Ops::mlp(const float* x, int count, const Router* router, const Glu& gated, const OutProj& proj,
+              const float* residual, float* out) {
+  Route routing{router ? router->top_k : 1};
+  const size_t assignments = size_t(count) * routing.top_k, n_cols = proj.matrix->n_cols;
   float *weights = weights_.get<float>(assignments), *hidden = hidden_.get<float>(assignments * n_cols);
   if (router) {
     uint32_t* experts = experts_.get<uint32_t>(assignments);
     route(x, count, *router, experts, weights);
-    chosen.experts = experts, chosen.weights = weights;
+    routing.experts = experts, routing.weights = weights;
   }
-  glu(x, count, parts, chosen, hidden);
-  if (parts.shared_expert_gate) {
-    norm_linear(x, count, parts.norm, *parts.shared_expert_gate, weights);
+  glu(x, count, gated, routing, hidden);
+  if (gated.shared_expert_gate) {
+    norm_linear(x, count, gated.norm, *gated.shared_expert_gate, weights);
     for (size_t t = 0; t < size_t(count); t++) {
       const float gate = 1 / (1 + std::exp(-weights[t]));
       for (size_t i = 0; i < n_cols; i++) hidden[t * n_cols + i] *= gate;
     }
   }
-  out_proj_add(hidden, count, proj, chosen, residual, out);
+  out_proj_add(hidden, count, proj, routing, residual, out);
 }
 
 }  // namespace md

@@ -1,4 +1,4 @@
-// Memory for weights, and for scratch.
+// Allocators for weights and for scratch buffers.
 #pragma once
 
 #include <sys/mman.h>
@@ -10,11 +10,11 @@
 
 namespace md {
 
-// Hands out zeroed memory from large mappings, so that small matrices too lie in huge pages.
-// Each mapping is twice the last, so a small model reserves little. A mapping goes when the last of its parts does.
+// Allocates zeroed memory from large mappings, so that even small matrices are in huge pages. Mappings double in
+// size, so a small model reserves little. A mapping is unmapped when its last allocation is freed.
 class Arena {
  public:
-  std::shared_ptr<uint8_t> take(size_t bytes) {
+  std::shared_ptr<uint8_t> allocate(size_t bytes) {
     bytes = (bytes + 63) / 64 * 64;
     std::shared_ptr<uint8_t> mapping = current_.lock();
     if (!mapping || bytes > size_ - used_) {

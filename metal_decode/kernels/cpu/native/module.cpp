@@ -1,4 +1,4 @@
-// The kernels' Python face.
+// The Python extension module of the cpu kernels. binding.py has its types.
 #include <nanobind/stl/tuple.h>
 
 #include <utility>
@@ -13,7 +13,7 @@ namespace {
 
 std::vector<const Isa*> supported_isas() {
 #ifdef __x86_64__
-  unsigned a, b, c, d;  // Older clangs have no name for F16C.
+  unsigned a, b, c, d;  // In older versions of clang, __builtin_cpu_supports does not know F16C.
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {&avx2, &portable};
 #endif
@@ -24,10 +24,10 @@ class Kernels {
  public:
   Kernels(const std::string& isa, int threads) {
     const auto isas = supported_isas();
-    const auto found = std::ranges::find(isas, isa, [](auto* each) { return std::string(each->name); });
-    require(found != isas.end(), "this CPU lacks that instruction set");
+    const auto match = std::ranges::find(isas, isa, [](auto* entry) { return std::string(entry->name); });
+    require(match != isas.end(), "this CPU lacks that instruction set");
     require(threads > 0 && threads <= 1024, "the thread count is not from 1 to 1024");
-    device_ = std::make_shared<Device>(**found, threads);
+    device_ = std::make_shared<Device>(**match, threads);
   }
 
   // Zeroed matrices of these types and row counts, for `PackedMatrix::fill`.
@@ -38,10 +38,10 @@ class Kernels {
     for (const auto& [type, rows] : matrices) {
       const Format* format = device_->ops.isa.formats;
       while (format->name && type != format->name) format++;
-      require(format->name && n_cols % format->block_values == 0, "the type is unknown, or does not fit the n_cols");
+      require(format->name && n_cols % format->block_values == 0, "the type is unknown, or does not fit the columns");
       require(rows > 0 && rows <= (1 << 30) - p->rows, "the row count is out of range");
       Matrix m{format, nullptr, rows, size_t(n_cols) / format->block_values * format->block_bytes};
-      m.data = arena_.take(size_t(experts) * m.strips() * kStripRows * m.row_bytes);
+      m.data = arena_.allocate(size_t(experts) * m.strips() * kStripRows * m.row_bytes);
       p->matrices.push_back(m);
       p->rows += rows;
     }
@@ -53,19 +53,21 @@ class Kernels {
     auto body = [=](Ops& ops, auto& in, float* out) {
       ops.rms_norm(floats(in[0]), count, n_cols, {floats(in[1]), epsilon}, out);
     };
-    return computed(device_, x.shape(), {checked(x, {count, n_cols}), checked(weight, {n_cols})}, body);
+    return lazy_op(device_, x.shape(), {checked(x, {count, n_cols}), checked(weight, {n_cols})}, body);
   }
 
   mx::array activate(const mx::array& gate, const mx::array& up, const std::string& name) const {
     auto body = [size = gate.size(), kind = activation_of(name)](Ops& ops, auto& in, float* out) {
       ops.activate(kind, floats(in[0]), floats(in[1]), size, out);
     };
-    return computed(device_, gate.shape(), {checked(gate, gate.shape()), checked(up, gate.shape())}, body);
+    return lazy_op(device_, gate.shape(), {checked(gate, gate.shape()), checked(up, gate.shape())}, body);
   }
 
   mx::array softcap(const mx::array& x, float limit) const {
-    auto body = [size = x.size(), limit](Ops& ops, auto& in, float* out) { ops.softcap(floats(in[0]), limit, size, out); };
-    return computed(device_, x.shape(), {checked(x, x.shape())}, body);
+    auto body = [size = x.size(), limit](Ops& ops, auto& in, float* out) {
+      ops.softcap(floats(in[0]), limit, size, out);
+    };
+    return lazy_op(device_, x.shape(), {checked(x, x.shape())}, body);
   }
 
   uint64_t read(const Bytes& bytes) const {
@@ -73,7 +75,7 @@ class Kernels {
     return device_->ops.read(bytes.data(), bytes.size());
   }
 
-  // Starts or stops the list of events, and returns the one so far.
+  // Starts or stops recording events, and returns those recorded so far.
   std::vector<Event> record(bool on) const {
     const std::lock_guard lock(device_->in_use);
     const auto next = on ? std::optional(std::vector<Event>()) : std::nullopt;
@@ -95,7 +97,7 @@ NB_MODULE(_native, m) {
   std::vector<std::string> isas, types;
   for (const Isa* isa : supported_isas()) isas.push_back(isa->name);
   for (const Format* format = portable.formats; format->name; format++) types.push_back(format->name);
-  m.attr("INSTRUCTION_SETS") = isas;  // The best first.
+  m.attr("INSTRUCTION_SETS") = isas;  // Fastest first.
   m.attr("TYPES") = types;
   m.attr("STRIP_ROWS") = kStripRows;
   m.attr("KEY_BLOCK") = kKeyBlock;
@@ -104,7 +106,7 @@ NB_MODULE(_native, m) {
   nb::class_<PackedMatrix>(m, "PackedMatrix")
       .def("fill", &PackedMatrix::fill)
       .def("__call__", &PackedMatrix::linear)
-      .def("address", [](const PackedMatrix& strips) { return uintptr_t(strips.projection.get()); })
+      .def("address", [](const PackedMatrix& matrix) { return uintptr_t(matrix.projection.get()); })
       .def("embed", &PackedMatrix::embed)
       .def("norm_linear", &PackedMatrix::norm_linear);
   nb::class_<BoundRouter>(m, "Router").def(nb::init<nb::handle>()).def("run", &BoundRouter::run);

@@ -1,4 +1,4 @@
-// The operations of a layer, threaded. They trust their arguments: read_layers.h and module.cpp check every size.
+// A layer's multithreaded operations. They trust their arguments: the code that Python calls checks every size.
 // Each output is computed by one thread in a fixed order, so results do not depend on the thread count.
 #pragma once
 
@@ -17,7 +17,7 @@ namespace md {
 
 inline int divide_up(size_t a, size_t b) { return int((a + b - 1) / b); }
 
-// Or a stack of them, one for each expert.
+// A packed matrix, or in an MoE layer a stack of one matrix per expert.
 struct Matrix {
   const Format* format;
   std::shared_ptr<uint8_t> data;
@@ -30,13 +30,13 @@ struct Matrix {
   }
 };
 
-// Matrices that read the same input. Their outputs lie side by side.
+// Matrices that read the same input. Their outputs are concatenated.
 struct Projection {
   std::vector<Matrix> matrices;
   int n_cols = 0, rows = 0, experts = 1;
 };
 
-// The parts of layers.py. A null pointer is an absent part.
+// The next six structs mirror the dataclasses of layers.py. A null pointer stands for None.
 
 struct Norm {
   const float* weight = nullptr;
@@ -52,8 +52,8 @@ struct Attention {
   float attn_factor;
   int window;
   bool has_k, has_v, gated;
-  float query_scale_growth;
-  int query_scale_period;
+  float q_scale_growth;
+  int q_scale_period;
   const Projection* qkv;
   const float *bias, *sinks;
   Norm norm, q_norm, k_norm, v_norm;
@@ -61,8 +61,8 @@ struct Attention {
 
 struct DeltaNet {
   int key_heads, value_heads, head_dim, conv_kernel;
-  const float *convolution, *ssm_a, *dt_bias;  // The convolution is (taps, channels).
-  Norm unit, out_norm;  // The first gives a head the length 1.
+  const float *convolution, *ssm_a, *dt_bias;  // The convolution is (conv_kernel, channels).
+  Norm l2_norm, out_norm;  // `l2_norm` is an RMSNorm that scales a query or a key to length 1.
 
   int out_dim() const { return value_heads * head_dim; }
   int channels() const { return 2 * key_heads * head_dim + out_dim(); }
@@ -90,27 +90,26 @@ struct Glu {
   const float* bias;
 };
 
-// (tokens, used) of each. By default, every token takes the one matrix that there is.
+// MoE routing: `experts` and `weights` are (tokens, top_k). The default sends every token to the only matrix.
 struct Route {
   int top_k = 1;
   const uint32_t* experts = nullptr;
   const float* weights = nullptr;
 };
 
-// `count` tokens of one sequence from position `start` on, and its float16 cache: for each KV head, `capacity` keys;
-// then the values likewise. A position past the capacity wraps around.
+// `count` tokens of one sequence, starting at position `start`, and its float16 KV cache. The cache holds `capacity`
+// keys for each KV head, and then as many values. Positions past the capacity wrap around.
 struct SeqSlice {
   int start, count, capacity;
   uint16_t* cache;
 };
 
-// A delta net's matrices, and the latest inputs of its convolution.
+// A Gated DeltaNet's recurrent state: a matrix for each value head, and the convolution's latest inputs.
 struct DeltaState {
-  float *matrices, *tail;
+  float *matrices, *conv_state;
 };
 
-// The address of the matrix that an operation read, or 0; and its stretch of the steady clock, which is Python's
-// `perf_counter_ns` too.
+// (address of the operation's matrix or 0, start_ns, end_ns), on the same clock as Python's `perf_counter_ns`.
 using Event = std::tuple<uintptr_t, int64_t, int64_t>;
 
 inline int64_t now_ns() {
@@ -129,10 +128,12 @@ class Ops {
   void out_proj_add(const float* x, int count, const OutProj& proj, Route route, const float* residual, float* out);
   void mlp(const float* x, int count, const Router* router, const Glu& glu, const OutProj& proj, const float* residual,
             float* out);
-  // attention.cpp. The runs' tokens lie end to end in `x`. With an end, the result is joined to `x`.
-  void attention(const float* x, int count, const Attention& a, std::span<const SeqSlice> seqs, const OutProj* proj, float* out);
+  // attention.cpp. `x` holds the sequences' tokens, concatenated. With `o_proj`, the result is x + o_proj(attention).
+  void attention(const float* x, int count, const Attention& a, std::span<const SeqSlice> seqs, const OutProj* o_proj,
+                 float* out);
   // gated_delta.cpp
-  void gated_delta_update(const float* rows, int count, const DeltaNet& net, DeltaState before, DeltaState after, float* out);
+  void gated_delta_update(const float* rows, int count, const DeltaNet& net, DeltaState before, DeltaState after,
+                          float* out);
   // elementwise.cpp
   void rms_norm(const float* x, int count, int n_cols, Norm norm, float* out);
   void activate(Activation kind, const float* gate, const float* up, size_t count, float* out);
@@ -140,7 +141,7 @@ class Ops {
   uint64_t read(const uint8_t* bytes, size_t count);
 
   const Isa& isa;
-  std::optional<std::vector<Event>> events;  // While there is a list, each operation is added to it.
+  std::optional<std::vector<Event>> events;  // While this is set, each operation appends its timing.
 
  private:
   struct Timed {
@@ -152,20 +153,20 @@ class Ops {
     }
   };
 
-  // The inputs that one expert takes, and the row of the output for each.
+  // The inputs routed to one expert. An input's assignment, token * top_k + k, is also its row in the output.
   struct ExpertBatch {
     Activations x;
     size_t expert;
     const int* assignments;
   };
 
-  void prepare(const float* x, int count, Norm norm, const Projection& p, Route route, int sharing);
+  void prepare_inputs(const float* x, int count, Norm norm, const Projection& p, Route route, int repeats);
   void multiply(const Projection& p, const float* residual, float* out);
   void rope_and_store_kv(float* qkv, const Attention& a, const SeqSlice& seq);
   void attend(const float* qkv, const Attention& a, const SeqSlice& seq, float* out);
 
   Pool pool_;
-  std::vector<Scratch> per_thread_;  // One for each thread.
+  std::vector<Scratch> per_thread_;
   std::vector<ExpertBatch> expert_batches_;
   std::vector<int> assignments_, batch_of_input_;
   Scratch normed_, panels_, projected_, shared_, hidden_, experts_, weights_;

@@ -1,4 +1,4 @@
-// A `Matrix`, to Python: the file's bytes, sixteen rows at a time, with a lane for each row.
+// Python's `Matrix` for the cpu kernels: the file's bytes, packed into strips of 16 rows with one SIMD lane per row.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -21,7 +21,7 @@ struct PackedMatrix {
     auto body = [count, p = projection](Ops& ops, auto& in, float* out) {
       ops.embed(*p, static_cast<const uint32_t*>(in[0]), count, out);
     };
-    return computed(device, {count, projection->n_cols}, {checked(ids, {count}, mx::uint32)}, std::move(body));
+    return lazy_op(device, {count, projection->n_cols}, {checked(ids, {count}, mx::uint32)}, std::move(body));
   }
 
   mx::array norm_linear(const mx::array& x, const mx::array& norm, float epsilon) const {
@@ -30,7 +30,7 @@ struct PackedMatrix {
       ops.norm_linear(floats(in[0]), count, {floats(in[1]), epsilon}, *p, out);
     };
     std::vector inputs{checked(x, {count, n_cols}), checked(norm, {n_cols})};
-    return computed(device, {count, projection->rows}, std::move(inputs), std::move(body));
+    return lazy_op(device, {count, projection->rows}, std::move(inputs), std::move(body));
   }
 
   mx::array linear(const mx::array& x) const {
@@ -38,10 +38,10 @@ struct PackedMatrix {
     auto body = [count, p = projection](Ops& ops, auto& in, float* out) {
       ops.norm_linear(floats(in[0]), count, {}, *p, out);
     };
-    return computed(device, {count, projection->rows}, {checked(x, {count, projection->n_cols})}, std::move(body));
+    return lazy_op(device, {count, projection->rows}, {checked(x, {count, projection->n_cols})}, std::move(body));
   }
 
-  // Packs some of the file's rows of one matrix, from row `top` on. Threads may fill different rows at once.
+  // Packs the file's rows into matrix `index`, starting at row `top`. Threads may fill different rows concurrently.
   void fill(size_t index, int expert, int top, const Bytes& bytes) const {
     require(index < projection->matrices.size() && expert >= 0 && expert < projection->experts,
             "there is no such matrix");
@@ -52,7 +52,8 @@ struct PackedMatrix {
     const nb::gil_scoped_release unlocked;
     for (size_t r = 0; r < rows; r += kStripRows) {
       const int count = std::min<size_t>(kStripRows, rows - r);
-      m.format->pack(bytes.data() + r * m.row_bytes, count, projection->n_cols, m.strip((top + r) / kStripRows, expert));
+      m.format->pack(bytes.data() + r * m.row_bytes, count, projection->n_cols,
+                     m.strip((top + r) / kStripRows, expert));
     }
   }
 };

@@ -1,8 +1,7 @@
-// Threads for loops that last microseconds.
+// A work-stealing thread pool for loops that last microseconds.
 //
-// Each thread starts on its own run of items, so that it streams through memory, and then takes
-// what the others have left. The caller waits only for items that have been started: a thread that
-// has lost its core costs its share of the speed, and no more.
+// Each thread starts on its own range of items, so that it streams through memory, and then steals from the others.
+// The caller waits only for threads that have joined the loop, so a descheduled thread does not stall the rest.
 #pragma once
 
 #include <unistd.h>
@@ -19,7 +18,7 @@ class Pool {
  public:
   explicit Pool(int threads) : ranges_(threads) {
     try {
-      for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { serve(thread); });
+      for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { worker_loop(thread); });
     } catch (...) {
       stop();
       throw;
@@ -43,7 +42,7 @@ class Pool {
       ranges_[thread].end = int64_t(count) * (thread + 1) / threads();
     }
     open_ = true;
-    announce();
+    wake_workers();
     work(0);
     open_ = false;
     for (int spins = 0; working_ != 0; spins++) relax(spins);
@@ -65,26 +64,27 @@ class Pool {
 #endif
   }
 
-  void announce() {
+  void wake_workers() {
     generation_++;
     generation_.notify_all();
   }
 
   void stop() {
     stopping_ = true;
-    announce();
+    wake_workers();
     for (auto& worker : workers_) worker.join();
   }
 
-  // Unwinding would leave the other threads with a dead stack frame.
+  // noexcept, because unwinding would leave the other threads pointing into a dead stack frame.
   void work(int thread) noexcept {
     for (int i = 0; i < threads(); i++) {
       Range& range = ranges_[(thread + i) % threads()];
-      for (int item; (item = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;) call_(body_, item, thread);
+      for (int item; (item = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;)
+        call_(body_, item, thread);
     }
   }
 
-  void serve(int thread) {
+  void worker_loop(int thread) {
     for (unsigned seen = 0; !stopping_;) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       for (int spins = 0; generation_ == seen; spins++) {
@@ -92,7 +92,7 @@ class Pool {
         if (spins % 64 == 63 && std::chrono::steady_clock::now() > deadline) generation_.wait(seen);
       }
       seen = generation_;
-      working_++;  // Before looking at `open_`: the caller closes the loop first, and then waits for us.
+      working_++;  // Must precede the check of `open_`: the caller clears `open_`, and then waits for `working_`.
       if (open_) work(thread);
       working_--;
     }

@@ -1,8 +1,6 @@
-// 256-bit vectors. Arithmetic comes from the compiler's vector extensions; the few operations that
-// need more have an AVX2 form and a portable one, so the kernels above them are written once.
-//
-// Everything here and in the headers that build on it has internal linkage and uses no library
-// templates: the linker must never hand AVX2 code to the portable build.
+// 256-bit SIMD. Arithmetic uses the compiler's vector extensions. The few other operations have an AVX2 version and a
+// portable one, so each kernel is written once. Everything here and in the headers that include it has internal linkage
+// and uses no library templates, so that the linker can never give AVX2 code to the portable build.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +15,7 @@
 #define MD_KEEP_LOOP _Pragma("GCC unroll 1")
 #ifdef __AVX2__
 #define MD_UNROLL_LARGE MD_UNROLL
-#else  // Where a vector is several registers, that much code takes minutes to compile.
+#else  // Where a vector takes several registers, unrolling the large loops takes minutes to compile.
 #define MD_UNROLL_LARGE MD_KEEP_LOOP
 #endif
 
@@ -45,7 +43,7 @@ MD_INLINE F32x8 splat(float x) { return F32x8{x, x, x, x, x, x, x, x}; }
 MD_INLINE U8x32 splat4(uint32_t x) { return U8x32(U32x8{x, x, x, x, x, x, x, x}); }
 MD_INLINE F32x8 to_float(I32x8 x) { return __builtin_convertvector(x, F32x8); }
 
-// Each byte becomes its bits from `from` up, moved to start at `to`, and masked.
+// Shifts each byte so that bit `from` lands on bit `to`, and applies the mask.
 MD_INLINE U8x32 bits(U8x32 x, int from, int to, uint8_t mask) {
   return U8x32(from >= to ? U16x16(x) >> (from - to) : U16x16(x) << (to - from)) & mask;
 }
@@ -54,11 +52,9 @@ MD_INLINE U8x32 bits(U8x32 x, int from, int to, uint8_t mask) {
 
 MD_INLINE float half_to_float(uint16_t h) { return _cvtsh_ss(h); }
 MD_INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
-MD_INLINE F32x8 load_halves(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
-MD_INLINE I32x8 widen_words(const void* p) { return I32x8(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
-MD_INLINE I32x8 widen_bytes(const uint8_t* p) {
-  return I32x8(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))));
-}
+MD_INLINE F32x8 load_f16(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
+MD_INLINE I32x8 widen_u16(const void* p) { return I32x8(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
+MD_INLINE I32x8 widen_u8(const uint8_t* p) { return I32x8(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
 MD_INLINE F32x8 multiply_add(F32x8 a, F32x8 b, F32x8 c) { return _mm256_fmadd_ps(a, b, c); }
 MD_INLINE F32x8 permute(F32x8 x, I32x8 index) { return _mm256_permutevar8x32_ps(x, __m256i(index)); }
 // Byte `i` of each 32-bit lane, copied to each of that lane's bytes where `to` has a 1. The others are zero.
@@ -66,11 +62,11 @@ MD_INLINE U32x8 broadcast_byte(U8x32 x, int i, uint32_t to) {
   const U32x8 index = (U32x8{0, 4, 8, 12, 0, 4, 8, 12} + uint32_t(i)) * to | (0x01010101 - to) * 0x80;
   return U32x8(_mm256_shuffle_epi8(__m256i(x), __m256i(index)));
 }
-// Each byte, which is below 16, becomes that entry of the table.
+// Replaces each byte, which must be below 16, with table[byte].
 MD_INLINE U8x32 look_up(const int8_t (&table)[16], U8x32 x) {
   return U8x32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(x)));
 }
-// Sums of neighbouring products: unsigned bytes by signed ones, signed by signed, and words by words.
+// Sums of neighbouring products: unsigned bytes by signed ones, signed by signed, and int16 by int16.
 MD_INLINE I16x16 pair_products(U8x32 a, I8x32 b) { return I16x16(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 MD_INLINE I16x16 pair_products(I8x32 a, I8x32 b) {
   return pair_products(U8x32(_mm256_abs_epi8(__m256i(a))), I8x32(_mm256_sign_epi8(__m256i(b), __m256i(a))));
@@ -83,13 +79,13 @@ MD_INLINE I8x32 narrow(const I32x8 x[4]) {
 }
 // Stops the compiler from regrouping a chain of sums, which would spill every product to memory.
 template <class T> MD_INLINE void pin(T& x) { asm("" : "+x"(x)); }
-// The same for one sum, without the move between registers that GCC then adds.
+// An addition that is not regrouped either, and avoids the register move that GCC adds around `pin`.
 MD_INLINE void add_in_place(I16x16& sum, I16x16 x) { asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(x)); }
 
 #else
 
-#define MD_LANES(Vector, count, value)            \
-  Vector result;                                  \
+#define MD_LANES(Vector, count, value)               \
+  Vector result;                                     \
   for (int i = 0; i < count; i++) result[i] = value; \
   return result
 
@@ -105,11 +101,9 @@ MD_INLINE uint16_t float_to_half(float x) {
   if (rest < 0x38800000) return sign | uint32_t(__builtin_rintf(__builtin_fabsf(x) * 0x1p24f));  // Subnormal.
   return sign | (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13;  // To nearest, ties to even.
 }
-MD_INLINE I32x8 widen_words(const void* p) { MD_LANES(I32x8, 8, load<uint16_t>((const char*)p + 2 * i)); }
-MD_INLINE I32x8 widen_bytes(const uint8_t* p) { MD_LANES(I32x8, 8, p[i]); }
-MD_INLINE F32x8 load_halves(const void* p) {
-  MD_LANES(F32x8, 8, half_to_float(load<uint16_t>((const char*)p + 2 * i)));
-}
+MD_INLINE I32x8 widen_u16(const void* p) { MD_LANES(I32x8, 8, load<uint16_t>((const char*)p + 2 * i)); }
+MD_INLINE I32x8 widen_u8(const uint8_t* p) { MD_LANES(I32x8, 8, p[i]); }
+MD_INLINE F32x8 load_f16(const void* p) { MD_LANES(F32x8, 8, half_to_float(load<uint16_t>((const char*)p + 2 * i))); }
 MD_INLINE F32x8 multiply_add(F32x8 a, F32x8 b, F32x8 c) { return a * b + c; }
 MD_INLINE U32x8 broadcast_byte(U8x32 x, int i, uint32_t to) { return (U32x8(x) >> 8 * i & 0xff) * to; }
 MD_INLINE F32x8 permute(F32x8 x, I32x8 index) { MD_LANES(F32x8, 8, x[index[i]]); }
@@ -130,8 +124,8 @@ MD_INLINE void add_in_place(I16x16& sum, I16x16 x) { sum += x; }
 
 #endif
 
-// Stops the compiler from keeping what it has loaded for later, in registers that it does not have.
-MD_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
+// Stops the compiler from keeping loaded values for later use, which would spill registers.
+MD_INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
 
 MD_INLINE float reduce_sum(F32x8 x) {
   x += permute(x, I32x8{4, 5, 6, 7, 0, 1, 2, 3});
