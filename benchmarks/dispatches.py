@@ -5,6 +5,8 @@ Run it on Linux, from the repository's root:  python -m benchmarks.dispatches
 The count depends on layers and tensor types, not on sizes, so each model has its published layers at hidden size 256.
 """
 
+import argparse
+import json
 from dataclasses import replace
 
 import pytest
@@ -59,8 +61,13 @@ def _required(group: TensorGroup) -> TensorGroup:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="Print a JSON list.")
+    as_json = parser.parse_args().json
     with pytest.MonkeyPatch.context() as patch:
         mac.pretend(patch)
-        for name, shape in MODELS.items():
-            counts = (count(shape, factory) for factory in (MetalKernels, MlxKernels))
-            print(f"{name}: {shape.config.layers} layers; metal {next(counts)}, mlx {next(counts)}")
+        rows = [
+            {"model": name, "metal": count(shape, MetalKernels), "mlx": count(shape, MlxKernels)}
+            for name, shape in MODELS.items()
+        ]
+    print(json.dumps(rows) if as_json else "\n".join("{model}: metal {metal}, mlx {mlx}".format(**row) for row in rows))

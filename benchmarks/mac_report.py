@@ -100,7 +100,7 @@ def report(folder: Path, models: Sequence[str], options: Sequence[str]) -> None:
             files.write_text(folder / "summary.txt", summary)
     except KeyboardInterrupt:
         files.write_text(folder / "summary.txt", summary := summary + "Interrupted.\n")
-    for cache_file in cache.place().glob("trial-*.json"):
+    for cache_file in cache.root().glob("trial-*.json"):
         save_scrubbed(folder / cache_file.name, cache_file.read_text(errors="replace"))
     if records := sorted(path.name for command in ("bench", "compare") for path in folder.glob(f"*-{command}*.json")):
         subprocess.run([*COMMAND, "report", *records, "-o", "report.md"], cwd=folder, stderr=subprocess.DEVNULL)

@@ -17,7 +17,7 @@ from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
 from metal_decode.formats.gguf import SYNTHETIC_KEY
 from metal_decode.formats.models import tensor_map_of
-from metal_decode.hub import writing
+from metal_decode.hub import gguf_writer
 from metal_decode.utils import files
 
 
@@ -96,16 +96,18 @@ def _tensor(shape: Shape, name: str, kind: str, size: tuple[int, ...]) -> Tensor
 
 def write(name: str, path: Path) -> None:
     shape = SHAPES[name]
-    writer = writing.start(path, f"{name}-shape (random weights)", shape.config, gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer = gguf_writer.start(path, f"{name}-shape (random weights)", shape.config, gguf.LlamaFileType.MOSTLY_Q4_K_M)
     writer.add_bool(SYNTHETIC_KEY, True)
     for key, value in shape.keys.items():
         writer.kv_data[0].pop(f"{name}.{key}", None)
         kind = gguf.GGUFValueType.ARRAY if isinstance(value, list) else gguf.GGUFValueType.UINT32
         writer.add_key_value(f"{name}.{key}", value, kind)
-    writing.add_placeholder_vocabulary(writer, shape.config.vocab_size)
+    gguf_writer.add_placeholder_vocabulary(writer, shape.config.vocab_size)
     types = synthetic.types_of(shape.tensor_map, shape.type_of)
     sizes = {ref.name: ref.shape for ref in tensor_map.tensor_refs(shape.tensor_map)}
-    writing.finish(writer, sizes, lambda tensor: types.get(tensor, "F32"), lambda *args: _tensor(shape, *args), name)
+    gguf_writer.finish(
+        writer, sizes, lambda tensor: types.get(tensor, "F32"), lambda *args: _tensor(shape, *args), name
+    )
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ class Generation:
         self.tokens = state.tokens  # Without the end token.
         self.text = ""
         self.stop: Stop | None = None  # At the end: "eos", "length", "context" or "stop" (a stop string).
-        self._input_processor, self._state, self._message = processor, state, message
+        self._state, self._message = state, message
+        self._logprobs = lambda: list(map(processor.format_logprob, state.logprobs[: len(state.tokens)]))
         self._pieces: Iterator[str] = filter(None, pieces)
 
     def __iter__(self) -> "Generation":
@@ -59,16 +60,17 @@ class Generation:
     @property
     def logprobs(self) -> list[dict[str, Any]]:
         """The log-probabilities of each of `tokens`, if they were requested."""
-        return list(map(self._input_processor.format_logprob, self._state.logprobs[: len(self.tokens)]))
+        return self._logprobs()
 
     @property
     def timings(self) -> dict[str, float]:
         """Token counts, times and speeds so far, with the keys of llama-server's `timings`."""
-        return timings([self._state], len(self._state.chosen))
+        return timings([self._state], len(self._state.sampled))
 
     def _abandon(self) -> None:
         """Release the model. An unfinished generation must then fail, because its text would be cut short."""
         self._pieces = iter(()) if self.stop else iter(_raise_closed, None)
+        self._logprobs = self._logprobs().copy  # The input processor would keep the model's file mapped.
 
     def read(self) -> str:
         """Run to the end, and return the whole text."""
@@ -185,7 +187,7 @@ def load(
     `tokenizer` is the tokenizer file of a llama2.c checkpoint. `draft` is "auto", "off", "lookup" or a draft model.
     `template` is a Jinja file or the name of a built-in template, and replaces the model's chat template.
     """
-    return LLM(Session(model, kernels, threads, files.expanded(tokenizer) if tokenizer else None, draft, template))
+    return LLM(Session(model, kernels, threads, files.expand_user(tokenizer) if tokenizer else None, draft, template))
 
 
 def benchmark(
@@ -217,7 +219,7 @@ def benchmark(
         threads=[threads],
         kernels=kernels,
         drafts=(draft,) if draft else (),
-        prompts=files.expanded(prompts) if prompts else None,
+        prompts=files.expand_user(prompts) if prompts else None,
     )
     for name, condition in sweep.unused_options().items():
         argument = "draft" if name == "drafts" else name

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the records and reports in this folder again: `make results`. It takes about 80 minutes on two cores.
-# Arguments choose among the parts: speculation, steps, families, quality, serving, ranks, and report, which is always made.
+# Arguments choose among the parts: speculation, steps, families, quality, serving, ranks, dispatches, and report, which is always made.
 # It needs llama-quantize on the PATH, the test data, and 30 GB of disk. MODELS may name a folder that keeps the files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -19,9 +19,9 @@ for type in "${types[@]}" IQ4_XS Q3_K_M; do
 import sys
 from pathlib import Path
 
-from metal_decode.catalog import REPOSITORIES, convert, source
+from metal_decode.hub import REPOSITORIES, convert, source
 
-convert.write(source.Source(REPOSITORIES["smollm2-1.7b"]), Path(sys.argv[1]), "F16")
+convert.write(source.SafetensorsModel(REPOSITORIES["smollm2-1.7b"]), Path(sys.argv[1]), "F16")
 PYTHON
   llama-quantize "$scratch/f16.gguf" "$scratch/quantized.gguf" "$type" >/dev/null 2>&1
   mv "$scratch/quantized.gguf" "$models/smollm2-1.7b-$type.gguf"
@@ -83,7 +83,7 @@ serving() {
   keep_output serving/soak python -m benchmarks.soak
 }
 
-[ $# -gt 0 ] || set -- speculation steps families quality serving ranks
+[ $# -gt 0 ] || set -- speculation steps families quality serving ranks dispatches
 for part in "$@"; do
   case $part in
   speculation) speculation ;;
@@ -92,8 +92,9 @@ for part in "$@"; do
   quality) quality ;;
   serving) serving ;;
   ranks) keep_output ranks/openchat-shape python -m benchmarks.ranks ;;
+  dispatches) keep_output counts/dispatches python -m benchmarks.dispatches --json ;;
   report) ;;
-  *) echo "error: there is no part $part; give speculation, steps, families, quality, serving, ranks or report" >&2 && exit 2 ;;
+  *) echo "error: there is no part $part; give speculation, steps, families, quality, serving, ranks, dispatches or report" >&2 && exit 2 ;;
   esac
 done
 
@@ -104,3 +105,4 @@ metal-decode report results/{openchat-shape,smollm2-1.7b}{,-prefill}.json result
 # The README's chart is that page's first.
 awk '/<svg/ { sub(/.*<svg/, "<svg"); on = 1 } on { print } /<\/svg>/ { exit }' "$scratch/headline.html" |
   sed 's|</svg>.*|</svg>|' >results/chart.svg
+python -m benchmarks.tables

@@ -14,7 +14,7 @@ from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.config import Config
 from metal_decode.formats.models import tensor_map_of
 from metal_decode.formats.synthetic import random_tensor
-from metal_decode.hub import REPOSITORIES, convert, writing
+from metal_decode.hub import REPOSITORIES, convert, gguf_writer
 from metal_decode.hub.convert_vocabulary import add_vocabulary
 from metal_decode.hub.source import SafetensorsModel
 
@@ -179,9 +179,9 @@ def write_padded_smollm2(path):
         values = np.array(weights[name].astype(mx.float32)) * (shrink**0.5 if len(shape) == 1 else 1)
         return Tensor.of(name, np.pad(values, [(0, new - old) for new, old in zip(shape, values.shape, strict=True)]))
 
-    writer = writing.start(path, "SmolLM2-135M-Instruct, padded", config, gguf.LlamaFileType.ALL_F32)
+    writer = gguf_writer.start(path, "SmolLM2-135M-Instruct, padded", config, gguf.LlamaFileType.ALL_F32)
     add_vocabulary(writer, SMOLLM2, config.vocab_size)
-    writing.finish(writer, _shapes(config), lambda name: "F32", padded, "Padding")
+    gguf_writer.finish(writer, _shapes(config), lambda name: "F32", padded, "Padding")
     return path
 
 

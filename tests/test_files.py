@@ -52,8 +52,8 @@ def test_two_runs_with_one_output_name_keep_both_results(tmp_path, was_empty):
 
 
 def test_a_file_that_appears_during_a_benchmark_is_kept(tiny, tmp_path, monkeypatch):
-    measure, path = decode.measuring, tmp_path / "out.json"
-    monkeypatch.setattr(decode, "measuring", lambda *given: path.write_text("mine") and measure(*given))
+    measure, path = decode.measure_by_arm, tmp_path / "out.json"
+    monkeypatch.setattr(decode, "measure_by_arm", lambda *given: path.write_text("mine") and measure(*given))
     assert "out-2.json" in refusal("bench", tiny, "-n", "2", *BRIEF, "-o", path)
     assert (path.read_text(), len(json.loads((tmp_path / "out-2.json").read_text())["arms"])) == ("mine", 1)
 
@@ -62,14 +62,14 @@ def test_a_file_that_appears_during_a_benchmark_is_kept(tiny, tmp_path, monkeypa
     ("sweep", "finished"), [(("-n", "2,3"), [(2, 0)]), (("-n", "2", "-d", "0,1,3"), [(2, 0), (2, 1)])]
 )
 def test_an_interrupted_sweep_keeps_its_finished_arms(tiny, tmp_path, monkeypatch, sweep, finished):
-    at_depth = decode._AtDepth
+    at_depth = decode._DepthBenchmark
 
     def until_interrupted(loaded, workload, depth):
         if 3 in (workload.n_gen, depth):
             raise KeyboardInterrupt
         return at_depth(loaded, workload, depth)
 
-    monkeypatch.setattr(decode, "_AtDepth", until_interrupted)
+    monkeypatch.setattr(decode, "_DepthBenchmark", until_interrupted)
     cli("bench", tiny, *sweep, *BRIEF, "-o", tmp_path / "out.json", status=130)
     saved = json.loads((tmp_path / "out.json").read_text())
     for record in (saved, cli_json("bench", tiny, *sweep, *BRIEF, status=130)):

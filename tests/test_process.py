@@ -8,7 +8,7 @@ from tests.support import python
 
 OVERWRITE = """
 import os, sys, threading, metal_decode
-from metal_decode.formats.mapping import MappedFile
+from metal_decode.formats.mmap import MappedFile
 path, kernels, how = sys.argv[1:]
 generation = metal_decode.load(path, kernels=kernels).generate("a", max_tokens=40)
 next(generation)

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 
-from benchmarks import mac_report
+from benchmarks import mac_report, tables
 from metal_decode.results import storage
 from metal_decode.results.render import headline
 from tests.support import ROOT, validate
@@ -81,6 +81,24 @@ def test_the_readmes_figures_are_the_records_and_it_has_no_others():
     assert re.findall(r"\d(?:x\b|e-\d|%(?! interval)| ms| tokens/s)", rest) == []
 
 
+def test_the_performance_pages_tables_are_generated_from_the_records():
+    page = tables.PAGE.read_text()
+    assert tables.with_tables(page) == page
+    assert "\n|" not in re.sub(r"<!-- table: \w+ -->\n(\|.*\n)+", "", page)
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (
+                    page.name
+                )
+
+
 def test_the_readme_has_every_published_loss():
     records = [record for path in (ROOT / "results").glob("*.json") for record in storage.load([path])]
     worst = [headline.worst(record, phase) for record in records for phase in ("decode", "prefill")]
@@ -105,7 +123,7 @@ def test_mac_report_goes_on_past_failures_and_names_nobody(tiny, tmp_path):
     shutil.copy(tiny, model := home / "quillzoe's.gguf")
     script = """import sys
 from benchmarks import mac_report
-brief = "from metal_decode.bench import doctor; doctor._STREAM_BYTES = 1; from metal_decode.cli import main; main()"
+brief = "from metal_decode.profiler import doctor; doctor._STREAM_BYTES = 1; from metal_decode.cli import main; main()"
 mac_report.COMMAND[1:] = ["-c", brief]
 mac_report.report(mac_report.Path("out"), sys.argv[1:], ["-n", "2"])"""
     env = {"HOME": str(home), "LOGNAME": "quillzoe", "PYTHONPATH": str(ROOT), "LLAMA_BENCH": str(home / "none")}

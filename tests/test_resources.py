@@ -42,3 +42,18 @@ def test_a_small_model_reserves_little_address_space(native, endless):
     models, before = [metal_decode.load(endless, threads=1)], reserved()
     models += [metal_decode.load(endless, threads=1) for _ in range(8)]
     assert reserved() - before < len(models) * (64 << 20)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "mlx"])
+def test_a_with_block_frees_the_weights_though_a_generation_is_unfinished(endless, kernels):
+    with metal_decode.load(endless, kernels=kernels) as llm:
+        finished, unfinished = (llm.generate("a", max_tokens=9, logprobs=1) for _ in range(2))
+        text, model = finished.read(), weakref.ref(llm._session.engine.model)
+        mapping, logprobs = weakref.ref(llm._session.engine.checkpoint.files[0]), finished.logprobs
+        next(unfinished)
+    assert (mapping(), finished.logprobs) == (None, logprobs)
+    assert (model(), finished.read(), finished.timings["predicted_n"]) == (None, text, 9)
+    for use in (unfinished.read, lambda: llm.generate("a"), lambda: llm.tokenize("a")):
+        with pytest.raises(metal_decode.InputError, match="has been closed"):
+            use()
+    llm.close()

@@ -3,12 +3,14 @@
 import json
 
 import jsonschema
+import mlx.core as mx
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 import metal_decode
 from metal_decode import InputError, Sampling
+from metal_decode.runtime import sampling as sampling_module
 from tests import oracles
 from tests.models import TINY, write_endless
 from tests.speakers import ARGUMENTS, FAMILIES, WEATHER, template, write_speaker
@@ -40,7 +42,7 @@ def test_the_penalties_choose_llama_cpps_tokens(tmp_path):
     assert len(set(ends)) == 4
 
 
-def test_penalties_and_scores_are_the_same_on_every_set(endless, kernel_set):
+def test_penalties_and_logprobs_are_the_same_on_every_kernel_set(endless, kernel_set):
     options = {"max_tokens": 5, "sampling": Sampling(presence_penalty=50, repeat_penalty=1.1), "logprobs": 1}
     assert tokens_of(metal_decode.load(endless, kernels=kernel_set), **options) == tokens_of(
         metal_decode.load(endless, kernels="reference"), **options
@@ -93,7 +95,7 @@ def test_smollm2_answers_in_a_schema(smollm2, tmp_path):
     assert json.loads(result.stdout) == {"capital": "Paris"}
 
 
-def test_with_a_schema_the_thoughts_stay_out_of_the_text(tmp_path):
+def test_with_a_schema_the_reasoning_stays_out_of_the_text(tmp_path):
     path = write_speaker(tmp_path / "m.gguf", ["[THINK]", "Hm.", "[/THINK]", "12"])
     answer = metal_decode.load(path).chat(ASK, json_schema={"type": "integer"})
     assert (answer.read(), answer.message["reasoning_content"]) == ("12", "Hm.")
@@ -148,3 +150,22 @@ def test_a_schema_cannot_read_a_file(endless, tmp_path):
 )
 def test_a_bad_option_is_refused(tiny, options, named):
     assert named in refusal("generate", tiny, "a", *options)
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [{"top_p": 0.6}, {"top_p": 1e-9}, {"min_p": 0.1}, {"top_k": 7}, {"top_p": 0.9, "min_p": 0.02, "top_k": 20}],
+)
+def test_the_filters_keep_the_tokens_that_mlx_lms_keep(filters, request):
+    from mlx_lm import sample_utils
+
+    mx.disable_compile()  # On a CPU, compiling mlx-lm's filters runs g++ for seconds.
+    request.addfinalizer(mx.enable_compile)
+    for seed in range(20):
+        logits = mx.array(
+            np.random.default_rng(seed).normal(0, 3, (1, 300)).round(seed % 3).astype(np.float32)
+        )  # With ties.
+        expected = logprobs = logits - mx.logsumexp(logits)
+        for name, value in filters.items():
+            expected = getattr(sample_utils, f"apply_{name}")(expected, value)
+        assert np.array_equal(sampling_module._filtered(logprobs, metal_decode.Sampling(temp=1, **filters)), expected)

@@ -45,7 +45,7 @@ def test_an_unfinished_chat_keeps_the_cache(llm, how, monkeypatch):
         del first
     if how == "interrupted":
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(decode_loop, "finite", interrupt)
+            patch.setattr(decode_loop, "require_finite", interrupt)
             first.read()
     second = llm.chat([*ASK, {"role": "assistant", "content": "no"}, *ASK], max_tokens=2)
     second.read()
@@ -110,7 +110,7 @@ def test_several_sequences_may_share_a_pass(path, kernel_set, feeds):
 def test_a_failed_chat_leaves_nothing_behind(path, monkeypatch):
     llm = metal_decode.load(path, kernels="reference")
     with monkeypatch.context() as patch, pytest.raises(metal_decode.CheckError):
-        patch.setattr(FACTORIES["reference"], "norm", lambda self, x, norm: x * np.nan)
+        patch.setattr(FACTORIES["reference"], "rms_norm", lambda self, x, norm: x * np.nan)
         llm.chat(ASK).read()
     assert llm.chat(ASK, max_tokens=2).read()
 
@@ -119,7 +119,7 @@ def test_a_failed_chat_leaves_nothing_behind(path, monkeypatch):
 @pytest.mark.parametrize("at", [0, 700, 1999])
 def test_one_logit_that_is_not_finite_is_noticed(bad, at):
     values = np.random.default_rng(0).standard_normal(2000, np.float32) * 1e37
-    assert np.array_equal(decode_loop.finite(mx.array(values).reshape(2, -1)).ravel(), values)
+    assert np.array_equal(decode_loop.require_finite(mx.array(values).reshape(2, -1)).ravel(), values)
     values[at] = bad
     with pytest.raises(metal_decode.CheckError):
-        decode_loop.finite(mx.array(values).reshape(2, -1))
+        decode_loop.require_finite(mx.array(values).reshape(2, -1))

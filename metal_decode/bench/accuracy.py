@@ -44,5 +44,5 @@ def with_kl(
     """Fill in the arms' mean KL. `decode` feeds the engine one token a step, and yields the logits of each step."""
     if reference is None:
         return list(arms)
-    kl = mean_kl(np.load(os.fsdecode(reference.path)), map(decode_loop.finite, decode(reference.tokens)))
+    kl = mean_kl(np.load(os.fsdecode(reference.path)), map(decode_loop.require_finite, decode(reference.tokens)))
     return [replace(arm, mean_kl=kl, kl_positions=len(reference.tokens)) for arm in arms]

@@ -43,7 +43,7 @@ _KERNEL_TIMER = (
 _HOST_CLOCK = "the step's time minus the calling thread's CPU time. This is a lower bound, because the two overlap"
 
 
-def checked(loaded: engine.Engine, widths: Sequence[int] = ()) -> list[Check]:
+def run_self_test(loaded: engine.Engine, widths: Sequence[int] = ()) -> list[Check]:
     """Run the self-test that precedes any timing, and let the machine settle."""
     with progress.task("Checking the kernels against reference", 1):
         checks = loaded.self_test(widths)
@@ -53,10 +53,10 @@ def checked(loaded: engine.Engine, widths: Sequence[int] = ()) -> list[Check]:
 
 
 def measure(checkpoint: Checkpoint, workload: Workload, cluster: Cluster | None = None) -> Measurement:
-    return deque(measuring(checkpoint, workload, cluster), maxlen=1)[0][0]
+    return deque(measure_by_arm(checkpoint, workload, cluster), maxlen=1)[0][0]
 
 
-def measuring(
+def measure_by_arm(
     checkpoint: Checkpoint, workload: Workload, cluster: Cluster | None = None
 ) -> Iterator[tuple[Measurement, bool]]:
     """Yield the measurement so far after each arm, and whether it is complete."""
@@ -65,11 +65,13 @@ def measuring(
     gc.collect()  # Free the previous workload's model.
     mx.clear_cache()
     memory.reset_peak()
-    loaded = (cluster or engine).load(checkpoint, workload.kernels, workload.threads, workload.most_positions)
-    checks = checked(loaded, [*workload.widths, *range(2, COMPILED_TOKENS + 1)] if prompt_set else workload.widths)
+    loaded = (cluster or engine).load(checkpoint, workload.kernels, workload.threads, workload.max_positions)
+    checks = run_self_test(
+        loaded, [*workload.widths, *range(2, COMPILED_TOKENS + 1)] if prompt_set else workload.widths
+    )
     arms: list[Arm] = []
     for depth in workload.depths if workload.modes else ():
-        for arm in _AtDepth(loaded, workload, depth).arms():
+        for arm in _DepthBenchmark(loaded, workload, depth).arms():
             arms.append(arm)
             yield Measurement([replace(done, checks=checks) for done in arms], [*loaded.notices]), False
     speculative_arms, notices = ours.measure(loaded, prompt_set, _base_arm(loaded)) if prompt_set else ([], [])
@@ -101,7 +103,7 @@ def _base_arm(loaded: engine.Engine) -> Arm:
     )
 
 
-class _AtDepth:
+class _DepthBenchmark:
     """Times the arms at one depth. The KV cache is filled to that depth once, and rewound for each repetition."""
 
     def __init__(self, loaded: engine.Engine, workload: Workload, depth: int) -> None:
@@ -146,7 +148,7 @@ class _AtDepth:
                 for width in widths[:: -1 if number % 2 else 1]:
                     repetitions[width].append(steps := run(workload.tokens(width), width))
                     if isinstance(self._engine, PipelineEngine):
-                        self._passes[mode, width] += self._engine.model.latest(len(steps))
+                        self._passes[mode, width] += self._engine.model.recent_pass_times(len(steps))
                 advance(1)
         counted_ns = (self._gpu_counter_ns() or 0) - (counter_before_ns or 0)
         # The counter also covers the warm-up: reading it afterwards would idle the GPU just before the timed steps.

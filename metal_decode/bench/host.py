@@ -10,6 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
+import metal_decode
 from metal_decode.bench import macos
 from metal_decode.engine import microbench
 from metal_decode.errors import SetupError, first_line
@@ -26,7 +27,7 @@ _VECTOR_FLAGS = ("avx", "avx2", "fma", "f16c", "avx512f")
 
 def vector_instructions() -> list[str]:
     """List an x86 CPU's vector extensions, by llama.cpp's names. Arm needs none listed: every build has NEON."""
-    flags = (machine.proc("cpuinfo", "flags") or "").split()
+    flags = (machine.proc_field("cpuinfo", "flags") or "").split()
     return [flag.upper().replace("512F", "512") for flag in _VECTOR_FLAGS if flag in flags]
 
 
@@ -55,7 +56,7 @@ def _try_read_gb_per_s(device: str, threads: int) -> float | None:
 
 def _commit() -> str | None:
     """Return the commit of the checkout that this code runs from, or of the git URL that it was installed from."""
-    root = Path(machine.__file__).parent.parent
+    root = Path(metal_decode.__file__).parent.parent
     if (root / ".git").exists():
         commit = macos.output_of("git", "-C", str(root), "rev-parse", "--short=12", "HEAD").decode().strip()
         changed = macos.output_of("git", "-C", str(root), "status", "--porcelain", "--", "metal_decode")
@@ -69,7 +70,7 @@ def describe(device: str, *threads: int) -> Host:
     claim_mlx()
     thread_counts = set(threads) if device == "cpu" else [max(threads)]
     bandwidths = {count: _try_read_gb_per_s(device, count) for count in thread_counts}
-    chip = apple.chip() if apple.has_gpu() else machine.proc("cpuinfo", "model name") or platform.machine()
+    chip = apple.chip() if apple.has_gpu() else machine.proc_field("cpuinfo", "model name") or platform.machine()
     release = f"macOS {version}" if (version := platform.mac_ver()[0]) else platform.system()
     versions = {name: metadata.version(name) for name in ("metal-decode", "mlx", "mlx-lm", "gguf", "numpy")}
     return Host(

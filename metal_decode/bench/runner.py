@@ -37,7 +37,7 @@ def _facts(checkpoint: Checkpoint) -> ModelFacts:
 
 def _stamped(record: Record, verb: str, checkpoint: Checkpoint, argv: Sequence[str]) -> Record:
     created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    return replace(record, created=created, command=["metal-decode", verb, checkpoint.spelling, *argv])
+    return replace(record, created=created, command=["metal-decode", verb, checkpoint.portable_name, *argv])
 
 
 def _require_same_files(checkpoint: Checkpoint) -> None:
@@ -52,8 +52,8 @@ def _unfinished(done: int, total: int, what: str) -> list[Notice]:
 
 def _kernels_for(checkpoint: Checkpoint, workload: Workload, stage: Checkpoint | None) -> Kernels:
     workload.require_fit(checkpoint)
-    kernels = select_kernels(workload.kernels, checkpoint, workload.threads, workload.most_positions, stage).kernels
-    require_memory(stage or checkpoint, kernels, workload.most_positions)
+    kernels = select_kernels(workload.kernels, checkpoint, workload.threads, workload.max_positions, stage).kernels
+    require_memory(stage or checkpoint, kernels, workload.max_positions)
     return kernels
 
 
@@ -79,7 +79,7 @@ class BenchmarkRun:
         by_threads = sorted(zip(self._workloads, self._our_threads, strict=True), key=lambda pair: pair[0].threads or 0)
         workloads = {replace(workload, threads=used): workload for workload, used in by_threads}.values()
         for number, workload in enumerate(workloads):
-            for measured, is_complete in decode.measuring(self._checkpoint, workload, self._cluster):
+            for measured, is_complete in decode.measure_by_arm(self._checkpoint, workload, self._cluster):
                 if is_complete:
                     monitor.sample()
                 unfinished = _unfinished(number + is_complete, len(workloads), "settings of -t, -n and -p")

@@ -50,7 +50,7 @@ class Workload:
         return depth + max(self.n_prompt, pipelined, *map(self.tokens, self.widths))
 
     @property
-    def most_positions(self) -> int:
+    def max_positions(self) -> int:
         steps = self.positions(max(self.depths)) if self.modes else 0
         return max(steps, self.prompt_set.positions if self.prompt_set else 0)
 
@@ -60,7 +60,7 @@ class Workload:
         return self.prompt_set.max_tokens if self.prompt_set else self.n_gen * self.repetitions
 
     def require_fit(self, checkpoint: Checkpoint) -> None:
-        needed, context = self.most_positions, checkpoint.config.context_length
+        needed, context = self.max_positions, checkpoint.config.context_length
         if needed > context:
             raise InputError(
                 f"this run needs {needed} positions at depth {max(self.depths)}, and the model's context "

@@ -40,7 +40,7 @@ def _uniform_turns(pattern: str, trims: bool = False) -> Turns:
     return Turns(system, user, assistant, assistant.partition("{}")[0], trims=trims)
 
 
-NAMED = {
+BUILTIN_TEMPLATES = {
     "chatml": _uniform_turns("<|im_start|>ROLE\n{}<|im_end|>\n"),
     "gemma": Turns(
         "{}\n\n",
@@ -85,4 +85,4 @@ _CONTROL_TOKENS = {
 def inferred_name(control_texts: Collection[str], is_tekken: bool) -> str | None:
     """Infer the chat format from the control tokens, for a model that has no template."""
     name = next((name for name, texts in _CONTROL_TOKENS.items() if set(texts) <= set(control_texts)), None)
-    return f"{name}-tekken" if is_tekken and f"{name}-tekken" in NAMED else name
+    return f"{name}-tekken" if is_tekken and f"{name}-tekken" in BUILTIN_TEMPLATES else name

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from metal_decode.chat.template import ChatPrompt, ChatTemplate
-from metal_decode.chat.tool_parsers import FORMATS, HARMONY, ToolCallFormat
+from metal_decode.chat.tool_parsers import HARMONY, TOOL_CALL_FORMATS, ToolCallFormat
 from metal_decode.chat.tools import Tool
 from metal_decode.grammar.builder import ANY_TEXT, SPACE, GrammarBuilder, Schema, either, literal
 from metal_decode.tokenizer import Tokenizer
@@ -23,7 +23,9 @@ class ChatFormat:
     def of(cls, template: ChatTemplate, tokenizer: Tokenizer) -> "ChatFormat":
         source, vocab = template.tool_source, set(tokenizer.vocabulary.tokens)
         tags = next((pair for pair in _REASONING_TAGS if pair[1] in source or pair[1] in vocab), None)
-        calls = next((fmt for fmt in FORMATS if all(marker in source for marker in fmt.template_markers)), None)
+        calls = next(
+            (fmt for fmt in TOOL_CALL_FORMATS if all(marker in source for marker in fmt.template_markers)), None
+        )
         if "<arg_key>" in source:  # GLM's format, which we do not parse, has the same outer tags as Hermes's.
             calls = None
         delimiters = [*(tags or ()), *((calls.start, calls.end, *calls.special_tokens) if calls else ())]
@@ -33,7 +35,7 @@ class ChatFormat:
     def is_thinking(self, prompt: ChatPrompt) -> bool:
         """Whether the prompt ends inside the reasoning."""
         start, end = self.reasoning_tags
-        started = prompt.started.lstrip()
+        started = prompt.prefill.lstrip()
         return prompt.text.rstrip().endswith(start) or (started.startswith(start) and end not in started)
 
     def grammar(self, prompt: ChatPrompt, schema: Schema | None, tools: Sequence[Tool], tool_required: bool) -> str:

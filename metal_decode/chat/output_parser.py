@@ -20,7 +20,7 @@ class AssistantMessage:
     calls: list[ToolCall] = field(default_factory=list)
 
     def to_openai(self) -> dict[str, Any]:
-        parts = {"reasoning_content": self.reasoning, "tool_calls": [call.as_data() for call in self.calls]}
+        parts = {"reasoning_content": self.reasoning, "tool_calls": [call.to_openai() for call in self.calls]}
         content = self.content or (None if self.calls else "")
         return {"role": "assistant", "content": content} | {key: value for key, value in parts.items() if value}
 
@@ -40,11 +40,11 @@ class OutputParser:
         self._header = ""  # The header of the current gpt-oss message.
         self._state: Callable[[], bool]
         if chat_format.tool_calls is HARMONY:
-            self._state = self._in_message if prompt.started else self._in_header
+            self._state = self._in_message if prompt.prefill else self._in_header
         elif chat_format.is_thinking(prompt):
-            self._state, self._skip_space = self._in_reasoning, not prompt.started
+            self._state, self._skip_space = self._in_reasoning, not prompt.prefill
         else:
-            self._state = self._in_content if prompt.started else self._at_start
+            self._state = self._in_content if prompt.prefill else self._at_start
 
     @property
     def is_done(self) -> bool:

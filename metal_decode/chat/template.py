@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from metal_decode.chat import escaping, go_template
-from metal_decode.chat.builtin_templates import NAMED, inferred_name
+from metal_decode.chat.builtin_templates import BUILTIN_TEMPLATES, inferred_name
 from metal_decode.chat.jinja_template import JinjaTemplate
 from metal_decode.chat.messages import Message, Messages, as_data, normalized
 from metal_decode.errors import InputError, ModelError
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 _NAME = re.compile(r"[\w.-]+")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template")
 _END_OF_PREFILL = secrets.token_hex(8)  # Random, so that no real message contains it.
-_REMEDY = f"give --template a Jinja file, or one of {', '.join(NAMED)}"
+_REMEDY = f"give --template a Jinja file, or one of {', '.join(BUILTIN_TEMPLATES)}"
 
 
 class NoTemplateError(InputError):
@@ -34,18 +34,20 @@ class NoTemplateError(InputError):
 class ChatPrompt:
     text: str
     tokens: list[int]
-    started: str  # The assistant prefill: the start of the answer, with which `text` ends.
+    prefill: str  # The assistant prefill: the start of the answer, with which `text` ends.
 
 
 def read_template(spec: str | os.PathLike[str]) -> str:
     """Resolve `--template` to a built-in template's name, or to the text of a file."""
-    if isinstance(spec, str) and spec in NAMED:
+    if isinstance(spec, str) and spec in BUILTIN_TEMPLATES:
         return spec
-    path = files.expanded(spec)
+    path = files.expand_user(spec)
     if _NAME.fullmatch(os.fspath(spec)) and not os.path.exists(path):  # noqa: PTH110 (Path's raises on a long name)
-        raise InputError(f"there is no template {str(spec)[:100]}; give a Jinja file, or one of {', '.join(NAMED)}")
-    if "{" not in (source := files.read_text(path)) and source.strip() not in NAMED:
-        raise InputError(f"{path} holds no Jinja template; give one, or one of {', '.join(NAMED)}")
+        raise InputError(
+            f"there is no template {str(spec)[:100]}; give a Jinja file, or one of {', '.join(BUILTIN_TEMPLATES)}"
+        )
+    if "{" not in (source := files.read_text(path)) and source.strip() not in BUILTIN_TEMPLATES:
+        raise InputError(f"{path} holds no Jinja template; give one, or one of {', '.join(BUILTIN_TEMPLATES)}")
     return source
 
 
@@ -63,7 +65,7 @@ def _modelfile_template(vocabulary: Vocabulary, controls: list[str]) -> str | No
         return None
     added = go_template.literal_texts(source, controls)
     if gguf_template:
-        gguf_source = NAMED[gguf_template].source() if gguf_template in NAMED else gguf_template
+        gguf_source = BUILTIN_TEMPLATES[gguf_template].source() if gguf_template in BUILTIN_TEMPLATES else gguf_template
         rendered = JinjaTemplate(gguf_source, _token_variables(vocabulary)).sample_prompts()
         if not (added := [text for text in added if text not in rendered]):
             return None
@@ -89,13 +91,16 @@ class ChatTemplate:
         """`override` comes from `read_template`, and replaces the model's template."""
         self._tokenizer, self._context_length, vocabulary = tokenizer, context_length, tokenizer.vocabulary
         source = override or _model_template(tokenizer)
-        if _NAME.fullmatch(name := source.strip()) and name not in NAMED:
+        if _NAME.fullmatch(name := source.strip()) and name not in BUILTIN_TEMPLATES:
             raise ModelError(f"the model's chat template is only a name that we do not know, {name[:40]}; {_REMEDY}")
-        self.source = NAMED[name].source() if name in NAMED else source
+        self.source = BUILTIN_TEMPLATES[name].source() if name in BUILTIN_TEMPLATES else source
         is_from_gguf = source == vocabulary.chat_template and not override
         self.tool_source = vocabulary.tool_template if is_from_gguf and vocabulary.tool_template else self.source
         # A built-in template's end of turn is a stop string, because the vocabulary may have no token for it.
-        self.stops = (*([NAMED[name].ending] if name in NAMED else []), *vocabulary.modelfile.stops)
+        self.stops = (
+            *([BUILTIN_TEMPLATES[name].ending] if name in BUILTIN_TEMPLATES else []),
+            *vocabulary.modelfile.stops,
+        )
         defined = _token_variables(vocabulary)
         self._jinja = {text: JinjaTemplate(text, defined) for text in (self.source, self.tool_source)}
         self._escaper = escaping.Escaper(tokenizer.control_texts(), self.source + self.tool_source)

@@ -192,7 +192,7 @@ _single_call = partial(ToolCallFormat, parallel_calls=False)
 _MISTRAL = "[TOOL_CALLS]"
 HARMONY = _single_call("gpt-oss", ("<|channel|>", "<|message|>"), "", "", _harmony_call, _harmony_grammar)
 # A template gets the first format whose markers it contains.
-FORMATS = (
+TOOL_CALL_FORMATS = (
     HARMONY,
     ToolCallFormat(
         "Gemma 4", ("<|tool_call>",), "<|tool_call>", "<tool_call|>", _gemma_call, _gemma_grammar, (_QUOTE,)

@@ -21,7 +21,7 @@ class Tool:
     name: str
     parameters: Schema
     strict: bool
-    offered: Message  # The definition as the chat template receives it.
+    definition: Message  # The definition as the chat template receives it.
 
     @property
     def properties(self) -> dict[str, Schema]:
@@ -49,7 +49,7 @@ class ToolCall:
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         return cls(name, text.encode(errors="backslashreplace").decode())  # A lone surrogate stays escaped.
 
-    def as_data(self) -> dict[str, Any]:
+    def to_openai(self) -> dict[str, Any]:
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 

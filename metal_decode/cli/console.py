@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metal_decode.cli import streams
-from metal_decode.results.render.tables import Table, plain
+from metal_decode.results.render.tables import Table, sanitize
 from metal_decode.utils import progress
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ stdout = streams.Stdout()
 
 
 def say(text: str) -> None:
-    streams.write_error(plain(text) + "\n")
+    streams.write_error(sanitize(text) + "\n")
 
 
 def warn(text: str) -> None:
@@ -61,7 +61,7 @@ def _progress_bar(description: str, total: int) -> Iterator[progress.Advance]:
     label = TextColumn("{task.description}", markup=False)
     columns = [label, BarColumn(), TaskProgressColumn()] if total > 1 else [label]
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
-        task, drawn_at = bar.add_task(plain(description), total=total), time.monotonic()
+        task, drawn_at = bar.add_task(sanitize(description), total=total), time.monotonic()
 
         def advance(amount: int) -> None:
             nonlocal drawn_at
@@ -130,7 +130,7 @@ def show_table(table: Table) -> None:
 
 def show_lines(lines: Sequence[str]) -> None:
     for line in lines:
-        _show(plain(line))
+        _show(sanitize(line))
 
 
 def show_content(content: "ReportContent") -> None:

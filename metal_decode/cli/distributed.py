@@ -79,7 +79,7 @@ def _run_worker(transport: Transport, params: dict[str, Any]) -> None:
     logging.getLogger("metal_decode").setLevel(logging.CRITICAL)
     progress.display.set(progress.silent)
     with apple.exact_float32() if click.get_current_context().command.name == "verify" else nullcontext():
-        PipelineWorker(transport, lambda: _open_model(params)).follow()
+        PipelineWorker(transport, lambda: _open_model(params)).run()
 
 
 def _run_rank0(transport: Transport, command: Callable[..., None], params: dict[str, Any]) -> int:
@@ -91,7 +91,7 @@ def _run_rank0(transport: Transport, command: Callable[..., None], params: dict[
         error.show()
         return error.exit_code
     except Error as error:
-        if not transport.outcome:
+        if not transport.exit_status:
             console.say(f"error: {error}")
         return 1
     except KeyboardInterrupt as interrupt:
@@ -110,18 +110,18 @@ def run(command: Callable[..., None], params: dict[str, Any]) -> NoReturn:
         if transport.rank:
             _run_worker(transport, params)
         status = _run_rank0(transport, command, params)
-        if not transport.outcome:
+        if not transport.exit_status:
             transport.end(status)
     except BaseException as error:
         for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(signum, signal.SIG_IGN)
-        if not transport.outcome:
+        if not transport.exit_status:
             interrupted = isinstance(error, KeyboardInterrupt)
             cause = "was interrupted" if interrupted else f"failed ({type(error).__name__}: {first_line(error)})"
             transport.fail(f"rank {transport.rank} {cause}; start them all again")
             if interrupted:
                 _exit_now(130)
-    assert transport.outcome
-    if transport.outcome.status:
-        _exit_now(transport.outcome.status)
+    assert transport.exit_status
+    if transport.exit_status.status:
+        _exit_now(transport.exit_status.status)
     raise SystemExit(0)

@@ -133,7 +133,7 @@ def _generate(model: str, as_json: bool, **params: Any) -> None:
         Printer(session.input_processor, as_json, split_reasoning=schema is not None).stream(state, pieces, parser)
     finally:
         if trace_file and state.first_logits is not None:
-            trace_file.write(trace.format_trace(state.prompt_tokens, state.chosen, state.first_logits.tolist()))
+            trace_file.write(trace.format_trace(state.prompt_tokens, state.sampled, state.first_logits.tolist()))
     is_chat_model = (vocabulary := session.engine.checkpoint.vocabulary) and vocabulary.chat_template
     if is_chat_model and text and not parser and state.stop == "eos" and not state.text.strip():
         console.say("This chat model gave no output for a raw prompt. Use the chat command, or add --chat.")

@@ -22,7 +22,7 @@ class _ExpandedPath(click.ParamType):
     name = "file"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
-        return files.expanded(value)
+        return files.expand_user(value)
 
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
         return [CompletionItem(incomplete, type="file")]
@@ -54,9 +54,9 @@ def _model_names() -> list[str]:
 
 
 def _template_names() -> Iterable[str]:
-    from metal_decode.chat.builtin_templates import NAMED
+    from metal_decode.chat.builtin_templates import BUILTIN_TEMPLATES
 
-    return NAMED
+    return BUILTIN_TEMPLATES
 
 
 class _Variable(click.ParamType):

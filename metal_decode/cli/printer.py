@@ -76,7 +76,7 @@ class Printer:
 
     def _logprob_table(self, state: "RequestState") -> Table:
         def name(token: int) -> str:
-            return repr(self._input_processor.tokenizer.spelling(token)) if state.has_text else str(token)
+            return repr(self._input_processor.tokenizer.token_text(token)) if state.has_text else str(token)
 
         rows = [
             [name(entry.token), f"{entry.logprob:.3f}", *(f"{name(token)} {value:.3f}" for token, value in entry.top)]
@@ -87,7 +87,7 @@ class Printer:
 
 
 def _summary(state: "RequestState") -> str:
-    prefilled, steps = len(state.prompt_tokens) - state.cached_tokens, len(state.chosen) - 1
+    prefilled, steps = len(state.prompt_tokens) - state.cached_tokens, len(state.sampled) - 1
     cached = f" after {state.cached_tokens} cached" if state.cached_tokens else ""
     prefill_speed = f" at {prefilled / state.prefill_s:.1f} tokens/s" if state.prefill_s else ""
     decode_speed = f" at {steps / state.decode_s:.1f} tokens/s" if steps > 0 else ""

@@ -102,14 +102,14 @@ class Conversation:
                 console.say("Ctrl-D, or Ctrl-C again, ends the conversation.")
                 continue
             try:
-                if not self._obey(line):
+                if not self._handle_line(line):
                     return
             except ContextError as error:
                 console.say(f"error: {error}, or start again with /clear")
             except (InputError, SetupError) as error:  # The conversation can go on after these.
                 console.say(f"error: {error}")
 
-    def _obey(self, line: str) -> bool:
+    def _handle_line(self, line: str) -> bool:
         """Run a slash command or answer a message. Return whether the conversation goes on."""
         if not (command := _COMMAND.fullmatch(line.rstrip())):
             if line.strip():
@@ -156,7 +156,7 @@ class Conversation:
         self._answer(self._retry_messages, replace(self._params, sampling=resampled))
 
     def _save(self, name: str) -> None:
-        path = files.expanded(name.strip("'\""))
+        path = files.expand_user(name.strip("'\""))
         output = self._saved.pop(path, None) or OutputFile(path, force=None)
         output.write(json.dumps(self._messages, ensure_ascii=False, indent=1) + "\n")
         self._saved[path] = output

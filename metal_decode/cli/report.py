@@ -69,7 +69,7 @@ def report(paths: tuple[Path, ...], fmt: str | None, output: Path | None, baseli
         raise InputError("--strict has nothing to judge; add --baseline, or give a record of --peer metal-decode")
     if gate is None:
         options.warn_if_given(["tolerance"], "without --baseline")
-    if not fmt and output and not (fmt := render.form_of(output.suffix)) and output.suffix:
+    if not fmt and output and not (fmt := render.format_for_suffix(output.suffix)) and output.suffix:
         console.warn(f"{output.suffix} is not a report's suffix, so the report is Markdown. Choose with --format.")
     if target:
         target.write(render.render(records, fmt or "md", gate))

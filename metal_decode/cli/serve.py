@@ -28,13 +28,13 @@ from metal_decode.cli import console, options
 def serve(model: str, host: str, port: int, api_key: str | None, cache_ram: int | None, **params: Any) -> None:
     """Serve an OpenAI-compatible HTTP API. The sampling options are defaults that a request can override."""
     from metal_decode import server
-    from metal_decode.runtime.sampling import warn_of_idle_filters
+    from metal_decode.runtime.sampling import warn_if_filters_unused
     from metal_decode.server.openai.requests import Defaults
 
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise click.UsageError("--api-key is empty, or has space around it")
     defaults = Defaults(options.make_sampling(params), dict(params["template_var"]), params["parse_special"])
-    warn_of_idle_filters(defaults.sampling)
+    warn_if_filters_unused(defaults.sampling)
     settings = server.ServerSettings(params["parallel"], cache_ram and cache_ram << 20, api_key, defaults)
     with server.listen(host, port) as listener:
         running = server.Server(options.load_session(model, params), listener, settings)

@@ -87,7 +87,7 @@ class PipelineSequence(TokenSequence):
     def fork(self, length: int | None = None) -> Self:
         return super().fork(length and self.rewind_target(min(length, self.length)))
 
-    def _twin(self, states: list[LayerState], length: int | None) -> Self:
+    def _with_states(self, states: list[LayerState], length: int | None) -> Self:
         fork = type(self)(states, self._stream, self._growth, self._workers, self.needs_snapshots)
         self._workers.defer("fork", fork.key, self.key, length)
         return fork
@@ -101,7 +101,7 @@ class PipelineModel(Model):
         self._workers, self._needs_snapshots = workers, needs_snapshots
         self._times: deque[PassTimes] = deque(maxlen=context_length)
 
-    def latest(self, count: int) -> list[PassTimes]:
+    def recent_pass_times(self, count: int) -> list[PassTimes]:
         return list(islice(reversed(self._times), count))[::-1]
 
     def sequence(self, growth: int = GROWTH) -> TokenSequence:

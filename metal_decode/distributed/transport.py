@@ -82,7 +82,7 @@ class Transport:
         if self.size < 2:
             raise SetupError("--distributed needs two ranks or more; start it as mlx.launch -n 2 -- metal-decode ...")
         self._previous, self._next = (self.rank - 1) % self.size, (self.rank + 1) % self.size
-        self.outcome: ExitStatus | None = None
+        self.exit_status: ExitStatus | None = None
         self._on_end, self._ended = on_end, threading.Event()
         self._inbox, self._outbox = SimpleQueue[bytes | None](), SimpleQueue[tuple[_Kind, bytes]]()
         self._sent, self._received = count(), count()
@@ -98,11 +98,11 @@ class Transport:
         self._outbox.put((_Kind.MESSAGE, message))
 
     def get(self) -> bytes:
-        while not self.outcome:
+        while not self.exit_status:
             with suppress(Empty):  # Wake regularly to handle signals that were delivered to another thread.
                 if (message := self._inbox.get(timeout=_HOLD_S)) is not None:
                     return message
-        raise SetupError(self.outcome.failure or "rank 0 has ended; see its output")
+        raise SetupError(self.exit_status.failure or "rank 0 has ended; see its output")
 
     @contextmanager
     def working(self, loads: bool = False) -> Iterator[None]:
@@ -126,7 +126,7 @@ class Transport:
 
     def _finish(self, outcome: ExitStatus) -> None:
         self._on_end(outcome)
-        self.outcome = outcome
+        self.exit_status = outcome
         self._inbox.put(None)
         self._ended.set()
 

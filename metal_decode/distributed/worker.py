@@ -29,7 +29,7 @@ class PipelineWorker:
         except Error as error:  # The handshake passes this error to rank 0, which reports it.
             self._open_error = error
 
-    def follow(self) -> None:
+    def run(self) -> None:
         """Run rank 0's calls until the transport raises an error."""
         while True:
             data = self._transport.get()

@@ -13,7 +13,7 @@ from metal_decode.model import COMPILED_TOKENS
 from metal_decode.runtime.prefix_cache import PrefixCache
 from metal_decode.runtime.speculative import SpeculativeConfig
 from metal_decode.runtime.speculative.draft_model import DraftModel
-from metal_decode.runtime.speculative.verify_sizes import VerifySizes
+from metal_decode.runtime.speculative.verify_widths import VerifyWidths
 from metal_decode.utils.diagnostics import Notice
 
 Draft: TypeAlias = Literal["auto", "off", "lookup"] | Checkpoint
@@ -70,18 +70,18 @@ def load(loaded: engine.Engine, draft: Draft, positions: int = 0) -> DraftSetup:
     return DraftSetup(SpeculativeConfig(widths, draft_model), f"{draft.name} and lookup", tuple(notices))
 
 
-def _verify_sizes(loaded: engine.Engine) -> tuple[VerifySizes, str | None]:
+def _verify_sizes(loaded: engine.Engine) -> tuple[VerifyWidths, str | None]:
     """Return the usable verification sizes, and what `--draft auto` needs them to be but cannot show, if anything."""
     kernels, timed = loaded.kernels, loaded.pass_timings
     if kernels.batch_invariant:
-        return VerifySizes(_DEFAULT_COSTS, exact=True), None if kernels.batching_is_faster else "faster"
+        return VerifyWidths(_DEFAULT_COSTS, exact=True), None if kernels.batching_is_faster else "faster"
     if not (timed and timed.pass_ms.get(1, 0) > 0):
-        return VerifySizes(_DEFAULT_COSTS, exact=False), "batch-invariant"
+        return VerifyWidths(_DEFAULT_COSTS, exact=False), "batch-invariant"
     costs = {width: ms / timed.pass_ms[1] for width, ms in timed.pass_ms.items() if 1 <= width <= COMPILED_TOKENS}
     exact = {width: cost for width, cost in costs.items() if width == 1 or width in timed.batch_invariant_widths}
     if any(cost < _MAX_COST_PER_TOKEN * width for width, cost in exact.items()):
-        return VerifySizes(exact, exact=True), None
-    return VerifySizes(costs, exact=exact == costs), "faster" if exact == costs else "both batch-invariant and faster"
+        return VerifyWidths(exact, exact=True), None
+    return VerifyWidths(costs, exact=exact == costs), "faster" if exact == costs else "both batch-invariant and faster"
 
 
 def _draft_notices(draft: Checkpoint, target: Checkpoint) -> Iterator[Notice]:

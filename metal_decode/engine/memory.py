@@ -84,6 +84,6 @@ def peak_bytes(device: str) -> int:
     """
     if device == "gpu":
         return mx.get_peak_memory()
-    if resident := machine.proc("self/status", "VmHWM"):
+    if resident := machine.proc_field("self/status", "VmHWM"):
         return int(resident.split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts it in bytes.

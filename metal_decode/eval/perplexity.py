@@ -80,7 +80,7 @@ def measure(
         base_engine = engine.log_summary(engine.load_alongside(loaded, base, context)) if base else None
         chunk_ids = (np.frombuffer(ids.read(4 * context), np.uint32).tolist() for _ in range(chunks))
         with apple.exact_float32():
-            return _scored(loaded, base_engine, chunk_ids, chunks, context)
+            return _score_chunks(loaded, base_engine, chunk_ids, chunks, context)
 
 
 def _require_usable(checkpoint: Checkpoint, context: int, max_chunks: int | None, base: Checkpoint | None) -> None:
@@ -98,7 +98,7 @@ def _require_usable(checkpoint: Checkpoint, context: int, max_chunks: int | None
 
 def _write_chunks(tokenizer: Tokenizer, text: Iterable[str], context: int, limit: int | None, ids: IO[bytes]) -> int:
     """Write whole chunks and return their count. BOS replaces each chunk's first token, if the model takes a BOS."""
-    tokens, chunks = tokenizer.encode_pieces(_without_last_newline(text)), 0
+    tokens, chunks = tokenizer.encode_stream(_without_last_newline(text)), 0
     with progress.task("Reading the text", 1):
         while chunks != limit and len(chunk := list(islice(tokens, context))) == context:
             ids.write(array("I", tokenizer.prefix + chunk[len(tokenizer.prefix) :]))
@@ -126,7 +126,7 @@ def _predictions(model: Model, chunk: Sequence[int]) -> Iterator[np.ndarray]:
         yield from decode_loop.prefill_logits(model, sequence, chunk[start : min(start + POSITIONS, len(chunk) - 1)])
 
 
-def _scored(
+def _score_chunks(
     loaded: engine.Engine, base: engine.Engine | None, chunk_ids: Iterable[list[int]], chunks: int, context: int
 ) -> Perplexity:
     engines = [loaded, base] if base else [loaded]

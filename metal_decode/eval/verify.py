@@ -114,7 +114,7 @@ def _with_token_text(part: Agreement, checkpoint: Checkpoint) -> Agreement:
         tokenizer = Tokenizer(checkpoint.vocabulary)
     except ModelError:
         return part
-    expected, got = map(tokenizer.spelling, (first.expected, first.got))
+    expected, got = map(tokenizer.token_text, (first.expected, first.got))
     return replace(part, first_divergence=replace(first, expected_text=expected, got_text=got))
 
 
@@ -148,23 +148,23 @@ def against_reference(loaded: Engine, positions: int | None, text: Iterable[str]
         tokens = fixed_sequence(checkpoint, enough)
     else:
         tokenizer = Tokenizer(checkpoint.vocabulary)
-        text_ids = list(islice(tokenizer.encode_pieces(text), enough))
+        text_ids = list(islice(tokenizer.encode_stream(text), enough))
         if text_ids == tokenizer.prefix or (is_explicit and len(text_ids) < positions):
             remedy = "give a longer one, or lower -n" if is_explicit else "give a longer one"
             raise InputError(f"the text has only {len(text_ids)} tokens; {remedy}")
         tokens, positions = list(islice(cycle(text_ids), enough)), min(positions, len(text_ids))
     reference = engine.load(checkpoint, "reference")
     with apple.exact_float32():
-        parts = _both_paths(loaded, reference, tokens[:positions])
+        parts = _compare_prefill_and_decode(loaded, reference, tokens[:positions])
         if positions < enough and not all(part.passed for part in parts):
             _log.warning("%d positions are too few to fail on the mean KL. Running %d.", positions, enough)
-            parts = _both_paths(loaded, reference, tokens)
+            parts = _compare_prefill_and_decode(loaded, reference, tokens)
         answers = openchat.KNOWN_ANSWERS if _is_openchat(checkpoint) else ()
         known = [_replay(loaded, f"known answer {n}", *answer, near_ties=True) for n, answer in enumerate(answers, 1)]
     return _summary(loaded, parts, known, limit)
 
 
-def _both_paths(loaded: Engine, reference: Engine, tokens: Sequence[int]) -> list[Agreement]:
+def _compare_prefill_and_decode(loaded: Engine, reference: Engine, tokens: Sequence[int]) -> list[Agreement]:
     """Compare both a batched prefill and single decode steps with `reference`."""
     exact_kv, batched_kv, stepped_kv = (e.model.sequence() for e in (reference, loaded, loaded))
     batched, stepped = _AgreementCounter("prefill"), _AgreementCounter("single steps")

@@ -15,7 +15,15 @@ import numpy as np
 from metal_decode.errors import ModelError
 from metal_decode.formats.config import Config
 from metal_decode.formats.mmap import MappedFile
-from metal_decode.formats.tensor_map import RowSlice, TensorGroup, TensorMap, TensorRef, matrices, read_per_step, tables
+from metal_decode.formats.tensor_map import (
+    RowSlice,
+    TensorGroup,
+    TensorMap,
+    TensorRef,
+    embedding_tables,
+    matrices,
+    read_per_step,
+)
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # The types that `gguf.quants` can dequantize. It has no public list, so a test checks this one.
@@ -91,7 +99,7 @@ class Tensor:
         cuts = pairwise([start, *range(start - start % run + run, stop, run), stop])
         return np.concatenate([mapping.copy(offset + at + at // run * gap, end - at) for at, end in cuts])
 
-    def part(self, rows: RowSlice) -> "Tensor":
+    def slice_rows(self, rows: RowSlice) -> "Tensor":
         """Select one matrix of a fused tensor, without reading it."""
         row_bytes = self.row_bytes
         used = self.data[: rows.periods * rows.period * row_bytes] if rows.periods else self.data
@@ -115,7 +123,7 @@ class Tensor:
     def expert(self, index: int) -> "Tensor":
         return self.take(slice(index * self.shape[-2], (index + 1) * self.shape[-2]))
 
-    def bands(self, values: int = 1 << 20) -> Iterator["Tensor"]:
+    def row_chunks(self, values: int = 1 << 20) -> Iterator["Tensor"]:
         """Split the matrix into runs of whole rows, so that a conversion needs little scratch memory."""
         n_rows = max(1, values // self.shape[-1])
         return (self.take(slice(top, top + n_rows)) for top in range(0, self.row_count, n_rows))
@@ -181,7 +189,7 @@ class Checkpoint:
         return [file.path for file in self.files]
 
     @property
-    def spelling(self) -> str:
+    def portable_name(self) -> str:
         """The model's name in a command that must also work on another machine."""
         return self.known_as or self.paths[0].name
 
@@ -194,7 +202,7 @@ class Checkpoint:
                 tensor = replace(tensor, type=f"{prefix} {tensor.type}", transform=replace(transform, scales=scales))
             if len(tensor.shape) != len(ref.shape):
                 tensor = replace(tensor, shape=ref.shape)
-            return tensor.part(ref.rows) if ref.rows else tensor
+            return tensor.slice_rows(ref.rows) if ref.rows else tensor
 
         return tuple(resolve(ref) for ref in group.refs if ref.name in self.tensors)
 
@@ -208,7 +216,7 @@ class Checkpoint:
     @property
     def step_matrices(self) -> list[tuple[Tensor, Fraction]]:
         """Each matrix that a decode step multiplies by, with the fraction used: for MoE, only the top-k experts."""
-        lookup_only = set(tables(self.tensor_map)) - {self.tensor_map.output}
+        lookup_only = set(embedding_tables(self.tensor_map)) - {self.tensor_map.output}
         return [
             (tensor, min(fraction, Fraction(1)))
             for group, fraction in self._read_per_step.items()

@@ -125,7 +125,7 @@ def matrices(tree: TensorMap | LayerMap) -> list[TensorGroup]:
 def read_per_step(tensor_map: TensorMap) -> dict[TensorGroup, Fraction]:
     """The fraction of each group that a decode step reads: one embedding row, the top-k experts, and all the rest."""
     fractions = dict.fromkeys(groups(tensor_map), Fraction(1))
-    for table in tables(tensor_map):
+    for table in embedding_tables(tensor_map):
         one_row = Fraction(1, table.refs[0].n_rows)
         fractions[table] = 1 + one_row if table == tensor_map.output else one_row
     for mlp in tensor_map.mlps:
@@ -135,7 +135,7 @@ def read_per_step(tensor_map: TensorMap) -> dict[TensorGroup, Fraction]:
     return fractions
 
 
-def tables(tensor_map: TensorMap) -> list[TensorGroup]:
+def embedding_tables(tensor_map: TensorMap) -> list[TensorGroup]:
     per_layer = tensor_map.per_layer_embeddings
     return [tensor_map.embed, per_layer.table] if per_layer else [tensor_map.embed]
 

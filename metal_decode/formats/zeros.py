@@ -83,7 +83,9 @@ def _weights(checkpoint: Checkpoint) -> list[Tensor]:
 
 def require_downloaded(checkpoint: Checkpoint) -> None:
     tensor_map, types = checkpoint.tensor_map, checkpoint.vocabulary.types if checkpoint.vocabulary else ()
-    tables = {ref.name for group in (*tensor_maps.tables(tensor_map), tensor_map.output) for ref in group.refs}
+    tables = {
+        ref.name for group in (*tensor_maps.embedding_tables(tensor_map), tensor_map.output) for ref in group.refs
+    }
     added_tokens = sum(1 for _ in takewhile(lambda kind: kind != TokenType.NORMAL, reversed(types)))
     padding_rows = checkpoint.config.vocab_size - len(types) + added_tokens if types else 0
     located = ((at[0].path, at[1], tensor) for tensor in _weights(checkpoint) if (at := tensor.mapped_at))

@@ -44,7 +44,7 @@ def _openchat() -> Path:
 
 
 def _openchat_shape() -> Path:
-    return generated.made("openchat-shape.gguf", openchat.FILE_BYTES, openchat.write_shape)
+    return generated.get_or_create("openchat-shape.gguf", openchat.FILE_BYTES, openchat.write_shape)
 
 
 def _converted_stem(origin: Path | str) -> str:
@@ -55,7 +55,7 @@ def _converted_stem(origin: Path | str) -> str:
 
 def conversions(origin: Path | str) -> list[Path]:
     """The cached GGUF conversions of a safetensors folder or repository."""
-    return list(generated.listed(f"{_converted_stem(origin)}??????-Q8_0.gguf"))
+    return list(generated.list_entries(f"{_converted_stem(origin)}??????-Q8_0.gguf"))
 
 
 def _cached_conversion(source: SafetensorsModel, name: str, model: str | None = None, version: int = 0) -> Path:
@@ -65,7 +65,7 @@ def _cached_conversion(source: SafetensorsModel, name: str, model: str | None = 
         _log.info("Converting %s to Q8_0, once", source.origin)
         convert.write(source, path)
 
-    return generated.made(f"{name}-Q8_0.gguf", 0, write, model, version)
+    return generated.get_or_create(f"{name}-Q8_0.gguf", 0, write, model, version)
 
 
 def _convert(origin: Path | str) -> Path:
@@ -114,7 +114,7 @@ def resolve(spec: Spec) -> Path:
         raise ModelError(f"no model was named, and the openchat file is not on disk; give a path, or {_NAMES}")
     if name in BUILT_IN and not isinstance(spec, os.PathLike):
         return BUILT_IN[name]()
-    path = files.expanded(name)
+    path = files.expand_user(name)
     if name and _exists(path):
         return _convert(path) if path.is_dir() and is_safetensors_folder(path) else path
     if repo_and_tag := hub_name(name):
@@ -127,7 +127,7 @@ def resolve(spec: Spec) -> Path:
 
 def hub_name(name: str) -> tuple[str, str | None] | None:
     """Split owner/repo[:TAG] into repository and tag. Return None for other names, and for likely mistyped paths."""
-    match, path = _HUB_NAME.fullmatch(name), files.expanded(name)
+    match, path = _HUB_NAME.fullmatch(name), files.expand_user(name)
     if match and (match[2] or not (path.parent.exists() or path.suffix in _FILE_SUFFIXES)):
         return match[1], None if (match[2] or "").lower() == "latest" else match[2]  # Ollama's tag for the default.
     return None
@@ -164,7 +164,7 @@ def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
             _log.warning("%s lacks openchat's published sha256, so it runs under its file's name.", checkpoint.paths[0])
             return checkpoint
         return replace(checkpoint, name=name if spec else checkpoint.name, known_as=name)
-    path = files.expanded(name)
+    path = files.expand_user(name)
     if path.is_dir():
         return replace(checkpoint, name=f"{SafetensorsModel(path).title}-Q8_0", known_as=SafetensorsModel(path).title)
     if _exists(path):
@@ -173,7 +173,7 @@ def describe(spec: Spec, tokenizer: Path | None = None) -> Checkpoint:
     if file.name.startswith("sha256-"):  # One of Ollama's blobs.
         vocabulary = checkpoint.vocabulary and replace(checkpoint.vocabulary, modelfile=ollama.modelfile(name))
         return replace(checkpoint, name=name, known_as=name, vocabulary=vocabulary)
-    is_converted = file.parent == cache.place().absolute()
+    is_converted = file.parent == cache.root().absolute()
     title = f"{path.name.partition(':')[0]}-Q8_0" if is_converted else checkpoint.name
     return replace(checkpoint, name=title, known_as=name)
 

@@ -18,14 +18,14 @@ from metal_decode.utils import files, progress
 _log = logging.getLogger(__name__)
 
 
-def place() -> Path:
+def root() -> Path:
     """The cache folder's path, which may not exist. To write there, use `directory`, which creates it."""
     override = os.environ.get("METAL_DECODE_CACHE")
-    return files.expanded(override) if override else platformdirs.user_cache_path("metal-decode")
+    return files.expand_user(override) if override else platformdirs.user_cache_path("metal-decode")
 
 
 def directory() -> Path:
-    path = place()
+    path = root()
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -81,7 +81,7 @@ def hash_file(path: Path, title: str) -> str:
 def sha256(path: Path, known: str | None = None) -> str:
     """The file's digest, cached until the file changes. Pass `known` to avoid hashing a file that was just written."""
     stamp = files.stamp(path, with_ctime=True)
-    cache_file = place() / "digests" / f"{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]}.json"
+    cache_file = root() / "digests" / f"{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32]}.json"
     entry = read_json_entry(cache_file)
     if stamp and entry.get("stamp") == stamp and isinstance(cached := entry.get("sha256"), str):
         return cached

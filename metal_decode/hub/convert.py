@@ -15,7 +15,7 @@ from metal_decode.formats.config import Config
 from metal_decode.formats.models import tensor_map_of
 from metal_decode.formats.models.hparams import MAX_HEAD_DIM, OUTPUT, ROPE_FACTORS
 from metal_decode.formats.tensor_map import tensor_refs
-from metal_decode.hub import cache, writing
+from metal_decode.hub import cache, gguf_writer
 from metal_decode.hub.convert_vocabulary import add_vocabulary
 from metal_decode.hub.source import SafetensorsModel
 
@@ -134,7 +134,7 @@ def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
         block_size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
         n_weights = sum(array.size for array in weights.values())
         cache.require_space(path.parent, n_weights * block_bytes // block_size, source.title)
-        writer = writing.start(path, source.title, config, gguf.LlamaFileType[f"MOSTLY_{kind}"])
+        writer = gguf_writer.start(path, source.title, config, gguf.LlamaFileType[f"MOSTLY_{kind}"])
         with _config_errors(source):
             if (rope := _rope(source.json("config.json")))["rope_type"] == "linear":
                 writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
@@ -158,4 +158,4 @@ def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
         refs = tensor_refs(tensor_map_of(config, tied=OUTPUT not in weights))
         shapes = {ref.name: ref.shape for ref in refs if ref.name in weights}
         task = f"Converting {source.title}"
-        writing.finish(writer, shapes, lambda name: "F16" if shapes[name][1] % block_size else kind, convert, task)
+        gguf_writer.finish(writer, shapes, lambda name: "F16" if shapes[name][1] % block_size else kind, convert, task)

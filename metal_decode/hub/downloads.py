@@ -23,7 +23,7 @@ def remember(repository: str, path: Path) -> None:
 
 def ours() -> dict[Path, str]:
     """Map each file that we downloaded to its repository. A file that has since been replaced is left out."""
-    entries = map(cache.read_json_entry, sorted((cache.place() / "downloads").glob("*.json")))
+    entries = map(cache.read_json_entry, sorted((cache.root() / "downloads").glob("*.json")))
     pairs = ((Path(str(e.get("path"))), e) for e in entries)
     return {path: str(e.get("repository")) for path, e in pairs if files.stamp(path) == e.get("stamp", ())}
 

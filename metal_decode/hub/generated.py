@@ -35,7 +35,7 @@ def entry_name(path: Path) -> str:
 
 
 def _candidates() -> list[Path]:
-    return sorted(cache.place().glob("*.gguf"))
+    return sorted(cache.root().glob("*.gguf"))
 
 
 def find(name: str, version: int = 0) -> Path | None:
@@ -47,7 +47,7 @@ def find(name: str, version: int = 0) -> Path | None:
     return None
 
 
-def listed(pattern: str = "*") -> dict[Path, str | None]:
+def list_entries(pattern: str = "*") -> dict[Path, str | None]:
     """Map each intact file of ours whose entry name matches the pattern to its MODEL argument, if one was recorded."""
     paths = (path for path in _candidates() if Path(entry_name(path)).match(pattern) and _is_ours(path))
     return {path: str(m) if (m := cache.read_json_entry(_sidecar(path)).get("model")) else None for path in paths}
@@ -63,7 +63,7 @@ def remove(path: Path) -> None:
 def remove_leftovers() -> list[Path]:
     """Delete the scratch files of writers that were killed. A live writer holds its entry's lock."""
     removed = []
-    for scratch in cache.place().glob(f".*{_SCRATCH_SUFFIX}"):
+    for scratch in cache.root().glob(f".*{_SCRATCH_SUFFIX}"):
         entry = scratch.with_name(scratch.name[1:].removesuffix(_SCRATCH_SUFFIX))
         with suppress(OSError), cache.file_lock(entry).acquire(timeout=0):  # filelock's Timeout is an OSError.
             scratch.unlink()
@@ -80,7 +80,9 @@ def _free_path(entry: Path) -> Path:
     return path
 
 
-def made(name: str, size_bytes: int, write: Callable[[Path], None], model: str | None = None, version: int = 0) -> Path:
+def get_or_create(
+    name: str, size_bytes: int, write: Callable[[Path], None], model: str | None = None, version: int = 0
+) -> Path:
     """Return the cached file for the entry `name`. If it is missing or outdated, generate it with `write` first."""
     if path := find(name, version):  # Check before locking, because a read-only cache cannot be locked.
         return path

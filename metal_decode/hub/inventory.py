@@ -32,7 +32,7 @@ class LocalModel:
 def entries() -> Iterator[LocalModel]:
     downloaded = downloads.ours()
     sources = {path: repository for path, repository in downloaded.items() if path.suffix != ".gguf"}
-    for path, model in generated.listed().items():
+    for path, model in generated.list_entries().items():
         built_in = generated.entry_name(path).removesuffix(".gguf").removesuffix("-Q8_0")
         name = model or (built_in if built_in in hub.BUILT_IN else str(path))
         paths = [path, *(file for file, origin in sources.items() if origin == hub.REPOSITORIES.get(name, name))]
@@ -53,7 +53,7 @@ def _matching_models(name: str, listed: list[LocalModel]) -> list[LocalModel]:
     exact = [entry for entry in listed if entry.name == name]
     if any(entry.ours for entry in exact):
         return exact
-    path = files.expanded(name)
+    path = files.expand_user(name)
     repo_and_tag = (openchat.REPOSITORY, openchat.QUANT) if name == "openchat" else hub.hub_name(name)
     if name not in hub.BUILT_IN and path.exists():
         wanted = hub.conversions(path) if path.is_dir() else [path]

@@ -29,7 +29,7 @@ def _canonical(parts: tuple[str, ...]) -> tuple[str, ...]:
 def _manifests() -> dict[tuple[str, ...], Path]:
     """Each manifest, by its host, owner, model and tag. As in Ollama, manifests-v2 comes first."""
     override, manifests = os.environ.get("OLLAMA_MODELS"), dict[tuple[str, ...], Path]()
-    for store in [files.expanded(override)] if override else [Path.home() / ".ollama/models", _SERVICE_STORE]:
+    for store in [files.expand_user(override)] if override else [Path.home() / ".ollama/models", _SERVICE_STORE]:
         for folder in ("manifests-v2", "manifests"):
             with suppress(OSError):  # The service's store may be unreadable.
                 for path in sorted(filter(Path.is_file, store.glob(f"{folder}/*/*/*/[!.]*"))):

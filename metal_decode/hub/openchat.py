@@ -10,7 +10,7 @@ from metal_decode.formats.gguf import SYNTHETIC_KEY
 from metal_decode.formats.models import tensor_map_of
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.formats.tensor_map import shapes
-from metal_decode.hub import writing
+from metal_decode.hub import gguf_writer
 
 REPOSITORY, QUANT = "TheBloke/openchat-3.5-1210-GGUF", "Q4_K_S"
 FILE_NAME = "openchat-3.5-1210.Q4_K_S.gguf"
@@ -68,7 +68,7 @@ def matrix_type(name: str) -> str:
 
 
 def write_shape(path: Path) -> None:
-    writer = writing.start(path, "openchat-shape (random weights)", CONFIG, gguf.LlamaFileType.MOSTLY_Q4_K_S)
+    writer = gguf_writer.start(path, "openchat-shape (random weights)", CONFIG, gguf.LlamaFileType.MOSTLY_Q4_K_S)
     writer.add_bool(SYNTHETIC_KEY, True)
-    writing.add_placeholder_vocabulary(writer, CONFIG.vocab_size)
-    writing.finish(writer, shapes(tensor_map_of(CONFIG)), matrix_type, random_tensor, "Making openchat-shape")
+    gguf_writer.add_placeholder_vocabulary(writer, CONFIG.vocab_size)
+    gguf_writer.finish(writer, shapes(tensor_map_of(CONFIG)), matrix_type, random_tensor, "Making openchat-shape")

@@ -22,7 +22,7 @@ from metal_decode.kernels.ops import DeltaNet, Norm
 
 def _matmul(x: np.ndarray, tensor: Tensor) -> np.ndarray:
     with np.errstate(all="ignore"):  # Non-finite values are reported once, at the logits.
-        return np.concatenate([x @ band.dequantize().T for band in tensor.bands()], axis=1)
+        return np.concatenate([x @ band.dequantize().T for band in tensor.row_chunks()], axis=1)
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

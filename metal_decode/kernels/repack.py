@@ -173,7 +173,7 @@ def repack(tensors: Sequence[Tensor], preferred: mx.Dtype) -> Affine | Dense:
     weight = mx.zeros((sum(tensor.row_count for tensor in tensors), tensors[0].shape[-1] * bits // 32), mx.uint32)
     mx.eval(weight)
     packed, first_row = np.asarray(weight), 0
-    for band in (band for tensor in tensors for band in tensor.bands()):
+    for band in (band for tensor in tensors for band in tensor.row_chunks()):
         n_rows = band.shape[0]
         if bits:
             with np.errstate(all="ignore"):  # A damaged scale shows up later, as non-finite logits.

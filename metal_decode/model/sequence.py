@@ -109,12 +109,12 @@ class TokenSequence:
         """Return an independent copy. If `length` is given, the copy is rewound to it and has no spare capacity."""
         capacity = self.capacity if length is None else min(self.capacity, length + -length % self._growth)
         with mx.stream(self._stream):
-            forked = self._twin([state.fork(capacity) for state in self.states], length)
+            forked = self._with_states([state.fork(capacity) for state in self.states], length)
         forked._tokens, forked.capacity = list(self.tokens), capacity
         forked._snapshots, forked.max_rollback = dict(self._snapshots), self.max_rollback
         if length is not None:
             forked.rewind(length)
         return forked
 
-    def _twin(self, states: list[LayerState], length: int | None) -> Self:
+    def _with_states(self, states: list[LayerState], length: int | None) -> Self:
         return type(self)(states, self._stream, self._growth)

@@ -23,7 +23,7 @@ from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.reference import ReferenceKernels
-from metal_decode.results.record import Host, is_pin
+from metal_decode.results.record import Host, is_pinned_commit
 from metal_decode.utils import machine, progress
 from metal_decode.utils.diagnostics import Check
 
@@ -86,7 +86,11 @@ def _llama_bench() -> str:
         commit = binary and llama_bench.commit_of(binary)
     except SetupError:
         return "found, but it does not run"
-    return f"found, build {commit} ({'' if is_pin(commit) else 'not '}the pinned build)" if commit else "not found"
+    return (
+        f"found, build {commit} ({'' if is_pinned_commit(commit) else 'not '}the pinned build)"
+        if commit
+        else "not found"
+    )
 
 
 def _sets() -> Iterator[SetReport]:

@@ -28,7 +28,7 @@ from metal_decode.runtime.timer import StepTimer
 from metal_decode.utils import progress
 from metal_decode.utils.diagnostics import Check, Notice, Step
 
-_WARM_UP, _LEAST_ROUNDS, _MAX_ROUNDS, _SECONDS = 2, 5, 300, 6.0
+_WARM_UP, _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 2, 5, 300, 6.0
 _TRACED_ROUNDS = 8
 _REMAINDER_LIMIT = 0.15
 _Item = TypeVar("_Item")
@@ -97,7 +97,7 @@ def measure(checkpoint: Checkpoint, kernels: str, threads: int | None, depth: in
     chosen = select_kernels(kernels, checkpoint, threads, depth + 1).kernels
     host_info = host.describe(chosen.device, chosen.threads)
     loaded, sequence = at_depth(checkpoint, kernels, threads, depth)
-    checks = decode.checked(loaded)
+    checks = decode.run_self_test(loaded)
     monitor = LoadMonitor(chosen.threads if chosen.device == "cpu" else 0)
     step_ops = list(ops.step_ops(loaded, sequence))
     steps_ns, rounds, method = _rounds(loaded, sequence, step_ops)
@@ -133,13 +133,13 @@ def _rounds(
     steps_ns, chains, depth = [], None, sequence.length
     deadline = time.monotonic() + _SECONDS
     with progress.task("Profiling", 1):
-        while len(rounds) < _WARM_UP + _LEAST_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.monotonic() < deadline):
+        while len(rounds) < _WARM_UP + _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.monotonic() < deadline):
             plain_step = step(loaded, sequence)
             intervals = timing.by_clocks(loaded, step_ops, lambda: mx.eval(loaded.model((sequence, [0]))))
             sequence.rewind(depth)
             if intervals is None:
                 chains = chains or timing.Chains(loaded, step_ops)
-                intervals = chains.spans(plain_step.build_ns)
+                intervals = chains.intervals(plain_step.build_ns)
             steps_ns.append(plain_step.total_ns)
             rounds.append(intervals)
     return steps_ns[_WARM_UP:], rounds[_WARM_UP:], BY_CHAINS if chains else BY_CLOCKS

@@ -56,7 +56,7 @@ class Chains:
             self._chains[kind] = partial(mx.compile(chain) if fuses else chain, start)
         self._small = mx.array([1.0])
 
-    def spans(self, build_ns: int) -> list[Interval]:
+    def intervals(self, build_ns: int) -> list[Interval]:
         """Time every chain. A real step pays an evaluation's latency only once, so that counts as orchestration."""
         with mx.stream(self._kernels.stream):
             timed = {kind: self._time(chain) for kind, chain in self._chains.items()}

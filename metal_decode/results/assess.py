@@ -6,7 +6,7 @@ from dataclasses import replace
 from operator import attrgetter
 
 from metal_decode.results import comparison, labels, stats
-from metal_decode.results.record import OURS, PIN, Arm, Comparison, Host, ModelFacts, Record
+from metal_decode.results.record import OURS, PINNED_COMMIT, Arm, Comparison, Host, ModelFacts, Record
 from metal_decode.utils.diagnostics import Notice
 
 COV_LIMIT = 0.05
@@ -81,7 +81,7 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
             amount = f"{abs(change):.1%} {'more' if change > 0 else 'fewer'}"
             yield Notice("peer_bytes", f"{arm.label} reads {amount} bytes a token than the file has. {_SAY_SO}")
     if arm.pinned is False:
-        yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pinned build, {PIN[:9]}. {_SAY_SO}")
+        yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pinned build, {PINNED_COMMIT[:9]}. {_SAY_SO}")
     if arm.engine == "llama-bench" and arm.device == "cpu":
         yield Notice("no_gpu", f"{arm.label} ran on the CPU, whatever -ngl says. These are not GPU figures.")
     if arm.engine.startswith("llama") and arm.device == "cpu" and arm.missing_instructions is None and not arm.command:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 
-from metal_decode.results.record import Arm, ModelFacts, Printed, is_pin
+from metal_decode.results.record import Arm, ModelFacts, Printed, is_pinned_commit
 
 ENGINE = "llama-bench"
 UNNAMED_CHIP = "an unnamed machine"
@@ -153,7 +153,7 @@ def model_facts(row: LlamaBenchRow) -> ModelFacts:
 
 def label(commit: str, flash_attention: bool | None) -> str:
     flash = {True: " flash attention", False: "", None: " flash attention auto"}[flash_attention]
-    build = f" {commit}{'' if is_pin(commit) else ' (not the pinned build)'}" if commit else ""
+    build = f" {commit}{'' if is_pinned_commit(commit) else ' (not the pinned build)'}" if commit else ""
     return f"{ENGINE}{build}{flash}"
 
 
@@ -173,7 +173,7 @@ def _base_arm(row: LlamaBenchRow, model: ModelFacts, chip: str | None) -> Arm:
         detail=" ".join(f"{flag} {value}" for flag, value in options.items() if value is not None),
         cache_type=row.type_k if row.type_k == row.type_v else f"{row.type_k}/{row.type_v}",
         build=row.build_commit or None,
-        pinned=is_pin(row.build_commit) if row.build_commit else None,
+        pinned=is_pinned_commit(row.build_commit) if row.build_commit else None,
         flash_attention=None if row.flash_attn is None else flash,
         missing_instructions=_SSE3_BUILDS.get(row.build_commit) if re.search("AMD|Intel", row.cpu_info) else None,
         partly_on_cpu=row.on_gpu and bool(row.no_kv_offload or 0 < (row.n_gpu_layers or 0) <= (model.layers or 0)),

@@ -9,7 +9,7 @@ from typing import Literal
 from metal_decode.utils.diagnostics import Check, Notice, Step
 
 OURS = "metal-decode"
-PIN = "b25346221dadb9101aa9dda55431dde4d3596943"
+PINNED_COMMIT = "b25346221dadb9101aa9dda55431dde4d3596943"
 
 Mode = Literal["sync", "pipelined", "speculative"]
 Phase = Literal["decode", "prefill"]
@@ -240,5 +240,5 @@ class Record:
     command: list[str] = field(default_factory=list)
 
 
-def is_pin(commit: str) -> bool:
-    return len(commit) >= 7 and PIN.startswith(commit)
+def is_pinned_commit(commit: str) -> bool:
+    return len(commit) >= 7 and PINNED_COMMIT.startswith(commit)

@@ -45,7 +45,7 @@ def _command_without_user(argv: Sequence[str]) -> list[str]:
     """Make paths relative to the working or home folder. Names alone would not tell two builds of a peer apart."""
 
     def relative(path: Path) -> str:
-        home = files.expanded("~")
+        home = files.expand_user("~")
         for base, prefix in ((Path.cwd(), ""), (home, "~/")):
             if base.name and path.is_relative_to(base) and home.name not in path.relative_to(base).parts:
                 return f"{prefix}{path.relative_to(base)}"

@@ -33,7 +33,7 @@ def require_ids(config: Config, tokens: Iterable[int]) -> None:
             raise InputError(f"token id {token} is outside the vocabulary of {size}; use ids from 0 to {size - 1}")
 
 
-def finite(logits: mx.array | np.ndarray) -> np.ndarray:
+def require_finite(logits: mx.array | np.ndarray) -> np.ndarray:
     """Wait for the logits, check that they are finite, and return them as a NumPy view."""
     if isinstance(logits, mx.array):
         mx.eval(logits)
@@ -57,7 +57,7 @@ def _run_chunks(
         for offset in range(start, end, size):
             chunk = tokens[offset : min(offset + size, end)]
             logits = model((sequence, chunk), all_logits=all_logits)
-            finite(logits)
+            require_finite(logits)
             if advance:
                 advance(len(chunk))
             yield logits
@@ -87,7 +87,7 @@ def sync_steps(
         timer.submitted()
         mx.eval(logits)
         timer.finished()
-        yield finite(logits)
+        yield require_finite(logits)
 
 
 def pipelined_steps(
@@ -112,5 +112,5 @@ def pipelined_steps(
         timer.submitted()
         value = cast(int, current.item())
         timer.finished()
-        finite(current_logits)
+        require_finite(current_logits)
         yield value

@@ -48,7 +48,7 @@ class RequestState:
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     stop: Stop | None = None
-    chosen: list[int] = field(default_factory=list)  # `tokens`, plus the end token if one was sampled.
+    sampled: list[int] = field(default_factory=list)  # `tokens`, plus the end token if one was sampled.
     logprobs: list[TokenLogprob] = field(default_factory=list)  # One for each of `chosen`.
     first_logits: np.ndarray | None = None
     cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
@@ -63,7 +63,7 @@ class RequestState:
     @property
     def passes(self) -> int:
         """The number of forward passes after the prefill, which gives the first token."""
-        return max(len(self.chosen) - 1 - self.draft_stats.accepted, 0)
+        return max(len(self.sampled) - 1 - self.draft_stats.accepted, 0)
 
 
 def timings(states: Sequence[RequestState], predicted_n: int) -> dict[str, float]:
@@ -94,7 +94,7 @@ class OutputProcessor:
     def resume(self) -> None:
         """Rebuild the sampler from the recorded tokens, discarding any token that a pipelined step sampled ahead."""
         state, config, pending_logits = self._state, self._state.config, deque[mx.array]()
-        sampler = make_sampler(config.sampling, state.prompt_tokens, state.chosen, config.logit_bias, config.allowed)
+        sampler = make_sampler(config.sampling, state.prompt_tokens, state.sampled, config.logit_bias, config.allowed)
 
         def recording_sampler(logits: mx.array) -> mx.array:
             pending_logits.append(logits)
@@ -115,7 +115,7 @@ class OutputProcessor:
         """Record a token, and return the text that it completes, which may be empty."""
         state, config, text = self._state, self._state.config, ""
         state.decode_s = time.perf_counter() - self._start_s - state.prefill_s
-        state.chosen.append(token)
+        state.sampled.append(token)
         if config.top_logprobs is not None:
             state.logprobs.append(token_logprob(np.asarray(self._logits.popleft())[0], token, config.top_logprobs))
         if token in config.end_tokens:
@@ -125,7 +125,7 @@ class OutputProcessor:
             text = config.detokenizer.push(token) if config.detokenizer else ""
             if config.detokenizer and config.detokenizer.stopped:
                 state.stop = "stop"
-            elif len(state.chosen) == config.max_tokens:
+            elif len(state.sampled) == config.max_tokens:
                 state.stop = config.limit_reason
         if state.stop and config.detokenizer:
             text += config.detokenizer.finish()
@@ -175,5 +175,5 @@ def generate(model: Model, cache: PrefixCache, speculation: SpeculativeConfig | 
                     break
                 yield text
                 claim_mlx()
-    if state.chosen:
+    if state.sampled:
         yield text

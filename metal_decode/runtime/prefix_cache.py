@@ -35,7 +35,7 @@ class PrefixCache:
 
     def __init__(self, model: Model, budget: CacheBudget | None = None) -> None:
         self._model, self._budget = model, budget
-        self.kept: list[TokenSequence] = []  # Oldest first, including those in use.
+        self.sequences: list[TokenSequence] = []  # Oldest first, including those in use.
         self._in_use: set[TokenSequence] = set()
         self._owners: WeakKeyDictionary[TokenSequence, Hashable] = WeakKeyDictionary()
 
@@ -50,20 +50,20 @@ class PrefixCache:
         if sequence.needs_snapshots:  # The next prompt will probably diverge where this one did, or near its end.
             divergence = shared if shared > sequence.length + MIN_USEFUL_PREFIX else 0
             sequence.snapshot_lengths = {len(prompt) - _UNSTABLE_TAIL_TOKENS, divergence}
-        self.kept = [*(cached for cached in self.kept if self._budget and cached is not sequence), sequence]
+        self.sequences = [*(cached for cached in self.sequences if self._budget and cached is not sequence), sequence]
         self._in_use.add(sequence)
         try:
             yield sequence
         except Exception:  # The sequence's KV cache may hold values that are not finite.
-            self.kept = [cached for cached in self.kept if cached is not sequence]
+            self.sequences = [cached for cached in self.sequences if cached is not sequence]
             raise
         finally:
             self._in_use.remove(sequence)
-            self.kept.sort(key=lambda cached: cached is sequence)
+            self.sequences.sort(key=lambda cached: cached is sequence)
 
     def _find_sequence(self, prompt: Sequence[int], owner: Hashable) -> tuple[TokenSequence, int]:
         """Return the cached sequence to continue from, and the length of the longest prefix match."""
-        candidates = (cached for cached in reversed(self.kept) if self._owners[cached] == owner)
+        candidates = (cached for cached in reversed(self.sequences) if self._owners[cached] == owner)
         matches = {cached: common_prefix_length(cached.tokens, prompt) for cached in candidates}
         best = max(matches, key=lambda seq: (seq.rewind_target(matches[seq]), seq not in self._in_use), default=None)
         longest_match, shared = max(matches.values(), default=0), matches[best] if best else 0
@@ -84,12 +84,14 @@ class PrefixCache:
 
     def _make_room(self, budget: CacheBudget, original: TokenSequence, length: int) -> bool:
         """Evict the oldest idle sequences until a fork of `original` fits. If it cannot fit, evict none."""
-        evictable = [cached for cached in self.kept if cached is not original and cached not in self._in_use]
-        excess_bytes = budget.size(length) + sum(budget.size(cached.capacity) for cached in self.kept) - budget.total
+        evictable = [cached for cached in self.sequences if cached is not original and cached not in self._in_use]
+        excess_bytes = (
+            budget.size(length) + sum(budget.size(cached.capacity) for cached in self.sequences) - budget.total
+        )
         if excess_bytes > sum(budget.size(cached.capacity) for cached in evictable):
             return False
         while excess_bytes > 0:
-            self.kept.remove(oldest := evictable.pop(0))
+            self.sequences.remove(oldest := evictable.pop(0))
             excess_bytes -= budget.size(oldest.capacity)
         return True
 
@@ -97,9 +99,9 @@ class PrefixCache:
         """Evict idle sequences, keeping the newest that fit both the idle budget and what `used_bytes` leaves."""
         assert self._budget
         free_bytes, idle = min(self._budget.idle, self._budget.total - used_bytes), 0
-        for sequence in [cached for cached in reversed(self.kept) if cached not in self._in_use]:
+        for sequence in [cached for cached in reversed(self.sequences) if cached not in self._in_use]:
             size = self._budget.size(sequence.capacity)
             if size <= free_bytes and idle < MAX_IDLE_SEQUENCES and sequence.length:
                 free_bytes, idle = free_bytes - size, idle + 1
             else:
-                self.kept.remove(sequence)
+                self.sequences.remove(sequence)

@@ -51,7 +51,7 @@ class Sampling:
             raise InputError(f"a penalty is out of range; use a size up to {limit:,.0f}, and a repeat penalty above 0")
 
 
-def warn_of_idle_filters(sampling: Sampling) -> None:
+def warn_if_filters_unused(sampling: Sampling) -> None:
     if sampling.temp == 0 and (sampling.top_k or sampling.min_p or sampling.top_p < 1 or sampling.seed is not None):
         _log.warning("A temperature of 0 is greedy, so top-k, top-p, min-p and the seed have no effect. Raise it.")
 

@@ -22,7 +22,7 @@ _CHUNK_DIVISOR = 4  # While several slots are in use, prefill chunks are this ma
 
 class Update(NamedTuple):
     text: str
-    chosen: int  # The number of tokens sampled so far.
+    n_sampled: int  # The number of tokens sampled so far.
     stop: Stop | None
 
 
@@ -47,11 +47,11 @@ class _Slot:
 
     @property
     def is_prefilling(self) -> bool:
-        return not self.job.state.chosen
+        return not self.job.state.sampled
 
     @property
     def next_capacity(self) -> int:
-        return max(self.sequence.capacity, len(self.job.state.prompt_tokens) + len(self.job.state.chosen) + 1)
+        return max(self.sequence.capacity, len(self.job.state.prompt_tokens) + len(self.job.state.sampled) + 1)
 
 
 class Scheduler:
@@ -187,10 +187,10 @@ class Scheduler:
     def _decode_single(self, slot: _Slot) -> None:
         if self._single_decode is None:
             if self._speculation and self._speculation.draft and self._draft_owner != slot.job.owner:
-                self._speculation.draft.prefix_cache.kept.clear()
+                self._speculation.draft.prefix_cache.sequences.clear()
             self._draft_owner = slot.job.owner
             model, state, sequence, sampler = self._model, slot.job.state, slot.sequence, slot.output.sampler
-            logits, count = model((sequence, state.chosen[-1:])), state.config.max_tokens - len(state.chosen)
+            logits, count = model((sequence, state.sampled[-1:])), state.config.max_tokens - len(state.sampled)
             self._single_decode = decode(model, sequence, logits, sampler, count, self._speculation, state.draft_stats)
         self._emit(slot, next(self._single_decode))
 
@@ -202,16 +202,16 @@ class Scheduler:
 
     def _decode_batch(self, slots: list[_Slot]) -> None:
         slots = sorted(slots, key=lambda slot: slot.sequence.capacity)  # On a GPU, each order is compiled anew.
-        logits = self._model(*((slot.sequence, slot.job.state.chosen[-1:]) for slot in slots))
+        logits = self._model(*((slot.sequence, slot.job.state.sampled[-1:]) for slot in slots))
         mx.eval(logits)
         for index, slot in enumerate(slots):
             with self._fail_on_error([slot]):
                 row = logits[index : index + 1]
-                decode_loop.finite(row)
+                decode_loop.require_finite(row)
                 self._emit(slot, cast(int, slot.output.sampler(row).item()))
 
     def _emit(self, slot: _Slot, token: int | None) -> None:
         state = slot.job.state
-        slot.job.on_update(Update("" if token is None else slot.output.write(token), len(state.chosen), state.stop))
+        slot.job.on_update(Update("" if token is None else slot.output.write(token), len(state.sampled), state.stop))
         if state.stop:
             self._release(slot)

@@ -71,7 +71,7 @@ class Server:
                 engine.kernels.name,
             )
         self.worker = EngineWorker(Scheduler(engine.model, session.draft_setup.speculation, settings.parallel, budget))
-        model_name = engine.checkpoint.spelling
+        model_name = engine.checkpoint.portable_name
         self._routes = app.Routes(processor, model_name, self.worker, settings.parallel, settings.defaults)
         config = uvicorn.Config(
             AuthMiddleware(self._routes.app, settings.api_key, is_local),

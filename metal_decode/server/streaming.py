@@ -26,7 +26,6 @@ class ResponseStream:
     def __init__(self, body: Body, response: CompletionResponse, scope: Scope, receive: Receive, send: Send) -> None:
         self._body, self._response, self._connection = body, response, (scope, receive, send)
         self._updates: _UpdateQueue = asyncio.Queue()
-        self._is_done = False
         owner, request = (api_key(Headers(scope=scope)), body.cache_salt), object()
         self._jobs = [
             Job(
@@ -41,36 +40,28 @@ class ResponseStream:
         ]
 
     async def run(self, worker: EngineWorker) -> None:
+        watcher = asyncio.create_task(self._watch_for_disconnect())
         try:
             worker.submit(self._jobs)
-            await (self._send_stream() if self._body.stream else self._send_json())
+            if self._body.stream:
+                # Each server-sent event is one line of JSON, with no comment lines: some clients read nothing else.
+                events = (b"data: %s\n\n" % data async for data in self._events())
+                headers = {"content-type": "text/event-stream", "cache-control": "no-cache"}
+                await StreamingResponse(events, headers=headers).stream_response(self._connection[2])
+            else:
+                async for _ in self._chunks():
+                    pass
+                await json_response(self._response.full())(*self._connection)
         finally:
+            watcher.cancel()
             for job in self._jobs:
                 job.cancelled = True
 
-    async def _send_json(self) -> None:
-        """Starlette notices a disconnect only while it streams, so a task watches for one here."""
-
-        async def watch() -> None:
-            while (await self._connection[1]())["type"] != "http.disconnect":
-                pass
-            self._updates.put_nowait((0, ClientDisconnect()))
-
-        watcher = asyncio.create_task(watch())
-        try:
-            async for _ in self._chunks():
-                pass
-        finally:
-            watcher.cancel()
-        await json_response(self._response.full())(*self._connection)
-
-    async def _send_stream(self) -> None:
-        """Each server-sent event is one line of JSON, with no comment lines, because some clients read nothing else."""
-        events = (b"data: %s\n\n" % data async for data in self._events())
-        headers = {"content-type": "text/event-stream", "cache-control": "no-cache"}
-        await StreamingResponse(events, headers=headers)(*self._connection)
-        if not self._is_done:
-            raise ClientDisconnect
+    async def _watch_for_disconnect(self) -> None:
+        """Starlette would miss a client that leaves while nothing is being sent, such as during a long prefill."""
+        while (await self._connection[1]())["type"] != "http.disconnect":
+            pass
+        self._updates.put_nowait((0, ClientDisconnect()))
 
     async def _chunks(self) -> AsyncIterator[Object]:
         response, unfinished = self._response, len(self._jobs)
@@ -104,9 +95,10 @@ class ResponseStream:
                 yield as_json(chunk | {"usage": response.usage()} if options.continuous_usage_stats else chunk)
             if options.include_usage:
                 yield as_json(response.chunk() | {"usage": response.usage(), "timings": response.timings()})
+        except ClientDisconnect:
+            raise
         except Exception as error:
             yield as_json(ApiError.of(error).body())
-        self._is_done = True
         yield b"[DONE]"
 
 

@@ -12,7 +12,7 @@ from metal_decode.chat.format import ChatFormat
 from metal_decode.chat.messages import Message, as_data
 from metal_decode.chat.output_parser import OutputParser
 from metal_decode.chat.template import ChatPrompt, ChatTemplate
-from metal_decode.chat.tool_parsers import FORMATS
+from metal_decode.chat.tool_parsers import TOOL_CALL_FORMATS
 from metal_decode.chat.tools import Tool, read_tools
 from metal_decode.errors import InputError, ModelError
 from metal_decode.formats.checkpoint import Checkpoint
@@ -126,7 +126,7 @@ class InputProcessor:
     ) -> list[tuple[RequestState, OutputParser]]:
         """The choices' `params` differ only in their seeds, so they share one prompt and one compiled grammar."""
         tools, chat_format, first = self._tools(chat), self.chat_format, params[0]
-        offered, tags = [tool.offered for tool in tools], chat_format.reasoning_tags
+        offered, tags = [tool.definition for tool in tools], chat_format.reasoning_tags
         prompt = self.template.render(chat.messages, offered, chat.template_vars, chat.parse_special, tags)
         tokens, preserved_tokens = self.ids(prompt.tokens), dict(chat_format.preserved_tokens)
         stops = [*first.stops, *self.template.stops]
@@ -134,7 +134,7 @@ class InputProcessor:
         matcher = self._matcher(grammar, preserved_tokens) if grammar else None
         results = []
         for choice in params:
-            detokenizer = Detokenizer(self.tokenizer, stops, not prompt.started, preserved_tokens)
+            detokenizer = Detokenizer(self.tokenizer, stops, not prompt.prefill, preserved_tokens)
             state = self._request_state(tokens, choice, detokenizer, matcher)
             results.append((state, OutputParser(chat_format, prompt, tools, chat.single_tool_call)))
         return results
@@ -154,7 +154,7 @@ class InputProcessor:
     def _tools(self, chat: ChatRequest) -> list[Tool]:
         tools = read_tools(chat.tools)
         if tools and not (self.chat_format.tool_calls and "tools" in self.template.tool_source):
-            known = ", ".join(dict.fromkeys(call_format.name for call_format in FORMATS))
+            known = ", ".join(dict.fromkeys(call_format.name for call_format in TOOL_CALL_FORMATS))
             cause = f"tools cannot be used with {self._checkpoint.name}, whose chat template has no tool call format"
             remedy = "leave them out, or choose another model or --template"
             raise InputError(f"{cause} that we can parse ({known}); {remedy}")
@@ -168,7 +168,7 @@ class InputProcessor:
         allowed = [tool for tool in tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]
         if schema is None and not chat.tool_required and allowed == tools and not any(tool.strict for tool in tools):
             return None
-        if prompt.started:
+        if prompt.prefill:
             raise InputError("a schema or a tool cannot constrain a started answer; end with the user's message")
         return self.chat_format.grammar(prompt, schema, allowed, chat.tool_required)
 

@@ -69,7 +69,7 @@ class Session:
 
     def _start(self, state: RequestState, prefix_cache: PrefixCache) -> Pieces:
         self._require_room(state.prompt_tokens)
-        sampling.warn_of_idle_filters(state.config.sampling)
+        sampling.warn_if_filters_unused(state.config.sampling)
         return generate(self.engine.model, prefix_cache, self.draft_setup.speculation, state)
 
     def _require_room(self, tokens: Sequence[int]) -> None:

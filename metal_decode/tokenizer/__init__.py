@@ -92,7 +92,7 @@ class Tokenizer:
                 tokens += self._model.encode(self._normalize(text))
         return tokens
 
-    def encode_pieces(self, pieces: Iterable[str]) -> Iterator[int]:
+    def encode_stream(self, pieces: Iterable[str]) -> Iterator[int]:
         """Encode a stream of plain text, with BOS. It is cut between words, unless a long run has no spaces."""
         yield from self.prefix
         pending = ""
@@ -109,7 +109,7 @@ class Tokenizer:
             yield from self.encode(text, add_bos=False, special=False)
         yield from self.encode(pending, add_bos=False, special=False)
 
-    def spelling(self, token: int) -> str:
+    def token_text(self, token: int) -> str:
         """A token's text for display. A control token is shown by its name."""
         names = self.vocabulary.tokens
         return self.piece(token).decode(errors="backslashreplace") or (names[token] if token < len(names) else "")
@@ -118,7 +118,7 @@ class Tokenizer:
         """The inverse of `encode`. Control tokens have text only if `special`."""
         data, at_start = bytearray(), True  # Encoding adds a space at the start, and after each special token.
         for token in tokens:
-            piece = self.spelling(token).encode() if special and self.is_control(token) else self.piece(token)
+            piece = self.token_text(token).encode() if special and self.is_control(token) else self.piece(token)
             is_special = token in self._special_set
             data += piece.removeprefix(b" ") if at_start and self.adds_space and not is_special else piece
             at_start = is_special and (bool(piece) or not data)

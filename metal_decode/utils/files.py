@@ -17,7 +17,7 @@ MAX_TEXT_BYTES = 256 << 20
 _PIECE_BYTES = 1 << 14
 
 
-def expanded(path: str | os.PathLike[str]) -> Path:
+def expand_user(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown ~user)
 
 

@@ -32,7 +32,7 @@ def _limits(controller: str, *names: str) -> Iterator[list[int]]:
                     yield list(map(int, words))
 
 
-def proc(name: str, key: str) -> str | None:
+def proc_field(name: str, key: str) -> str | None:
     match = re.search(rf"^{key}\s*:\s*(.*)$", _read_or_empty(Path("/proc", name)), re.MULTILINE)
     return match[1] if match else None
 

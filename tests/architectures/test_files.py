@@ -41,7 +41,7 @@ def test_a_part_of_a_tensor_reads_its_own_rows_from_anywhere(tmp_path, rows):
         "blk.0.ffn_gate_up_exps.weight"
     ]
     expected = whole.dequantize().reshape(-1, rows.period, W)[:, rows.start : rows.stop].reshape(EXPERTS, -1, W)
-    part = whole.part(rows)
+    part = whole.slice_rows(rows)
     assert np.array_equal(part.dequantize(), expected)
     assert np.array_equal(part.take(slice(1, 47)).dequantize(), expected.reshape(-1, W)[1:47])
     assert np.array_equal(part.expert(3).dequantize(), expected[3])

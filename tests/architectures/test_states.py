@@ -89,7 +89,7 @@ def test_a_window_stops_growing_and_wraps_around(fast_set, path_of, name):
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma4"])
-def test_part_of_a_pass_is_taken_back_and_a_fork_goes_on_alone(kernel_set, path_of, name):
+def test_part_of_a_pass_is_rewound_and_a_fork_goes_on_alone(kernel_set, path_of, name):
     model, text = load_model(path_of(name, "F32"), kernel_set), TEXT[:16]
     sequence = model.sequence()
     decode_loop.prefill(model, sequence, text[:11])
@@ -125,7 +125,7 @@ def test_a_pass_that_is_interrupted_among_its_layers_leaves_the_sequence_as_it_w
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(type(model.kernels), "feed", interrupt)
+        patch.setattr(type(model.kernels), "mlp_block", interrupt)
         model((sequence, [1] * 100))
     assert np.array_equal(model((sequence, TEXT[400:401])), expected[400:401])
 
@@ -166,7 +166,7 @@ def test_speculation_gives_the_tokens_of_plain_decoding_and_reads_nothing_twice(
     assert drafted.tokens == plain.tokens
     assert 10 < drafted._state.draft_stats.accepted < drafted._state.draft_stats.drafted
     assert len(prefills) == 1 + (drafter == "model")
-    assert llm._session._completion.kept[-1].tokens == [*plain.prompt_tokens, *plain.tokens[:-1]]
+    assert llm._session._completion.sequences[-1].tokens == [*plain.prompt_tokens, *plain.tokens[:-1]]
 
 
 @pytest.mark.metal

@@ -34,7 +34,7 @@ def test_the_record_holds_raw_steps_and_what_follows_from_them(mixed, tmp_path):
         assert arm["step_cov"] == pytest.approx(statistics.stdev(totals) / statistics.mean(totals))
         assert arm["step_p50_ms"] == pytest.approx(statistics.median(totals) / 1e6)
         assert min(arm["device_ms"], arm["orchestration_ms"], arm["peak_memory_bytes"]) > 0
-        assert [check["passed"] for check in arm["checks"]] == [True] * 7
+        assert [check["passed"] for check in arm["checks"]] == [True] * 9
         assert len(arm["prefill_samples_ns"]) == 3 * (arm["mode"] == "sync")
     assert str(mixed.parent) not in json.dumps(record)
     assert f"/{getpass.getuser()}" not in json.dumps(record)
@@ -150,13 +150,13 @@ def test_doctor_checks_and_times_each_kernel(request, monkeypatch):
 @pytest.mark.metal
 def test_doctor_on_a_mac_reports_what_the_compiler_said_and_goes_on(gpu, monkeypatch):
     monkeypatch.setattr("metal_decode.kernels.metal.source._text", lambda name: "not_metal();\n")
-    monkeypatch.setattr(doctor, "_CASES", (("project", "Q6_K", ((259, 256),)),))
+    monkeypatch.setattr(doctor, "_CASES", (("norm_linear", "Q6_K", ((259, 256),)),))
     metal, stock = cli_json("doctor", status=1)["kernels"]
     assert "error:" in metal["error"]
     assert (stock["name"], stock["error"], stock["speeds"][0]["check"]["passed"]) == ("mlx", None, True)
 
 
-def test_passes_of_each_width_are_timed_on_every_set(tiny, kernel_set, monkeypatch):
+def test_passes_of_each_width_are_timed_on_every_kernel_set(tiny, kernel_set, monkeypatch):
     """With a clock on which a pass costs 1 ms, and 1 more for each token."""
     now, passes, forward = [0], [], Model.__call__
 

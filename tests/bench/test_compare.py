@@ -58,7 +58,7 @@ def test_several_builds_stand_side_by_side_and_require_pin_refuses_one(tiny, tmp
     pin, other = fake_llama_bench(tmp_path / "a", tiny), fake_llama_bench(tmp_path / "b", tiny, "0123abc")
     options = ("--llama-bench", pin, "--llama-bench", other)
     labels = [each["label"] for each in cli_json("compare", tiny, *QUICK, *options)["arms"] if not each["control"]]
-    assert labels[1:] == ["llama-bench b25346221", "llama-bench 0123abc (not the pin)"]
+    assert labels[1:] == ["llama-bench b25346221", "llama-bench 0123abc (not the pinned build)"]
     assert "0123abc, not the pin" in refusal("compare", tiny, *options, "--require-pin")
 
 

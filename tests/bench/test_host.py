@@ -15,7 +15,7 @@ from metal_decode.bench import host, load_monitor
 from metal_decode.engine import microbench
 from metal_decode.profiler import doctor
 from metal_decode.utils import machine
-from tests.support import cli, cli_json, warning_codes
+from tests.support import ROOT, cli, cli_json, warning_codes
 
 V1 = "4:memory:/a/b\n1:cpu,cpuacct:/a/b\n0::/\n"
 
@@ -156,3 +156,10 @@ def test_a_gpus_peak_leaves_out_the_checks(tiny, gpu, monkeypatch):
     before = mx.get_active_memory()
     (arm,) = cli_json("bench", tiny, "-n", "2", "-r", "1", "--mode", "sync")["arms"]
     assert 0 < arm["peak_memory_bytes"] - before < 100_000_000
+
+
+def test_a_record_from_a_checkout_names_its_commit():
+    if not (ROOT / ".git").exists():
+        pytest.skip("this copy of the project is not a git checkout")
+    head = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert host.describe("cpu", 1).commit.removesuffix("-modified") == head[:12]

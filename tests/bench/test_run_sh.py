@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from metal_decode.results.record import PIN
+from metal_decode.results.record import PINNED_COMMIT
 from tests.bench.test_compare import assert_gone
 from tests.fakes import calls_of, fake_llama_bench
 from tests.server.running import until
@@ -24,7 +24,7 @@ def run_sh(*arguments, status=0, **variables):
 
 def test_it_passes_shellcheck_and_names_the_same_pin():
     assert run_tool("shellcheck", SCRIPT) == ""
-    assert f"pin={PIN}\n" in SCRIPT.read_text()
+    assert f"pin={PINNED_COMMIT}\n" in SCRIPT.read_text()
 
 
 def test_the_real_llama_bench_gives_json_on_stdout_and_the_rest_on_stderr(native, mixed):

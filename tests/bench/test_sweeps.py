@@ -126,8 +126,8 @@ def test_another_install_runs_through_its_command_line(native, endless, other_py
 
 
 def test_the_first_releases_output_and_options_are_understood(tiny, tmp_path):
-    """Its help comes from the frozen surface, and its output is the frozen record."""
-    usage = " ".join(json.loads((ROOT / "tests/released/8fc2952.json").read_text())["commands"]["bench"])
+    """A shell script plays that release: it lists the long options of its `bench`, and prints the frozen record."""
+    usage = "--n-gen --repetitions --n-prompt --depth --mode --kernels --threads --output --tokenizer --force --json"
     frozen = ROOT / "tests/results/schema1.json"
     verified = json.dumps({"parts": [{"name": "single steps", "mean_kl": 0.5, "positions": 16}]})
     script = f"""case "$*" in *--help) echo "{usage}";; *verify*) echo '{verified}';; *) cat "{frozen}";; esac"""

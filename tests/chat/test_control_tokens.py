@@ -71,7 +71,7 @@ def test_parsing_can_be_turned_on_and_a_raw_prompt_is_always_parsed(endless):
     assert [prompt.count(END_ID) for prompt in prompts] == [1, 2, 1, 2, 1]
 
 
-def test_the_models_own_thoughts_keep_their_marks_only_in_its_messages(tmp_path):
+def test_the_models_own_reasoning_keeps_its_tags_only_in_its_messages(tmp_path):
     llm = metal_decode.load(
         write_speaker(tmp_path / "m.gguf", ["[THINK]", "hm", "[/THINK]", "ok"], template("[/THINK]"))
     )

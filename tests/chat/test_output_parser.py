@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from metal_decode.chat.format import ChatFormat
 from metal_decode.chat.output_parser import OutputParser
 from metal_decode.chat.template import ChatPrompt
-from metal_decode.chat.tool_parsers import FORMATS
+from metal_decode.chat.tool_parsers import TOOL_CALL_FORMATS
 from metal_decode.chat.tools import read_tools
 from metal_decode.errors import InputError
 from tests.speakers import ARGUMENTS, CLOCK, FAMILIES, WEATHER
@@ -22,10 +22,10 @@ ASKED = ChatPrompt("assistant:", [], "")
 CALL = ("get_weather", ARGUMENTS)
 
 
-def chat_format(family, thoughts=THINK):
+def chat_format(family, reasoning=THINK):
     signs = FAMILIES[family][0]
     return ChatFormat(
-        thoughts, True, next(each for each in FORMATS if all(s in signs for s in each.template_markers)), ()
+        reasoning, True, next(each for each in TOOL_CALL_FORMATS if all(s in signs for s in each.template_markers)), ()
     )
 
 
@@ -33,11 +33,11 @@ def call_of(family):
     return "".join(FAMILIES[family][1])
 
 
-def read(text, family="hermes", tools=(WEATHER, CLOCK), prompt=ASKED, thoughts=THINK):
+def read(text, family="hermes", tools=(WEATHER, CLOCK), prompt=ASKED, reasoning=THINK):
     """Whole, and a character at a time."""
     found = []
     for pieces in ([text], [*text, ""]):
-        reader = OutputParser(chat_format(family, thoughts), prompt, read_tools(tools))
+        reader = OutputParser(chat_format(family, reasoning), prompt, read_tools(tools))
         news = [reader.push(piece, last=at == len(pieces) - 1) for at, piece in enumerate(pieces)]
         calls = [(call.name, json.loads(call.arguments)) for new in news for call in new.calls]
         found.append(("".join(new.reasoning for new in news), "".join(new.content for new in news), calls))
@@ -46,14 +46,14 @@ def read(text, family="hermes", tools=(WEATHER, CLOCK), prompt=ASKED, thoughts=T
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_familys_call_is_read_after_thoughts(family):
-    thoughts = (
+def test_each_familys_call_is_read_after_reasoning(family):
+    reasoning = (
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         if family == "gpt-oss"
         else "<think>\nHm.\n</think>\n\n"
     )
     assert read(call_of(family), family) == ("", "", [CALL])
-    assert read(thoughts + call_of(family), family) == ("Hm.", "", [CALL])
+    assert read(reasoning + call_of(family), family) == ("Hm.", "", [CALL])
 
 
 @pytest.mark.parametrize("family", ["hermes", "qwen3.5", "mistral-v11", "mistral-v13", "gemma4"])
@@ -113,7 +113,7 @@ def test_untyped_text_gets_the_type_that_the_schema_gives():
     assert found[2] == [("f", {"a": 9007199254740993, "b": "7", "c": True})]
 
 
-def test_a_call_inside_thoughts_that_never_close_is_still_made():
+def test_a_call_inside_reasoning_that_never_closes_is_still_made():
     assert read("<think>Hm." + call_of("qwen3.5"), "qwen3.5")[2] == [CALL]
 
 
@@ -138,7 +138,7 @@ def test_without_tools_a_call_is_text():
         ("<thin", ASKED, ("", "<thin")),
     ],
 )
-def test_thoughts_open_only_an_answer(text, prompt, expected):
+def test_reasoning_opens_only_an_answer(text, prompt, expected):
     assert read(text, prompt=prompt)[:2] == expected
 
 
@@ -198,8 +198,8 @@ def test_whatever_a_grammar_allows_parses_as_a_valid_call(family, seed):
     jsonschema.validate(arguments, parameters)
 
 
-def test_a_schema_holds_the_answer_and_leaves_the_thoughts_free():
-    how = {"schema": {"type": "integer"}, "tools": (), "must_call": False}
+def test_a_schema_constrains_the_answer_and_leaves_the_reasoning_free():
+    how = {"schema": {"type": "integer"}, "tools": (), "tool_required": False}
     assert accepts("<think>\nanything\n</think>\n\n12", "hermes", **how)
     assert accepts("anything</think>12", "hermes", prompt=ChatPrompt("<think>\n", [], ""), **how)
     assert not accepts("12", "hermes", prompt=ChatPrompt("<think>\n", [], ""), **how)
@@ -225,7 +225,7 @@ def test_names_and_keys_may_hold_dots_and_hyphens(family, text):
 
 
 @pytest.mark.parametrize("space", ["", "\n"])
-def test_thoughts_may_mention_a_call_that_a_grammar_would_hold(space):
+def test_reasoning_may_mention_a_call_that_a_grammar_would_constrain(space):
     assert accepts(f"{space}<think>I could use <tool_call> tags</think>Hello", "hermes", tool_required=False)
     assert accepts(f"{space}<think>Hm</think>\n\nSo: {call_of('hermes')}", "hermes", tool_required=False)
     assert not accepts(f"{space}<think>Hm</think>So: <tool_call> tags", "hermes", tool_required=False)

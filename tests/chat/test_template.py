@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import metal_decode
-from metal_decode.chat.builtin_templates import NAMED
+from metal_decode.chat.builtin_templates import BUILTIN_TEMPLATES
 from metal_decode.chat.template import ChatTemplate
 from metal_decode.errors import InputError
 from tests.models import TOKENS, TYPES, write_gguf
@@ -46,7 +46,7 @@ def llama_cpp_prompt(name, messages):
     return text.raw[:size].decode()
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("name", BUILTIN_TEMPLATES)
 @pytest.mark.parametrize("system", [[], [SYSTEM]])
 def test_a_template_that_is_only_a_name_is_llama_cpps_format(render, name, system):
     messages = [*system, {"role": "user", "content": " Hi\n"}, ANSWER, USER]
@@ -71,7 +71,7 @@ def test_a_model_with_no_template_gets_the_format_of_its_control_tokens(tiny, co
     tokens = TOKENS[:-1] + controls.split()
     types = TYPES[:-1] + [3] * len(controls.split())
     tokenizer = tokenizer_of(tiny, tokens=tokens, types=types, scores=[0.0] * len(tokens))
-    assert ChatTemplate(tokenizer, 64).source == NAMED[name].source()
+    assert ChatTemplate(tokenizer, 64).source == BUILTIN_TEMPLATES[name].source()
 
 
 def test_a_model_with_no_template_and_no_telling_tokens_refuses_to_chat(tiny):

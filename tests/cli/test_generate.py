@@ -89,7 +89,7 @@ def test_a_trace_replaces_a_trace_but_no_other_file(tiny, tmp_path):
 def test_the_cache_starts_small_and_grows_with_use(endless):
     llm = metal_decode.load(endless)
     llm.chat([{"role": "user", "content": "a"}], max_tokens=265).read()
-    assert llm._session._conversation.kept[-1].capacity == 512
+    assert llm._session._conversation.sequences[-1].capacity == 512
 
 
 def test_a_chat_that_reuses_its_cache_answers_as_a_fresh_one(endless):

@@ -76,13 +76,13 @@ def test_a_base_gives_scipys_kl_and_the_share_of_equal_top_tokens(tmp_path, text
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(model, request, tmp_path):
     tokenizer, whole = Tokenizer(hub.describe(request.getfixturevalue(model)).vocabulary), prose(30_000)
     (tmp_path / "t").write_bytes(whole.replace("\n", "\r\n").encode("utf-16"))
-    assert list(tokenizer.encode_pieces(files.read_pieces(tmp_path / "t"))) == tokenizer.encode(whole, special=False)
+    assert list(tokenizer.encode_stream(files.read_pieces(tmp_path / "t"))) == tokenizer.encode(whole, special=False)
 
 
 def test_memory_does_not_grow_with_the_text(tiny, text, monkeypatch):
     """The scoring is cut short, but all of the text is read."""
     monkeypatch.setattr(
-        "metal_decode.eval.perplexity._scored", lambda loaded, base, each, chunks, c: sum(1 for _ in each)
+        "metal_decode.eval.perplexity._score_chunks", lambda loaded, base, each, chunks, c: sum(1 for _ in each)
     )
 
     def peak(count):

@@ -29,7 +29,7 @@ class Terminal:
         self.seen, self._stream = "", pyte.Stream(self.screen)
         self.process = pexpect.spawn(
             sys.executable,
-            ["-m", "metal_decode", "generate", "--chat", *map(str, arguments)],
+            ["-m", "metal_decode", "chat", *map(str, arguments)],
             cwd=folder,
             env=os.environ | {"TERM": "xterm"},
             encoding="utf-8",
@@ -126,11 +126,11 @@ def test_retry_answers_a_question_that_was_interrupted_before_its_answer(endless
     session = Session(endless, "auto", 1, None, "off")
     chat = Conversation(session, ChatRequest([]), GenerationParams(3, Sampling(), ()))
     with console.reporting():
-        chat._obey("first")
+        chat._handle_line("first")
         with monkeypatch.context() as patch:
-            patch.setattr(decode_loop, "finite", interrupt)
-            chat._obey("second")
-        chat._obey("/retry")
+            patch.setattr(decode_loop, "require_finite", interrupt)
+            chat._handle_line("second")
+        chat._handle_line("/retry")
     assert [message["content"] for message in chat._messages[::2]] == ["first", "second"]
 
 

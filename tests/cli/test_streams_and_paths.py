@@ -78,7 +78,7 @@ def test_an_endless_file_is_not_read_to_its_end(monkeypatch):
 def test_a_read_only_cache_that_holds_the_model_works(tiny, empty_cache):
     from metal_decode.hub import generated
 
-    generated.made("smollm2-Q8_0.gguf", 1, lambda path: shutil.copy(tiny, path))
+    generated.get_or_create("smollm2-Q8_0.gguf", 1, lambda path: shutil.copy(tiny, path))
     for path in [*empty_cache.rglob("*"), empty_cache]:
         path.chmod(0o555)
     status, output, errors = finish("compare", "smollm2", "-n", 2, "-r", 1, "--rounds", 1, "--peer", "metal-decode")

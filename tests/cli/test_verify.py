@@ -128,8 +128,10 @@ def test_memory_does_not_grow_with_positions_times_vocabulary(tmp_path):
 
 def test_a_text_takes_the_place_of_the_fixed_sequence(endless, tmp_path, monkeypatch):
     (text := tmp_path / "t.txt").write_text("the dog ran")
-    fed, both_paths = [], verify._both_paths
-    monkeypatch.setattr(verify, "_both_paths", lambda *given: fed.append(given[2]) or both_paths(*given))
+    fed, both_paths = [], verify._compare_prefill_and_decode
+    monkeypatch.setattr(
+        verify, "_compare_prefill_and_decode", lambda *given: fed.append(given[2]) or both_paths(*given)
+    )
     result = cli_json("verify", endless, "-f", text)
     assert fed == [metal_decode.load(endless).tokenize("the dog ran")]
     assert result["positions"] == len(fed[0])

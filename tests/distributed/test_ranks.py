@@ -67,7 +67,7 @@ def test_a_server_shares_passes_and_reuses_prefixes_as_one_process_does(path, tm
     assert (got, cached >= 180) == (expected, True)
 
 
-def test_verify_holds_the_split_model_to_reference(path, tmp_path):
+def test_verify_checks_the_split_model_against_reference(path, tmp_path):
     got, expected = together(tmp_path, 2, "verify", path, "-n", "32"), cli_json("verify", path, "-n", "32")
     assert (got["passed"], got["parts"]) == (True, expected["parts"])
 
@@ -103,7 +103,7 @@ def test_a_rank_whose_check_fails_voids_the_bench(path, tmp_path):
 
 def test_a_model_that_fits_only_in_parts_runs(path, tmp_path):
     small = patched(
-        "from metal_decode import machine", f"machine.memory_bytes = lambda: {int(path.stat().st_size * 0.8)}"
+        "from metal_decode.utils import machine", f"machine.memory_bytes = lambda: {int(path.stat().st_size * 0.8)}"
     )
     with ranks(tmp_path, *[[small, "generate", path, "a", "-n", "2", "--distributed"]] * 2) as processes:
         assert [ended(each)[0] for each in processes] == [0, 0]
@@ -168,8 +168,8 @@ def test_an_idle_server_outlasts_the_timeout_and_still_notices_a_death(path, tmp
 def test_a_task_that_hangs_is_a_stall_though_its_process_lives(path, tmp_path, task):
     hangs = patched(
         "import time",
-        "from metal_decode.ranks import follower, link",
-        f"link._PASS_TIMEOUTS, follower.Follower.on_{task} = 0.2, lambda *given: time.sleep(999)",
+        "from metal_decode.distributed import transport, worker",
+        f"transport._PASS_TIMEOUTS, worker.PipelineWorker.on_{task} = 0.2, lambda *given: time.sleep(999)",
     )
     command = ["generate", path, "a", "--distributed"]
     with ranks(tmp_path, command, [hangs, *command], env=QUICK) as processes:
@@ -207,7 +207,7 @@ def test_a_terminal_from_ssh_is_not_taken_for_the_prompt(path, tmp_path, file):
 
 
 def test_a_rank_that_never_starts_is_not_awaited_for_ever(path, tmp_path):
-    brief = patched("from metal_decode.ranks import link", "link._START_TIMEOUTS = 0.01")
+    brief = patched("from metal_decode.distributed import transport", "transport._START_TIMEOUTS = 0.01")
     with ranks(tmp_path, [brief, "generate", path, "a", "--distributed"], size=2) as (alone,):
         status, _, (line,) = ended(alone)
     assert (status != 0, line.startswith("error: not every rank started")) == (True, True)

@@ -1,13 +1,14 @@
 """Parts of a model, in one process: how it is cut, and that the parts make the whole."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from metal_decode import SetupError, hub
-from metal_decode.distributed import partition, stage
+from metal_decode.distributed import handshake, partition, stage
 from metal_decode.engine import memory
 from metal_decode.formats import tensor_map
 from metal_decode.model import Model
@@ -38,7 +39,7 @@ def through(models, passes):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_on_cpu_the_parts_of_every_family_give_the_bits_of_the_whole(native, tmp_path, name):
+def test_on_cpu_the_stages_of_every_family_give_the_bits_of_the_whole(native, tmp_path, name):
     checkpoint, passes = (
         hub.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0")),
         [range(270, 290), [5], [6, 7]],
@@ -47,7 +48,7 @@ def test_on_cpu_the_parts_of_every_family_give_the_bits_of_the_whole(native, tmp
     assert np.array_equal(through(parts, passes), through([whole], passes))
 
 
-def test_the_parts_make_the_whole_on_every_set(tiny, kernel_set):
+def test_the_stages_make_the_whole_on_every_kernel_set(tiny, kernel_set):
     checkpoint = hub.open_checkpoint(tiny)
     expected = through([Model.load(checkpoint, FACTORIES["reference"]())], [[1], [270]])
     got = through([Model.load(part, FACTORIES[kernel_set]()) for part in parts_of(checkpoint, 2)], [[1], [270]])
@@ -92,3 +93,11 @@ def test_layers_that_share_a_cache_stay_together(tmp_path):
 def test_a_model_too_large_for_one_machine_is_pointed_here(tiny, monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda kernels: 1000)
     assert "mlx.launch and --distributed" in refusal("generate", tiny, "a")
+
+
+def test_the_handshake_tells_apart_ranks_whose_forward_pass_differs(tiny, monkeypatch):
+    checkpoint, read_bytes = hub.open_checkpoint(tiny), Path.read_bytes
+    ours = handshake.handshake_of(checkpoint, {}, "reference")
+    monkeypatch.setattr(Path, "read_bytes", lambda path: b"edited" if path.name == "forward.py" else read_bytes(path))
+    with pytest.raises(SetupError, match="rank 1 runs version"):
+        handshake.require_agreement([ours, handshake.handshake_of(checkpoint, {}, "reference")])

@@ -34,7 +34,7 @@ def made_up_s(case, kernels, count):
     return 1 - 0.1 * (five and not way.tiled) - 0.1 * (case.kernel == "qkv" and not way.wide_rows)
 
 
-def test_each_kernel_is_raced_on_its_own_and_each_width_is_recorded(small, monkeypatch):
+def test_each_kernel_is_tuned_on_its_own_and_each_width_is_recorded(small, monkeypatch):
     launch_s = search.launch_s
     monkeypatch.setattr(microbench, "chain_s", lambda links, x, haste: mx.eval(links[0](links[0](x))))
     monkeypatch.setattr(search, "launch_s", lambda *given: launch_s(*given) or made_up_s(*given))
@@ -50,7 +50,7 @@ def test_each_kernel_is_raced_on_its_own_and_each_width_is_recorded(small, monke
     assert [list(costs.pass_ms) for costs in outcome.costs.values()] == [list(range(1, 9))] * 2
     assert outcome.costs["metal"].batch_invariant_widths == list(range(1, 9))
 
-    monkeypatch.setattr(first_run, "_trial", lambda *given: "again")
+    monkeypatch.setattr(first_run, "_check_and_tune", lambda *given: "again")
     assert first_run.load_or_tune(small, retry_failure=False) == outcome
     note = json.loads(first_run.cache_file(small).read_text())
     next(iter(note["tuning"]["launches"].values()))["rows"] = 0
@@ -91,7 +91,7 @@ def test_a_failure_of_a_wide_kernel_costs_only_that_kernel(small, monkeypatch, h
     ] in notice.message
 
 
-def test_the_race_stops_in_time_and_has_begun_with_the_most_bytes(small, monkeypatch):
+def test_autotuning_stops_in_time_and_has_begun_with_the_most_bytes(small, monkeypatch):
     now = [0]
     monkeypatch.setattr(search.time, "monotonic", lambda: now[0])
     monkeypatch.setattr(search, "launch_s", lambda *given: now.insert(0, 99) or 1.0)
@@ -108,7 +108,7 @@ def test_the_layers_that_are_checked_hold_every_kind_of_matrix():
     assert (len(proxy_model.of(whole).tensor_map.layers), len(set(proxy_model.of(whole).tensor_map.layers))) == (32, 4)
 
 
-def test_a_launch_that_fails_in_the_race_or_a_rival_that_fails_leaves_metal_running(small, monkeypatch):
+def test_a_launch_that_fails_in_autotuning_or_an_mlx_pass_that_fails_leaves_metal_running(small, monkeypatch):
     def refused(*given):
         raise RuntimeError("error: out of registers")
 
@@ -124,7 +124,7 @@ def test_a_launch_that_fails_in_the_race_or_a_rival_that_fails_leaves_metal_runn
     assert "without the tuned step kernel" in loaded.notices[0].message
 
 
-def test_each_product_of_a_tiles_race_waits_for_the_one_before(small):
+def test_each_product_of_tuning_the_tile_kernel_waits_for_the_one_before(small):
     case, x = search.cases(small, fused=False)[0], mx.ones((9, 256))
     link = microbench.standalone_op(MlxKernels(), case.operation, x, case.groups[0], case.spec)
     last = link(x)

@@ -50,7 +50,7 @@ def another_kernel(monkeypatch, body):
     monkeypatch.setattr(source, "_text", lambda name: body if name == "project.metal" else real(name))
 
 
-ZEROS = "for (int i = 0; i < HEIGHT; i++) out[threadgroup_position_in_grid.x * HEIGHT + i] = 0;"
+ZEROS = "for (int i = 0; i < N_ROWS; i++) out[threadgroup_position_in_grid.x * N_ROWS + i] = 0;"
 
 
 @pytest.mark.metal
@@ -75,13 +75,13 @@ def test_the_winner_is_remembered_and_gets_a_serial_pass(small, race, monkeypatc
 
 
 @pytest.mark.metal
-def test_a_lost_race_means_mlx_unless_metal_is_forced(small, race):
+def test_slower_metal_kernels_mean_mlx_unless_metal_is_forced(small, race):
     race[0]["mlx"] = 10.0
     record = cli_json("bench", small, "-n", "2", "-r", "1", "--mode", "pipelined")
     assert record["arms"][0]["kernels"] == "mlx"
     assert record["arms"][0]["gpu_counter_ms"] is None
     assert warning_codes(record) >= {"kernel_fallback", "requantized"}
-    assert "lost the race, at 17.00 ms a step against 10.00" in str(record["warnings"])
+    assert "metal is slower, at 17.00 ms a step against 10.00" in str(record["warnings"])
     assert load(small, "metal").kernels.name == "metal"
 
 
@@ -100,7 +100,7 @@ def test_a_broken_kernel_means_mlx_with_the_reason(small, gpu, monkeypatch, body
 
 
 @pytest.mark.metal
-def test_a_trial_that_ends_the_process_is_not_repeated(small, gpu, monkeypatch):
+def test_a_first_run_check_that_ends_the_process_is_not_repeated(small, gpu, monkeypatch):
     note, left = first_run.cache_file(hub.open_checkpoint(small)), []
 
     def interrupted(*given):
@@ -171,13 +171,13 @@ def test_a_damaged_file_or_a_full_gpu_does_not_turn_metal_off_for_others(small, 
 
 
 @pytest.mark.metal
-def test_the_trial_runs_where_it_cannot_be_remembered(small, race, monkeypatch):
+def test_autotuning_runs_where_it_cannot_be_cached(small, race, monkeypatch):
     monkeypatch.setenv("METAL_DECODE_CACHE", str(small / "not a folder"))
     errors = cli("generate", small, "-T", "1", "-n", "1").stderr
-    assert ("cannot be remembered" in errors, "small: metal kernels" in errors) == (True, True)
+    assert ("cannot be cached" in errors, "small: metal kernels" in errors) == (True, True)
 
 
-def test_the_memory_check_counts_a_prefills_scratch_and_precedes_the_trial(small, emulated_gpu, monkeypatch):
+def test_the_memory_check_counts_a_prefills_scratch_and_precedes_autotuning(small, emulated_gpu, monkeypatch):
     checkpoint = hub.open_checkpoint(small)
     resident = checkpoint.file_bytes + cache_bytes(checkpoint.tensor_map, 60, 2)
     monkeypatch.setattr(apple, "working_set_bytes", lambda: resident + 100_000)
@@ -189,7 +189,7 @@ def test_the_memory_check_counts_a_prefills_scratch_and_precedes_the_trial(small
 def test_a_run_says_which_layers_were_not_fused(tmp_path, emulated_gpu, monkeypatch):
     monkeypatch.setattr(
         first_run,
-        "outcome",
+        "load_or_tune",
         lambda *given, **options: first_run.TuningResult(
             costs=dict.fromkeys(("metal", "mlx"), first_run.PassTimings({1: 1.0}))
         ),

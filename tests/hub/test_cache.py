@@ -17,13 +17,13 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 
 MAKER = """
 import sys, time
-from metal_decode.catalog import generated
+from metal_decode.hub import generated
 def write(path):
     path.write_text("first half")
     print("writing", flush=True)
     time.sleep(float(sys.argv[1]))
     path.write_text("whole")
-print(generated.made("entry.gguf", 5, write).read_text())
+print(generated.get_or_create("entry.gguf", 5, write).read_text())
 """
 
 
@@ -32,7 +32,7 @@ def maker(seconds):
 
 
 def make():
-    return generated.made("entry.gguf", 5, lambda path: path.write_text("whole"))
+    return generated.get_or_create("entry.gguf", 5, lambda path: path.write_text("whole"))
 
 
 def test_two_processes_make_an_entry_once():
@@ -53,7 +53,7 @@ def test_a_kill_leaves_nothing_that_looks_complete(empty_cache):
 def test_a_file_that_is_not_as_we_wrote_it_is_neither_used_nor_replaced_nor_removed(damage):
     (changed := make()).write_text(damage)
     assert (make().name, make().read_text()) == ("entry.2.gguf", "whole")
-    assert list(generated.listed()) == [make()]
+    assert list(generated.list_entries()) == [make()]
     generated.remove(changed)
     assert changed.read_text() == damage
 
@@ -66,7 +66,7 @@ def test_a_killed_writers_scratch_file_is_removed_but_not_a_live_ones(empty_cach
     assert len(generated.remove_leftovers()) == 1
 
 
-def test_damaged_notes_do_no_harm(empty_cache):
+def test_damaged_cache_files_do_no_harm(empty_cache):
     make()
     for note in empty_cache.rglob("*.json"):
         note.write_bytes(b"\xff[")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from metal_decode.hub import huggingface as catalog_hub
+from metal_decode.hub import huggingface
 from tests.hub.conftest import Hub, inspect
 from tests.hub.test_convert import write_source
 from tests.support import start
@@ -70,10 +70,10 @@ def test_a_drafter_is_not_taken_for_the_model(tmp_path, monkeypatch, repository,
     folder = tmp_path / ".lmstudio/models/acme" / repository
     (folder / "MTP").mkdir(parents=True)
     (folder / f"{beside}-Q8_0.gguf").touch()
-    assert catalog_hub.find(f"acme/{repository}", "Q8_0") is None
+    assert huggingface.find(f"acme/{repository}", "Q8_0") is None
     (folder / "tiny-instruct-MTP-Q8_0.gguf").touch()
-    assert catalog_hub.find(f"acme/{repository}", "Q8_0").name == "tiny-instruct-MTP-Q8_0.gguf"
-    assert catalog_hub.find(f"acme/{repository}", f"{beside}-Q8_0") == folder / f"{beside}-Q8_0.gguf"
+    assert huggingface.find(f"acme/{repository}", "Q8_0").name == "tiny-instruct-MTP-Q8_0.gguf"
+    assert huggingface.find(f"acme/{repository}", f"{beside}-Q8_0") == folder / f"{beside}-Q8_0.gguf"
 
 
 def test_a_safetensors_repository_is_converted_once(hub, tmp_path, empty_cache):
@@ -108,7 +108,7 @@ def test_a_name_resolves_as_in_llama_cpps_common_download(tmp_path, monkeypatch,
     (folder := tmp_path / ".lmstudio/models/acme/tiny-GGUF").mkdir(parents=True)
     for name in names.split():
         (folder / f"{name}.gguf").touch()
-    assert catalog_hub.find("acme/tiny-GGUF", tag) == (expected and folder / f"{expected}.gguf")
+    assert huggingface.find("acme/tiny-GGUF", tag) == (expected and folder / f"{expected}.gguf")
 
 
 def test_with_no_tag_the_hubs_best_comes_before_what_is_on_disk_unless_it_cannot_be_reached(hub, tiny):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from metal_decode.hub import huggingface as catalog_hub
+from metal_decode.hub import huggingface
 from tests.hub.conftest import inspect, run
 from tests.hub.test_convert import write_source
 from tests.support import cli_json, refusal
@@ -149,7 +149,7 @@ def test_a_download_stays_out_of_the_store_that_repositories_share(empty_cache, 
         "huggingface_hub.hf_hub_download",
         lambda *given, **options: seen.append(shared.shared_blobs_enabled()) or tmp_path,
     )
-    catalog_hub._download("owner/absent", "m.gguf")
+    huggingface._download("owner/absent", "m.gguf")
     assert (seen, shared.shared_blobs_enabled()) == ([False], True)
 
 

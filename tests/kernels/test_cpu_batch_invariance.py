@@ -72,10 +72,10 @@ def test_any_way_of_sharing_passes_gives_the_bits_of_single_steps(kind, instruct
     models, expected = prepared(kind, instruction_set)
     sequences = [models[threads].sequence() for _ in TEXTS]
     for sizes in [*passes, (LENGTH - 20,) * 3, (3, 8, LENGTH), (LENGTH,) * 3]:
-        spans = [slice(each.length, each.length + size) for each, size in zip(sequences, sizes, strict=True)]
-        feeds = [(each, text[span]) for each, text, span in zip(sequences, TEXTS, spans, strict=True) if text[span]]
+        slices = [slice(each.length, each.length + size) for each, size in zip(sequences, sizes, strict=True)]
+        feeds = [(each, text[rows]) for each, text, rows in zip(sequences, TEXTS, slices, strict=True) if text[rows]]
         if feeds:
-            wanted = np.concatenate([logits[span] for logits, span in zip(expected, spans, strict=True)])
+            wanted = np.concatenate([logits[rows] for logits, rows in zip(expected, slices, strict=True)])
             assert np.array_equal(models[threads](*feeds, all_logits=True), wanted)
     sequences[0].rewind(253)  # A short pass across the span's edge, over what later tokens left behind.
     assert np.array_equal(models[threads]((sequences[0], TEXTS[0][253:259]), all_logits=True), expected[0][253:259])

@@ -9,10 +9,12 @@ import pytest
 from metal_decode.engine.autotune import search
 from metal_decode.engine.selftest import SMALL
 from metal_decode.formats.layers import Attention, Mlp, Norm
-from metal_decode.formats.synthetic import random_tensor
+from metal_decode.formats.synthetic import random_checkpoint, random_tensor
+from metal_decode.kernels.kv_cache import KVCache
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.kernels.metal.tuning import OPTIONAL, ROWS, WIDE_ROWS, Launch, Tuning, key, kind_of
-from tests.models import llamas_spec
+from metal_decode.model import Model
+from tests.models import TINY, llamas_spec
 from tests.msl.dispatch import counting_loads
 from tests.msl.graph import pass_graph
 from tests.sets import batch_at, load_model
@@ -54,7 +56,7 @@ def test_each_width_gives_the_bits_of_single_steps(kernel, kind):
 
 
 @pytest.mark.parametrize("kernel", ROWS)
-def test_every_launch_that_the_race_can_choose_keeps_the_bits(kernel):
+def test_every_launch_that_autotuning_can_choose_keeps_the_bits(kernel):
     expected = operation(kernel, "Q4_K")(0, 4)
     ways = [Launch(rows, 0) for rows in ROWS[kernel]] + [Launch(1, rows) for rows in WIDE_ROWS[kernel]]
     for way in ways:
@@ -87,9 +89,22 @@ def test_a_whole_wide_pass_is_compiled_and_gives_the_bits_of_single_steps(mixed,
     assert pass_graph(model, 4).dispatches().total() <= pass_graph(model, 1).dispatches().total() + 2 * 2
 
 
+def test_the_check_of_batch_invariance_notices_attention_that_depends_on_the_width(emulated_gpu, monkeypatch):
+    """The emulator runs MLX's attention a query at a time, so the test above cannot fail on it. A Mac's can."""
+    attend = KVCache.attend
+
+    def rounds_wide_passes_differently(self, q, kv, batch, sinks=None):
+        return attend(self, q, kv, batch, sinks) * (1 + 2**-10 if batch.n_tokens > 2 else 1)
+
+    monkeypatch.setattr(search, "WIDTHS", (1, 2, 3))
+    monkeypatch.setattr(KVCache, "attend", rounds_wide_passes_differently)
+    model = Model.load(random_checkpoint(replace(TINY, layers=1), lambda name: "Q8_0"), MetalKernels())
+    assert search.batch_invariant_widths(model, 300) == [1, 2]
+
+
 @pytest.mark.parametrize("kind", launch.TYPES)
 @pytest.mark.parametrize("count", [9, 33, 64])
-def test_a_short_prompt_is_tiled_and_writes_no_matrix_out(kind, count, monkeypatch):
+def test_a_short_prompt_is_tiled_and_dequantizes_no_matrix(kind, count, monkeypatch):
     tensor = random_tensor("w", kind, (37, WIDTH))
     monkeypatch.delattr(launch.Launcher, "dequantize")
     got = MetalKernels().load(tensor)(mx.array(X[:count]))
@@ -98,7 +113,7 @@ def test_a_short_prompt_is_tiled_and_writes_no_matrix_out(kind, count, monkeypat
 
 @pytest.mark.parametrize("kind", launch.TYPES)
 @pytest.mark.parametrize(("count", "off"), [(65, ()), (9, OPTIONAL)])
-def test_a_long_prompt_or_a_lost_tile_kernel_takes_mlxs_matmul(kind, count, off, monkeypatch):
+def test_a_long_prompt_or_a_disabled_tile_kernel_takes_mlxs_matmul(kind, count, off, monkeypatch):
     tensor = random_tensor("w", kind, (37, WIDTH))
     monkeypatch.delattr(launch.Launcher, "tile")
     got = MetalKernels(Tuning(disabled=frozenset(off))).load(tensor)(mx.array(X[:count]))

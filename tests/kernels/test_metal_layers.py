@@ -104,9 +104,13 @@ def test_the_delta_net_follows_reference_through_several_passes(size, counts):
 
 @pytest.mark.parametrize(
     ("size", "pairs", "changes"),
-    [(256, 32, {"gated": True}), (512, 256, {"projects": "qk", "value_epsilon": 1e-2}), (40, 20, {"projects": "q"})],
+    [
+        (256, 32, {"gated": True}),
+        (512, 256, {"projections": "qk", "value_epsilon": 1e-2}),
+        (40, 20, {"projections": "q"}),
+    ],
 )
-def test_heads_are_normed_and_turned(size, pairs, changes):
+def test_qk_norm_and_rope_match_reference(size, pairs, changes):
     spec = AttentionSpec(
         4, 2, size, 1.0, Rope(tuple(np.geomspace(1, 1e-4, pairs).tolist()), True, attn_factor=1.3), **changes
     )
@@ -144,7 +148,7 @@ def quick_trial(monkeypatch):
     monkeypatch.setattr(search, "launch_s", lambda *given: 1.0)
     monkeypatch.setattr(search, "pass_ms", lambda *given: 1.0)
     monkeypatch.setattr(search, "batch_invariant_widths", lambda *given: [1])
-    monkeypatch.setattr(first_run, "OPTIONAL", first_run.FOR_LAYERS)
+    monkeypatch.setattr(first_run, "OPTIONAL", first_run.LAYER_KERNELS)
     monkeypatch.setattr(launch, "TYPES", ())  # Another test has their checks.
     monkeypatch.setattr(first_run.selftest, "check_steps", lambda *given: first_run.selftest.Check("none", 0, 1, True))
 
@@ -171,7 +175,7 @@ def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost,
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "gemma4 with experts"])
-def test_the_trials_sample_keeps_each_layers_role_and_only_some_experts(name, tmp_path, monkeypatch):
+def test_the_proxy_model_keeps_each_layers_role_and_only_some_experts(name, tmp_path, monkeypatch):
     monkeypatch.setattr(proxy_model, "_STACK_WEIGHTS", 3 * 32 * families.W)
     whole = hub.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0"))
     some = proxy_model.of(whole)
@@ -183,7 +187,7 @@ def test_the_trials_sample_keeps_each_layers_role_and_only_some_experts(name, tm
 
 
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
-def test_experts_that_were_lost_to_a_full_gpu_are_tried_again_and_need_no_working_fallback(tmp_path, monkeypatch):
+def test_experts_that_failed_on_a_full_gpu_are_tried_again_and_need_no_working_fallback(tmp_path, monkeypatch):
     def full(*given):
         raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
 
@@ -198,7 +202,7 @@ def test_experts_that_were_lost_to_a_full_gpu_are_tried_again_and_need_no_workin
 
 
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
-def test_the_trial_checks_a_prompt_that_is_long_enough_to_write_the_models_own_experts_out(tmp_path, monkeypatch):
+def test_the_first_run_checks_a_prompt_that_is_long_enough_to_dequantize_the_models_own_experts(tmp_path, monkeypatch):
     quick_trial(monkeypatch)
     gather_mm = mx.gather_mm
     monkeypatch.setattr(mx, "gather_mm", lambda *given, **how: -gather_mm(*given, **how))

@@ -1,5 +1,6 @@
 """Every operation of every set, held to `reference`."""
 
+import re
 from dataclasses import replace
 
 import mlx.core as mx
@@ -19,7 +20,7 @@ from metal_decode.model import Model
 from metal_decode.model.weights import load_weights
 from tests.models import BLOCKY, TINY, write_gguf
 from tests.sets import FACTORIES, TOLERANCES, logits_of
-from tests.support import relative_error
+from tests.support import ROOT, relative_error
 
 TYPES = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
 TYPES += ["Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "MXFP4"]
@@ -54,7 +55,11 @@ def test_whole_steps_match_reference_across_a_growth_of_the_cache(fast_set):
 
 def test_the_products_limits_are_those_that_the_docs_state(kernel_set):
     kernels = FACTORIES[kernel_set]()
-    assert (kernels.tolerance, kernels.kl_limit) == (TOLERANCES[kernel_set], 7e-3 if kernel_set == "cpu" else 1e-3)
+    (documented,) = re.findall(
+        rf"^\| `{kernel_set}` \| (\S+) \| (\S+) \|$", (ROOT / "docs/verify.md").read_text(), re.M
+    )
+    assert (kernels.tolerance, kernels.kl_limit) == tuple(map(float, documented))
+    assert kernels.tolerance == TOLERANCES[kernel_set]
 
 
 def test_a_projection_uses_every_matrix_of_its_group(kernel_set):

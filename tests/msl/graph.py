@@ -6,12 +6,14 @@ from collections import Counter, defaultdict
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
+from metal_decode.kernels.metal.source import _KERNELS
 from metal_decode.model import pure_forward
 from tests.msl.dispatch import dispatch
 
 _METAL_KERNEL = mx.fast.metal_kernel
 _VIEWS = {"Split", "Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unflatten"}
 _SUM = 2  # Of MLX's kinds of reduction.
+_KERNEL_NAME = re.compile(f"_md_({'|'.join(_KERNELS)})")
 _ELEMENTWISE = {
     "Add": mx.add,
     "Cos": mx.cos,
@@ -133,9 +135,7 @@ class Graph:
             name = node["name"]
             if name == "CustomKernel":
                 call = self._call_of(node)
-                counts[
-                    call[0].__name__ if call else re.search(r"_md_([a-z_]+?)_(?:\d|_|$)", node["arguments"][0])[1]
-                ] += 1
+                counts[call[0].__name__ if call else _KERNEL_NAME.search(node["arguments"][0])[1]] += 1
             elif name not in _VIEWS and not (name in _ELEMENTWISE and feeds_only_elementwise(node)):
                 # A dynamic update first computes its offset, and a concatenation copies each input.
                 counts[name] += {"DynamicSliceUpdate": 2, "Concatenate": len(node["inputs"])}.get(name, 1)

@@ -82,7 +82,7 @@ def test_on_a_gpu_each_chain_is_one_command_buffer_whose_links_depend_on_each_ot
     monkeypatch.setattr(
         mx, "async_eval", lambda a: caps.append(mx.config.get("MLX_MAX_OPS_PER_BUFFER", 0)) or submit(a)
     )
-    assert caps == [] and len(timed.spans(0)) == 8
+    assert caps == [] and len(timed.intervals(0)) == 8
     assert caps == [2**30] * 8
 
 

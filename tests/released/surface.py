@@ -4,7 +4,10 @@ import csv
 import inspect
 import io
 import json
+import re
 import tempfile
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import click
@@ -12,7 +15,8 @@ from click.testing import CliRunner
 
 import metal_decode
 from metal_decode.cli import main
-from tests.models import write_gguf
+from tests.models import write_endless, write_gguf
+from tests.support import start
 
 
 def _parameter(parameter):
@@ -27,9 +31,10 @@ def _parameter(parameter):
     }
 
 
-def commands():
+def commands(model):
     found = {}
-    for name, command in {"": main, **main.commands}.items():
+    models = {f"models {name}": command for name, command in main.commands["models"].commands.items()}
+    for name, command in {"": main, **main.commands, **models}.items():
         arguments = [p for p in command.params if isinstance(p, click.Argument)]
         found[name] = {f"argument {index}": _parameter(p) for index, p in enumerate(arguments)}
         found[name] |= {spelling: _parameter(p) for p in command.params if p not in arguments for spelling in p.opts}
@@ -79,6 +84,7 @@ def outputs(model):
 
     record, trace = model.with_name("record.json"), model.with_name("wrong.trace")
     trace.write_text("step=0 token=5\nstep=1 token=5\n")
+    (text := model.with_name("text")).write_text("the cat sat on the mat " * 4)
     work = ("-n", 2, "-r", 2, "-p", 2, "-t", 1)
     runs = {
         "bench": ("bench", model, *work),
@@ -88,20 +94,66 @@ def outputs(model):
         "verify": ("verify", model, "--kernels", "reference"),
         "verify --trace": ("verify", model, "--trace", trace),
         "inspect": ("inspect", model),
-        "doctor": ("doctor",),
+        "profile": ("profile", model),
+        "perplexity": ("perplexity", model, "-f", text, "-c", 16, "--base", model),
+        "report": ("report", record, "--baseline", record),
     }
     found = {name: sorted(_keys(json.loads(run(*words, "--json")))) for name, words in runs.items()}
     # These depend on the machine and its moment: only their keys are frozen.
-    unsteady = (".warnings[].", ".host.commit:", ".reason:", ".host.peak_gb_per_s:", ".kernel_ns:")
+    unsteady = (
+        ".warnings[].",
+        ".host.commit:",
+        ".reason:",
+        ".host.peak_gb_per_s:",
+        ".kernel_ns:",
+        ".smallest_slowdown:",
+    )
     found = {name: [key for key in keys if not any(part in key for part in unsteady)] for name, keys in found.items()}
     columns = next(csv.reader(io.StringIO(run("report", record, "--format", "csv"))))
-    return found | {"csv": {name: index for index, name in enumerate(columns)}}
+    return found | {"csv": sorted(columns)}
 
+
+def environment(model):
+    source = "".join(path.read_text() for path in Path(metal_decode.__file__).parent.rglob("*.py"))
+    return {"variables": sorted(set(re.findall(r'"((?:METAL_DECODE|LLAMA|MODEL|OLLAMA)_[A-Z_]+)"', source)))}
+
+
+def http(model):
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2, "logprobs": True, "top_logprobs": 1}
+    text = {"prompt": "a", "max_tokens": 2, "logprobs": 0}
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    requests = {
+        "health": ("/health", None),
+        "models": ("/v1/models", None),
+        "chat": ("/v1/chat/completions", chat),
+        "chat, streamed": ("/v1/chat/completions", chat | streamed),
+        "completion": ("/v1/completions", text),
+        "completion, streamed": ("/v1/completions", text | streamed),
+        "error": ("/v1/completions", {"prompt": "a", "max_tokens": "many"}),
+    }
+
+    def keys(port, path, body):
+        with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            documents = re.findall(r"^(?:data: )?(\{.*)$", connection.getresponse().read().decode(), re.M)
+        return sorted(
+            key for key in _keys(list(map(json.loads, documents))) if ".top_logprobs[]." not in key or "content" in key
+        )
+
+    with start("serve", write_endless(model.with_name("endless.gguf")), "--port", 0, text=True) as server:
+        try:
+            port = next(int(match[1]) for line in server.stderr if (match := re.search(r":(\d+)/v1", line)))
+            return {name: keys(port, *request) for name, request in requests.items()}
+        finally:
+            server.terminate()
+
+
+PARTS = {"commands": commands, "python": python_api, "outputs": outputs, "environment": environment, "http": http}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         path = write_gguf(Path(scratch, "tiny.gguf"))
-        parts = {"commands": commands(), "python": python_api(path), "outputs": outputs(path)}
+        parts = {name: describe(path) for name, describe in PARTS.items()}
     lines = (
         f' "{part}": {{\n' + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items()) + "\n }"
         for part, entries in parts.items()

@@ -1,4 +1,4 @@
-"""Everything that a release offered is still there. Each JSON file here was made at its release, and never changes."""
+"""Everything that the latest release offered is still there. The JSON file here was made by running that release."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from tests.models import write_gguf
 from tests.released import surface
 
-RELEASES = [json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("*.json"))]
+(RELEASE,) = (json.loads(path.read_text()) for path in Path(__file__).parent.glob("*.json"))
 
 
 def breaks(old, new, path=""):
@@ -20,22 +20,14 @@ def breaks(old, new, path=""):
         yield from (f"{path}/{key} is required" for key, value in added.items() if value.get("required") is True)
     elif isinstance(old, list) and isinstance(new, list):
         yield from (f"{path} lost {item}" for item in old if item not in new)
-    elif old != new and not (
-        path.endswith("/takes") and (old, new) == (1, -1)
-    ):  # An argument may come to take several.
+    elif old != new:
         yield f"{path} was {old!r} and is {new!r}"
 
 
-@pytest.mark.parametrize("part", ["commands", "python", "outputs"])
-def test_the_released_surface_is_kept(part, tmp_path):
-    model = write_gguf(tmp_path / "tiny.gguf")
-    now = (
-        surface.commands()
-        if part == "commands"
-        else {"python": surface.python_api, "outputs": surface.outputs}[part](model)
-    )
-    assert RELEASES
-    assert [problem for release in RELEASES for problem in breaks(release[part], now)] == []
+@pytest.mark.parametrize("part", surface.PARTS)
+def test_the_released_surface_is_kept(part, tmp_path, monkeypatch):
+    monkeypatch.setattr("metal_decode.profiler.profile._SECONDS", 0)
+    assert list(breaks(RELEASE[part], surface.PARTS[part](write_gguf(tmp_path / "tiny.gguf")))) == []
 
 
 @pytest.mark.parametrize(

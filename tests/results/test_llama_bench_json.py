@@ -53,7 +53,7 @@ def assert_read_with_its_settings(tiny, tmp_path, form):
     (result,) = storage.load([tmp_path / "out"])
     assert [each.other_settings for each in result.arms] == [["n_ubatch=2"], []]
     assert [len(each.printed or each.samples_ns) for each in result.arms] == [2, 2]
-    assert all("(not the pin)" in each.label for each in result.arms)
+    assert all("(not the pinned build)" in each.label for each in result.arms)
 
 
 @pytest.mark.parametrize("backends", ["Metal,BLAS", "MTL,BLAS", "BLAS,MTL"])

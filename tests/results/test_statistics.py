@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from scipy import stats as scipy_stats
 
+from metal_decode.bench import runner
 from metal_decode.bench.peers.base import Runner
 from metal_decode.bench.workload import Measurement
 from metal_decode.results.record import SplitStep
 from metal_decode.results.render import render
 from metal_decode.utils.diagnostics import Check
 from tests.records import HOST, OPENCHAT, arm, record
+from tests.support import ROOT
 
 OURS, THEIRS = [15.0, 15.3, 14.8, 15.1], [17.2, 17.3, 16.7, 17.4]
 
@@ -62,14 +64,14 @@ def simulated_verdicts(advantage, runs_count):
     for _ in range(runs_count):
         level = np.cumsum(random.normal(random.normal(0, 0.01), 0.01, 12)).tolist()
 
-        def runner(engine, factor, level=level):
+        def simulated(engine, factor, level=level):
             def run(number):
                 times = 17 * factor * np.exp(level.pop(0) + random.normal(0, 0.02) + random.normal(0, 0.02, 3))
                 return Measurement([arm(times.tolist(), engine)])
 
             return Runner(engine, run)
 
-        *_, last = runner.interleave(OPENCHAT, HOST, [runner("metal-decode", 1), runner("peer", advantage)], 6)
+        *_, last = runner.interleave(OPENCHAT, HOST, [simulated("metal-decode", 1), simulated("peer", advantage)], 6)
         verdicts.append(last.comparisons[0].verdict)
     return verdicts
 
@@ -77,7 +79,7 @@ def simulated_verdicts(advantage, runs_count):
 def test_equal_arms_seldom_get_a_winner():
     verdicts = simulated_verdicts(1.0, 1000)
     share = 1 - verdicts.count("inconclusive") / len(verdicts)
-    print(f"{share:.1%} of verdicts name a winner")
+    assert f"{share:.1%} of 1,000 verdicts" in " ".join((ROOT / "docs/method.md").read_text().split())
     assert share <= 0.055
 
 
@@ -133,7 +135,13 @@ def test_noise_gets_the_warning_that_fits(times, expected):
 def test_the_statement_has_the_runs_thread_counts_and_the_controls_answer():
     control = arm([ms * 1.2 for ms in THEIRS], "llama-bench", threads=1, control=True)
     statement = record(arm(OURS), arm(THEIRS, "llama-bench", threads=6), control).thread_asymmetry
-    for part in ("on 1 CPU thread;", "given 6 CPU threads", "not like for like", "1.200 times as fast", "they help it"):
+    for part in (
+        "on 1 CPU thread;",
+        "given 6 CPU threads",
+        "not like for like",
+        "1.200 times as fast",
+        "more threads help",
+    ):
         assert part in statement
     assert "unmeasured" in record(arm(OURS), arm(THEIRS, "llama-bench")).thread_asymmetry
 

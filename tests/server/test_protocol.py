@@ -227,7 +227,7 @@ def test_a_chats_logprobs_are_the_apis(served, llm):
     assert served.ask(CHAT, body)[1]["choices"][0]["logprobs"]["content"] == streamed == expected.logprobs
 
 
-def test_response_format_holds_the_answer(served):
+def test_response_format_constrains_the_answer(served):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA, "strict": True}}
     jsonschema.validate(json.loads(content(served.chat(response_format=form, **SAMPLED))), SCHEMA)
     jsonschema.validate(
@@ -268,7 +268,7 @@ def test_smollm2_fills_a_pydantic_model(smollm2):
         ),
     ],
 )
-def test_thoughts_are_reasoning_content_and_no_mark_leaks(speaking, says, signs, opening):
+def test_reasoning_goes_to_reasoning_content_and_no_tag_leaks(speaking, says, signs, opening):
     with speaking(says, signs, opening) as server:
         for message in (server.chat().choices[0].message, final(server).message):
             assert (message.reasoning_content, message.content) == ("Hm.", "Yes")

@@ -170,7 +170,7 @@ def test_a_client_that_goes_away_frees_its_place(endless, stream):
         for each in (half, waiting, writing):
             each.close()
         assert server.chat(max_tokens=3).usage.completion_tokens == 3
-        assert max(each.length for each in list(server.scheduler.prefix_cache.kept)) < 50_000
+        assert max(each.length for each in list(server.scheduler.prefix_cache.sequences)) < 50_000
 
 
 def test_a_full_queue_is_a_429_and_then_clears(endless):
@@ -283,5 +283,5 @@ def test_the_command_listens_on_loopback_logs_no_prompt_and_ends_cleanly(endless
         finally:
             process.kill()
     assert (process.returncode, output, errors.splitlines()[-1]) == (0, "", "Stopped.")
-    assert "wrote 2" in errors
+    assert "generated 2" in errors
     assert not re.search("private|Traceback", errors)

@@ -55,10 +55,10 @@ class Bench:
         plain = Session(self.session.engine.checkpoint.paths[0], self.session.engine.kernels.name, None, None, "off")
         for job in jobs or self.told:
             told, prompt, request = self.told[job]
-            plain._completion.kept.clear()
+            plain._completion.sequences.clear()
             run, pieces = plain.generate(prompt, request)
             assert "".join(update.text for update in told) == "".join(pieces)
-            assert (job.state.chosen, job.state.logprobs, told[-1].stop) == (run.chosen, run.logprobs, run.stop)
+            assert (job.state.sampled, job.state.logprobs, told[-1].stop) == (run.sampled, run.logprobs, run.stop)
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +124,7 @@ def test_prefixes_are_reused_exactly_on_windows_and_recurrent_state(native, tmp_
     bench.assert_as_alone()
 
 
-def test_it_runs_on_every_set(path, kernel_set, monkeypatch):
+def test_it_runs_on_every_kernel_set(path, kernel_set, monkeypatch):
     monkeypatch.setattr(engine, "select_kernels", lambda *given: KernelSelection(FACTORIES[kernel_set]()))
     bench = Bench(path, kernel_set, "off")
     first = bench.add(words(0, 6), 3)
@@ -148,10 +148,10 @@ def test_a_long_prompt_is_read_in_pieces_while_others_write(bench, passes):
     bench.step(3)
     long, short = bench.add(words(1, 1000)), bench.add(words(2, 4), 1)
     del passes[:]
-    while not long.state.chosen:
-        before = len(writing.state.chosen)
+    while not long.state.sampled:
+        before = len(writing.state.sampled)
         bench.step(1)
-        assert len(writing.state.chosen) == before + 1
+        assert len(writing.state.sampled) == before + 1
     assert (max(map(sum, passes)), short.state.stop) == (32, "length")
 
 
@@ -167,9 +167,9 @@ def test_a_cancelled_job_frees_its_place_within_a_step(native, path, when):
     other = bench.add(words(5, 4), 200) if when == "together" else None
     gone, next_ = bench.add(words(0, 900 if when == "reading" else 4), 900), bench.add(words(1, 4))
     bench.step(1 + 3 * (when != "waiting")) if when != "waiting" else None
-    gone.cancelled, before = True, len(gone.state.chosen)
+    gone.cancelled, before = True, len(gone.state.sampled)
     bench.step(1)
-    assert (len(gone.state.chosen), len(next_.state.chosen)) == (before, 1)
+    assert (len(gone.state.sampled), len(next_.state.sampled)) == (before, 1)
     bench.step()
     bench.assert_as_alone(*filter(None, [next_, other]))
 
@@ -179,16 +179,16 @@ def test_idle_prefixes_stay_within_their_bound_and_the_latest_are_kept(native, p
     for seed in (0, 1, 2, 0, 3):
         bench.add([260 + seed, *words(seed, 100)], 2)
         bench.step()
-        assert sum(each.capacity for each in bench.scheduler.prefix_cache.kept) <= 3 * 256
-    assert [each.tokens[0] - 260 for each in bench.scheduler.prefix_cache.kept] == [2, 0, 3]
+        assert sum(each.capacity for each in bench.scheduler.prefix_cache.sequences) <= 3 * 256
+    assert [each.tokens[0] - 260 for each in bench.scheduler.prefix_cache.sequences] == [2, 0, 3]
     bench.add(words(7, 1000), 2)
     bench.step()
-    assert [each.tokens[0] - 260 for each in bench.scheduler.prefix_cache.kept] == [2, 0, 3], (
+    assert [each.tokens[0] - 260 for each in bench.scheduler.prefix_cache.sequences] == [2, 0, 3], (
         "one too large evicts none"
     )
     monkeypatch.setattr(prefix_cache, "MAX_IDLE_SEQUENCES", 2)
     bench.step(1)
-    assert len(bench.scheduler.prefix_cache.kept) == 2
+    assert len(bench.scheduler.prefix_cache.sequences) == 2
 
 
 def test_a_short_shared_start_does_not_cost_a_long_conversation_its_cache(bench):
@@ -202,7 +202,7 @@ def test_when_memory_is_short_a_job_waits_and_the_youngest_gives_way(native, pat
     bench = Bench(path, budget=replace(ROOMY, total=512))
     old, young, waits = bench.add(words(0, 240), 40), bench.add(words(1, 4), 200), bench.add(words(2, 4))
     bench.step(5)
-    assert not waits.state.chosen
+    assert not waits.state.sampled
     bench.step()
     assert isinstance(bench.error(young), SetupError)
     bench.assert_as_alone(old, waits)
@@ -241,7 +241,7 @@ def test_a_row_that_is_not_finite_fails_alone_and_its_cache_is_dropped(bench, mo
 def test_a_job_that_waits_for_a_shared_prompt_holds_up_no_other(bench):
     _, follower, other = bench.add(words(0, 900)), bench.add(words(0, 900)), bench.add(words(1, 4))
     bench.step(2)
-    assert (len(other.state.chosen) > 0, follower in bench.scheduler.waiting) == (True, True)
+    assert (len(other.state.sampled) > 0, follower in bench.scheduler.waiting) == (True, True)
 
 
 def test_a_full_cache_gives_up_its_oldest_prefix_and_not_its_newest(native, path):

@@ -61,7 +61,7 @@ def test_the_choices_of_a_request_share_one_rendering_and_one_compiled_schema(se
         real = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *given, real=real: calls.append(real.__name__) or real(*given))
     choices = served.ask(CHAT, held_to(2, n=5))[1]["choices"]
-    assert calls == ["render", "masks"]
+    assert calls == ["render", "matcher"]
     assert [choice["message"]["content"].lstrip()[:1] in "{" for choice in choices] == [True] * 5
 
 

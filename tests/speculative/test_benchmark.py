@@ -82,7 +82,7 @@ def test_a_changed_token_voids_the_run_where_none_may_change(native, target, mod
 def test_the_order_of_plain_and_drafted_answers_alternates(target, prompts):
     order = []
 
-    def primed(name, count, tally):
+    def primed(name, count, stats):
         order.extend([name] * (count == 9))
         yield from range(count)
 
@@ -202,7 +202,7 @@ def test_a_record_whose_answers_do_not_match_its_times_is_damaged(tmp_path):
 def test_a_pipelined_answer_is_not_charged_for_the_step_past_its_end(target, prompts, monkeypatch):
     now = [0]
 
-    def primed(name, count, tally):
+    def primed(name, count, stats):
         for token in range(count):
             now[0] += 10 * (token > 0) + 7 * (name is None and token == 4 < count - 1)
             yield token

@@ -61,10 +61,10 @@ class Constant:
     def append(self, token):
         pass
 
-    def price(self):
+    def cost(self):
         return self._price
 
-    def guess(self, ahead):
+    def propose(self, ahead):
         self.asked += 1
         return DraftToken(7, id(self), self.accuracy)
 
@@ -91,7 +91,7 @@ def test_drafts_stop_when_they_fail_and_return_when_they_would_be_right():
 @pytest.mark.parametrize(
     ("free", "price", "is_asked"), [(0.2, 0.15, True), (0.2, 0.9, False), (0.2, math.inf, False), (0.95, 0.15, False)]
 )
-def test_a_drafter_with_a_price_is_asked_only_where_it_could_pay(free, price, is_asked):
+def test_a_drafter_with_a_cost_is_asked_only_where_it_could_pay(free, price, is_asked):
     paid = Constant(0.8, price)
     planner = Planner([Constant(free), paid])
     hoped = planner.plan(CURVE, run_draft_model=False).speedup
@@ -128,7 +128,7 @@ def drafter_of(junior, target, prompt, count):
     return model, ModelDrafter(draft, model.sequence(), prompt, count, PassCosts(CURVE))
 
 
-def test_a_draft_model_guesses_its_own_next_token_whatever_was_kept(native, junior, target):
+def test_a_draft_model_proposes_its_own_next_token_whatever_was_kept(native, junior, target):
     text, random = list(range(260, 280)), np.random.default_rng(0)
     model, drafter = drafter_of(junior, target, text, 500)
     for _ in range(25):
@@ -141,7 +141,7 @@ def test_a_draft_model_guesses_its_own_next_token_whatever_was_kept(native, juni
             drafter.append(token)
 
 
-def test_a_draft_model_reads_a_long_prompt_only_for_an_answer_that_repays_it(native, junior, target):
+def test_a_draft_model_prefills_a_long_prompt_only_for_an_answer_that_repays_it(native, junior, target):
     _, drafter = drafter_of(junior, target, [270] * 2000, 100_000)
     assert drafter.cost() == math.inf
     for _ in range(3000):

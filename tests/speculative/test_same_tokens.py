@@ -45,10 +45,10 @@ def foretell(monkeypatch, text, wrong_every=5):
         def append(self, token):
             self.length += 1
 
-        def price(self):
+        def cost(self):
             return 0.0
 
-        def guess(self, ahead):
+        def propose(self, ahead):
             at = self.length + len(ahead)
             return DraftToken(text[at] if at < len(text) and at % wrong_every else 265, object(), 0.99)
 
@@ -66,7 +66,7 @@ def outcome(generation):
 
 
 def held(llm):
-    return llm._session._completion.kept[-1]
+    return llm._session._completion.sequences[-1]
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
@@ -107,13 +107,13 @@ def test_however_it_ends_the_cache_holds_the_text(native, target, end, at, monke
                 next(generation)
         if end == "interrupted":
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(decode_loop, "finite", lambda logits: (_ for _ in ()).throw(KeyboardInterrupt))
+                patch.setattr(decode_loop, "require_finite", lambda logits: (_ for _ in ()).throw(KeyboardInterrupt))
                 generation.read()
         elif end != "dropped":
             generation.read()
             assert generation.stop == end
         results.append(outcome(generation))
-        chosen = generation._state.chosen
+        chosen = generation._state.sampled
         del generation
         assert held(llm).tokens == PROMPT + chosen[:-1]
         model = session.engine.model
@@ -210,7 +210,7 @@ def test_where_the_bits_are_not_known_auto_is_off_and_a_named_draft_warns(endles
 
 def test_auto_is_off_where_wide_passes_do_not_pay(native, target, monkeypatch):
     monkeypatch.setattr(engine, "select_kernels", lambda *given: KernelSelection(CpuKernels(1, "portable")))
-    assert "not known to pay" in cli("generate", target, "-p", "a", "-n", "2").stderr
+    assert "not known to be faster" in cli("generate", target, "-p", "a", "-n", "2").stderr
     assert "near-ties" not in cli("generate", target, "-p", "a", "-n", "2", "--draft", "lookup").stderr
 
 
@@ -236,7 +236,7 @@ def widths_of(monkeypatch):
 
 @pytest.mark.metal
 @pytest.mark.parametrize("sampling", SAMPLINGS[:2])
-def test_a_mac_speculates_at_the_widths_that_its_trial_passed(small, emulated_gpu, sampling, monkeypatch):
+def test_a_mac_speculates_at_the_widths_that_its_first_run_check_passed(small, emulated_gpu, sampling, monkeypatch):
     after_a_trial(monkeypatch, each_token=1, same_bits=[1, 2, 4])
     prompt = PROMPT * 41  # The cache grows after ten more.
     plain = finished(metal_decode.load(small, draft="off"), prompt, max_tokens=16, sampling=sampling)
@@ -324,7 +324,7 @@ def test_the_check_of_attention_fills_the_cache_and_loses_only_the_width_that_fa
     monkeypatch.setattr(KVCache, "attend", faulty)
     model = llm._session.engine.model
     (sequence := model.sequence()).reserve(1)
-    assert llm._session.draft_setup.speculation.verify_sizes.allowed(model, sequence) == {1, 2}
+    assert llm._session.draft_setup.speculation.verify_widths.allowed(model, sequence) == {1, 2}
 
 
 @pytest.mark.parametrize("draft", [None, False])

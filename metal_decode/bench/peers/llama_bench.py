@@ -18,7 +18,7 @@ from metal_decode.bench.workload import Measurement, Workload, model_facts
 from metal_decode.errors import InputError, SetupError
 from metal_decode.results import llama_bench_json, parsing
 from metal_decode.results.comparison import PHASES
-from metal_decode.results.record import PIN, Arm, is_pin
+from metal_decode.results.record import PINNED_COMMIT, Arm, is_pinned_commit
 from metal_decode.utils import files
 from metal_decode.utils.diagnostics import Notice
 
@@ -52,7 +52,7 @@ def find() -> Path | None:
         candidates = [f"{checkout}/build/bin/llama-bench"]
     else:
         candidates = [f"{_DEFAULT_CHECKOUT}/build/bin/llama-bench", "llama-bench", _MULTI_COMMAND]
-    paths = (shutil.which(files.expanded(candidate)) for candidate in candidates)
+    paths = (shutil.which(files.expand_user(candidate)) for candidate in candidates)
     return next((Path(path) for path in paths if path), None)
 
 
@@ -81,7 +81,9 @@ def runners(context: PeerContext) -> list[Runner]:
     threads, result = context.workload.threads or 1, []
     for index, binary in enumerate(binaries):
         build = _inspect(binary, context)
-        choices: list[bool | None] = [False] if is_pin(build.commit) else [None, False]  # The pinned build's is off.
+        choices: list[bool | None] = (
+            [False] if is_pinned_commit(build.commit) else [None, False]
+        )  # The pinned build's is off.
         variants = [(threads, choice, False) for choice in choices]
         if context.options.flash_attention:
             variants.append((threads, True, False))
@@ -101,12 +103,14 @@ def _label(build: _Build, flash_attention: bool | None, control: bool) -> str:
 def _inspect(binary: Path | None, context: PeerContext) -> _Build:
     if binary is None:
         raise SetupError(
-            f"llama-bench was not found; build llama.cpp at {PIN[:9]}, then set LLAMA_BENCH to the binary "
+            f"llama-bench was not found; build llama.cpp at {PINNED_COMMIT[:9]}, then set LLAMA_BENCH to the binary "
             "or LLAMA_CPP_CHECKOUT to the checkout (or choose another --peer)"
         )
     commit = commit_of(binary)
-    if context.options.require_pin and not is_pin(commit):
-        raise SetupError(f"{binary} is build {commit}, not the pinned {PIN[:9]}; build that, or drop --require-pin")
+    if context.options.require_pin and not is_pinned_commit(commit):
+        raise SetupError(
+            f"{binary} is build {commit}, not the pinned {PINNED_COMMIT[:9]}; build that, or drop --require-pin"
+        )
     return _Build(binary, commit, _missing_instructions(binary, context))
 
 

@@ -24,7 +24,7 @@ from metal_decode.engine import memory
 from metal_decode.errors import CheckError, SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.results.record import Arm
-from metal_decode.runtime.decode_loop import finite
+from metal_decode.runtime.decode_loop import require_finite
 from metal_decode.runtime.speculative import DraftStats
 
 _BATCH, _MICRO_BATCH = 2048, 512
@@ -94,7 +94,7 @@ class _Context:
     def logits(self, row: int) -> np.ndarray:
         logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.handle, row), (self._vocab_size,))
         try:
-            return finite(logits)
+            return require_finite(logits)
         except CheckError:
             raise CheckError("llama-cpp-python's logits are not finite; download the model again") from None
 

@@ -33,7 +33,7 @@ from metal_decode.kernels.kv_cache import cache_type
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.ops import apply_rope
 from metal_decode.results.record import Arm
-from metal_decode.runtime.decode_loop import finite
+from metal_decode.runtime.decode_loop import require_finite
 
 _NATIVE_BITS, _NATIVE_GROUP = (2, 3, 4, 5, 6, 8), 64
 
@@ -73,7 +73,7 @@ def native_bits(checkpoint: Checkpoint) -> int | None:
 def _fill_natively(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int) -> Any:
     group = _NATIVE_GROUP if tensor.shape[1] % _NATIVE_GROUP == 0 else repack.GROUP
     bands = []
-    for band in tensor.bands():
+    for band in tensor.row_chunks():
         bands.append(mx.quantize(mx.array(band.dequantize()).astype(dtype), group_size=group, bits=bits))
         mx.eval(bands[-1])
     quantized = module.to_quantized(group_size=group, bits=bits)
@@ -159,7 +159,7 @@ class _MlxLmAtDepth:
         elapsed_ns = time.perf_counter_ns() - start_ns
         deque(steps, maxlen=0)
         mx.eval([layer.state for layer in self.cache])  # Finish the step that is still queued.
-        finite(log_probabilities.max().astype(mx.float32))
+        require_finite(log_probabilities.max().astype(mx.float32))
         return elapsed_ns
 
 
@@ -173,7 +173,7 @@ def _streamed_bytes(model: Any, checkpoint: Checkpoint) -> int:
 
 def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     kernels = MlxKernels()  # This also raises the wired memory limit, as mlx-lm does when it generates.
-    memory.require_memory(checkpoint, kernels, workload.most_positions)
+    memory.require_memory(checkpoint, kernels, workload.max_positions)
     arms = _arms(checkpoint, workload, kernels, None)
     if bits := native_bits(checkpoint):
         gc.collect()  # One model in memory at a time.
@@ -215,6 +215,6 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
 
     def single_steps(tokens: Sequence[int]) -> Iterator[np.ndarray]:
         cache = _MlxLmAtDepth(model, checkpoint, 0, workload.cache_type == "f16").cache
-        return (finite(model(mx.array([[token]]), cache=cache)[0, 0].astype(mx.float32)) for token in tokens)
+        return (require_finite(model(mx.array([[token]]), cache=cache)[0, 0].astype(mx.float32)) for token in tokens)
 
     return accuracy.with_kl(arms, workload.reference_logits, single_steps)

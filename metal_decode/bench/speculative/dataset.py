@@ -120,7 +120,7 @@ def _drafter(spec: str | os.PathLike[str], target: Checkpoint) -> DrafterSpec:
     if isinstance(draft, str):
         return DrafterSpec(draft)
     _require_trained(draft)
-    return DrafterSpec(draft.spelling, bytes(draft.paths[0]), cache.digest(draft))
+    return DrafterSpec(draft.portable_name, bytes(draft.paths[0]), cache.digest(draft))
 
 
 def _entries(text: str, source: str) -> Iterator[tuple[str, str]]:

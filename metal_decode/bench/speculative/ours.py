@@ -52,7 +52,7 @@ def measure(loaded: engine.Engine, prompt_set: PromptSet, base_arm: Arm) -> tupl
         if name == "auto" and not setup.speculation:
             notices.append(Notice("draft_off", f"--draft auto is {setup.description}."))
         changed = [answer.prompt + 1 for answer in arm.answers if not answer.same_tokens]
-        if changed and (not setup.speculation or setup.speculation.verify_sizes.exact):
+        if changed and (not setup.speculation or setup.speculation.verify_widths.exact):
             raise CheckError(
                 f"--draft {name} changed the answer to prompt {changed[0]}, so its timing is invalid; "
                 "use --draft off, and please report this with `doctor --json`"

@@ -22,7 +22,7 @@ from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.hub import cache as disk
 from metal_decode.kernels import apple
 from metal_decode.kernels.metal import MATVEC_TOKENS, MetalKernels, attention_kernel, launch, source
-from metal_decode.kernels.metal.tuning import FOR_LAYERS, OPTIONAL, Tuning
+from metal_decode.kernels.metal.tuning import LAYER_KERNELS, OPTIONAL, Tuning
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
 from metal_decode.utils import files, progress
@@ -74,9 +74,11 @@ def load_or_tune(checkpoint: Checkpoint, retry_failure: bool) -> TuningResult:
         lock = disk.lock(paths[""])
     except SetupError as error:
         _log.warning("The metal kernels' autotuning cannot be cached, so every run repeats it: %s.", error)
-        return _trial(checkpoint, {}, retry_failure)
+        return _check_and_tune(checkpoint, {}, retry_failure)
     with lock:
-        return _read_cached(retry_failure, paths[""], paths["file"]) or _trial(checkpoint, paths, retry_failure)
+        return _read_cached(retry_failure, paths[""], paths["file"]) or _check_and_tune(
+            checkpoint, paths, retry_failure
+        )
 
 
 def _read_cached(retry_failure: bool, *paths: Path | None) -> TuningResult | None:
@@ -100,10 +102,10 @@ def _write_cached(path: Path | None, result: TuningResult | None) -> None:
         _log.warning("The metal kernels' autotuning cannot be cached: %s.", error)
 
 
-def _trial(checkpoint: Checkpoint, paths: dict[str, Path], retry_failure: bool) -> TuningResult:
+def _check_and_tune(checkpoint: Checkpoint, paths: dict[str, Path], retry_failure: bool) -> TuningResult:
     _log.info("Checking and tuning the metal kernels on this GPU. It takes about a minute, once for each model shape.")
     proxy, needed = proxy_model.of(checkpoint), _layer_kernels(checkpoint)
-    minimal = Tuning(disabled=frozenset(OPTIONAL) - (set(FOR_LAYERS) - needed))
+    minimal = Tuning(disabled=frozenset(OPTIONAL) - (set(LAYER_KERNELS) - needed))
 
     def check(tuning: Tuning, types_path: Path | None, tensors_path: Path | None) -> TuningResult:
         start = TuningResult(tuning=tuning)
@@ -163,7 +165,7 @@ def _layer_kernels(checkpoint: Checkpoint) -> set[str]:
     calls = record_forward(checkpoint)
     used = {attention_kernel(call.weights[0]) for call in calls if call.op == "qkv"}
     used |= {{"gated_delta_update": "gated_delta", "route": "experts"}.get(call.op) for call in calls}
-    return {name for name in FOR_LAYERS if name in used}
+    return {name for name in LAYER_KERNELS if name in used}
 
 
 def _check_types(checkpoint: Checkpoint, start: TuningResult) -> TuningResult:
@@ -201,7 +203,7 @@ def _tune_steps(checkpoint: Checkpoint, proxy: Checkpoint, so_far: TuningResult)
 
 def _enable_kernel(name: str, checkpoint: Checkpoint, proxy: Checkpoint, so_far: TuningResult) -> TuningResult:
     tuning = search.tune_optional(checkpoint, replace(so_far.tuning, disabled=so_far.tuning.disabled - {name}), name)
-    passes = _prefill_passes(proxy) if name in FOR_LAYERS else _TILE_PASSES if name == "tile" else _WIDE_PASSES
+    passes = _prefill_passes(proxy) if name in LAYER_KERNELS else _TILE_PASSES if name == "tile" else _WIDE_PASSES
     _check_tuning(proxy, tuning, passes)
     selftest.require_passed("metal", [selftest.check_steps(MetalKernels(tuning), checkpoint)])
     return replace(so_far, tuning=tuning)

@@ -37,7 +37,7 @@ def _repeated_layers(checkpoint: Checkpoint) -> tuple[LayerMap, ...]:
 
 def _kept_sizes(tensor_map: TensorMap) -> dict[str, int]:
     """Map each tensor that is truncated to the number of experts or rows that it keeps."""
-    kept = {ref.name: TOKENS for table in tensor_maps.tables(tensor_map)[1:] for ref in table.refs}
+    kept = {ref.name: TOKENS for table in tensor_maps.embedding_tables(tensor_map)[1:] for ref in table.refs}
     for mlp in tensor_map.mlps:
         if router := mlp.router:
             _, n_rows, n_cols = mlp.down.matrix.refs[0].shape

@@ -9,8 +9,8 @@ from metal_decode.formats.checkpoint import Tensor
 ROWS = {"project": (4, 2, 1, 8), "swiglu": (2, 1, 4), "qkv": (2, 1, 4)}
 WIDE_ROWS = {"project": (2, 1, 4), "swiglu": (1, 2), "qkv": (1, 2)}
 # Kernels that only some layers use, then those that only passes of several tokens use. Each has a fallback.
-FOR_LAYERS = ("experts", "gated_delta", "qk_norm_rope")
-OPTIONAL = (*FOR_LAYERS, *(f"wide {kernel}" for kernel in ROWS), "tile")
+LAYER_KERNELS = ("experts", "gated_delta", "qk_norm_rope")
+OPTIONAL = (*LAYER_KERNELS, *(f"wide {kernel}" for kernel in ROWS), "tile")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ FORMATS = {"md": "markdown", "html": "html", "csv": "csv"}
 _OTHER_SUFFIXES = {"markdown": "md", "htm": "html"}
 
 
-def form_of(suffix: str) -> str | None:
+def format_for_suffix(suffix: str) -> str | None:
     name = suffix.lstrip(".").lower()
     return name if name in FORMATS else _OTHER_SUFFIXES.get(name)
 

@@ -17,7 +17,7 @@ from metal_decode.results import stats
 from metal_decode.results.comparison import PHASES, verdict_of
 from metal_decode.results.record import OURS, Arm, Comparison, Phase, Record
 from metal_decode.results.render import headline
-from metal_decode.results.render.tables import plain
+from metal_decode.results.render.tables import sanitize
 
 _OURS, _PEER, _INVALID, _HOST, _INK = "#1b6ca8", "#6b717b", "#d5d8dd", "#e08e0b", "#1c2024"
 _VERDICT_COLOURS = {"faster": _OURS, "slower": "#b3372b", "inconclusive": _PEER}
@@ -54,7 +54,7 @@ class _Bar(NamedTuple):
 
 
 def _wrapped(text: str, inches: float) -> str:
-    return textwrap.fill(plain(text), int(inches / _CHARACTER))
+    return textwrap.fill(sanitize(text), int(inches / _CHARACTER))
 
 
 def _axes(title: str, width: float, height: float) -> tuple[Figure, Axes]:

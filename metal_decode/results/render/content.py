@@ -10,7 +10,7 @@ from metal_decode.results.comparison import PHASES
 from metal_decode.results.record import Arm, Record
 from metal_decode.results.regression import Gate
 from metal_decode.results.render import headline, legend, tables
-from metal_decode.results.render.tables import Table, plain, show
+from metal_decode.results.render.tables import Table, sanitize, show
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def headings(records: Sequence[Record]) -> list[str]:
         pairs = list(zip(names, map(facet, records), strict=True))
         n_variants = Counter(name for name, _ in set(pairs))
         names = [f"{name}, {setting}" if setting and n_variants[name] > 1 else name for name, setting in pairs]
-    return [plain(f"{n} #{names[: i + 1].count(n)}" if names.count(n) > 1 else n) for i, n in enumerate(names)]
+    return [sanitize(f"{n} #{names[: i + 1].count(n)}" if names.count(n) > 1 else n) for i, n in enumerate(names)]
 
 
 def _facts(record: Record) -> list[str]:
@@ -125,13 +125,13 @@ def _section(record: Record, title: str) -> Section:
     commands = [record.command, *(arm.command for arm in record.arms)]
     return Section(
         title=title,
-        headline=plain(headline.of_record(record)),
-        thread_asymmetry=plain(record.thread_asymmetry),
+        headline=sanitize(headline.of_record(record)),
+        thread_asymmetry=sanitize(record.thread_asymmetry),
         threads_differ=threads_differ(record.arms),
         tables=tables.of_record(record),
-        caveats=[(kind, list(map(plain, lines))) for kind, lines in legend.caveats(record)],
-        facts=[plain(fact) for fact in _facts(record)],
-        commands=list(dict.fromkeys(plain(shlex.join(command)) for command in commands if command)),
+        caveats=[(kind, list(map(sanitize, lines))) for kind, lines in legend.caveats(record)],
+        facts=[sanitize(fact) for fact in _facts(record)],
+        commands=list(dict.fromkeys(sanitize(shlex.join(command)) for command in commands if command)),
     )
 
 
@@ -141,8 +141,8 @@ def _overview(records: Sequence[Record], titles: Sequence[str]) -> Overview:
         for index in headline.leading_arms(record):
             decode, prefill = (headline.worst(record, phase, index) for phase in PHASES)
             rows.append(tables.OverviewRow(title, record, record.arms[index], decode, prefill))
-    title = f"{len(records)} runs" + (f" on {plain(records[0].host.chip)}" if _one_chip(records) else "")
-    return Overview(title, plain(headline.of_records(records)), tables.across(rows))
+    title = f"{len(records)} runs" + (f" on {sanitize(records[0].host.chip)}" if _one_chip(records) else "")
+    return Overview(title, sanitize(headline.of_records(records)), tables.across(rows))
 
 
 def content(records: Sequence[Record], gate: Gate | None = None) -> ReportContent:

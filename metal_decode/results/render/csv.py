@@ -9,7 +9,7 @@ from metal_decode.results.comparison import PHASES
 from metal_decode.results.record import Arm, Comparison, Record
 from metal_decode.results.regression import Change, Gate
 from metal_decode.results.render import seal
-from metal_decode.results.render.tables import plain, verdict_text
+from metal_decode.results.render.tables import sanitize, verdict_text
 
 _ARM_FIELDS = (
     *("engine", "label", "mode", "device", "kernels", "threads", "n_gen", "depth", "n_prompt", "cache_type"),
@@ -30,7 +30,7 @@ def _cell(value: object) -> object:
     """Quote text that starts like a formula, so that a spreadsheet does not run it."""
     if not isinstance(value, str):
         return value
-    text = plain(value)
+    text = sanitize(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

@@ -24,7 +24,7 @@ class Table:
     notes: list[str]
 
 
-def plain(text: object) -> str:
+def sanitize(text: object) -> str:
     """Replace line breaks and control characters with spaces, so that text from a file cannot control a terminal."""
     return "".join(" " if unicodedata.category(c) in ("Cc", "Cf", "Cs", "Zl", "Zp") else c for c in str(text))
 
@@ -40,10 +40,10 @@ def _within(value: float | None, interval: tuple[float, float] | None, scale: fl
 
 def _table(title: str, items: Sequence[_Item], columns: _Columns[_Item], notes: Sequence[str] = ()) -> Table:
     """Build a table with one row for each item. Empty columns are left out."""
-    cells = {header: [plain(cell(item)) for item in items] for header, cell in columns.items()}
+    cells = {header: [sanitize(cell(item)) for item in items] for header, cell in columns.items()}
     filled = {header: column for header, column in cells.items() if set(column) != {_ABSENT}}
     rows = [list(row) for row in zip(*filled.values(), strict=True)]
-    return Table(title, list(filled), rows, [plain(note) for note in dict.fromkeys(notes)])
+    return Table(title, list(filled), rows, [sanitize(note) for note in dict.fromkeys(notes)])
 
 
 def _device(arm: Arm) -> str:

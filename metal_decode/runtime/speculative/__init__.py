@@ -18,7 +18,7 @@ from metal_decode.runtime.speculative.cost_model import PassCosts
 from metal_decode.runtime.speculative.draft_model import DraftModel, ModelDrafter
 from metal_decode.runtime.speculative.planner import Drafter, Planner
 from metal_decode.runtime.speculative.prompt_lookup import PromptLookupDrafter
-from metal_decode.runtime.speculative.verify_sizes import VerifySizes
+from metal_decode.runtime.speculative.verify_widths import VerifyWidths
 
 _INITIAL_GAIN = 0.05  # The gain is the expected speed-up from drafts, minus 1.
 _GAIN_SMOOTHING = 0.1  # The weight of the latest pass in the gain's moving average.
@@ -26,7 +26,7 @@ _GAIN_SMOOTHING = 0.1  # The weight of the latest pass in the gain's moving aver
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    verify_sizes: VerifySizes
+    verify_widths: VerifyWidths
     draft: DraftModel | None = None  # Used in addition to prompt lookup.
 
 
@@ -39,7 +39,7 @@ class DraftStats:
 class _Passes:
     """Runs and times the verification passes of one generation."""
 
-    def __init__(self, model: Model, sequence: TokenSequence, sampler: Sampler, sizes: VerifySizes) -> None:
+    def __init__(self, model: Model, sequence: TokenSequence, sampler: Sampler, sizes: VerifyWidths) -> None:
         self._model, self._sequence, self._sampler, self._sizes = model, sequence, sampler, sizes
         self.costs = PassCosts(sizes.costs)
         self.pipelining_gain = 0.0  # The fraction of a step that pipelining would hide.
@@ -97,7 +97,7 @@ def speculative_steps(
     Drafting needs the latest token, but pipelining queues the next step before that token is known. So this loop waits
     for each token while recent drafts gain more than pipelining would, and otherwise runs ahead.
     """
-    passes, gain = _Passes(model, sequence, sampler, speculation.verify_sizes), _INITIAL_GAIN
+    passes, gain = _Passes(model, sequence, sampler, speculation.verify_widths), _INITIAL_GAIN
     planner, prompt_length = None, sequence.length
     token, remaining = sampler(logits), count
     row: mx.array | np.ndarray = logits
@@ -109,7 +109,7 @@ def speculative_steps(
                 token = sampler(row)
                 mx.async_eval(token)
             value, remaining = cast(int, current.item()), remaining - 1
-            decode_loop.finite(current_row)
+            decode_loop.require_finite(current_row)
             yield value
             if not remaining:
                 return
@@ -130,7 +130,7 @@ def speculative_steps(
             (*accepted, last), rows = passes.verify(value, draft)
             stats.drafted += len(draft)
             for value, current_row in zip(accepted, rows, strict=False):
-                decode_loop.finite(current_row)
+                decode_loop.require_finite(current_row)
                 yield value
                 planner.append(value)
                 stats.accepted += 1

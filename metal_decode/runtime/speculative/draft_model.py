@@ -84,7 +84,7 @@ class ModelDrafter:
         try:
             if len(tokens) > COMPILED_TOKENS:
                 return np.asarray(decode_loop.prefill(self._model, self._sequence, tokens))[-1]
-            return decode_loop.finite(self._model((self._sequence, tokens), all_logits=True))[-1]
+            return decode_loop.require_finite(self._model((self._sequence, tokens), all_logits=True))[-1]
         except CheckError:
             cause = f"the logits of the draft model {self._name} are not finite"
             raise CheckError(f"{cause}; download it again, or use --draft lookup") from None

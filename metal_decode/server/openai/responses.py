@@ -46,7 +46,7 @@ class Choice(ABC):
 
     def advance(self, update: Update) -> Object:
         """Apply an update, and return the fields to stream for it, which may be none."""
-        logprobs, self.count = self.state.logprobs[self.count : update.chosen], update.chosen
+        logprobs, self.count = self.state.logprobs[self.count : update.n_sampled], update.n_sampled
         self.finish = update.stop and ("stop" if update.stop in ("eos", "stop") else "length")
         return self._append(update.text, logprobs)
 
@@ -67,7 +67,7 @@ class ChatChoice(Choice):
         new, calls = self._parser.push(text, last=bool(self.finish)), self._parser.message.calls
         if self._parser.is_done or (calls and self.finish == "stop"):
             self.finish = "tool_calls"
-        indexed = [{"index": i} | call.as_data() for i, call in enumerate(new.calls, len(calls) - len(new.calls))]
+        indexed = [{"index": i} | call.to_openai() for i, call in enumerate(new.calls, len(calls) - len(new.calls))]
         parts = {"reasoning_content": new.reasoning, "content": new.content, "tool_calls": indexed}
         delta = {key: value for key, value in parts.items() if value}
         entries = [Raw(json.encode(self._input_processor.format_logprob(entry))) for entry in logprobs]
@@ -107,7 +107,7 @@ class TextChoice(Choice):
         return {"text": text, "logprobs": new or None} if text or new.get("tokens") else {}
 
     def _add_logprob(self, token: int, entry: TokenLogprob | None) -> None:
-        spelling, top = self._input_processor.tokenizer.spelling, dict[str, float]()
+        spelling, top = self._input_processor.tokenizer.token_text, dict[str, float]()
         for candidate, logprob in [*entry.top, (token, entry.logprob)] if entry else ():
             top.setdefault(spelling(candidate), logprob)  # Two tokens may be spelt alike.
         row = (spelling(token), entry and entry.logprob, Raw(json.encode(top or None)), self._offset)

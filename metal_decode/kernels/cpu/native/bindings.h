@@ -88,7 +88,7 @@ struct BoundMlp : Bound<Mlp> {
     if (!source.attr("router").is_none()) mlp.router = read_router(owner, source.attr("router"));
     const Projection &gate_up = *mlp.glu.gate_up, &down = *mlp.down.matrix;
     require(gate_up.rows == 2 * down.n_cols && (!mlp.router || mlp.router->matrix->n_cols == gate_up.n_cols),
-            "an FFN's matrices do not fit each other");
+            "an MLP's matrices do not fit each other");
     return mlp;
   }
 

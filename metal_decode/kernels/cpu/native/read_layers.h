@@ -80,7 +80,7 @@ inline DeltaNet read_delta_net(KeepAlive& owner, nb::handle layer) {
   DeltaNet net{get<int>(spec, "key_heads"), get<int>(spec, "value_heads"), get<int>(spec, "head_dim"),
                get<int>(spec, "conv_kernel")};
   require(net.key_heads > 0 && net.value_heads > 0 && net.head_dim > 0 && net.head_dim % 8 == 0 && net.conv_kernel > 1,
-          "a delta net's sizes are out of range");
+          "a DeltaNet layer's sizes are out of range");
   const Projection* qkv = owner.matrix(layer.attr("qkv"));
   require(qkv && qkv->rows == 2 * (int64_t(net.key_heads) + net.value_heads) * net.head_dim +
                                   2 * int64_t(net.value_heads), "the projections do not fit the heads");
@@ -88,7 +88,7 @@ inline DeltaNet read_delta_net(KeepAlive& owner, nb::handle layer) {
   net.ssm_a = owner.vector(layer.attr("ssm_a"), net.value_heads);
   net.dt_bias = owner.vector(layer.attr("dt_bias"), net.value_heads);
   net.out_norm = owner.norm(layer.attr("out_norm"), net.head_dim);
-  require(net.convolution && net.ssm_a && net.dt_bias && net.out_norm.weight, "a delta net lacks a part");
+  require(net.convolution && net.ssm_a && net.dt_bias && net.out_norm.weight, "a DeltaNet layer lacks a tensor");
   net.l2_norm = {owner.vector(std::vector(net.head_dim, 1 / std::sqrt(float(net.head_dim)))),
               net.out_norm.epsilon / net.head_dim};
   return net;
@@ -96,7 +96,7 @@ inline DeltaNet read_delta_net(KeepAlive& owner, nb::handle layer) {
 
 inline OutProj read_out_proj(KeepAlive& owner, nb::handle proj) {
   const Projection* p = owner.matrix(proj.attr("matrix"));
-  require(p, "a branch ends in no matrix");
+  require(p, "an output projection has no matrix");
   return {p, owner.vector(proj.attr("bias"), int64_t(p->experts) * p->rows), owner.norm(proj.attr("norm"), p->rows)};
 }
 

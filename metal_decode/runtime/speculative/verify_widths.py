@@ -15,7 +15,7 @@ from metal_decode.model.sequence import TokenSequence
 _log = logging.getLogger(__name__)
 
 
-class VerifySizes:
+class VerifyWidths:
     def __init__(self, costs: Mapping[int, float], exact: bool) -> None:
         """`costs` is each width's expected time in decode steps. `exact` allows only batch-invariant widths."""
         self.costs, self.exact = costs, exact
