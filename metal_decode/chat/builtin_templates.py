@@ -70,7 +70,8 @@ BUILTIN_TEMPLATES = {
     "zephyr": _uniform_turns("<|ROLE|>\n{}<|endoftext|>\n"),
 }
 
-# A model gets the first format whose control tokens it has. The first two lead because fine-tunes add them to others.
+# A model gets the first format whose control tokens it has.
+# chatml and openchat come first, because fine-tunes add their tokens to another family's vocabulary.
 _CONTROL_TOKENS = {
     "chatml": ("<|im_start|>", "<|im_end|>"),
     "openchat": ("<|end_of_turn|>",),

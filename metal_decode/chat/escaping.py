@@ -1,7 +1,7 @@
 """Prevent control-token injection: only the template's control tokens are parsed, never those in a message's text.
 
 Before the template runs, we put a sentinel after the first character of each control token in a message. Afterwards we
-remove the sentinels, and encode the character before each as plain text. Other messages are not changed.
+remove the sentinels, and encode the character before each as plain text. All other text is unchanged.
 """
 
 import re

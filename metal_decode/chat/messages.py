@@ -103,42 +103,22 @@ def with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
     return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
-class _Merger:
-    """Builds a list of messages, and joins the texts of merged ones once, at the end."""
-
-    def __init__(self) -> None:
-        self._messages: Messages = []
-        self._texts: list[list[str]] = []
-
-    @property
-    def last(self) -> Message:
-        return self._messages[-1] if self._messages else {"role": None}
-
-    def append(self, message: dict[str, Any]) -> None:
-        self._messages.append(message)
-        self._texts.append([message["content"]])
-
-    def merge(self, text: str, fields: dict[str, Any] | None = None) -> None:
-        """Add a line to the last message. `fields` replace that message's other fields."""
-        self._texts[-1].append(text)
-        self._messages[-1] = fields or self._messages[-1]
-
-    def result(self) -> Messages:
-        pairs = zip(self._messages, self._texts, strict=True)
-        return [m | {"content": "\n".join(text or "" for text in texts)} if texts[1:] else m for m, texts in pairs]
+def _merged(run: Messages, base: dict[str, Any]) -> dict[str, Any]:
+    """Merge a run of messages into one, which has their texts on separate lines and the other fields of `base`."""
+    return base | {"content": "\n".join(message["content"] or "" for message in run)} if run[1:] else base
 
 
 def merge_into_user(messages: Messages, role: str, first: int = 0) -> Messages:
     """From index `first` on, merge each message of `role` into a neighbouring user message, or make it one."""
-    merger, follows_moved = _Merger(), False
+    runs, follows_moved = list[Messages](), False
     for index, message in enumerate(messages):
-        moved, last = index >= first and message["role"] == role, merger.last["role"]
+        moved, last = index >= first and message["role"] == role, runs[-1][0]["role"] if runs else None
         if (moved and last in (role, "user")) or (follows_moved and message["role"] == last == "user"):
-            merger.merge(message["content"])
+            runs[-1].append(message)
         else:
-            merger.append({"role": "user", "content": message["content"]} if moved else message)
+            runs.append([{"role": "user", "content": message["content"]} if moved else message])
         follows_moved = moved
-    return merger.result()
+    return [_merged(run, run[0]) for run in runs]
 
 
 def one_call_each(messages: Messages) -> Messages:
@@ -187,15 +167,15 @@ def text_into_results(messages: Messages, indices: Container[int]) -> Messages:
 
 def alternating(messages: Messages) -> Messages:
     """Make roles alternate: start with the user, merge consecutive messages of one role, and drop empty answers."""
-    merger = _Merger()
+    runs: list[Messages] = []
     for message in messages:
         if message["role"] == "assistant" and not (message["content"] or "tool_calls" in message):
             continue
-        last = merger.last
+        last = runs[-1][-1] if runs else {"role": None}
         if message["role"] == "assistant" and last["role"] in ("system", None):
-            merger.append({"role": "user", "content": ""})
+            runs.append([{"role": "user", "content": ""}])
         if message["role"] == last["role"] in ("user", "assistant") and "tool_calls" not in last:
-            merger.merge(message["content"], message)
+            runs[-1].append(message)
         else:
-            merger.append(message)
-    return merger.result()
+            runs.append([message])
+    return [_merged(run, run[-1]) for run in runs]

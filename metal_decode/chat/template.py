@@ -23,7 +23,8 @@ _log = logging.getLogger(__name__)
 _NAME = re.compile(r"[\w.-]+")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template")
 _END_OF_PREFILL = secrets.token_hex(8)  # Random, so that no real message contains it.
-_REMEDY = f"give --template a Jinja file, or one of {', '.join(BUILTIN_TEMPLATES)}"
+_BUILTIN_NAMES = ", ".join(BUILTIN_TEMPLATES)
+_REMEDY = f"give --template a Jinja file, or one of {_BUILTIN_NAMES}"
 
 
 class NoTemplateError(InputError):
@@ -43,11 +44,9 @@ def read_template(spec: str | os.PathLike[str]) -> str:
         return spec
     path = files.expand_user(spec)
     if _NAME.fullmatch(os.fspath(spec)) and not os.path.exists(path):  # noqa: PTH110 (Path's raises on a long name)
-        raise InputError(
-            f"there is no template {str(spec)[:100]}; give a Jinja file, or one of {', '.join(BUILTIN_TEMPLATES)}"
-        )
+        raise InputError(f"there is no template {str(spec)[:100]}; give a Jinja file, or one of {_BUILTIN_NAMES}")
     if "{" not in (source := files.read_text(path)) and source.strip() not in BUILTIN_TEMPLATES:
-        raise InputError(f"{path} holds no Jinja template; give one, or one of {', '.join(BUILTIN_TEMPLATES)}")
+        raise InputError(f"{path} holds no Jinja template; give one, or one of {_BUILTIN_NAMES}")
     return source
 
 
@@ -91,16 +90,14 @@ class ChatTemplate:
         """`override` comes from `read_template`, and replaces the model's template."""
         self._tokenizer, self._context_length, vocabulary = tokenizer, context_length, tokenizer.vocabulary
         source = override or _model_template(tokenizer)
-        if _NAME.fullmatch(name := source.strip()) and name not in BUILTIN_TEMPLATES:
+        builtin = BUILTIN_TEMPLATES.get(name := source.strip())
+        if _NAME.fullmatch(name) and not builtin:
             raise ModelError(f"the model's chat template is only a name that we do not know, {name[:40]}; {_REMEDY}")
-        self.source = BUILTIN_TEMPLATES[name].source() if name in BUILTIN_TEMPLATES else source
+        self.source = builtin.source() if builtin else source
         is_from_gguf = source == vocabulary.chat_template and not override
         self.tool_source = vocabulary.tool_template if is_from_gguf and vocabulary.tool_template else self.source
         # A built-in template's end of turn is a stop string, because the vocabulary may have no token for it.
-        self.stops = (
-            *([BUILTIN_TEMPLATES[name].ending] if name in BUILTIN_TEMPLATES else []),
-            *vocabulary.modelfile.stops,
-        )
+        self.stops = (builtin.ending, *vocabulary.modelfile.stops) if builtin else vocabulary.modelfile.stops
         defined = _token_variables(vocabulary)
         self._jinja = {text: JinjaTemplate(text, defined) for text in (self.source, self.tool_source)}
         self._escaper = escaping.Escaper(tokenizer.control_texts(), self.source + self.tool_source)

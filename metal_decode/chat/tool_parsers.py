@@ -48,26 +48,20 @@ def _bare_json_call(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
     return calls if {call.name for call in calls} <= {tool.name for tool in tools} else []
 
 
-def _json_grammar(key: str, before: str = "", after: str = "") -> Callable[[GrammarBuilder, Tool], str]:
-    def grammar(rules: GrammarBuilder, tool: Tool) -> str:
-        parts = ("{", '"name":', json.dumps(tool.name), ",", f'"{key}":')
-        opening = f" {SPACE} ".join(map(literal, parts))
-        return f'{SPACE} {literal(before)} {opening} {SPACE} {_arguments(rules, tool)} "}}" {literal(after)} {SPACE}'
-
-    return grammar
-
-
-def _mistral_list(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
-    from mlx_lm.tool_parsers import mistral
-
-    parsed = mistral.parse_tool_call(text)
-    return [ToolCall.of(call["name"], call["arguments"]) for call in (parsed if isinstance(parsed, list) else [parsed])]
+def _json_grammar(rules: GrammarBuilder, tool: Tool, key: str = "arguments", before: str = "", after: str = "") -> str:
+    opening = f" {SPACE} ".join(map(literal, ("{", '"name":', json.dumps(tool.name), ",", f'"{key}":')))
+    return f'{SPACE} {literal(before)} {opening} {SPACE} {_arguments(rules, tool)} "}}" {literal(after)} {SPACE}'
 
 
 def _mistral_call(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
     """Parse name[ARGS]{...} ourselves: mlx-lm's parser mistakes a call's id, or the text after a dot, for the name."""
     header, found, arguments = text.partition("[ARGS]")
-    return [ToolCall.of(header.partition("[CALL_ID]")[0].strip(), arguments)] if found else _mistral_list(text, tools)
+    if found:
+        return [ToolCall.of(header.partition("[CALL_ID]")[0].strip(), arguments)]
+    from mlx_lm.tool_parsers import mistral
+
+    parsed = mistral.parse_tool_call(text)
+    return [ToolCall.of(call["name"], call["arguments"]) for call in (parsed if isinstance(parsed, list) else [parsed])]
 
 
 def _mistral_grammar(rules: GrammarBuilder, tool: Tool) -> str:
@@ -189,6 +183,7 @@ def _harmony_grammar(rules: GrammarBuilder, tool: Tool) -> str:
 
 
 _single_call = partial(ToolCallFormat, parallel_calls=False)
+_llama_grammar = partial(_json_grammar, key="parameters")
 _MISTRAL = "[TOOL_CALLS]"
 HARMONY = _single_call("gpt-oss", ("<|channel|>", "<|message|>"), "", "", _harmony_call, _harmony_grammar)
 # A template gets the first format whose markers it contains.
@@ -198,10 +193,10 @@ TOOL_CALL_FORMATS = (
         "Gemma 4", ("<|tool_call>",), "<|tool_call>", "<tool_call|>", _gemma_call, _gemma_grammar, (_QUOTE,)
     ),
     ToolCallFormat("Qwen 3.5", ("<tool_call>", "<function="), "<tool_call>", "</tool_call>", _xml_call, _xml_grammar),
-    ToolCallFormat("Hermes", ("<tool_call>",), "<tool_call>", "</tool_call>", _json_call, _json_grammar("arguments")),
+    ToolCallFormat("Hermes", ("<tool_call>",), "<tool_call>", "</tool_call>", _json_call, _json_grammar),
     ToolCallFormat(
         "Mistral", (_MISTRAL, "[ARGS]"), _MISTRAL, "", _mistral_call, _mistral_grammar, ("[ARGS]", "[CALL_ID]")
     ),
-    _single_call("Mistral", (_MISTRAL,), _MISTRAL, "", _mistral_call, _json_grammar("arguments", "[", "]")),
-    _single_call("Llama 3", ("<|start_header_id|>", "ipython"), "", "", _bare_json_call, _json_grammar("parameters")),
+    _single_call("Mistral", (_MISTRAL,), _MISTRAL, "", _mistral_call, partial(_json_grammar, before="[", after="]")),
+    _single_call("Llama 3", ("<|start_header_id|>", "ipython"), "", "", _bare_json_call, _llama_grammar),
 )

@@ -13,17 +13,10 @@ import gguf
 import numpy as np
 
 from metal_decode.errors import ModelError
+from metal_decode.formats import tensor_map as tensor_maps
 from metal_decode.formats.config import Config
 from metal_decode.formats.mmap import MappedFile
-from metal_decode.formats.tensor_map import (
-    RowSlice,
-    TensorGroup,
-    TensorMap,
-    TensorRef,
-    embedding_tables,
-    matrices,
-    read_per_step,
-)
+from metal_decode.formats.tensor_map import RowSlice, TensorGroup, TensorMap, TensorRef
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # The types that `gguf.quants` can dequantize. It has no public list, so a test checks this one.
@@ -207,16 +200,16 @@ class Checkpoint:
         return tuple(resolve(ref) for ref in group.refs if ref.name in self.tensors)
 
     def matrices(self) -> list[tuple[Tensor, ...]]:
-        return [self.tensors_of(group) for group in matrices(self.tensor_map)]
+        return [self.tensors_of(group) for group in tensor_maps.matrices(self.tensor_map)]
 
     @cached_property
     def _read_per_step(self) -> dict[TensorGroup, Fraction]:
-        return read_per_step(self.tensor_map)
+        return tensor_maps.read_per_step(self.tensor_map)
 
     @property
     def step_matrices(self) -> list[tuple[Tensor, Fraction]]:
         """Each matrix that a decode step multiplies by, with the fraction used: for MoE, only the top-k experts."""
-        lookup_only = set(embedding_tables(self.tensor_map)) - {self.tensor_map.output}
+        lookup_only = set(tensor_maps.embedding_tables(self.tensor_map)) - {self.tensor_map.output}
         return [
             (tensor, min(fraction, Fraction(1)))
             for group, fraction in self._read_per_step.items()

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from metal_decode.errors import ModelError
@@ -26,9 +25,9 @@ _GGUF_KEYS = {
 }
 
 
-def _or_none(read: Callable[[], object]) -> object:
+def _or_none(read: Callable[..., object], key: str, **limits: int) -> object:
     with suppress(ModelError):
-        return read()
+        return read(key, **limits)
     return None
 
 
@@ -45,11 +44,11 @@ def read(path: Path) -> dict[str, object]:
         "parameters": sum(tensor.size for tensor in tensors.values()),
         "tensor_types": dict(Counter(tensor.type for tensor in tensors.values()).most_common()),
         "file_bytes": sum(len(header.mapping) for header in headers),
-        **{name: _or_none(partial(keys.integer, key, high=2**31)) for name, key in _GGUF_KEYS.items()},
+        **{name: _or_none(keys.integer, key, high=2**31) for name, key in _GGUF_KEYS.items()},
         "vocab_size": tensors[EMBEDDING].shape[0] if EMBEDDING in tensors else None,
-        "norm_epsilon": _or_none(partial(keys.number, "attention.layer_norm_rms_epsilon")),
-        "rope_base": _or_none(partial(keys.number, "rope.freq_base")),
-        "tokenizer": _or_none(partial(metadata.text, "tokenizer.ggml.model")),
+        "norm_epsilon": _or_none(keys.number, "attention.layer_norm_rms_epsilon"),
+        "rope_base": _or_none(keys.number, "rope.freq_base"),
+        "tokenizer": _or_none(metadata.text, "tokenizer.ggml.model"),
         **dict.fromkeys(("weight_bytes_per_token", "macs_per_token", "kv_bytes_per_position", "end_tokens")),
         "path": str(headers[0].path.absolute()),
     }

@@ -12,8 +12,8 @@ import numpy as np
 from gguf import TokenType
 
 from metal_decode.errors import ModelError
-from metal_decode.formats import tensor_map as tensor_maps
 from metal_decode.formats.checkpoint import Checkpoint, Tensor
+from metal_decode.formats.tensor_map import embedding_tables
 
 _MIN_RUN_BYTES = 256  # Trained weights can have a few zero bytes in a row, but not so many.
 _PROBE_STRIDE = 1 << 20
@@ -22,26 +22,19 @@ _MAX_PADDING = 1 / 16  # As a fraction of a matrix's rows.
 _ZEROED_BY_MERGES = ("attn_output.weight", "ffn_down.weight", "ffn_down_exps.weight")
 
 
-def _count_zeros_from(tensor: Tensor, start: int) -> int:
-    at, step = start, _MIN_RUN_BYTES
-    while at < tensor.data.size:
-        if (chunk := tensor.read(slice(at, at + step))).any():
-            return at + int((chunk != 0).argmax()) - start
-        at, step = at + step, min(4 * step, _PROBE_STRIDE)
-    return tensor.data.size - start
-
-
-def _count_zeros_before(tensor: Tensor, end: int) -> int:
-    at, step = end, _MIN_RUN_BYTES
-    while at > 0:
-        if (chunk := tensor.read(slice(max(at - step, 0), at))).any():
-            return end - at + int((chunk[::-1] != 0).argmax())
-        at, step = at - step, min(4 * step, _PROBE_STRIDE)
-    return end
+def _count_zeros(tensor: Tensor, at: int, backwards: bool = False) -> int:
+    """The length of the run of zero bytes that starts at the offset `at`, or that ends there if `backwards`."""
+    count, step, limit = 0, _MIN_RUN_BYTES, at if backwards else tensor.data.size - at
+    while count < limit:
+        end = min(count + step, limit)
+        if (chunk := tensor.read(slice(at - end, at - count) if backwards else slice(at + count, at + end))).any():
+            return count + int(((chunk[::-1] if backwards else chunk) != 0).argmax())
+        count, step = end, min(4 * step, _PROBE_STRIDE)
+    return limit
 
 
 def _has_unwritten_tail(last: Tensor, padding_rows: int) -> bool:
-    size, zeros = last.data.size, _count_zeros_before(last, last.data.size)
+    size, zeros = last.data.size, _count_zeros(last, last.data.size, backwards=True)
     if len(last.shape) == 1:
         return 2 * zeros >= size
     if zeros == size:
@@ -55,8 +48,8 @@ def _has_inner_gap(matrix: Tensor) -> bool:
     """Whether a long run of zeros both starts and ends inside a row of real weights."""
     end = 0
     for probe in range(_PROBE_STRIDE, matrix.data.size, _PROBE_STRIDE):
-        if probe >= end and (after := _count_zeros_from(matrix, probe)) >= _MIN_RUN_BYTES:
-            start, end, row = probe - _count_zeros_before(matrix, probe), probe + after, matrix.row_bytes
+        if probe >= end and (after := _count_zeros(matrix, probe)) >= _MIN_RUN_BYTES:
+            start, end, row = probe - _count_zeros(matrix, probe, backwards=True), probe + after, matrix.row_bytes
             is_dense = np.count_nonzero(matrix.read(slice(end, min(end + 64, matrix.data.size)))) > 32
             if end - start >= _MIN_GAP_BYTES and is_dense and all(16 < edge % row < row - 16 for edge in (start, end)):
                 return True
@@ -68,7 +61,7 @@ def _unwritten(weights: list[Tensor], tables: set[str], padding_rows: int) -> It
     if _has_unwritten_tail(weights[-1], padding_rows if weights[-1].name in tables else 0):
         yield weights[-1]
     for first, second in pairwise(weights):
-        before, after = _count_zeros_before(first, first.data.size), _count_zeros_from(second, 0)
+        before, after = _count_zeros(first, first.data.size, backwards=True), _count_zeros(second, 0)
         has_vector = 1 in (len(first.shape), len(second.shape))
         for tensor, zeros in ((first, before), (second, after)):
             is_partial = zeros < tensor.data.size and (has_vector or zeros % tensor.row_bytes >= 4)
@@ -83,9 +76,7 @@ def _weights(checkpoint: Checkpoint) -> list[Tensor]:
 
 def require_downloaded(checkpoint: Checkpoint) -> None:
     tensor_map, types = checkpoint.tensor_map, checkpoint.vocabulary.types if checkpoint.vocabulary else ()
-    tables = {
-        ref.name for group in (*tensor_maps.embedding_tables(tensor_map), tensor_map.output) for ref in group.refs
-    }
+    tables = {ref.name for group in (*embedding_tables(tensor_map), tensor_map.output) for ref in group.refs}
     added_tokens = sum(1 for _ in takewhile(lambda kind: kind != TokenType.NORMAL, reversed(types)))
     padding_rows = checkpoint.config.vocab_size - len(types) + added_tokens if types else 0
     located = ((at[0].path, at[1], tensor) for tensor in _weights(checkpoint) if (at := tensor.mapped_at))
@@ -99,4 +90,4 @@ def require_downloaded(checkpoint: Checkpoint) -> None:
 
 def blank_tensors(checkpoint: Checkpoint) -> list[str]:
     """The names of the weights that are all zeros."""
-    return [tensor.name for tensor in _weights(checkpoint) if _count_zeros_from(tensor, 0) == tensor.data.size]
+    return [tensor.name for tensor in _weights(checkpoint) if _count_zeros(tensor, 0) == tensor.data.size]

@@ -40,7 +40,9 @@ def find_openchat() -> Path | None:
 def _openchat() -> Path:
     from metal_decode.hub import huggingface
 
-    return openchat.require_published_size(huggingface.fetch(openchat.REPOSITORY, openchat.QUANT))
+    path = huggingface.fetch(openchat.REPOSITORY, openchat.QUANT)
+    assert path  # With a quantization, `fetch` raises instead of returning None.
+    return openchat.require_published_size(path)
 
 
 def _openchat_shape() -> Path:
@@ -141,9 +143,7 @@ def _from_hub(name: str, repository: str, tag: str | None) -> Path:
         return _convert(repository)
     if ollama.holds(name) and not huggingface.find(repository, tag, exact=True) and (blob := ollama.find(name)):
         return blob
-    if tag:
-        return huggingface.fetch(repository, tag)
-    return huggingface.fetch_untagged(repository) or _convert(repository)
+    return huggingface.fetch(repository, tag) or _convert(repository)
 
 
 def _exists(path: Path) -> bool:

@@ -105,7 +105,7 @@ def _lazy_weights(source: SafetensorsModel, config: Config) -> dict[str, mx.arra
 
 
 def read(source: SafetensorsModel) -> tuple[Config, dict[str, mx.array]]:
-    """The config, and the weights by GGUF name, in GGUF's row order."""
+    """The config, and the weights by GGUF name, with the tensors and their rows in GGUF's order."""
     hf = source.json("config.json")
     with _config_errors(source):
         config, rope = _config(source, hf), _rope(hf)
@@ -124,7 +124,7 @@ def read(source: SafetensorsModel) -> tuple[Config, dict[str, mx.array]]:
         if config.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             shape = weights[name].shape
             weights[name] = weights[name].reshape(-1, 2, config.head_dim // 2, *shape[1:]).swapaxes(1, 2).reshape(shape)
-    return config, weights
+    return config, {name: weights[name] for name in refs if name in weights}
 
 
 def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
@@ -155,7 +155,6 @@ def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
                 )
             return Tensor.of(name, values, kind)
 
-        refs = tensor_refs(tensor_map_of(config, tied=OUTPUT not in weights))
-        shapes = {ref.name: ref.shape for ref in refs if ref.name in weights}
+        shapes = {name: array.shape for name, array in weights.items()}
         task = f"Converting {source.title}"
         gguf_writer.finish(writer, shapes, lambda name: "F16" if shapes[name][1] % block_size else kind, convert, task)

@@ -116,49 +116,35 @@ def on_disk() -> Iterator[tuple[str, str, list[Path]]]:
                 yield f"{repository}:{tag}", keeper, [folder / name for name in group]
 
 
-def _file_sizes(repository: str, wanted: str) -> dict[str, int]:
-    with _translate_errors(repository, wanted):
-        tree = huggingface_hub.HfApi().list_repo_tree(repository, recursive=True)
-        return {entry.path: getattr(entry, "size", 0) for entry in tree}
+def fetch(repository: str, quant: str | None) -> Path | None:
+    """The model's first file, after downloading any of its files that are not on disk.
 
-
-def fetch(repository: str, quant: str) -> Path:
-    """The model's first file, after downloading any of its files that are not on disk."""
+    Without `quant`, choose as llama.cpp does, and return None if the repository has no GGUF or also has safetensors.
+    """
+    if not quant and has_safetensors(repository):
+        return None
     if path := find(repository, quant, exact=True):
         return path
     try:
-        sizes = _file_sizes(repository, f"{repository}:{quant}")
+        with _translate_errors(repository, f"{repository}:{quant}" if quant else repository):
+            tree = huggingface_hub.HfApi().list_repo_tree(repository, recursive=True)
+            sizes = {entry.path: getattr(entry, "size", 0) for entry in tree}
     except SetupError:
-        if path := _offline_fallback(repository, quant):
-            return path
-        raise
-    names = _matching(sizes, repository, quant)
-    if not names:
-        models = _models(sizes, repository, quant)
-        offered = sorted({match[1] for name in models if (match := _QUANT.search(_stem(name)))})
-        remedy = f"choose one of {', '.join(offered)}" if offered else "name a repository of GGUF files"
-        raise ModelError(f"{repository} has no GGUF file of the quantization {quant}; {remedy}")
-    return _download_all(repository, {name: sizes[name] for name in names})
-
-
-def fetch_untagged(repository: str) -> Path | None:
-    """Fetch the GGUF that llama.cpp would choose. Return None if the repository has none, or also has safetensors."""
-    if has_safetensors(repository):
-        return None
-    if path := find(repository, None, exact=True):
+        if path := find(repository, quant):
+            message = "Hugging Face cannot be reached. Using %s from disk, which may not be the best match."
+            _log.warning(message, path.name)
+        elif quant:
+            raise
         return path
-    try:
-        sizes = _file_sizes(repository, repository)
-    except SetupError:
-        return _offline_fallback(repository, None)
-    names = [] if sizes.keys() & set(_SAFETENSORS) and "config.json" in sizes else _matching(sizes, repository, None)
-    return _download_all(repository, {name: sizes[name] for name in names}) if names else None
-
-
-def _offline_fallback(repository: str, quant: str | None) -> Path | None:
-    if path := find(repository, quant):
-        _log.warning("Hugging Face cannot be reached. Using %s from disk, which may not be the best match.", path.name)
-    return path
+    if not quant and sizes.keys() & set(_SAFETENSORS) and "config.json" in sizes:
+        return None
+    if names := _matching(sizes, repository, quant):
+        return _download_all(repository, {name: sizes[name] for name in names})
+    if not quant:
+        return None
+    offered = sorted({match[1] for name in _models(sizes, repository, quant) if (match := _QUANT.search(_stem(name)))})
+    remedy = f"choose one of {', '.join(offered)}" if offered else "name a repository of GGUF files"
+    raise ModelError(f"{repository} has no GGUF file of the quantization {quant}; {remedy}")
 
 
 def _download_all(repository: str, sizes: dict[str, int]) -> Path:
@@ -171,12 +157,8 @@ def _download_all(repository: str, sizes: dict[str, int]) -> Path:
     with _translate_errors(repository, f"{first} of {repository}"):
         path = _download(repository, first)
         for name in rest:  # Every shard comes from the commit of the first.
-            _download(repository, name, _commit_of(path, first))
+            _download(repository, name, path.parents[first.count("/")].name)
     return path
-
-
-def _commit_of(path: Path, name: str) -> str:
-    return path.parents[name.count("/")].name
 
 
 def _download(repository: str, name: str, commit: str | None = None) -> Path:
@@ -201,32 +183,30 @@ def source_commit(repository: str) -> str | None:
     """The commit to convert: that of the cached weights, or else the newest. None if that has no config.json."""
     if has_safetensors(repository) and (snapshot := _main_snapshot(repository)):
         return snapshot.name
-    with _translate_errors(repository, f"config.json of {repository}"), _suppress_not_found():
-        return _commit_of(_download(repository, "config.json"), "config.json")
-    return None
+    config = _download_or_none(repository, "config.json")
+    return config.parent.name if config else None
 
 
 def download_if_exists(repository: str, name: str, commit: str) -> Path | None:
     known = huggingface_hub.try_to_load_from_cache(repository, name, revision=commit)
     if known is not None:  # The cache also records which files do not exist.
         return Path(known) if isinstance(known, str) else None
-    with _translate_errors(repository, f"{name} of {repository}"), _suppress_not_found():
-        return _download(repository, name, commit)
-    return None
+    return _download_or_none(repository, name, commit)
 
 
 def _is_cached(repository: str, name: str) -> bool:
     return isinstance(huggingface_hub.try_to_load_from_cache(repository, name), str)
 
 
-@contextmanager
-def _suppress_not_found() -> Iterator[None]:
-    """Suppress a 404. A mirror's may lack Hugging Face's error code, and the client reports it as a network failure."""
-    try:
-        yield
-    except errors.EntryNotFoundError as error:
-        if 404 not in _http_statuses(error):
-            raise
+def _download_or_none(repository: str, name: str, commit: str | None = None) -> Path | None:
+    with _translate_errors(repository, f"{name} of {repository}"):
+        try:
+            return _download(repository, name, commit)
+        except errors.EntryNotFoundError as error:
+            # A mirror's 404 may lack Hugging Face's error code, and the client then reports it as a network failure.
+            if 404 not in _http_statuses(error):
+                raise
+    return None
 
 
 def _http_statuses(error: BaseException) -> set[int | None]:

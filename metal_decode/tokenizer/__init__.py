@@ -38,6 +38,7 @@ class Tokenizer:
             )
         self.vocabulary = vocabulary
         self._model = _MODELS[vocabulary.model](vocabulary)
+        self.adds_space = self._model.adds_space  # Whether encoding puts a space first, which decoding must remove.
         if (normalizer := vocabulary.normalizer or self._model.normalizer) not in ("none", *_NORMALIZERS):
             raise ModelError(f"the tokenizer's normalizer {normalizer[:40]} is not supported; give ids with -T")
         self._normalize = str if normalizer == "none" else _NORMALIZERS[normalizer]().normalize_str
@@ -49,23 +50,24 @@ class Tokenizer:
         self._special_set = frozenset(self._specials)
         self._specials.sort(key=lambda token: -len(vocabulary.tokens[token].encode()))
 
-    @property
-    def adds_space(self) -> bool:
-        """Whether encoding puts a space before the text, which decoding must remove."""
-        return self._model.adds_space
-
     def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
         """`add_bos` adds the BOS and EOS that the model asks for. `special` parses control tokens in the text."""
-        tokens = self._encode_parts(self._split_at(text, self._specials_in(text, special)))
+        tokens = self.encode_segments([text], special)
         return [*self.prefix, *tokens, *self._suffix] if add_bos else tokens
 
-    def encode_segments(self, segments: Sequence[str]) -> list[int]:
+    def encode_segments(self, segments: Sequence[str], special: bool = True) -> list[int]:
         """Encode the joined segments, parsing special tokens only in those at even indices."""
         parts: list[str | int] = []
-        present = self._specials_in("".join(segments), special=True)
+        present = self._specials_in("".join(segments), special)
         for index, segment in enumerate(segments):
             parts += [segment] if index % 2 else self._split_at(segment, present)
-        return self._encode_parts(parts)
+        tokens: list[int] = []
+        for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
+            if not is_text:
+                tokens += map(int, group)
+            elif text := "".join(map(str, group)):
+                tokens += self._model.encode(self._normalize(text))
+        return tokens
 
     def _specials_in(self, text: str, special: bool) -> list[int]:
         try:
@@ -82,15 +84,6 @@ class Tokenizer:
             if self.vocabulary.tokens[token] in text:
                 parts = [piece for part in parts for piece in self._split(part, token)]
         return parts
-
-    def _encode_parts(self, parts: list[str | int]) -> list[int]:
-        tokens: list[int] = []
-        for is_text, group in groupby(parts, lambda part: isinstance(part, str)):
-            if not is_text:
-                tokens += map(int, group)
-            elif text := "".join(map(str, group)):
-                tokens += self._model.encode(self._normalize(text))
-        return tokens
 
     def encode_stream(self, pieces: Iterable[str]) -> Iterator[int]:
         """Encode a stream of plain text, with BOS. It is cut between words, unless a long run has no spaces."""

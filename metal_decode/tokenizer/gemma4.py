@@ -1,6 +1,7 @@
 """Gemma 4's tokenizer: BPE over whole lines, with SentencePiece's encoding of spaces and bytes."""
 
 import re
+from functools import partial
 
 from metal_decode.formats.checkpoint import Vocabulary
 from metal_decode.tokenizer import spm
@@ -13,7 +14,7 @@ class Gemma4Tokenizer:
     normalizer = "none"
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self.piece = partial(spm.piece, vocabulary)
         self._tokenizer = bpe(vocabulary, byte_fallback=True)
 
     def encode(self, text: str) -> list[int]:
@@ -22,6 +23,3 @@ class Gemma4Tokenizer:
             newlines_token = self._tokenizer.token_to_id(run) if run[0] == "\n" else None
             tokens += self._tokenizer.encode(run).ids if newlines_token is None else [newlines_token]
         return tokens
-
-    def piece(self, token: int) -> bytes:
-        return spm.piece(self._vocabulary, token)

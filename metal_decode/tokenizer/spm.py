@@ -1,6 +1,7 @@
 """SentencePiece BPE, which GGUF calls `llama`: merges by score, a dummy prefix, and byte fallback."""
 
 import re
+from functools import partial
 
 import sentencepiece
 from gguf import TokenType
@@ -17,7 +18,7 @@ class SpmTokenizer:
     normalizer = "none"
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self.piece = vocabulary, partial(piece, vocabulary)
         self.adds_space = vocabulary.add_space_prefix
         try:
             self._processor = sentencepiece.SentencePieceProcessor(model_proto=_model(vocabulary))
@@ -30,9 +31,6 @@ class SpmTokenizer:
         if len(self._vocabulary.tokens) in tokens:
             raise InputError("the text has a character that this vocabulary cannot spell; remove it")
         return tokens
-
-    def piece(self, token: int) -> bytes:
-        return piece(self._vocabulary, token)
 
 
 def piece(vocabulary: Vocabulary, token: int) -> bytes:

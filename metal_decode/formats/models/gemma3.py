@@ -11,7 +11,7 @@ from metal_decode.formats.tensor_map import AttentionMap, LayerMap, MlpMap, Tens
 _LAYERS_OF_27B = 62  # The 27B model has its own attention scale, and only the layer count identifies it.
 
 
-def sliding_rope(header: ModelHeader, rotary_dim: int) -> Rope:
+def sliding_rope(header: ModelHeader, rotary_dim: int | None = None) -> Rope:
     base = header.keys.number("rope.freq_base_swa", 10000.0)
     return rope.read(header, rotary_dim, neox=True, base=base, scaled=False)
 
@@ -31,13 +31,13 @@ def with_embed_scale_and_softcap(header: ModelHeader, network: TensorMap, defaul
 
 
 def build(header: ModelHeader) -> TensorMap:
-    config, rotary_dim = header.config, rope.rotary_dim(header, header.config.head_dim)
+    config = header.config
     has_window = header.keys.integer("attention.sliding_window", 0, low=0, high=2**30)
     windows = builder.windows(header, period=6) if has_window else [None] * config.layers
-    full = builder.attention_spec(header, rope.read(header, rotary_dim, neox=True))
+    full = builder.attention_spec(header, rope.read(header, neox=True))
     if config.layers == _LAYERS_OF_27B:
         full = replace(full, scale=max(config.hidden_size // config.heads, 1) ** -0.5)
-    sliding = replace(full, rope=sliding_rope(header, rotary_dim))
+    sliding = replace(full, rope=sliding_rope(header))
 
     def layer(block: LayerBuilder, index: int) -> LayerMap:
         spec = replace(sliding, window=windows[index]) if windows[index] else full

@@ -10,9 +10,8 @@ from metal_decode.formats.tensor_map import LayerMap, TensorMap
 
 def build(header: ModelHeader) -> TensorMap:
     config, windows = header.config, builder.windows(header, period=2)
-    rotary_dim = rope.rotary_dim(header, config.head_dim)
     sliding_base = header.keys.number("rope.freq_base_swa", config.rope_base)
-    full, sliding = (rope.read(header, rotary_dim, neox=True, base=base) for base in (config.rope_base, sliding_base))
+    full, sliding = (rope.read(header, neox=True, base=base) for base in (config.rope_base, sliding_base))
 
     def layer(block: LayerBuilder, index: int) -> LayerMap:
         spec = replace(builder.attention_spec(header, sliding if windows[index] else full), window=windows[index])

@@ -1,7 +1,5 @@
 """Ministral 3 and Devstral 2: Llama with its own YaRN settings, and queries that are scaled up with the position."""
 
-from dataclasses import replace
-
 from metal_decode.formats.models import llama, rope
 from metal_decode.formats.models.hparams import ModelHeader
 from metal_decode.formats.tensor_map import TensorMap
@@ -15,5 +13,4 @@ def build(header: ModelHeader) -> TensorMap:
         log_multiplier=keys.number("rope.scaling.yarn_log_multiplier", 0.0, low=0),
     )
     growth = keys.number("attention.temperature_scale", 0.0, low=0)
-    query_scale = (growth, rope.original_context(header)) if growth else None
-    return llama.build(header, replace(llama.attention_spec(header, yarn), query_scale_by_position=query_scale))
+    return llama.build(header, yarn, q_scale=(growth, rope.original_context(header)) if growth else None)

@@ -7,7 +7,7 @@ import numpy as np
 from metal_decode.errors import ModelError, UnsupportedError
 from metal_decode.formats.checkpoint import require_readable
 from metal_decode.formats.layers import Rope
-from metal_decode.formats.models.hparams import ROPE_FACTORS, ModelHeader
+from metal_decode.formats.models.hparams import ModelHeader
 from metal_decode.formats.tensor_map import TensorGroup, TensorRef
 
 _SCALINGS = ("none", "linear", "yarn", "longrope")
@@ -30,11 +30,6 @@ def rotary_dim(header: ModelHeader, head_dim: int, key: str = "rope.dimension_co
     if size % 2:
         raise header.keys.invalid(key, "even")
     return size
-
-
-def factor_names(header: ModelHeader) -> tuple[str, ...]:
-    """Name the frequency-factor tensors of a family that may use either LongRoPE or Llama 3's scaling."""
-    return LONG_ROPE if header.keys.text("rope.scaling.type", "") == "longrope" else (ROPE_FACTORS,)
 
 
 def factor_groups(names: tuple[str, ...], rope: Rope) -> tuple[TensorGroup, ...]:
