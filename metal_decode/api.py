@@ -28,7 +28,7 @@ def _raise_closed() -> NoReturn:
     raise InputError("the model has been closed; use it before close(), or load it again")
 
 
-class Generation:
+class Generation(Iterator[str]):
     """Iterate over it for the text as it arrives, or call `read()` for all of it. Attributes update as it runs."""
 
     def __init__(
@@ -41,9 +41,6 @@ class Generation:
         self._state, self._message = state, message
         self._logprobs = lambda: list(map(processor.format_logprob, state.logprobs[: len(state.tokens)]))
         self._pieces: Iterator[str] = filter(None, pieces)
-
-    def __iter__(self) -> "Generation":
-        return self
 
     def __next__(self) -> str:
         try:

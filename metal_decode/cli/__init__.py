@@ -23,7 +23,7 @@ class _MainGroup(click.Group):
         try:
             return super().main(*args, **kwargs)
         except OSError as error:  # An OS error that the library did not handle, or a failure to print the help.
-            streams.flush_or_discard_stdout()
+            streams.Stdout().write("")  # Flush stdout, or silence it if that fails.
             where = f"{str(error.filename)[:300]}: " if error.filename else ""
             _fail(f"error: {where}{error.strerror or first_line(error)}; check the path, its permissions and the disk")
 

@@ -105,7 +105,7 @@ def _show(records: Sequence[Record], n_models: int, as_json: bool) -> None:
 def _save_and_show(
     series: Sequence[Iterable[Record]], output: OutputFile | None, rounds: int, must_save: bool, as_json: bool
 ) -> None:
-    """Run each model's series, in which every record supersedes the last. Results are shown even if saving fails."""
+    """Run the models. Each yields records, of which the latest counts. Results are shown even if saving fails."""
     records: list[Record] = []
     failure, finished, rounds_done = None, False, 0
 

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from metal_decode.cli import console, streams
+from metal_decode.cli import console
 from metal_decode.cli.param_types import DRAFT, FILE, MODEL, TEMPLATE, VARIABLE
 from metal_decode.errors import InputError
 from metal_decode.kernels import NAMES
@@ -110,7 +111,7 @@ def distributed(command: Callable[..., None]) -> Callable[..., None]:
 
 def require_stdin() -> None:
     """Refuse to read the text from mlx.launch's pipe, which never ends. On another host it looks like a terminal."""
-    if click.get_current_context().params.get("distributed") and not streams.stdin_is_file():
+    if click.get_current_context().params.get("distributed") and not os.path.isfile(0):  # noqa: PTH113 (0 is stdin)
         raise InputError("mlx.launch never ends what is piped in; give the text as an argument, or -f a file")
 
 

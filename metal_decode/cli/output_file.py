@@ -14,7 +14,7 @@ from metal_decode.utils import files
 class OutputFile:
     """An output path, checked before the work starts and again at each write, since another run may have taken it.
 
-    `is_ours` tells from a file's text whether the command can regenerate the file, and so may replace it.
+    `is_ours(text)` returns whether an existing file is one that the command can regenerate, and so may replace.
     `force` is None if the command has no --force option to suggest.
     """
 

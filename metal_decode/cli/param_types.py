@@ -12,6 +12,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
+from metal_decode.chat.builtin_templates import BUILTIN_TEMPLATES
 from metal_decode.errors import Error
 from metal_decode.utils import files
 
@@ -35,7 +36,7 @@ class _NameOrPath(click.types.StringParamType):
         self.name, self._names = metavar, names
 
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[CompletionItem]:
-        """A shell uses either our list or its own file completion, so a list of names must include paths too."""
+        """A shell turns off its own file completion when it gets a list, so add the matching paths to the names."""
         if not (names := [name for name in self._names() if name.startswith(incomplete)]):
             return FILE.shell_complete(ctx, param, incomplete)
         matches = glob.iglob(glob.escape(incomplete) + "*")  # noqa: PTH207
@@ -51,12 +52,6 @@ def _model_names() -> list[str]:
     with suppress(Error, OSError):
         names += [entry.name for entry in inventory.entries() if not entry.name.startswith("/")]
     return names
-
-
-def _template_names() -> Iterable[str]:
-    from metal_decode.chat.builtin_templates import BUILTIN_TEMPLATES
-
-    return BUILTIN_TEMPLATES
 
 
 class _Variable(click.ParamType):
@@ -86,5 +81,5 @@ class Between(click.FloatRange):
 FILE = _ExpandedPath()
 MODEL = _NameOrPath("MODEL", _model_names)
 DRAFT = _NameOrPath("DRAFTER", lambda: ["auto", "off", "lookup", *_model_names()])
-TEMPLATE = _NameOrPath("FILE|NAME", _template_names)
+TEMPLATE = _NameOrPath("FILE|NAME", BUILTIN_TEMPLATES.keys)
 VARIABLE = _Variable()

@@ -65,9 +65,9 @@ def report(paths: tuple[Path, ...], fmt: str | None, output: Path | None, baseli
     gate = None
     if is_enforced or has_other_install(records):
         gate = judge(records, storage.load([baseline]) if baseline else None, params["tolerance"], params["strict"])
-    if gate is None and params["strict"]:
-        raise InputError("--strict has nothing to judge; add --baseline, or give a record of --peer metal-decode")
     if gate is None:
+        if params["strict"]:
+            raise InputError("--strict has nothing to judge; add --baseline, or give a record of --peer metal-decode")
         options.warn_if_given(["tolerance"], "without --baseline")
     if not fmt and output and not (fmt := render.format_for_suffix(output.suffix)) and output.suffix:
         console.warn(f"{output.suffix} is not a report's suffix, so the report is Markdown. Choose with --format.")

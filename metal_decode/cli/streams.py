@@ -58,13 +58,6 @@ def write_error(text: str) -> None:
             _silence(sys.stderr)
 
 
-def flush_or_discard_stdout() -> None:
-    try:
-        sys.stdout and sys.stdout.flush()
-    except OSError:
-        _silence(sys.stdout)
-
-
 def is_terminal(stream: TextIO | None) -> bool:
     return stream is not None and stream.isatty()
 
@@ -89,12 +82,6 @@ def stdin_has_more() -> bool:
         return sys.stdin.readable() and bool(sys.stdin.read(1))
     except OSError:
         return False
-
-
-def stdin_is_file() -> bool:
-    with suppress(OSError):
-        return stat.S_ISREG(os.fstat(0).st_mode)
-    return False
 
 
 def stdin_bytes() -> BinaryIO:

@@ -82,7 +82,7 @@ class Cluster:
             notices += [Notice(n.code, f"Rank {rank}: {n.message}") for n in stage.notices if n not in local.notices]
         specs = (attn.spec for attn in checkpoint.tensor_map.stateful_attention)
         needs_snapshots = any(isinstance(spec, DeltaNetSpec) or local.kernels.swa_cache_size(spec) for spec in specs)
-        # The engine gets no `costs`: autotuning on one Mac says nothing about wide passes on another.
+        # The engine gets no `pass_timings`: autotuning on one Mac says nothing about wide passes on another.
         model = PipelineModel(local.model, self.workers, needs_snapshots, checkpoint.config.context_length)
         return PipelineEngine(
             checkpoint=checkpoint, notices=tuple(notices), part=local.part, model=model, cluster=self, stages=stages

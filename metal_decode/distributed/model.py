@@ -8,6 +8,7 @@ from itertools import accumulate, count, islice
 from typing import NamedTuple, Self, cast
 
 import mlx.core as mx
+from msgspec import msgpack
 
 from metal_decode.distributed.protocol import RemoteCall, RingMessage
 from metal_decode.distributed.stage import first_stage, time_on_device
@@ -35,10 +36,10 @@ class WorkerGroup:
         message = RingMessage(next(self.numbers), [*deferred, list(remote_call)])
         if hidden_states is not None:
             message.set_hidden_states(hidden_states)
-        data = message.encode()
+        data = msgpack.encode(message)
         del self._deferred[: len(deferred)]  # Not before encoding, or Ctrl-C could lose them.
         self.transport.put(data)
-        while (reply := RingMessage.decode(self.transport.get())).number != message.number:
+        while (reply := msgpack.decode(self.transport.get(), type=RingMessage)).number != message.number:
             pass  # Skip the reply to an earlier call that Ctrl-C interrupted.
         if reply.error:
             raise SetupError(reply.error)

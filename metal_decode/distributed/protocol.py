@@ -10,7 +10,7 @@ RemoteCall = list[Any]  # [name, *arguments], which calls `PipelineWorker.on_<na
 
 
 class RingMessage(msgspec.Struct):
-    """Rank 0 sends it, and each worker in turn runs its calls. It is plain data, since anyone could send one."""
+    """Calls from rank 0, which each worker runs in turn. Sent as MessagePack, not pickle: anyone could send one."""
 
     number: int
     calls: list[RemoteCall]
@@ -18,13 +18,6 @@ class RingMessage(msgspec.Struct):
     error: str | None = None
     rows: int = 0
     hidden_states: bytes = b""  # The previous stage's output: `rows` rows of float32.
-
-    def encode(self) -> bytes:
-        return msgspec.msgpack.encode(self)
-
-    @classmethod
-    def decode(cls, data: bytes) -> "RingMessage":
-        return msgspec.msgpack.decode(data, type=cls)
 
     def set_hidden_states(self, x: mx.array) -> None:
         self.rows, self.hidden_states = x.shape[0], np.asarray(x).astype(np.float32, copy=False).tobytes()

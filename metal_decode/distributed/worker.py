@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
+from msgspec import msgpack
 
 from metal_decode import engine
 from metal_decode.distributed.handshake import Handshake
@@ -34,7 +35,7 @@ class PipelineWorker:
         while True:
             data = self._transport.get()
             self._start_ns = time.perf_counter_ns()
-            self._message = message = RingMessage.decode(data)
+            self._message = message = msgpack.decode(data, type=RingMessage)
             *deferred, last = message.calls
             for call in deferred:
                 self._dispatch(*call)
@@ -42,7 +43,7 @@ class PipelineWorker:
                 message.replies += [] if message.error else [self._dispatch(*last)]
             except Error as error:
                 message.error = f"rank {self._transport.rank}: {error}"
-            self._transport.put(message.encode())
+            self._transport.put(msgpack.encode(message))
 
     def _dispatch(self, name: str, *arguments: object) -> object:
         with self._transport.working(loads=name in ("load", "check")):

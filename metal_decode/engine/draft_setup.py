@@ -53,7 +53,7 @@ def resolve(spec: str | os.PathLike[str], target: Checkpoint) -> Draft:
 def load(loaded: engine.Engine, draft: Draft, positions: int = 0) -> DraftSetup:
     if draft == "off":
         return DraftSetup(None, "off")
-    widths, unproven = _verify_sizes(loaded)
+    widths, unproven = _verify_widths(loaded)
     if draft == "auto" and unproven:
         reason = f"on the {loaded.kernels.name} kernels, verifying several tokens at once is not known to be {unproven}"
         return DraftSetup(None, f"off, because {reason}")
@@ -70,8 +70,8 @@ def load(loaded: engine.Engine, draft: Draft, positions: int = 0) -> DraftSetup:
     return DraftSetup(SpeculativeConfig(widths, draft_model), f"{draft.name} and lookup", tuple(notices))
 
 
-def _verify_sizes(loaded: engine.Engine) -> tuple[VerifyWidths, str | None]:
-    """Return the usable verification sizes, and what `--draft auto` needs them to be but cannot show, if anything."""
+def _verify_widths(loaded: engine.Engine) -> tuple[VerifyWidths, str | None]:
+    """Return the widths that may verify drafts. If `--draft auto` should stay off, also name what is unproven."""
     kernels, timed = loaded.kernels, loaded.pass_timings
     if kernels.batch_invariant:
         return VerifyWidths(_DEFAULT_COSTS, exact=True), None if kernels.batching_is_faster else "faster"

@@ -18,7 +18,7 @@ from metal_decode.utils import machine
 
 
 def _scratch_bytes(checkpoint: Checkpoint, layer: tensor_map.LayerMap, kernels: Kernels, positions: int) -> int:
-    """A layer's temporary memory in a prefill chunk: twice its matmul outputs, its attention scores, and the set's."""
+    """A layer's temporary memory in a prefill chunk: 2 x its matmul outputs + attention scores + kernel scratch."""
     tokens, groups = min(positions, kernels.prefill_chunk), [*map(checkpoint.tensors_of, tensor_map.matrices(layer))]
     top_k = max(mlp.router.top_k if mlp.router else 1 for mlp in layer.mlp.branches)
     n_floats = 2 * tokens * sum(t.shape[-2] * min(t.experts, top_k) for group in groups for t in group)

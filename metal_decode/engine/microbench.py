@@ -68,7 +68,7 @@ def _shaped(last: mx.array, shape: tuple[int, ...], dtype: mx.Dtype = mx.float32
 
 
 def _after(last: mx.array, x: mx.array) -> mx.array:
-    """Return `x`, made to depend on `last`. An unfused residual add would chain only the additions, not the matmuls."""
+    """Make `x` depend on `last`. Otherwise, with an unfused residual add, one link's matmul could overlap the next."""
     return x + 0 * last.reshape(-1)[:1]
 
 

@@ -3,7 +3,8 @@
 import logging
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, cycle, islice
 
 import mlx.core as mx
@@ -33,8 +34,8 @@ class Divergence:
     expected: int
     got: int
     margin: float  # The gap between the two tokens' logits. A small gap is a near-tie.
-    expected_text: str | None = None  # None without a tokenizer.
-    got_text: str | None = None
+    expected_text: str | None  # None without a tokenizer.
+    got_text: str | None
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,16 @@ class Verification:
     top1_agreement: float
     positions: int
     first_divergence: Divergence | None
-    kl_limit: float | None = None
+    kl_limit: float | None
     ran: str
-    parts: list[Agreement] = field(default_factory=list)
+    parts: list[Agreement]
 
 
 class _AgreementCounter:
     """Accumulates an `Agreement` one position at a time, to avoid keeping (positions, vocab_size) logits."""
 
-    def __init__(self, name: str, start: int = 0) -> None:
-        self._name, self._start = name, start
+    def __init__(self, checkpoint: Checkpoint, name: str, start: int = 0) -> None:
+        self._checkpoint, self._name, self._start = checkpoint, name, start
         self._positions = self._equal = 0
         self._first: Divergence | None = None
         self._kls: list[float] = []
@@ -73,7 +74,10 @@ class _AgreementCounter:
     def add(self, expected: int, got: int, logits: np.ndarray) -> None:
         if expected != got and not self._first:
             margin = abs(float(logits[expected] - logits[got]))
-            self._first = Divergence(self._start + self._positions, expected, got, margin)
+            texts: Sequence[str | None] = None, None
+            with suppress(ModelError):  # The model has no usable tokenizer.
+                texts = list(map(Tokenizer(self._checkpoint.vocabulary).token_text, (expected, got)))
+            self._first = Divergence(self._start + self._positions, expected, got, margin, *texts)
         self._positions += 1
         self._equal += expected == got
 
@@ -95,7 +99,8 @@ def _replay(loaded: Engine, name: str, prompt: Sequence[int], tokens: Sequence[i
     config = loaded.checkpoint.config
     decode_loop.require_prompt(config, [*prompt, *tokens[:-1]])
     decode_loop.require_prompt(config, tokens[-1:])
-    sequence, counter, passed = loaded.model.sequence(), _AgreementCounter(name, len(prompt) - 1), True
+    sequence, passed = loaded.model.sequence(), True
+    counter = _AgreementCounter(loaded.checkpoint, name, len(prompt) - 1)
     first = np.array(decode_loop.prefill(loaded.model, sequence, prompt))
     logits = chain([first], decode_loop.sync_steps(loaded.model, sequence, tokens[:-1]))
     with progress.task("Running single steps", len(tokens)) as advance:
@@ -107,19 +112,7 @@ def _replay(loaded: Engine, name: str, prompt: Sequence[int], tokens: Sequence[i
     return counter.result(passed)
 
 
-def _with_token_text(part: Agreement, checkpoint: Checkpoint) -> Agreement:
-    if not (first := part.first_divergence):
-        return part
-    try:
-        tokenizer = Tokenizer(checkpoint.vocabulary)
-    except ModelError:
-        return part
-    expected, got = map(tokenizer.token_text, (first.expected, first.got))
-    return replace(part, first_divergence=replace(first, expected_text=expected, got_text=got))
-
-
 def _summary(loaded: Engine, parts: list[Agreement], known: list[Agreement], kl_limit: float | None) -> Verification:
-    parts, known = ([_with_token_text(part, loaded.checkpoint) for part in group] for group in (parts, known))
     worst = min(parts, key=lambda part: part.top1_agreement)
     return Verification(
         passed=all(part.passed for part in parts + known),
@@ -167,7 +160,7 @@ def against_reference(loaded: Engine, positions: int | None, text: Iterable[str]
 def _compare_prefill_and_decode(loaded: Engine, reference: Engine, tokens: Sequence[int]) -> list[Agreement]:
     """Compare both a batched prefill and single decode steps with `reference`."""
     exact_kv, batched_kv, stepped_kv = (e.model.sequence() for e in (reference, loaded, loaded))
-    batched, stepped = _AgreementCounter("prefill"), _AgreementCounter("single steps")
+    batched, stepped = (_AgreementCounter(loaded.checkpoint, name) for name in ("prefill", "single steps"))
     with progress.task("Running reference, prefill and single steps", len(tokens)) as advance:
         for start in range(0, len(tokens), POSITIONS):
             chunk = tokens[start : start + POSITIONS]

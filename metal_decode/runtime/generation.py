@@ -49,7 +49,7 @@ class RequestState:
     text: str = ""
     stop: Stop | None = None
     sampled: list[int] = field(default_factory=list)  # `tokens`, plus the end token if one was sampled.
-    logprobs: list[TokenLogprob] = field(default_factory=list)  # One for each of `chosen`.
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # One for each of `sampled`.
     first_logits: np.ndarray | None = None
     cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
     prefill_s: float = 0.0
@@ -87,9 +87,11 @@ class OutputProcessor:
     """Owns a request's sampler, and records each accepted token and its text in the `RequestState`."""
 
     def __init__(self, state: RequestState) -> None:
+        """Create it just before the prefill, because this starts the prefill's clock."""
         state.config = replace(state.config, sampling=seeded(state.config.sampling))
-        self._state, self._start_s = state, 0.0
+        self._state = state
         self.resume()
+        self._start_s = time.perf_counter()
 
     def resume(self) -> None:
         """Rebuild the sampler from the recorded tokens, discarding any token that a pipelined step sampled ahead."""
@@ -102,9 +104,6 @@ class OutputProcessor:
 
         self._logits = pending_logits
         self.sampler: Sampler = sampler if config.top_logprobs is None else recording_sampler
-
-    def start_prompt(self) -> None:
-        self._start_s = time.perf_counter()
 
     def end_prompt(self) -> None:
         self._state.prefill_s = time.perf_counter() - self._start_s
@@ -159,11 +158,10 @@ def decode(
 def generate(model: Model, cache: PrefixCache, speculation: SpeculativeConfig | None, state: RequestState) -> Pieces:
     """Yield the text that each token completes, which may be empty, and keep `state` up to date."""
     claim_mlx()
-    output, max_tokens = OutputProcessor(state), state.config.max_tokens
     with cache.acquire(state.prompt_tokens) as sequence:
         state.cached_tokens, new = sequence.length, state.prompt_tokens[sequence.length :]
         with progress.task("Reading the prompt", len(new)) if len(new) > _LONG_PROMPT else nullcontext() as advance:
-            output.start_prompt()
+            output, max_tokens = OutputProcessor(state), state.config.max_tokens
             logits = decode_loop.prefill(model, sequence, new, advance)
         state.first_logits = np.array(logits)[0]
         output.end_prompt()

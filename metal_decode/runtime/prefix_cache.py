@@ -18,7 +18,7 @@ MAX_IDLE_SEQUENCES = 32  # Limits the cost of comparing each prompt with every c
 
 
 def common_prefix_length(cached: Sequence[int], prompt: Sequence[int]) -> int:
-    """The count excludes the prompt's last token, which must be run again to get its logits."""
+    """Count the shared tokens, except the prompt's last, which must be run again to get its logits."""
     limit = max(min(len(cached), len(prompt) - 1), 0)
     return next(compress(range(limit), map(operator.ne, cached, prompt)), limit)
 
@@ -77,17 +77,16 @@ class PrefixCache:
             if in_use:
                 return self._model.sequence(), longest_match
         sequence = best.fork() if in_use else best
-        # Grow the KV cache as a step that was queued ahead would have: on a GPU, its capacity can change the rounding.
-        sequence.reserve(sequence.length + (budget is None))
+        # A pipelined step may have reserved one more position. Do so too: on a GPU, capacity can change the rounding.
+        sequence.reserve(sequence.length if budget else sequence.length + 1)
         sequence.rewind(shared)
         return sequence, longest_match
 
     def _make_room(self, budget: CacheBudget, original: TokenSequence, length: int) -> bool:
         """Evict the oldest idle sequences until a fork of `original` fits. If it cannot fit, evict none."""
         evictable = [cached for cached in self.sequences if cached is not original and cached not in self._in_use]
-        excess_bytes = (
-            budget.size(length) + sum(budget.size(cached.capacity) for cached in self.sequences) - budget.total
-        )
+        cached_bytes = sum(budget.size(cached.capacity) for cached in self.sequences)
+        excess_bytes = budget.size(length) + cached_bytes - budget.total
         if excess_bytes > sum(budget.size(cached.capacity) for cached in evictable):
             return False
         while excess_bytes > 0:

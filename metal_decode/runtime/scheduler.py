@@ -31,7 +31,7 @@ class Job:
     state: RequestState
     on_update: Callable[[Update | Exception], None]  # The last call has a `stop`, or is an error.
     use_prefix_cache: bool = True
-    prompt_logprobs: list[TokenLogprob] | None = None  # A list receives one for each token but the first.
+    prompt_logprobs: list[TokenLogprob] | None = None  # If a list, it is filled for each prompt token but the first.
     owner: Hashable = None  # Only the jobs of one owner share cached prefixes.
     request: Hashable = field(default_factory=object)  # The `n` choices of one request share this value.
     cancelled: bool = False  # Any thread may set it.
@@ -135,16 +135,17 @@ class Scheduler:
         return False
 
     def _start(self, job: Job) -> None:
-        if self._single_decode:
+        if self._single_decode:  # The lone slot goes back to batched decode steps.
             with self._fail_on_error(self._slots):
-                self._stop_single_decode()
+                self._single_decode.close()
+                self._single_decode = None
+                self._slots[0].output.resume()
         try:
             with ExitStack() as cleanup:
                 acquisition = self.prefix_cache.acquire(job.state.prompt_tokens, job.use_prefix_cache, job.owner)
                 sequence = cleanup.enter_context(acquisition)
-                job.state.cached_tokens, output = sequence.length, OutputProcessor(job.state)
-                output.start_prompt()
-                self._slots.append(_Slot(job, sequence, output, cleanup.pop_all()))
+                job.state.cached_tokens = sequence.length
+                self._slots.append(_Slot(job, sequence, OutputProcessor(job.state), cleanup.pop_all()))
         except Exception as error:
             job.on_update(error)
 
@@ -193,12 +194,6 @@ class Scheduler:
             logits, count = model((sequence, state.sampled[-1:])), state.config.max_tokens - len(state.sampled)
             self._single_decode = decode(model, sequence, logits, sampler, count, self._speculation, state.draft_stats)
         self._emit(slot, next(self._single_decode))
-
-    def _stop_single_decode(self) -> None:
-        assert self._single_decode
-        self._single_decode.close()
-        self._single_decode = None
-        self._slots[0].output.resume()
 
     def _decode_batch(self, slots: list[_Slot]) -> None:
         slots = sorted(slots, key=lambda slot: slot.sequence.capacity)  # On a GPU, each order is compiled anew.

@@ -71,20 +71,14 @@ class Routes:
         self._queue_room = parallel + MAX_WAITING
         self._prepare_pool = ThreadPoolExecutor(self._queue_room, "prepare")
         routes = [
-            Route("/health", self._health),
-            Route("/v1/models", self._models),
+            Route("/health", json_response({"status": "ok"}), methods=["GET"]),
+            Route("/v1/models", json_response({"object": "list", "data": [self._card]}), methods=["GET"]),
             Route("/v1/models/{name:path}", self._one_model),
             Route("/v1/chat/completions", _Endpoint(self, self._chat), methods=["POST"]),
             Route("/v1/completions", _Endpoint(self, self._completion), methods=["POST"]),
         ]
         self.app = Starlette(routes=routes, exception_handlers={HTTPException: self._no_route})
         self.app.router.redirect_slashes = False
-
-    async def _health(self, request: Request) -> Response:
-        return json_response({"status": "ok"})
-
-    async def _models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [self._card]})
 
     async def _one_model(self, request: Request) -> Response:
         if request.path_params["name"] != self.model:

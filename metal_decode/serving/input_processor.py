@@ -118,13 +118,10 @@ class InputProcessor:
             _log.warning("The output will have token ids but no text: %s.", str(error).partition(";")[0])
             return None
 
-    def chat(self, chat: ChatRequest, params: GenerationParams) -> tuple[RequestState, OutputParser]:
-        return self.chat_choices(chat, [params])[0]
-
     def chat_choices(
         self, chat: ChatRequest, params: list[GenerationParams]
     ) -> list[tuple[RequestState, OutputParser]]:
-        """The choices' `params` differ only in their seeds, so they share one prompt and one compiled grammar."""
+        """Return a state and a parser per choice. Choices differ only in their seeds, and share a compiled grammar."""
         tools, chat_format, first = self._tools(chat), self.chat_format, params[0]
         offered, tags = [tool.definition for tool in tools], chat_format.reasoning_tags
         prompt = self.template.render(chat.messages, offered, chat.template_vars, chat.parse_special, tags)

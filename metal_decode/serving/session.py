@@ -57,7 +57,7 @@ class Session:
         return state, self._start(state, prefix_cache)
 
     def chat(self, chat: ChatRequest, params: GenerationParams) -> tuple[RequestState, Pieces, OutputParser]:
-        state, parser = self.input_processor.chat(chat, params)
+        state, parser = self.input_processor.chat_choices(chat, [params])[0]
         for name in chat.template_vars:
             self.warn_if_unused(str(name))
         return state, self._start(state, self._conversation), parser
