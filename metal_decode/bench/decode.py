@@ -66,9 +66,8 @@ def measure_by_arm(
     mx.clear_cache()
     memory.reset_peak()
     loaded = (cluster or engine).load(checkpoint, workload.kernels, workload.threads, workload.max_positions)
-    checks = run_self_test(
-        loaded, [*workload.widths, *range(2, COMPILED_TOKENS + 1)] if prompt_set else workload.widths
-    )
+    draft_widths = range(2, COMPILED_TOKENS + 1) if prompt_set else ()
+    checks = run_self_test(loaded, [*workload.widths, *draft_widths])
     arms: list[Arm] = []
     for depth in workload.depths if workload.modes else ():
         for arm in _DepthBenchmark(loaded, workload, depth).arms():

@@ -1,5 +1,6 @@
 """Runs `bench` (our engine alone) and `compare` (interleaved with peers), and builds their records."""
 
+import pkgutil
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +19,6 @@ from metal_decode.engine.select_kernels import select_kernels
 from metal_decode.errors import InputError, SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.hub import cache
-from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.kv_cache import cache_type
 from metal_decode.results.assess import assess
 from metal_decode.results.record import Arm, Host, ModelFacts, Record
@@ -50,21 +50,17 @@ def _unfinished(done: int, total: int, what: str) -> list[Notice]:
     return [Notice("incomplete", f"Only {done} of {total} {what} finished.")] if done < total else []
 
 
-def _kernels_for(checkpoint: Checkpoint, workload: Workload, stage: Checkpoint | None) -> Kernels:
-    workload.require_fit(checkpoint)
-    kernels = select_kernels(workload.kernels, checkpoint, workload.threads, workload.max_positions, stage).kernels
-    require_memory(stage or checkpoint, kernels, workload.max_positions)
-    return kernels
-
-
 class BenchmarkRun:
     """A sweep over one model. The constructor validates every workload, and autotunes on a Mac, before any timing."""
 
     def __init__(self, checkpoint: Checkpoint, workloads: Sequence[Workload], cluster: Cluster | None = None) -> None:
         self._checkpoint, self._workloads, self._cluster = checkpoint, workloads, cluster
-        self._our_threads = []
+        self._our_threads, stage = [], cluster.parts[0] if cluster else None
         for workload in workloads:  # The kernel sets are not kept, because each owns threads.
-            kernels = _kernels_for(checkpoint, workload, cluster.parts[0] if cluster else None)
+            workload.require_fit(checkpoint)
+            positions = workload.max_positions
+            kernels = select_kernels(workload.kernels, checkpoint, workload.threads, positions, stage).kernels
+            require_memory(stage or checkpoint, kernels, positions)
             self._our_threads.append(kernels.threads)
         self._device, self._kv_type = kernels.device, cache_type(kernels.cache_dtype)
 
@@ -75,7 +71,7 @@ class BenchmarkRun:
         monitor = LoadMonitor(max(threads) if self._device == "cpu" else 0)
         arms, notices = list[Arm](), list[Notice]()
         argv = [*sweep_argv(self._workloads), *(["--distributed"] if self._cluster else [])]
-        # Kernels that ignore -t run only once, with the largest count, so that they warn of ignoring it.
+        # A kernel set that ignores -t runs only once. It gets the largest -t, so that it warns of ignoring it.
         by_threads = sorted(zip(self._workloads, self._our_threads, strict=True), key=lambda pair: pair[0].threads or 0)
         workloads = {replace(workload, threads=used): workload for workload, used in by_threads}.values()
         for number, workload in enumerate(workloads):
@@ -123,9 +119,10 @@ class BenchmarkRun:
 
 def _runners(contexts: Sequence[PeerContext], peers: Sequence[str]) -> list[Runner]:
     """List our runner and then the peers' for each setting of the sweep, without duplicates."""
+    factories = [pkgutil.resolve_name(f"metal_decode.bench.peers.{PEERS[peer].function}") for peer in peers]
     unique: dict[Hashable, Runner] = {}
     for context in contexts:
-        for runner in (python_worker.ours(context), *chain(*(PEERS[peer].runners(context) for peer in peers))):
+        for runner in (python_worker.ours(context), *chain(*(factory(context) for factory in factories))):
             unique.setdefault(runner.dedup_key, runner)
     return list(unique.values())
 

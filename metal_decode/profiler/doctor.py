@@ -13,7 +13,6 @@ from metal_decode.bench.peers import llama_bench
 from metal_decode.engine import microbench, selftest
 from metal_decode.engine.selftest.ops import measure
 from metal_decode.errors import SetupError
-from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import AttentionSpec
 from metal_decode.formats.models import tensor_map_of
 from metal_decode.formats.synthetic import random_tensor
@@ -81,16 +80,13 @@ def examine() -> DoctorReport:
 
 
 def _llama_bench() -> str:
-    binary = llama_bench.find()
+    if not (binary := llama_bench.find()):
+        return "not found"
     try:
-        commit = binary and llama_bench.commit_of(binary)
+        commit = llama_bench.commit_of(binary)
     except SetupError:
         return "found, but it does not run"
-    return (
-        f"found, build {commit} ({'' if is_pinned_commit(commit) else 'not '}the pinned build)"
-        if commit
-        else "not found"
-    )
+    return f"found, build {commit} ({'' if is_pinned_commit(commit) else 'not '}the pinned build)"
 
 
 def _sets() -> Iterator[SetReport]:
@@ -126,11 +122,10 @@ def _examine_set(kernels: Kernels, types: tuple[str, ...]) -> SetReport:
 
 
 def _speed(kernels: Kernels, name: str, kind: str, shapes: tuple[tuple[int, int], ...]) -> Speed:
-    def make(index: int, rows: int, n_cols: int) -> Tensor:
+    tensors = []
+    for index, (rows, n_cols) in enumerate(shapes):
         pattern = random_tensor(str(index), kind, (min(rows, _PATTERN_ROWS), n_cols))
-        return pattern.take(np.arange(rows) % _PATTERN_ROWS)
-
-    tensors = [make(index, *shape) for index, shape in enumerate(shapes)]
+        tensors.append(pattern.take(np.arange(rows) % _PATTERN_ROWS))
     x = mx.array(np.random.default_rng(0).standard_normal((1, shapes[0][1]), np.float32))
     spec = cast(AttentionSpec, tensor_map_of(CONFIG).layers[0].attention.spec)
     reference, size = ReferenceKernels(), sum(tensor.data.size for tensor in tensors)

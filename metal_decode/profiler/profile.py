@@ -102,8 +102,8 @@ def measure(checkpoint: Checkpoint, kernels: str, threads: int | None, depth: in
     step_ops = list(ops.step_ops(loaded, sequence))
     steps_ns, rounds, method = _rounds(loaded, sequence, step_ops)
     monitor.sample()
-    step_ms = statistics.fmean(_drop_slowest(steps_ns, steps_ns)) / 1e6
-    kept = _drop_slowest(rounds, [sum(interval.ns for interval in intervals) for intervals in rounds])
+    step_ms = statistics.fmean(_drop_slowest(sorted(steps_ns))) / 1e6
+    kept = _drop_slowest(sorted(rounds, key=lambda intervals: sum(interval.ns for interval in intervals)))
     operations = _operations(step_ops, kept, step_ms, host_info)
     remainder_ms = step_ms - sum(operation.ms for operation in operations)
     warnings = [*loaded.notices, *monitor.notices]
@@ -145,10 +145,9 @@ def _rounds(
     return steps_ns[_WARM_UP:], rounds[_WARM_UP:], BY_CHAINS if chains else BY_CLOCKS
 
 
-def _drop_slowest(items: Sequence[_Item], times_ns: Sequence[int]) -> list[_Item]:
-    """Return the items without the slowest fifth, which the operating system probably delayed."""
-    order = sorted(range(len(items)), key=times_ns.__getitem__)
-    return [items[index] for index in order[: len(order) - len(order) // 5]]
+def _drop_slowest(fastest_first: list[_Item]) -> list[_Item]:
+    """Drop the slowest fifth, which the operating system probably delayed."""
+    return fastest_first[: len(fastest_first) - len(fastest_first) // 5]
 
 
 def _operations(

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from operator import attrgetter
 
 from metal_decode.results import comparison, labels, stats
@@ -48,11 +47,6 @@ def assess(model: ModelFacts, host: Host, arms: Iterable[Arm], notices: Iterable
         arms=summarized,
         comparisons=pairs,
     )
-
-
-def reassess(record: Record, arms: Iterable[Arm], notices: Iterable[Notice]) -> Record:
-    assessed = assess(record.model, record.host, arms, [*record.warnings, *notices])
-    return replace(assessed, created=record.created, command=record.command)
 
 
 def _pair_warnings(arms: Sequence[Arm], pairs: Sequence[Comparison]) -> Iterator[Notice]:

@@ -59,7 +59,7 @@ def _distance(arm: Arm, peer: Arm, phase: Phase) -> tuple[int, ...]:
 
 def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, host: Host, loaded: bool) -> Comparison:
     arm, peer = arms[index], arms[peer_index]
-    reason = "; ".join([*_faults(arm, peer, phase), *_host_faults(arm, peer, host, loaded)])
+    reason = "; ".join(_faults(arm, peer, phase, host, loaded))
     estimate = speedup(arm, peer, phase)
     comparison = Comparison(
         arm=index,
@@ -100,7 +100,7 @@ def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
     return (f"the {what} differs ({ours} against {theirs})" for what, ours, theirs in workloads if ours != theirs)
 
 
-def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
+def _faults(arm: Arm, peer: Arm, phase: Phase, host: Host, loaded: bool) -> Iterator[str]:
     if arm.device != peer.device:
         yield f"{OURS} ran on the {arm.device.upper()} and {peer.engine} on the {peer.device.upper()}"
     if peer.partly_on_cpu:
@@ -127,12 +127,9 @@ def _faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
         yield f"{peer.engine} was built without this CPU's {', '.join(peer.missing_instructions)}"
     if peer.device == "cpu" and peer.engine == "llama-bench" and peer.command and peer.missing_instructions is None:
         yield f"the instruction sets that {peer.engine} was built with are unknown"
-
-
-def _host_faults(arm: Arm, peer: Arm, host: Host, loaded: bool) -> Iterator[str]:
     if peer.other_host:
         yield f"{peer.engine} ran on {peer.other_host}, not {host.chip}"
-    # llama.cpp's threads wait for each other, so it collapses when one has no core. Ours does not, which is unfair.
+    # Oversubscription would favour us: llama.cpp's threads wait for each other, so one without a core stalls all.
     threads = max((side.threads for side in (arm, peer) if side.device == "cpu"), default=0)
     if host.cores and threads > host.cores:
         yield f"{threads} threads exceed the machine's cores ({host.cores})"

@@ -4,9 +4,9 @@ import csv
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 Fields = dict[str, object]
+Printout = tuple[list[Fields], list[int]]  # The rows, and the numbers of lines that look like rows but do not parse.
 
 _COLUMNS = {
     **{"model": "model_filename", "backend": "backends", "threads": "n_threads", "ngl": "n_gpu_layers"},
@@ -22,12 +22,6 @@ _DELIMITER = re.compile(r"[,;\t]")
 _WITH_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 # A table leaves out a setting that is at its default. In these builds, flash attention is known to default to off.
 _FLASH_OFF_BUILDS = range(2, 9223)  # A shallow clone reports build 1.
-
-
-@dataclass
-class Printout:
-    rows: list[Fields] = field(default_factory=list)
-    unread_lines: list[int] = field(default_factory=list)  # Numbers of the lines that look like rows but do not parse.
 
 
 def read(text: str) -> tuple[Printout, Printout]:
@@ -51,7 +45,7 @@ def _with_decimal_points(numbers: Sequence[str], delimiter: str) -> list[str]:
 
 
 def _read_csv(lines: list[str]) -> Printout:
-    printout, header, delimiter = Printout(), list[str](), ","
+    rows, unread_lines, header, delimiter = [], [], list[str](), ","
     for number, line in enumerate(lines, 1):
         if match := "build_commit" in line and _DELIMITER.search(line):
             delimiter = match[0]
@@ -64,14 +58,14 @@ def _read_csv(lines: list[str]) -> Printout:
         elif header and len(cells) == len(header) and any(cells):
             fields = dict(zip(header, cells, strict=True))
             speeds = _with_decimal_points([fields["avg_ts"], fields["stddev_ts"]], delimiter)
-            printout.rows.append(_printed({**fields}, *speeds))
+            rows.append(_printed({**fields}, *speeds))
         elif header and any(cells) and (line.startswith('"') or 2 * len(cells) > len(header)):
-            printout.unread_lines.append(number)
-    return printout
+            unread_lines.append(number)
+    return rows, unread_lines
 
 
 def _read_tables(lines: list[str]) -> Printout:
-    printout, header = Printout(), list[str]()
+    unread_lines, header = [], list[str]()
     runs: list[list[Fields]] = [[]]  # The rows, split at each `build:` line.
     builds: list[re.Match[str]] = []
     for number, line in enumerate(lines, 1):
@@ -83,20 +77,18 @@ def _read_tables(lines: list[str]) -> Printout:
             header = cells
         elif len(cells) == len(header) and (row := _table_row(dict(zip(header, cells, strict=True)))):
             runs[-1].append(row)
-            printout.rows.append(row)
         elif (header and line.startswith("|") and re.search(r"\d", line)) or _ROW_END.search(line[-200:]):
-            printout.unread_lines.append(number)
+            unread_lines.append(number)
     # llama-bench prints its build below the table, but someone may have moved each such line above its table.
     for rows, build in zip(runs[1:] if runs[-1] and not runs[0] else runs, builds, strict=False):
         for row in rows:
             row["build_commit"] = build[1]
             if row["flash_attn"] is None and int(build[2] or 0) in _FLASH_OFF_BUILDS:
                 row["flash_attn"] = False
-    _name_by_size(printout.rows)
-    return printout
+    return _named_by_size([row for run in runs for row in run]), unread_lines
 
 
-def _name_by_size(rows: list[Fields]) -> None:
+def _named_by_size(rows: list[Fields]) -> list[Fields]:
     """A table names a model's type, not its file. Append the size where two files have the same type."""
     sizes = defaultdict(set)
     for row in rows:
@@ -104,6 +96,7 @@ def _name_by_size(rows: list[Fields]) -> None:
     for row in rows:
         if (size := row.pop("size", None)) and len(sizes[row["model_filename"]]) > 1:
             row["model_filename"] = f"{row['model_filename']} ({size})"
+    return rows
 
 
 def _table_row(cells: dict[str, str]) -> Fields | None:

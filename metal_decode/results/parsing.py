@@ -41,13 +41,13 @@ def parse(text: str, source: str) -> ParsedResults:
     notices, name = [], PurePath(source).name  # A report shows the notices, and must not name the user's folders.
     if unnamed := sum("samples_ns" in value and not value.keys() & {"schema", "build_commit"} for value in values):
         notices.append(Notice("skipped", f"{name} has {unnamed} rows with no build_commit, which are left out."))
-    for printout in llama_bench_tables.read(text):
+    for printed_rows, lines in llama_bench_tables.read(text):
         # With `-o json -oe md`, llama-bench prints each test twice and the outputs garble each other: do not warn then.
-        if (lines := printout.unread_lines) and not rows:
+        if lines and not rows:
             cause = f"{name} has {len(lines)} lines that could not be read as llama-bench's rows and are left out"
             notices.append(Notice("skipped", f"{cause}, the first being line {lines[0]}."))
         known = {_test_key(row) for row in rows}
-        rows += [row for value in printout.rows if _test_key(row := _row(value, source)) not in known]
+        rows += [row for value in printed_rows if _test_key(row := _row(value, source)) not in known]
     if not records and not rows:
         raise InputError(f"{source} {f'is {damage}; run the benchmark again' if damage else _why_no_results(text)}")
     if damage:

@@ -59,10 +59,6 @@ class _Timing:
         return self.record.arms[self.arm_index]
 
     @property
-    def title(self) -> str:
-        return f"{self.record.model.name}, {self.arm.title}, {self.phase}"
-
-    @property
     def work(self) -> Hashable:
         """A key that is equal for timings of the same workload, whatever the model."""
         arm, phase = self.arm, self.phase
@@ -77,8 +73,9 @@ class _Timing:
         return (model.name, model.tensor_bytes) == (other_model.name, other_model.tensor_bytes)
 
     def cannot_tell(self, reason: str) -> Change:
+        title = f"{self.record.model.name}, {self.arm.title}, {self.phase}"
         record, arm = self.record_index, self.arm_index
-        return Change(title=self.title, record=record, arm=arm, phase=self.phase, outcome="cannot tell", reason=reason)
+        return Change(title=title, record=record, arm=arm, phase=self.phase, outcome="cannot tell", reason=reason)
 
 
 def _timings(records: Sequence[Record]) -> list[_Timing]:

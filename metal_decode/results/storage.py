@@ -12,7 +12,7 @@ import msgspec
 
 from metal_decode.errors import InputError
 from metal_decode.results import llama_bench_json, parsing
-from metal_decode.results.assess import assess, reassess
+from metal_decode.results.assess import assess
 from metal_decode.results.llama_bench_json import LlamaBenchRow
 from metal_decode.results.record import Arm, Host, Record
 from metal_decode.utils import files
@@ -124,4 +124,5 @@ def _with_rows(record: Record, rows: Sequence[_RowWithNotices], skipped: list[No
     arms = [*record.arms, *llama_bench_json.arms([row for row, _ in rows], record.model, record.host.chip)]
     if not arms:
         raise InputError(f"there is no prompt or generation test of {record.model.name}; run one with -p or -n")
-    return reassess(record, arms, notices)
+    assessed = assess(record.model, record.host, arms, record.warnings + notices)
+    return replace(assessed, created=record.created, command=record.command)

@@ -1,13 +1,8 @@
 """The peers: engines that `compare` can run against ours. To add one, write a module here and list it in PEERS."""
 
-import pkgutil
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from metal_decode.results.record import OURS, Mode
-
-if TYPE_CHECKING:
-    from metal_decode.bench.peers.base import PeerContext, Runner
 
 
 @dataclass(frozen=True)
@@ -16,9 +11,6 @@ class Peer:
     function: str  # "module:function" that returns the runners. It is imported on use, to keep --help fast.
     takes_prompts: bool = False
     gives_logits: bool = True
-
-    def runners(self, context: "PeerContext") -> list["Runner"]:
-        return pkgutil.resolve_name(f"{__name__}.{self.function}")(context)
 
 
 PEERS = {

@@ -81,9 +81,8 @@ def runners(context: PeerContext) -> list[Runner]:
     threads, result = context.workload.threads or 1, []
     for index, binary in enumerate(binaries):
         build = _inspect(binary, context)
-        choices: list[bool | None] = (
-            [False] if is_pinned_commit(build.commit) else [None, False]
-        )  # The pinned build's is off.
+        # The pinned build is known to default to -fa 0.
+        choices: list[bool | None] = [False] if is_pinned_commit(build.commit) else [None, False]
         variants = [(threads, choice, False) for choice in choices]
         if context.options.flash_attention:
             variants.append((threads, True, False))

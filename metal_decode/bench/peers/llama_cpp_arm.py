@@ -103,14 +103,11 @@ def _arm(model: Any, checkpoint: Checkpoint, workload: Workload, depth: int, fla
     context, tokens = _Context(model, workload, workload.positions(depth), flash_attention), RandomTokens(checkpoint)
     context.time_ns(0, tokens.take(depth), _BATCH)
     context.save(depth)
-    repetitions = range(workload.repetitions)
     context.time_ns(depth, tokens.take(min(2, workload.n_gen)), 1)
-    samples = [context.time_ns(depth, tokens.take(workload.n_gen), 1) for _ in repetitions]
+    samples = [context.time_ns(depth, tokens.take(workload.n_gen), 1) for _ in range(workload.repetitions)]
     context.argmax(-1)  # Raises if the logits are not finite.
-    prefills = []
-    if workload.n_prompt:
-        context.time_ns(depth, tokens.take(workload.n_prompt), _BATCH)
-        prefills = [context.time_ns(depth, tokens.take(workload.n_prompt), _BATCH) for _ in repetitions]
+    n_prefills = 1 + workload.repetitions if workload.n_prompt else 0  # The first is a warm-up.
+    prefills = [context.time_ns(depth, tokens.take(workload.n_prompt), _BATCH) for _ in range(n_prefills)][1:]
     llama_cpp.llama_free(context.handle)
     arm = _base_arm(workload, flash_attention)
     return replace(arm, depth=depth, samples_ns=samples, n_prompt=workload.n_prompt, prefill_samples_ns=prefills)
@@ -160,13 +157,11 @@ def _speculative_arms(model: Any, checkpoint: Checkpoint, workload: Workload, fl
     lengths = _DRAFT_TOKENS[base_arm.device] if context.takes_drafts else ()
     lookups = {f"lookup of {n}": LlamaPromptLookupDecoding(num_pred_tokens=n) for n in lengths}
 
-    def start(tokens: list[int], name: str | None, count: int, stats: DraftStats) -> timing.TokenStream:
-        return _generate(context, list(tokens), lookups.get(name or ""), count, stats)
-
     def prefill(prompt: BenchPrompt) -> timing.StartAnswer:
         context.time_ns(0, prompt.tokens, _BATCH)
         context.save(len(prompt.tokens))
-        return partial(start, [*prompt.tokens, context.argmax(-1)])
+        tokens = [*prompt.tokens, context.argmax(-1)]
+        return lambda name, count, stats: _generate(context, list(tokens), lookups.get(name or ""), count, stats)
 
     by_drafter = {name: replace(base_arm, draft=name or "off") for name in (None, *lookups)}
     arms = timing.measure(prompt_set, prefill, by_drafter, checkpoint.end_tokens)

@@ -70,32 +70,25 @@ def native_bits(checkpoint: Checkpoint) -> int | None:
     return min(_NATIVE_BITS, key=lambda bits: abs(bits + 32 / _NATIVE_GROUP - stored))  # 32: a scale and a bias.
 
 
-def _fill_natively(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int) -> Any:
-    group = _NATIVE_GROUP if tensor.shape[1] % _NATIVE_GROUP == 0 else repack.GROUP
-    bands = []
-    for band in tensor.row_chunks():
-        bands.append(mx.quantize(mx.array(band.dequantize()).astype(dtype), group_size=group, bits=bits))
-        mx.eval(bands[-1])
-    quantized = module.to_quantized(group_size=group, bits=bits)
-    quantized.weight, quantized.scales, quantized.biases = (mx.concatenate(list(p)) for p in zip(*bands, strict=True))
-    mx.eval(quantized.parameters())
-    return quantized
-
-
 def _fill(module: Any, tensor: Tensor, dtype: mx.Dtype, bits: int | None) -> Any:
     """Return the module, quantized if need be, with the tensor as its weight. Its random init is never evaluated."""
     if len(tensor.shape) == 1:
         module.weight = mx.array(tensor.dequantize()).astype(dtype)
-        return module
-    if bits and tensor.shape[1] % repack.GROUP == 0:
-        return _fill_natively(module, tensor, dtype, bits)
-    matrix = repack.repack([tensor], dtype)
-    if isinstance(matrix, repack.Dense):
+    elif bits and tensor.shape[1] % repack.GROUP == 0:
+        group = _NATIVE_GROUP if tensor.shape[1] % _NATIVE_GROUP == 0 else repack.GROUP
+        bands = []
+        for band in tensor.row_chunks():
+            bands.append(mx.quantize(mx.array(band.dequantize()).astype(dtype), group_size=group, bits=bits))
+            mx.eval(bands[-1])
+        module = module.to_quantized(group_size=group, bits=bits)
+        module.weight, module.scales, module.biases = (mx.concatenate(list(p)) for p in zip(*bands, strict=True))
+        mx.eval(module.parameters())
+    elif isinstance(matrix := repack.repack([tensor], dtype), repack.Dense):
         module.weight = matrix.weight.astype(dtype)
-        return module
-    quantized = module.to_quantized(group_size=repack.GROUP, bits=matrix.bits)
-    quantized.weight, quantized.scales, quantized.biases = matrix.weight, matrix.scales, matrix.biases
-    return quantized
+    else:
+        module = module.to_quantized(group_size=repack.GROUP, bits=matrix.bits)
+        module.weight, module.scales, module.biases = matrix.weight, matrix.scales, matrix.biases
+    return module
 
 
 def build_model(checkpoint: Checkpoint, kernels: MlxKernels, bits: int | None = None) -> Any:

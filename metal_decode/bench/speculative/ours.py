@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from metal_decode import engine
 from metal_decode.bench.speculative import timing
-from metal_decode.bench.speculative.dataset import BenchPrompt, DrafterSpec, PromptSet
+from metal_decode.bench.speculative.dataset import BenchPrompt, PromptSet
 from metal_decode.engine import draft_setup, memory
 from metal_decode.errors import CheckError
 from metal_decode.results.record import Arm
@@ -19,15 +19,14 @@ from metal_decode.runtime.speculative import DraftStats
 from metal_decode.utils.diagnostics import Notice
 
 
-def _load(loaded: engine.Engine, drafter: DrafterSpec, positions: int) -> draft_setup.DraftSetup:
-    spec = Path(os.fsdecode(drafter.path)) if drafter.path else drafter.name
-    return draft_setup.load(loaded, draft_setup.resolve(spec, loaded.checkpoint), positions)
-
-
 def measure(loaded: engine.Engine, prompt_set: PromptSet, base_arm: Arm) -> tuple[list[Arm], list[Notice]]:
-    model = loaded.model
+    model, positions, setups = loaded.model, prompt_set.positions, {}
     mx.reset_peak_memory()
-    setups = {drafter.name: _load(loaded, drafter, prompt_set.positions) for drafter in prompt_set.drafters}
+    arms_by_drafter: dict[str | None, Arm] = {}
+    for drafter in prompt_set.drafters:
+        spec = Path(os.fsdecode(drafter.path)) if drafter.path else drafter.name
+        setups[drafter.name] = draft_setup.load(loaded, draft_setup.resolve(spec, loaded.checkpoint), positions)
+        arms_by_drafter[drafter.name] = replace(base_arm, draft=drafter.name, draft_sha256=drafter.sha256)
 
     def prefill(prompt: BenchPrompt) -> timing.StartAnswer:
         prefilled = model.sequence()
@@ -42,11 +41,7 @@ def measure(loaded: engine.Engine, prompt_set: PromptSet, base_arm: Arm) -> tupl
 
         return start
 
-    by_drafter: dict[str | None, Arm] = {
-        drafter.name: replace(base_arm, draft=drafter.name, draft_sha256=drafter.sha256)
-        for drafter in prompt_set.drafters
-    }
-    arms = timing.measure(prompt_set, prefill, by_drafter, loaded.checkpoint.end_tokens, pipelined=True)
+    arms = timing.measure(prompt_set, prefill, arms_by_drafter, loaded.checkpoint.end_tokens, pipelined=True)
     notices = [notice for setup in setups.values() for notice in setup.notices]
     for arm, (name, setup) in zip(arms, setups.items(), strict=True):
         if name == "auto" and not setup.speculation:

@@ -5,7 +5,6 @@ import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -39,8 +38,7 @@ class Chart(NamedTuple):
     narrow: str
 
 
-@dataclass(frozen=True)
-class Charts:
+class Charts(NamedTuple):
     leading: list[Chart]
     further: list[Chart]
     steps: list[Chart]

@@ -38,20 +38,15 @@ def _interval(name: str, interval: tuple[float, float] | None) -> _Row:
     return dict(zip((f"{name}_low", f"{name}_high"), interval or (None, None), strict=True))
 
 
-def _comparison(prefix: str, pair: Comparison | None) -> _Row:
-    valid = pair if pair and pair.verdict != "invalid" else None
-    speedup, interval = (valid.speedup, valid.interval) if valid else (None, None)
-    name = f"{prefix}speedup"
-    return {name: speedup, **_interval(name, interval), f"{prefix}verdict": pair and verdict_text(pair)}
-
-
 def _row(record: Record, arm: Arm, pairs: Sequence[Comparison | None], changes: Mapping[str, Change]) -> _Row:
     """`pairs` has the decode and the prefill comparison. `changes` has the regression gate's result, by phase."""
     printed = {speed.test[:2]: speed.tokens_per_s for speed in arm.printed}
     row: _Row = {"model": record.model.name, "synthetic": record.model.synthetic, "chip": record.host.chip}
     row |= {name: getattr(arm, name) for name in _ARM_FIELDS}
     for prefix, pair in zip(_PREFIXES.values(), pairs, strict=True):
-        row |= _comparison(prefix, pair)
+        speedup, interval = (pair.speedup, pair.interval) if pair and pair.verdict != "invalid" else (None, None)
+        row |= {f"{prefix}speedup": speedup, **_interval(f"{prefix}speedup", interval)}
+        row[f"{prefix}verdict"] = pair and verdict_text(pair)
     row |= {
         "thread_asymmetry": record.thread_asymmetry,
         "warnings": " ".join(dict.fromkeys(warning.code for warning in record.warnings)),

@@ -115,26 +115,30 @@ def of_record(record: Record) -> str:
     return " ".join(sentences)
 
 
-def _range_of(records: Sequence[Record], phase: Phase) -> str | None:
+def _range(estimates: Sequence[stats.Estimate]) -> str:
+    ordered = sorted(estimates, key=lambda estimate: estimate.value)
+    low, high = (f"{end.value:.2f} {_interval(end.interval)}" for end in (ordered[0], ordered[-1]))
+    return low if low == high else f"{low} to {high}"
+
+
+def _speedups_of(records: Sequence[Record], phase: Phase) -> str | None:
     """Describe the range of the runs' least favourable speed-ups over another engine."""
     worst_pairs = ((record, worst(record, phase)) for record in records)
     if not (runs := [(record, pair) for record, pair in worst_pairs if pair and _is_rival(record.arms[pair.peer])]):
         return None
-    pairs = sorted((pair for _, pair in runs), key=lambda pair: pair.speedup)
-    low, high = (f"{pair.speedup:.2f} {_interval(pair.interval)}" for pair in (pairs[0], pairs[-1]))
-    ends = low if low == high else f"{low} to {high}"
+    ends = _range([stats.Estimate(pair.speedup, pair.interval) for _, pair in runs])
     weights = ", some on synthetic weights" if any(record.model.synthetic for record, _ in runs) else ""
-    counts = Counter(pair.verdict for pair in pairs)
+    counts = Counter(pair.verdict for _, pair in runs)
     return (
-        f"In the {len(pairs)} of {len(records)} runs with a valid comparison of {phase}{weights}, "
-        f"{OURS} {_VERBS[phase]} {'from ' if len(pairs) > 1 else ''}{ends} times as fast as the closest peer: "
+        f"In the {len(runs)} of {len(records)} runs with a valid comparison of {phase}{weights}, "
+        f"{OURS} {_VERBS[phase]} {'from ' if len(runs) > 1 else ''}{ends} times as fast as the closest peer: "
         f"it is faster in {counts['faster']}, slower in {counts['slower']}, "
         f"and not clearly different in {counts['inconclusive']}{_left_out(records, phase)}."
     )
 
 
 def of_records(records: Sequence[Record]) -> str:
-    decode, prefill = (_range_of(records, phase) for phase in PHASES)
+    decode, prefill = (_speedups_of(records, phase) for phase in PHASES)
     return " ".join(filter(None, [decode or _speeds_of(records), prefill]))
 
 
@@ -142,9 +146,6 @@ def _speeds_of(records: Sequence[Record]) -> str:
     start = f"Across these {len(records)} runs"
     weights = ", some on synthetic weights" if any(record.model.synthetic for record in records) else ""
     arms = (record.arms[index] for record in records for index in leading_arms(record))
-    speeds = sorted((stats.speed(arm) for arm in arms if arm.samples_ns), key=lambda speed: speed.value)
-    if not speeds:
+    if not (speeds := [stats.speed(arm) for arm in arms if arm.samples_ns]):
         return f"{start}, there are no decode samples."
-    low, high = (f"{speed.value:.2f} {_interval(speed.interval)}" for speed in (speeds[0], speeds[-1]))
-    ends = low if low == high else f"{low} to {high}"
-    return f"{start}{weights}, the decode speed is {ends} tokens/s{_left_out(records, 'decode')}."
+    return f"{start}{weights}, the decode speed is {_range(speeds)} tokens/s{_left_out(records, 'decode')}."

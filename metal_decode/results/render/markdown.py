@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from metal_decode.results.record import Record
 from metal_decode.results.regression import Gate
 from metal_decode.results.render import seal
-from metal_decode.results.render.content import ReportContent, Section, content
+from metal_decode.results.render.content import Section, content
 from metal_decode.results.render.tables import Table
 
 # An underscore inside a word, as in Q4_K_S, is not markup.
@@ -32,20 +32,13 @@ def _list(lines: Iterable[str]) -> str:
     return "\n".join(f"- {_escape(line)}" for line in lines)
 
 
-def _key(report: ReportContent) -> list[str]:
-    return ["### Key", "\n".join(f"- **{term}**: {meaning}" for term, meaning in report.key)]
-
-
-def _section(section: Section, report: ReportContent) -> Iterator[str]:
-    """If the report has no overview, its only section also holds the gate and the key."""
+def _section(section: Section, gate: Sequence[str], key: Sequence[str]) -> Iterator[str]:
     yield from (f"## {_escape(section.title)}", _escape(section.headline))
     yield ("> **{}**" if section.threads_differ else "{}").format(_escape(section.thread_asymmetry))
-    if report.gate and not report.overview:
-        yield from _table(report.gate)
+    yield from gate
     for table in section.tables:
         yield from _table(table)
-    if not report.overview:
-        yield from _key(report)
+    yield from key
     if section.caveats:
         yield "### Caveats"
     for kind, lines in section.caveats:
@@ -57,8 +50,11 @@ def _section(section: Section, report: ReportContent) -> Iterator[str]:
 
 def render(records: Sequence[Record], gate: Gate | None) -> str:
     report, blocks = content(records, gate), []
+    gate_table = list(_table(report.gate)) if report.gate else []
+    key = ["### Key", "\n".join(f"- **{term}**: {meaning}" for term, meaning in report.key)]
     if overview := report.overview:
         blocks += [f"## {_escape(overview.title)}", _escape(overview.headline), *_table(overview.table)]
-        blocks += [*(_table(report.gate) if report.gate else ()), *_key(report)]
-    blocks += (block for section in report.sections for block in _section(section, report))
+        blocks += gate_table + key
+        gate_table, key = [], []  # Only a report without an overview has these in its section.
+    blocks += (block for section in report.sections for block in _section(section, gate_table, key))
     return seal.sealed("\n\n".join(blocks) + "\n\n")

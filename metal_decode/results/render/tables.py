@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _Item = TypeVar("_Item")
 _Columns = dict[str, Callable[[_Item], object]]  # Maps each header to the function that gives an item's cell.
+_GainsRow = tuple[Arm, str, Arm | Gains]  # An arm, a category of prompts, and its figures in that category.
 _ABSENT = "-"
 
 
@@ -89,8 +90,8 @@ def _passes(arms: Sequence[Arm]) -> Table:
     return _table("Passes", [arm for arm in arms if arm.width > 1 and arm.samples_ns], columns)
 
 
-def _speculation(title: str, rows: Sequence[tuple[Arm, str, Arm | Gains]]) -> Table:
-    columns: _Columns[tuple[Arm, str, Arm | Gains]] = {
+def _speculation(arms: Sequence[Arm]) -> list[Table]:
+    columns: _Columns[_GainsRow] = {
         "arm": lambda row: row[0].title,
         "category": lambda row: row[1],
         "answers": lambda row: sum(row[1] in (_ABSENT, answer.category) for answer in row[0].answers),
@@ -100,18 +101,14 @@ def _speculation(title: str, rows: Sequence[tuple[Arm, str, Arm | Gains]]) -> Ta
         "over plain (95% interval)": lambda row: _within(row[2].speedup_over_plain, row[2].speedup_interval),
         "same tokens": lambda row: "yes" if row[2].same_tokens else "NO",
     }
-    return _table(title, rows, columns)
-
-
-def _answers(arms: Sequence[Arm]) -> list[Table]:
-    categories = [
+    categories: list[_GainsRow] = [
         (arm, name, gains)
         for arm in arms
         for name, gains in arm.categories.items()
         if len(arm.categories) > 1 and (arm.is_ours or arm.draft != "off")
     ]
-    overall = [(arm, _ABSENT, arm) for arm in arms if arm.answers]
-    return [_speculation("Speculation", overall), _speculation("Speculation by category", categories)]
+    overall: list[_GainsRow] = [(arm, _ABSENT, arm) for arm in arms if arm.answers]
+    return [_table("Speculation", overall, columns), _table("Speculation by category", categories, columns)]
 
 
 def _prefill(arms: Sequence[Arm]) -> Table:
@@ -205,7 +202,7 @@ def _engines(record: Record) -> Table:
 
 def of_record(record: Record) -> list[Table]:
     arms = record.arms
-    tables = [_comparisons(record), _decode(arms), _passes(arms), *_answers(arms), _prefill(arms), _printed(arms)]
+    tables = [_comparisons(record), _decode(arms), _passes(arms), *_speculation(arms), _prefill(arms), _printed(arms)]
     return [table for table in (*tables, _engines(record), _steps(arms), _ranks(arms)) if table.rows]
 
 
