@@ -2,6 +2,7 @@
 MODEL ?= smollm2
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 # MLX needs Python 3.11 or later and, on a Mac, one that is built for arm64.
 USABLE := import platform, sys; sys.exit(sys.version_info < (3, 11) or (sys.platform == "darwin" and platform.machine() != "arm64"))
@@ -9,16 +10,19 @@ CANDIDATES := python3 python3.14 python3.13 python3.12 python3.11 /opt/homebrew/
 PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(USABLE)' 2>/dev/null && echo $$p && break; done)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard metal_decode/kernels/cpu/native/*)
 
-.PHONY: bench test test-metal lint install results mac-report
+.PHONY: bench test test-all test-metal lint install results mac-report
 
 bench: install
 	$(BIN)/metal-decode bench "$(MODEL)" $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-all: $(VENV)/.dev
+	$(PYTEST) --slow $(ARGS)
 
 test-metal: $(VENV)/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 -m metal $(ARGS)
+	$(PYTEST) --slow -m metal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -32,7 +36,7 @@ mac-report: install
 install: $(VENV)/.installed
 
 results: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet llama-cpp-python
+	$(BIN)/python -m pip install llama-cpp-python
 	PATH="$(abspath $(BIN)):$$PATH" results/remake.sh
 
 $(BIN)/pip:
@@ -40,11 +44,11 @@ $(BIN)/pip:
 	@$(PYTHON) -m venv $(VENV) || { echo "error: $(PYTHON) cannot make a virtual environment; on Debian or Ubuntu, install python3-venv" >&2; exit 1; }
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Installing metal-decode into $(VENV); the first time takes a few minutes."
-	$(BIN)/python -m pip install --quiet --editable .
+	@echo "Installing metal-decode into $(VENV). pip downloads the packages, and on Linux then compiles the C++ kernels for about two minutes."
+	$(BIN)/python -m pip install --editable .
 	@touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Installing metal-decode and its test tools into $(VENV); the first time takes a few minutes."
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@echo "Installing metal-decode and its test tools into $(VENV). pip downloads the packages, and on Linux then compiles the C++ kernels for about two minutes."
+	$(BIN)/python -m pip install --editable '.[dev]'
 	@touch $@ $(VENV)/.installed

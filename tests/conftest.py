@@ -24,6 +24,21 @@ def pytest_configure(config):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Also run the tests that are marked slow.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("slow"):
+        terminalreporter.write_line("The tests that are marked slow were left out; `make test-all` runs them too.")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("llama_cpp_python") and not importlib.util.find_spec("llama_cpp"):
         pytest.skip("llama-cpp-python is not installed")

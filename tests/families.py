@@ -123,7 +123,7 @@ def gpt_oss():
     layer = biased(attention() | experts()) | norms("post_attention_norm") | {"attn_sinks.weight": (4,)}
     keys = {"attention.sliding_window": WINDOW, "expert_feed_forward_length": 32, "rope.scaling.yarn_beta_fast": 2.0}
     past_the_clip = {
-        f"blk.1.ffn_{n}_exps.bias": np.tile([9.0, 0, 0, -9 * (n == "up")], (EXPERTS, 8)) for n in ("gate", "up")
+        f"blk.1.ffn_{n}_exps.bias": np.tile([9.0, 0, 0, (-9 if n == "up" else 0)], (EXPERTS, 8)) for n in ("gate", "up")
     }
     quiet = {"blk.1.ffn_down_exps.weight": random_tensor("down", "F32", (EXPERTS, W, 32)).dequantize() / 20}
     return "gpt-oss", ROUTED | YARN | keys, [layer] * 2, past_the_clip | quiet

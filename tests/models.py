@@ -154,8 +154,8 @@ def write_llama2c(path, config, shared_classifier=True):
         matrices(c.layers, c.intermediate_size, c.hidden_size),
         norms(c.hidden_size),
     ]
-    parts += [np.zeros((c.context_length, c.head_dim))] + [matrices(c.vocab_size, c.hidden_size)] * (
-        not shared_classifier
+    parts += [np.zeros((c.context_length, c.head_dim))] + (
+        [matrices(c.vocab_size, c.hidden_size)] if not shared_classifier else []
     )
     vocab = c.vocab_size if shared_classifier else -c.vocab_size
     header = struct.pack(

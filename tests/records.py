@@ -25,7 +25,7 @@ def arm(ms_per_token, engine="metal-decode", **changes):
         "depth": 0,
         "samples_ns": [round(ms * 32e6) for ms in ms_per_token],
         "rounds": list(range(len(ms_per_token))),
-        "checks": [Check("all", 0.0, 1e-3, True)] * (engine == "metal-decode"),
+        "checks": ([Check("all", 0.0, 1e-3, True)] if engine == "metal-decode" else []),
     }
     return Arm(**fields | changes)
 

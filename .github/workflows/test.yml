@@ -31,7 +31,7 @@ jobs:
           python-version: "3.12"
       - run: make install
       - run: .venv/bin/pip install llama-cpp-python && .venv/bin/python -c "import llama_cpp"
-      - run: make test ARGS="-m llama_cpp_python"
+      - run: make test-all ARGS="-m llama_cpp_python"
       - run: .venv/bin/metal-decode compare smollm2 --peer llama-cpp-python -n 8 -r 2 --rounds 2
 
   test:
@@ -56,6 +56,6 @@ jobs:
           create-args: -c conda-forge llama.cpp=9222=cpu*
           init-shell: none
       # Tests that need the outside data of docs/development.md skip here, each with its reason.
-      - run: PATH="$PATH:$MAMBA_ROOT_PREFIX/envs/tools/bin" make test
+      - run: PATH="$PATH:$MAMBA_ROOT_PREFIX/envs/tools/bin" make test-all
       - run: .venv/bin/metal-decode doctor
         if: ${{ !cancelled() }}

@@ -35,7 +35,7 @@ def test_the_record_holds_raw_steps_and_what_follows_from_them(mixed, tmp_path):
         assert arm["step_p50_ms"] == pytest.approx(statistics.median(totals) / 1e6)
         assert min(arm["device_ms"], arm["orchestration_ms"], arm["peak_memory_bytes"]) > 0
         assert [check["passed"] for check in arm["checks"]] == [True] * 9
-        assert len(arm["prefill_samples_ns"]) == 3 * (arm["mode"] == "sync")
+        assert len(arm["prefill_samples_ns"]) == (3 if arm["mode"] == "sync" else 0)
     assert str(mixed.parent) not in json.dumps(record)
     assert f"/{getpass.getuser()}" not in json.dumps(record)
 

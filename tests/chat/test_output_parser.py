@@ -171,7 +171,7 @@ def accepts(text, *arguments, **options):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_forced_call_may_be_the_models_own_and_nothing_else(family):
-    call, answer = call_of(family), "<|channel|>final<|message|>" * (family == "gpt-oss")
+    call, answer = call_of(family), ("<|channel|>final<|message|>" if family == "gpt-oss" else "")
     assert accepts(call, family)
     assert accepts(call, family, tool_required=False)
     assert accepts(answer + "Hello", family, tool_required=False)
@@ -188,7 +188,7 @@ def test_whatever_a_grammar_allows_parses_as_a_valid_call(family, seed):
     parameters = {"type": "object", "properties": properties, "required": ["unit"], "additionalProperties": False}
     tool, random, text = {"name": "f", "parameters": parameters}, np.random.default_rng(seed), b""
     found = matcher(family, tools=[tool], prompt=ChatPrompt("</think>", [], ""))
-    found.consume_tokens(list(text := b"<|channel|>c" * (family == "gpt-oss")))
+    found.consume_tokens(list(text := (b"<|channel|>c" if family == "gpt-oss" else b"")))
     while not found.is_accepting():
         token = random.choice(np.flatnonzero(np.frombuffer(found.compute_logit_bias(), np.uint8)[:128]))
         assert found.consume_token(token)

@@ -30,8 +30,10 @@ def made_up_s(case, kernels, count):
     """Q5_K likes one row, swiglu a separate norm, wide `qkv` is slow, and so are tiles of Q5_K."""
     way, five = kernels.tuning.of(case.kernel, *case.kinds), case.kinds[0].startswith("Q5_K")
     if count == 1:
-        return 1 - 0.1 * (five and way.rows == 1) - 0.1 * (case.kernel == "swiglu" and not way.fused_norm)
-    return 1 - 0.1 * (five and not way.tiled) - 0.1 * (case.kernel == "qkv" and not way.wide_rows)
+        return (
+            1 - (0.1 if five and way.rows == 1 else 0) - (0.1 if case.kernel == "swiglu" and not way.fused_norm else 0)
+        )
+    return 1 - (0.1 if five and not way.tiled else 0) - (0.1 if case.kernel == "qkv" and not way.wide_rows else 0)
 
 
 def test_each_kernel_is_tuned_on_its_own_and_each_width_is_recorded(small, monkeypatch):

@@ -69,7 +69,7 @@ def test_a_converted_model_gives_mlx_lms_logits(tmp_path, changes):
 def trained_tokenizer(kind):
     special, pieces = ["<|begin|>", "<|stop|>", "<|halt|>"], kind == "pieces"
     model = tokenizers.models.BPE(byte_fallback=pieces, ignore_merges=kind == "llama-bpe")
-    tokenizer, alphabet = tokenizers.Tokenizer(model), pre_tokenizers.ByteLevel.alphabet() * (not pieces)
+    tokenizer, alphabet = tokenizers.Tokenizer(model), (pre_tokenizers.ByteLevel.alphabet() if not pieces else [])
     if pieces:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     elif kind == "smollm":

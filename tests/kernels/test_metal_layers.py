@@ -169,7 +169,7 @@ def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost,
     path = families.write("qwen35moe fused", tmp_path / "m.gguf", "Q8_0", {"expert_used_count": families.EXPERTS})
     loaded = engine.load(hub.open_checkpoint(path), "metal")
     assert (loaded.kernels.name, loaded.kernels.tuning.disabled) == ("metal", {lost} - {None})
-    assert [f"without the {lost} kernel" in notice.message for notice in loaded.notices] == [True] * bool(lost)
+    assert [f"without the {lost} kernel" in notice.message for notice in loaded.notices] == ([True] if lost else [])
     tokens = list(range(260, 265))
     assert relative_error(logits_of(loaded.model, tokens, 2), logits_of(load_model(path, "reference"), tokens)) < 2e-2
 

@@ -67,7 +67,7 @@ def logits(name, tokens):
 
     def value(path):
         index, stem, suffix = re.fullmatch(r"model\.(?:layers\.(\d+)\.)?(.*?)(\.weight)?", path).groups("")
-        own = given[f"blk.{index}." * bool(index) + _NAMES[stem] + suffix]
+        own = given[(f"blk.{index}." if index else "") + _NAMES[stem] + suffix]
         return own - 1 if is_three and "norm" in stem else own  # llama.cpp's converter adds the 1.
 
     with mx.stream(mx.cpu):

@@ -93,7 +93,7 @@ def write(name, path):
         symbols = [
             each for each in TEXT.replace(" ", "\u2581") if each not in "\u597d\U0001f600"
         ]  # These fall to bytes.
-        first, whole = [f"<0x{byte:02X}>" for byte in range(256)], ["\n" * 5] * (name == "gemma4")
+        first, whole = [f"<0x{byte:02X}>" for byte in range(256)], (["\n" * 5] if name == "gemma4" else [])
     else:
         symbols, first, whole = (
             [spelled[byte] for byte in TEXT.encode()],

@@ -99,7 +99,7 @@ def test_each_request_gets_the_tokens_that_it_would_get_alone(native, path, draf
         for seed in range(5):
             bench.step(gap)
             bench.add(
-                words(seed, 3 + 40 * seed), 4 + seed, Sampling(temp=seed, top_k=5 * bool(seed), seed=seed or None)
+                words(seed, 3 + 40 * seed), 4 + seed, Sampling(temp=seed, top_k=(5 if seed else 0), seed=seed or None)
             )
         bench.step()
     bench.assert_as_alone()
@@ -166,7 +166,7 @@ def test_a_cancelled_job_frees_its_place_within_a_step(native, path, when):
     bench = Bench(path, places=2 if when == "together" else 1)
     other = bench.add(words(5, 4), 200) if when == "together" else None
     gone, next_ = bench.add(words(0, 900 if when == "reading" else 4), 900), bench.add(words(1, 4))
-    bench.step(1 + 3 * (when != "waiting")) if when != "waiting" else None
+    bench.step(1 + (3 if when != "waiting" else 0)) if when != "waiting" else None
     gone.cancelled, before = True, len(gone.state.sampled)
     bench.step(1)
     assert (len(gone.state.sampled), len(next_.state.sampled)) == (before, 1)

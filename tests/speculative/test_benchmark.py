@@ -83,7 +83,7 @@ def test_the_order_of_plain_and_drafted_answers_alternates(target, prompts):
     order = []
 
     def primed(name, count, stats):
-        order.extend([name] * (count == 9))
+        order.extend([name] if count == 9 else [])
         yield from range(count)
 
     work = dataset.prepare(hub.open_checkpoint(target), prompts, (), 9)
@@ -204,7 +204,7 @@ def test_a_pipelined_answer_is_not_charged_for_the_step_past_its_end(target, pro
 
     def primed(name, count, stats):
         for token in range(count):
-            now[0] += 10 * (token > 0) + 7 * (name is None and token == 4 < count - 1)
+            now[0] += (10 if token > 0 else 0) + (7 if name is None and token == 4 < count - 1 else 0)
             yield token
 
     monkeypatch.setattr(timing.time, "perf_counter_ns", lambda: now[0])

@@ -265,7 +265,9 @@ def test_a_width_whose_attention_sums_in_another_order_is_dropped(small, emulate
     foretell(monkeypatch, [])
     attend = KVCache.attend
     monkeypatch.setattr(
-        KVCache, "attend", lambda self, q, kv, at, sinks=None: attend(self, q, kv, at) * (1 + 2e-7 * (at.n_tokens > 2))
+        KVCache,
+        "attend",
+        lambda self, q, kv, at, sinks=None: attend(self, q, kv, at) * (1 + (2e-7 if at.n_tokens > 2 else 0)),
     )
     widths = widths_of(monkeypatch)
     with caplog.at_level(logging.INFO, "metal_decode"):
@@ -319,7 +321,9 @@ def test_the_check_of_attention_fills_the_cache_and_loses_only_the_width_that_fa
         if at.n_tokens > 2 and fault == "refused in float16" and q.dtype == mx.float16:
             raise RuntimeError("Maximum threads per threadgroup")
         seen = (self.storage[0, 0, : at.positions[0].item(), 0] != 0).sum().item()
-        return attend(self, q, kv, at) * (1 + 2e-7 * (at.n_tokens > 2 and seen > 200 and fault.startswith("order")))
+        return attend(self, q, kv, at) * (
+            1 + (2e-7 if at.n_tokens > 2 and seen > 200 and fault.startswith("order") else 0)
+        )
 
     monkeypatch.setattr(KVCache, "attend", faulty)
     model = llm._session.engine.model

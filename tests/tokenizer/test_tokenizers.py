@@ -57,8 +57,8 @@ def test_the_hard_text_tells_the_pre_tokenizers_apart():
 def test_special_tokens_and_the_space_after_them_match_llama_cpp(openchat_header, tmp_path, name, special):
     path = openchat_header if name == "openchat" else data_file("vocab/ggml-vocab-phi-3.gguf")
     text = "<s>Hi<|end_of_turn|>there <|end_of_turn|> you<|user|>\n  a<|end|> b </s><unk>c"
-    expected = llama_cpp_ids(path, text, tmp_path, *["--no-parse-special"] * (not special))
-    assert cli_json("tokenize", path, text, *["--no-special"] * (not special)) == expected
+    expected = llama_cpp_ids(path, text, tmp_path, *(["--no-parse-special"] if not special else []))
+    assert cli_json("tokenize", path, text, *(["--no-special"] if not special else [])) == expected
 
 
 def test_openchats_header_gives_the_published_ids():
