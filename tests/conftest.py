@@ -2,6 +2,7 @@ import compileall
 import importlib.util
 import json
 import os
+import re
 import sys
 
 import mlx.core as mx
@@ -28,10 +29,17 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="Also run the tests that are marked slow.")
 
 
+def _is_slow(item):
+    if not (marker := item.get_closest_marker("slow")):
+        return False
+    quick_ids = marker.kwargs.get("except_ids")
+    return not (quick_ids and re.search(quick_ids, item.callspec.id))
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
+        items[:] = [item for item in items if not _is_slow(item)]
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -58,6 +58,7 @@ def test_a_file_that_appears_during_a_benchmark_is_kept(tiny, tmp_path, monkeypa
     assert (path.read_text(), len(json.loads((tmp_path / "out-2.json").read_text())["arms"])) == ("mine", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sweep", "finished"), [(("-n", "2,3"), [(2, 0)]), (("-n", "2", "-d", "0,1,3"), [(2, 0), (2, 1)])]
 )
@@ -77,6 +78,7 @@ def test_an_interrupted_sweep_keeps_its_finished_arms(tiny, tmp_path, monkeypatc
         assert "incomplete" in warning_codes(record)
 
 
+@pytest.mark.slow
 def test_a_pipe_gets_one_record(tiny):
     reading, writing = os.pipe()
     got = []
@@ -88,6 +90,7 @@ def test_a_pipe_gets_one_record(tiny):
     assert len(json.loads(got[0])["arms"]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["md", "html", "csv"])
 def test_a_report_is_replaced_only_until_it_is_edited(tiny, tmp_path, suffix):
     record, report = tmp_path / "record.json", tmp_path / f"report.{suffix}"

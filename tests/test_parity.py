@@ -26,6 +26,7 @@ def test_64_greedy_ids_equal_llama2c(kernel_set, stories, story_cases):
     assert greedy_ids(load_model(stories[0], kernel_set), [1], 64) == story_cases[0]["tokens"][:64]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("index", range(3))
 def test_prompt_ids_generated_ids_and_stop_equal_llama2c(stories, story_cases, index):
     case = story_cases[index]
@@ -35,6 +36,7 @@ def test_prompt_ids_generated_ids_and_stop_equal_llama2c(stories, story_cases, i
     ]
 
 
+@pytest.mark.slow
 def test_the_text_equals_llama2c(stories):
     text = cli("generate", *stories, "-T", "1", "-n", "200", "--kernels", "reference").stdout
     assert text.removesuffix("\n") == data_file("llama2c/stories260K.greedy200.txt").read_text().removesuffix("\n")
@@ -79,6 +81,7 @@ def test_attention_scores_past_what_exp_can_hold_match_llama_cpp(kernel_set, tmp
     assert relative_error(got, expected) < (1e-4 if kernel_set == "reference" else 3e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_classifier", [True, False])
 def test_stories15m_layout_matches_llama_cpp(tmp_path, shared_classifier):
     config = replace(
@@ -109,6 +112,7 @@ def alice(smollm2):
     return Tokenizer(hub.open_checkpoint(smollm2).vocabulary).encode(text)
 
 
+@pytest.mark.slow
 def test_reference_is_within_1e_3_of_mlx_lm_on_smollm2(alice):
     from mlx_lm.utils import load_model as load_mlx_lm
 
@@ -122,6 +126,7 @@ def test_reference_is_within_1e_3_of_mlx_lm_on_smollm2(alice):
     assert difference < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "needs", "positions", "limit"),
     [("cpu", "native", 256, 7e-3), ("mlx", None, 64, 1e-3), ("mlx", "gpu", 64, 1e-3)],
@@ -136,6 +141,7 @@ def test_mean_kl_on_real_q4_k_s_weights(request, real_q4_k_s, alice, name, needs
     assert divergence <= limit
 
 
+@pytest.mark.slow
 def test_reference_gives_llama_cpps_64_greedy_ids_on_real_q4_k_s_weights(real_q4_k_s):
     """If each of llama.cpp's ids is our first choice after the ones before it, greedy decoding gives them all."""
     tokenizer = Tokenizer(hub.open_checkpoint(real_q4_k_s).vocabulary)

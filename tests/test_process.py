@@ -26,6 +26,7 @@ except metal_decode.ModelError as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["cpu", "reference", "mlx"])
 def test_a_model_overwritten_in_use_gives_its_own_tokens_or_one_line(request, mixed, tmp_path, kernels):
     if kernels == "cpu":

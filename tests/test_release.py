@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks import mac_report, tables
 from metal_decode.results import storage
 from metal_decode.results.render import headline
@@ -118,6 +120,7 @@ def test_the_published_records_are_of_committed_code():
     assert [record.command for record in records if "modified" in record.host.commit] == []
 
 
+@pytest.mark.slow
 def test_mac_report_goes_on_past_failures_and_names_nobody(tiny, tmp_path):
     (home := tmp_path / "zoë.quill").mkdir()
     shutil.copy(tiny, model := home / "quillzoe's.gguf")

@@ -32,6 +32,7 @@ def tokens_of(llm, **options):
     return generation.tokens
 
 
+@pytest.mark.slow
 def test_the_penalties_choose_llama_cpps_tokens(tmp_path):
     path = write_endless(tmp_path / "m.gguf", TINY)
     llm, ends = metal_decode.load(path, kernels="reference"), []
@@ -83,6 +84,7 @@ def test_even_a_random_model_keeps_to_a_schema_with_drafts_or_without(native, ti
     assert texts[0] == texts[1]
 
 
+@pytest.mark.slow
 def test_smollm2_answers_in_a_schema(smollm2, tmp_path):
     schema = {
         "type": "object",

@@ -23,6 +23,7 @@ def assert_matches(path, name, variant="plain"):
     assert relative_error(got, expected) < TOLERANCES[name]
 
 
+@pytest.mark.slow(except_ids="^(reference|cpu|mlx)-")
 @pytest.mark.parametrize("variant", [*seeded.VARIANTS, *seeded.TYPES])
 def test_each_variant_and_tensor_type_gives_llama_cpps_logits(variant, kernel_set, tmp_path):
     assert_matches(seeded.write(variant, tmp_path), kernel_set, variant)
@@ -54,6 +55,7 @@ def test_a_file_is_known_by_its_content_whatever_its_path(tiny, tmp_path, monkey
     assert_matches("~/mes modèles/été.bin", "reference")
 
 
+@pytest.mark.slow
 def test_every_type_that_llama_quantize_writes_gives_its_logits(tmp_path):
     source, importance = (
         write_gguf(tmp_path / "m.gguf", replace(BLOCKY, layers=1, intermediate_size=256)),

@@ -60,6 +60,7 @@ def test_each_fast_set_gives_the_oracles_logits(fast_set, name, tmp_path):
     )
 
 
+@pytest.mark.slow(except_ids="^(cpu|mlx)-(?!gpu)")
 @pytest.mark.parametrize("name", families.MAIN)
 def test_each_fast_set_passes_its_checks_on_quantized_weights(fast_set, name, tmp_path):
     checkpoint = hub.open_checkpoint(families.write(name, tmp_path / "m.gguf", "Q8_0"))

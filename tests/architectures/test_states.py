@@ -169,6 +169,7 @@ def test_speculation_gives_the_tokens_of_plain_decoding_and_reads_nothing_twice(
     assert llm._session._completion.sequences[-1].tokens == [*plain.prompt_tokens, *plain.tokens[:-1]]
 
 
+@pytest.mark.slow
 @pytest.mark.metal
 @pytest.mark.parametrize("name", ["qwen35", "gemma4"])
 def test_on_metal_wide_passes_and_rewinds_give_the_bits_of_single_steps(emulated_gpu, path_of, name, monkeypatch):
@@ -177,6 +178,7 @@ def test_on_metal_wide_passes_and_rewinds_give_the_bits_of_single_steps(emulated
     assert search.batch_invariant_widths(load_model(path, "metal"), 300) == [1, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORGETFUL)
 def test_each_repetition_of_a_benchmark_starts_at_its_depth(native, path_of, name, monkeypatch):
     starts, sync_steps = [], decode_loop.sync_steps

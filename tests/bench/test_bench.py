@@ -137,6 +137,7 @@ def test_peak_bandwidth_is_given_only_for_a_known_chip(chip, cores, peak):
     assert macos.peak_gb_per_s(chip, cores) == peak
 
 
+@pytest.mark.slow
 def test_doctor_checks_and_times_each_kernel(request, monkeypatch):
     if not mx.metal.is_available():
         request.getfixturevalue("native")
@@ -147,6 +148,7 @@ def test_doctor_checks_and_times_each_kernel(request, monkeypatch):
     assert all(speed["gb_per_s"] > 0 for kernels in report["kernels"] for speed in kernels["speeds"])
 
 
+@pytest.mark.slow
 @pytest.mark.metal
 def test_doctor_on_a_mac_reports_what_the_compiler_said_and_goes_on(gpu, monkeypatch):
     monkeypatch.setattr("metal_decode.kernels.metal.source._text", lambda name: "not_metal();\n")

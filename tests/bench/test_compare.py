@@ -27,6 +27,7 @@ from tests.support import cli, cli_json, refusal, relative_error, start, tool, v
 QUICK = ("-n", "3", "-r", "2", "--rounds", "2")
 
 
+@pytest.mark.slow
 def test_conda_forges_llama_bench_runs_end_to_end_and_is_invalid(native, mixed):
     tool("llama-bench")
     record = cli_json("compare", mixed, *QUICK, "-p", "8", "-d", "0,16", "-t", "1", "--flash-attention")
@@ -54,6 +55,7 @@ def test_the_order_reverses_each_round():
     assert ["incomplete" in {w.code for w in record.warnings} for record in records] == [True, True, False]
 
 
+@pytest.mark.slow
 def test_several_builds_stand_side_by_side_and_require_pin_refuses_one(tiny, tmp_path):
     pin, other = fake_llama_bench(tmp_path / "a", tiny), fake_llama_bench(tmp_path / "b", tiny, "0123abc")
     options = ("--llama-bench", pin, "--llama-bench", other)
@@ -62,6 +64,7 @@ def test_several_builds_stand_side_by_side_and_require_pin_refuses_one(tiny, tmp
     assert "0123abc, not the pin" in refusal("compare", tiny, *options, "--require-pin")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("gpu", "no_workers")  # A fresh process would not see the emulated GPU.
 def test_on_a_gpu_llama_bench_gets_8_threads_and_a_control_with_1(tiny, tmp_path, monkeypatch):
     binary = fake_llama_bench(tmp_path / "llama.cpp/build/bin", tiny, gpu=True)
@@ -95,11 +98,13 @@ def second_round_fails(tiny, tmp_path, hangs):
     return "compare", tiny, *QUICK, "-t", "1", "--llama-bench", binary, "-o", tmp_path / "record.json"
 
 
+@pytest.mark.slow
 def test_a_crash_leaves_the_finished_rounds(tiny, tmp_path):
     assert "failed to load model" in refusal(*second_round_fails(tiny, tmp_path, hangs=False))
     assert finished_rounds(tmp_path / "record.json") == {0}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")  # So that the time limit is the peer's alone.
 def test_a_hang_leaves_the_finished_rounds_and_no_process(tiny, tmp_path):
     assert "did not finish in 3 s" in refusal(*second_round_fails(tiny, tmp_path, hangs=True), "--timeout", "3")
@@ -107,6 +112,7 @@ def test_a_hang_leaves_the_finished_rounds_and_no_process(tiny, tmp_path):
     assert_gone(tmp_path / "pids")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interruption_leaves_the_finished_rounds_and_no_process(tiny, tmp_path, number):
     with start(*second_round_fails(tiny, tmp_path, hangs=True)) as process:
@@ -120,6 +126,7 @@ def test_an_interruption_leaves_the_finished_rounds_and_no_process(tiny, tmp_pat
     assert_gone(tmp_path / "pids")
 
 
+@pytest.mark.slow
 def test_mlx_lm_meets_our_pipelined_arm_and_our_twin_our_sync_arm(mixed):
     record = cli_json("compare", mixed, *QUICK, "-d", "4", "-t", "1", "--peer", "mlx-lm", "--peer", "metal-decode")
     pairs = [[record["arms"][c[side]] for side in ("arm", "peer")] for c in record["comparisons"]]
@@ -208,6 +215,7 @@ def test_mlx_lm_frees_its_buffers_off_the_clock(tiny, monkeypatch):
     assert (measured.samples_ns, len(now) > 2) == ([0, 0], True)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 def test_more_threads_than_cores_is_no_win(native, tiny, tmp_path):
     binary, cores = fake_llama_bench(tmp_path, tiny), machine.cores()
@@ -229,6 +237,7 @@ def test_a_model_replaced_in_a_round_voids_that_round(tiny, tmp_path):
     assert finished_rounds(tmp_path / "r.json") == {0}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 @pytest.mark.parametrize("name", ["a,b/m,1.gguf", "mes modèles/été.gguf"])
 def test_llama_bench_runs_a_model_whatever_its_path(tiny, tmp_path, name):
@@ -238,6 +247,7 @@ def test_llama_bench_runs_a_model_whatever_its_path(tiny, tmp_path, name):
     assert [(each["other_file"], each["other_settings"]) for each in record["arms"]] == [(None, [])] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 def test_a_records_command_repeats_its_run(tiny, tmp_path, monkeypatch):
     held = tmp_path / ".lmstudio/models/owner/repo/m-F32.gguf"
@@ -252,6 +262,7 @@ def test_a_records_command_repeats_its_run(tiny, tmp_path, monkeypatch):
     assert len(calls_of(binary)) >= 4
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 def test_options_of_a_peer_that_does_not_run_get_a_warning(tiny):
     options = ("--llama-bench", "x", "--require-pin", "--flash-attention")
@@ -259,6 +270,7 @@ def test_options_of_a_peer_that_does_not_run_get_a_warning(tiny):
     assert errors.count("has no effect without --peer llama-bench") == 3
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 @pytest.mark.parametrize(
     "verb", [("bench", "-n", "2"), ("compare", *QUICK, "--peer", "metal-decode")], ids=lambda v: v[0]

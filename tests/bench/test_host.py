@@ -66,6 +66,7 @@ def test_load_is_what_others_used_during_a_turn(monkeypatch, threads, ours_s, al
     assert ("loaded_host" in {notice.code for notice in watcher.notices}) == loaded
 
 
+@pytest.mark.slow
 @pytest.mark.real_probes
 def test_a_comparison_beside_busy_programs_is_invalid(tiny):
     busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
@@ -114,6 +115,7 @@ def test_a_chain_is_built_off_the_clock_warmed_up_and_timed_for_50_ms(monkeypatc
     assert min(lengths[-6:]) >= 50
 
 
+@pytest.mark.slow
 def test_each_of_doctors_links_reads_the_one_before_it(native, monkeypatch):
     def chain_s(links, start):
         first = links[0](start)

@@ -46,6 +46,7 @@ def test_the_real_llama_bench_gives_json_on_stdout_and_the_rest_on_stderr(native
         assert part in finished.stderr
 
 
+@pytest.mark.slow
 def test_its_command_is_the_start_of_compares(tiny, tmp_path):
     binary = fake_llama_bench(tmp_path / "with space", tiny, gpu=True)
     errors = run_sh(LLAMA_BENCH=binary, MODEL_PATH=tiny).stderr
@@ -87,6 +88,7 @@ def test_a_debug_build_is_refused(tiny, tmp_path):
     assert "debug build" in run_sh(status=1, LLAMA_BENCH=binary, MODEL_PATH=tiny).stderr
 
 
+@pytest.mark.slow
 def test_llama_bench_ends_with_the_script(tiny, tmp_path):
     waits = "(here / 'new').write_text(str(os.getpid())); (here / 'new').rename(here / 'pids'); time.sleep(60)"
     (wrapper := tmp_path / "wrapper").write_text(

@@ -14,6 +14,7 @@ from tests.support import ROOT, cli, cli_json, refusal, validate, warning_codes
 QUICK = ("-n", "3", "-r", "2", "--rounds", "2")
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_record_with_an_arm_for_each_setting(native, tiny):
     options = ("-t", "1,2", "-n", "2", "-n", "3", "-p", "0,4", "-d", "0, 5", "--mode", "sync", "-r", "2")
     record = cli_json("bench", tiny, *options)
@@ -26,6 +27,7 @@ def test_a_sweep_is_one_record_with_an_arm_for_each_setting(native, tiny):
     assert record["command"][3:13] == ["-n", "2,3", "-r", "2", "-p", "0,4", "-d", "0,5", "-t", "1,2"]
 
 
+@pytest.mark.slow
 def test_a_wide_pass_is_measured_in_steps_of_its_own_setting(native, tiny):
     text = cli("bench", tiny, "-t", "1,2", "-p", "3,4", "-n", "3", "--width", "1,2", "-r", "2").stdout
     assert ("#2" in text, text.count("width 2") > 2, "in single steps" in text) == (False, True, True)
@@ -36,6 +38,7 @@ def test_kernels_that_ignore_threads_run_once_and_say_so(tiny):
     assert (len(record["arms"]), "ignored_option" in warning_codes(record)) == (1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 def test_each_peer_meets_our_arm_of_the_same_setting(native, tiny, tmp_path):
     binary = fake_llama_bench(tmp_path, tiny)
@@ -45,6 +48,7 @@ def test_each_peer_meets_our_arm_of_the_same_setting(native, tiny, tmp_path):
     assert "equal in each comparison" in record["thread_asymmetry"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("gpu", "no_workers")
 def test_on_a_gpu_a_sweep_of_threads_repeats_neither_our_arm_nor_the_control(tiny, tmp_path):
     binary = fake_llama_bench(tmp_path, tiny, gpu=True)
@@ -53,6 +57,7 @@ def test_on_a_gpu_a_sweep_of_threads_repeats_neither_our_arm_nor_the_control(tin
     assert len(record["arms"]) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 @pytest.mark.parametrize("verb", [("bench", "-n", "2"), ("compare", *QUICK, "--peer", "metal-decode")], ids=str)
 def test_several_models_give_a_list_that_report_reads(tiny, mixed, tmp_path, verb):
@@ -69,6 +74,7 @@ def test_a_bad_model_or_setting_is_refused_before_any_is_timed(tiny, monkeypatch
     assert "thread count is 0" in refusal("bench", tiny, "-t", "1,0")
 
 
+@pytest.mark.slow
 def test_a_failure_keeps_the_models_that_finished(tiny, mixed, tmp_path, monkeypatch):
     bench, calls = runner.BenchmarkRun.bench, []
 
@@ -85,6 +91,7 @@ def test_a_failure_keeps_the_models_that_finished(tiny, mixed, tmp_path, monkeyp
     assert len(cli_json("bench", tiny, mixed, "-n", "2", status=1)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 def test_compare_shows_each_engines_accuracy_memory_and_build(native, mixed, tmp_path):
     record = cli_json("compare", mixed, *QUICK, "-t", "1", "--peer", "mlx-lm", "-o", tmp_path / "r.json")
@@ -106,6 +113,7 @@ def other_python(tmp_path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 def test_another_install_runs_through_its_command_line(native, endless, other_python, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
@@ -146,12 +154,14 @@ def test_a_peer_python_that_is_no_install_is_refused(tiny, tmp_path):
     assert "needs --peer metal-decode" in cli("compare", tiny, "--peer-python", sys.executable, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_second_prefill_repeats_only_the_first_arm(tiny):
     options = ("-p", "2,3", "-n", "2", "-r", "1", "--width", "2,4", "--mode", "pipelined", "--mode", "sync")
     arms = [(arm["mode"], arm["width"], arm["n_prompt"]) for arm in cli_json("bench", tiny, *options)["arms"]]
     assert arms == [("pipelined", 1, 2), ("sync", 2, 0), ("sync", 4, 0), ("pipelined", 1, 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_workers")
 def test_another_install_gets_the_tokenizer(native, stories, other_python):
     work = ("-t", "1", "-n", "4", "-r", "1", "--rounds", "1", "--peer", "metal-decode", "--peer-python", other_python)

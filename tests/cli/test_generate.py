@@ -13,6 +13,7 @@ from tests.support import cli, cli_json, refusal, start
 CASE = greedy_cases()[0]
 
 
+@pytest.mark.slow
 def test_smollm2_knows_the_capital_of_france(smollm2):
     result = cli("generate", "smollm2", "--chat", "-p", "What is the capital of France?")
     assert "Paris" in result.stdout

@@ -50,6 +50,7 @@ def test_it_equals_llama_perplexitys_on_a_seeded_file(tmp_path, text, adds_bos):
     assert result["tokens"] == 15 * result["chunks"] > 150
 
 
+@pytest.mark.slow
 def test_it_equals_llama_perplexitys_on_trained_weights(native, smollm2, tmp_path):
     (tmp_path / "m.gguf").symlink_to(smollm2)
     model, alice = as_f32(tmp_path / "m.gguf"), data_file("text/alice.txt")
@@ -79,6 +80,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(model, request, tmp_path):
     assert list(tokenizer.encode_stream(files.read_pieces(tmp_path / "t"))) == tokenizer.encode(whole, special=False)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_text(tiny, text, monkeypatch):
     """The scoring is cut short, but all of the text is read."""
     monkeypatch.setattr(

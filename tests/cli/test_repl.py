@@ -76,6 +76,7 @@ def terminal(tmp_path):
         each.process.close(force=True)
 
 
+@pytest.mark.slow
 def test_pastes_newlines_and_commands(terminal, tmp_path):
     chat = terminal(write_speaker(tmp_path / "m.gguf", ["<think>", "Hm.", "</think>", "Yes"]), "--system", "S")
     chat.type("\x1b[200~/one\r\rtwo\r\x1b[201~three\r", "Generated")
@@ -97,6 +98,7 @@ def test_pastes_newlines_and_commands(terminal, tmp_path):
     assert chat.status() == 0
 
 
+@pytest.mark.slow
 def test_retry_replaces_the_answer_and_a_long_prompt_shows_progress(terminal, endless):
     chat = terminal(endless, "-n", "30", "--temp", "9", "--seed", "1")
     chat.type("x" * 300 + "\r", "Generated")
@@ -107,6 +109,7 @@ def test_retry_replaces_the_answer_and_a_long_prompt_shows_progress(terminal, en
     assert (len(second), second[0] == first[0], second[1] == first[1]) == (2, True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["Ctrl-C", "SIGTERM"])
 def test_ctrl_c_stops_an_answer_and_only_being_told_twice_more_or_terminated_ends_it(terminal, endless, end):
     chat = terminal(endless)

@@ -26,6 +26,7 @@ def gate(tmp_path):
     return "report", slow, "--baseline", base
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closed", [("stdout",), ("stdout", "stderr")])
 def test_a_failed_gate_or_verify_fails_into_a_closed_pipe(gate, tiny, tmp_path, closed_pipe, closed):
     (tmp_path / "trace").write_text("step=0 token=5\nstep=1 token=5\n")
@@ -40,6 +41,7 @@ def test_nan_is_no_tolerance_and_no_timeout(gate, tiny):
     assert "not a number" in cli("compare", tiny, "--timeout", "nan", status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
 def test_a_full_stdout_gets_one_line_and_the_record_is_still_saved(tiny, tmp_path):
     with Path("/dev/full").open("w") as full:
@@ -49,12 +51,14 @@ def test_a_full_stdout_gets_one_line_and_the_record_is_still_saved(tiny, tmp_pat
     assert (tmp_path / "r").exists()
 
 
+@pytest.mark.slow
 def test_a_closed_stdout_gets_one_line(tiny):
     script = '"$0" -m metal_decode inspect "$1" >&-'
     finished = subprocess.run(["sh", "-c", script, sys.executable, tiny], capture_output=True, text=True)
     assert (finished.returncode, finished.stderr.count("\n"), "closed" in finished.stderr) == (1, 1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["x" * 300, "loop", "loop/inside", "locked/inside"], ids=lambda name: name[:13])
 def test_a_path_that_cannot_be_used_gets_one_line(gate, tmp_path, name):
     (tmp_path / "loop").symlink_to("loop")
@@ -75,6 +79,7 @@ def test_an_endless_file_is_not_read_to_its_end(monkeypatch):
     assert "past the limit of 1 MiB" in refusal("report", "/dev/zero")
 
 
+@pytest.mark.slow
 def test_a_read_only_cache_that_holds_the_model_works(tiny, empty_cache):
     from metal_decode.hub import generated
 
@@ -87,6 +92,7 @@ def test_a_read_only_cache_that_holds_the_model_works(tiny, empty_cache):
         path.chmod(0o755)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("piped", "warned"), [("The code is 4711.", True), ("", False)])
 def test_piped_text_beside_a_prompt_gets_a_warning_and_stays_unread(tiny, piped, warned):
     reader, writer = os.pipe()

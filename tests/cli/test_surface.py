@@ -19,6 +19,7 @@ from metal_decode.runtime import generation
 from tests.support import ROOT, cli, cli_json, validate
 
 
+@pytest.mark.slow
 def test_the_documented_example_runs(smollm2, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     names = {}

@@ -25,6 +25,7 @@ def test_mean_kl_equals_scipys():
     assert kl.mean_kl(exact, got) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_working_kernels_pass_on_real_weights(smollm2):
     result = cli_json("verify", "smollm2")
     assert (result["passed"], result["positions"]) == (True, 128)
@@ -110,11 +111,13 @@ def test_logits_that_tie_pass_neither_a_trace_nor_a_known_answer(tmp_path, monke
     assert not cli_json("verify", flat, "-n", "4", status=1)["parts"][-1]["passed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", [1, 2, 4])
 def test_a_few_positions_do_not_fail_healthy_kernels(smollm2, positions):
     assert cli_json("verify", "smollm2", "-n", positions)["passed"]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_positions_times_vocabulary(tmp_path):
     config = replace(TINY, layers=1, vocab_size=8000, context_length=1024)
     path, peaks = write_gguf(tmp_path / "wide.gguf", config), []

@@ -32,6 +32,7 @@ def patched(*lines):
     return "\n".join([*lines, "from metal_decode.cli import main", "main()"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "sampling"), [(2, []), (3, ["--temp", "4", "--seed", "1", "--draft", "off"])])
 def test_the_tokens_and_their_logprobs_are_those_of_one_process(path, tmp_path, count, sampling):
     command = ["generate", path, "the fox " * 40, "-n", "100", "--logprobs", "2", *sampling]
@@ -44,6 +45,7 @@ def port_of(process):
     return int(next(found[1] for line in process.stderr if (found := re.search(r"http://127\.0\.0\.1:(\d+)", line))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "count"), [("llama", 3), ("qwen35moe", 2), ("deep gemma4", 3), ("gpt-oss", 2)])
 def test_a_server_shares_passes_and_reuses_prefixes_as_one_process_does(path, tmp_path, name, count):
     model = path if name == "llama" else families.write(name, tmp_path / "m.gguf", "Q8_0")
@@ -67,11 +69,13 @@ def test_a_server_shares_passes_and_reuses_prefixes_as_one_process_does(path, tm
     assert (got, cached >= 180) == (expected, True)
 
 
+@pytest.mark.slow
 def test_verify_checks_the_split_model_against_reference(path, tmp_path):
     got, expected = together(tmp_path, 2, "verify", path, "-n", "32"), cli_json("verify", path, "-n", "32")
     assert (got["passed"], got["parts"]) == (True, expected["parts"])
 
 
+@pytest.mark.slow
 def test_bench_reports_each_rank_and_is_compared_with_no_single_machine(path, tmp_path):
     work = ["bench", path, "-n", "4", "-r", "3", "-p", "8", "-d", "0,16", "--width", "1,2"]
     validate(record := together(tmp_path, 3, *work))
@@ -93,6 +97,7 @@ def test_bench_reports_each_rank_and_is_compared_with_no_single_machine(path, tm
     assert cli_json("report", tmp_path / "one.json", tmp_path / "peer.json")["records"][0]["comparisons"]
 
 
+@pytest.mark.slow
 def test_a_rank_whose_check_fails_voids_the_bench(path, tmp_path):
     command = ["bench", path, "-n", "2", "-t", "1", "--distributed"]
     strict = patched("from metal_decode.kernels.cpu import CpuKernels", "CpuKernels.tolerance = 0")
@@ -101,6 +106,7 @@ def test_a_rank_whose_check_fails_voids_the_bench(path, tmp_path):
     assert (status, output, errors[-1].startswith("error: rank 1: the cpu kernels failed their check")) == (1, "", True)
 
 
+@pytest.mark.slow
 def test_a_model_that_fits_only_in_parts_runs(path, tmp_path):
     small = patched(
         "from metal_decode.utils import machine", f"machine.memory_bytes = lambda: {int(path.stat().st_size * 0.8)}"
@@ -111,6 +117,7 @@ def test_a_model_that_fits_only_in_parts_runs(path, tmp_path):
         assert "--distributed" in ended(alone)[2][-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("what", ["file", "missing", "option", "command", "version"])
 def test_a_mismatch_is_one_line(path, endless, tmp_path, what):
     command = ["generate", path, "a", "-n", "2", "--distributed"]
@@ -130,6 +137,7 @@ def test_a_mismatch_is_one_line(path, endless, tmp_path, what):
     assert named in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "victim", "count", "named"),
     [
@@ -150,6 +158,7 @@ def test_a_rank_that_dies_or_stalls_ends_the_others_by_name(path, tmp_path, numb
             assert (status, line.startswith(f"error: rank {victim} {named}")) == (1, True)
 
 
+@pytest.mark.slow
 def test_an_idle_server_outlasts_the_timeout_and_still_notices_a_death(path, tmp_path):
     with ranks(tmp_path, *[["serve", path, "--port", "0", "-t", "1", "--distributed"]] * 2, env=QUICK) as (
         first,
@@ -164,6 +173,7 @@ def test_an_idle_server_outlasts_the_timeout_and_still_notices_a_death(path, tmp
     assert (status, sum(line.startswith("error: rank 1 has died") for line in errors)) == (1, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["pass", "reserve"])
 def test_a_task_that_hangs_is_a_stall_though_its_process_lives(path, tmp_path, task):
     hangs = patched(
@@ -180,6 +190,7 @@ def test_a_task_that_hangs_is_a_stall_though_its_process_lives(path, tmp_path, t
             )
 
 
+@pytest.mark.slow
 def test_a_damaged_message_is_never_used(path, tmp_path):
     garbles = patched("import zlib", "crc = zlib.crc32", "zlib.crc32 = lambda data: crc(data) + (b'pass' in data)")
     command = ["generate", path, "a", "-n", "3", "--distributed"]
@@ -188,6 +199,7 @@ def test_a_damaged_message_is_never_used(path, tmp_path):
     assert (status, output, any("arrived damaged" in line for line in errors)) == (1, "", True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_every_rank_and_blames_none(path, tmp_path):
     with ranks(tmp_path, *[["generate", path, "a", "-t", "1", "--distributed"]] * 2) as processes:
         assert processes[0].stdout.read(20)
@@ -217,6 +229,7 @@ def test_without_a_launcher_it_says_how_to_start(path):
     assert "mlx.launch -n 2" in refusal("generate", path, "a", "--distributed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", [["the fox"], []], ids=["given", "piped"])
 def test_under_mlx_launch_only_rank_0_prints_and_a_piped_prompt_is_refused(path, prompt):
     command = ["generate", str(path), *prompt, "-n", "9", "-t", "1"]

@@ -36,6 +36,7 @@ def made_up_s(case, kernels, count):
     return 1 - (0.1 if five and not way.tiled else 0) - (0.1 if case.kernel == "qkv" and not way.wide_rows else 0)
 
 
+@pytest.mark.slow
 def test_each_kernel_is_tuned_on_its_own_and_each_width_is_recorded(small, monkeypatch):
     launch_s = search.launch_s
     monkeypatch.setattr(microbench, "chain_s", lambda links, x, haste: mx.eval(links[0](links[0](x))))
@@ -60,6 +61,7 @@ def test_each_kernel_is_tuned_on_its_own_and_each_width_is_recorded(small, monke
     assert first_run.load_or_tune(small, retry_failure=False) == "again"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["refused", "wrong", "crash"])
 def test_a_failure_of_a_wide_kernel_costs_only_that_kernel(small, monkeypatch, how):
     run, left = launch.Launcher._run, {}

@@ -53,6 +53,7 @@ def another_kernel(monkeypatch, body):
 ZEROS = "for (int i = 0; i < N_ROWS; i++) out[threadgroup_position_in_grid.x * N_ROWS + i] = 0;"
 
 
+@pytest.mark.slow
 @pytest.mark.metal
 def test_the_winner_is_remembered_and_gets_a_serial_pass(small, race, monkeypatch):
     loaded, timed = load(small), race[1]
@@ -74,6 +75,7 @@ def test_the_winner_is_remembered_and_gets_a_serial_pass(small, race, monkeypatc
     assert arm["gpu_counter_ms"] == 2.0
 
 
+@pytest.mark.slow
 @pytest.mark.metal
 def test_slower_metal_kernels_mean_mlx_unless_metal_is_forced(small, race):
     race[0]["mlx"] = 10.0
@@ -152,6 +154,7 @@ def test_without_the_compiled_kernels_a_run_says_that_it_is_slow_and_why(native,
     assert "C++20 compiler" in refusal("bench", tiny, "--kernels", "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.metal
 def test_a_damaged_file_or_a_full_gpu_does_not_turn_metal_off_for_others(small, race, tmp_path, monkeypatch):
     tensor = random_tensor("w", "Q4_K", (256, 256))

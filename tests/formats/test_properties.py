@@ -35,6 +35,7 @@ def survive(path, content):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_changed_header_bytes(sample, data):
     path, content, header_bytes = sample
@@ -46,6 +47,7 @@ def test_changed_header_bytes(sample, data):
     survive(path, damaged)
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_truncation(sample, data):
     path, content, header_bytes = sample

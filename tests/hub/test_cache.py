@@ -35,6 +35,7 @@ def make():
     return generated.get_or_create("entry.gguf", 5, lambda path: path.write_text("whole"))
 
 
+@pytest.mark.slow
 def test_two_processes_make_an_entry_once():
     outputs = sorted(process.communicate()[0] for process in [maker(1.5), maker(1.5)])
     assert outputs == ["whole\n", "writing\nwhole\n"]
@@ -96,6 +97,7 @@ def test_the_real_openchat_header_gives_the_published_figures(openchat_header):
     assert facts["tensor_types"] == {"Q4_K": 217, "F32": 65, "Q5_K": 8, "Q6_K": 1}
 
 
+@pytest.mark.slow
 def test_openchat_shape_has_the_real_tensors_stays_finite_and_loads_in_llama_bench(native, openchat_header):
     facts = cli_json("inspect", "openchat-shape")
     try:

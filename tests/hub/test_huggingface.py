@@ -13,6 +13,7 @@ from tests.hub.test_convert import write_source
 from tests.support import start
 
 
+@pytest.mark.slow
 def test_a_quant_downloads_once_and_then_needs_no_network(hub, tiny):
     path = Path(inspect(hub, "owner/repo:f16")["path"])
     assert (path.name, path.read_bytes()) == ("m.F16.gguf", tiny.read_bytes())
@@ -21,12 +22,14 @@ def test_a_quant_downloads_once_and_then_needs_no_network(hub, tiny):
     assert hub.requests == []
 
 
+@pytest.mark.slow
 def test_every_shard_downloads_and_a_lost_one_comes_again(hub):
     first = Path(inspect(hub, "owner/repo:Q8_0")["path"])
     first.with_name("m-Q8_0-00002-of-00002.gguf").unlink()
     assert inspect(hub, "owner/repo:Q8_0")["tensor_types"] == {"Q8_0": 16, "F32": 5}
 
 
+@pytest.mark.slow
 def test_a_killed_download_is_not_taken_for_a_whole_one(hub, tiny):
     hub.cut = True
     with start("inspect", "owner/repo:F16", env=hub.environment) as process:
@@ -36,12 +39,14 @@ def test_a_killed_download_is_not_taken_for_a_whole_one(hub, tiny):
     assert Path(inspect(hub, "owner/repo:F16")["path"]).read_bytes() == tiny.read_bytes()
 
 
+@pytest.mark.slow
 def test_what_is_missing_is_named(hub):
     assert "choose one of BF16, F16, Q8_0" in inspect(hub, "owner/repo:Q4_K_M", status=1)
     assert "no repository owner/other" in inspect(hub, "owner/other:F16", status=1)
     assert "owner/repo:F16 is not on disk" in inspect(hub, "owner/repo:F16", status=1, HF_HUB_OFFLINE="1")
 
 
+@pytest.mark.slow
 def test_with_no_model_named_it_is_model_path_then_lm_studios_openchat(hub, tiny, tmp_path):
     message = inspect(hub, status=1)
     assert all(name in message for name in ("smollm2", "openchat ", "openchat-shape"))
@@ -76,6 +81,7 @@ def test_a_drafter_is_not_taken_for_the_model(tmp_path, monkeypatch, repository,
     assert huggingface.find(f"acme/{repository}", f"{beside}-Q8_0") == folder / f"{beside}-Q8_0.gguf"
 
 
+@pytest.mark.slow
 def test_a_safetensors_repository_is_converted_once(hub, tmp_path, empty_cache):
     hub.environment["METAL_DECODE_CACHE"] = str(empty_cache)
     held, hub.files = hub.files, {}
@@ -111,6 +117,7 @@ def test_a_name_resolves_as_in_llama_cpps_common_download(tmp_path, monkeypatch,
     assert huggingface.find("acme/tiny-GGUF", tag) == (expected and folder / f"{expected}.gguf")
 
 
+@pytest.mark.slow
 def test_with_no_tag_the_hubs_best_comes_before_what_is_on_disk_unless_it_cannot_be_reached(hub, tiny):
     inspect(hub, "owner/repo:F16")
     assert inspect(hub, "owner/repo", HF_HUB_OFFLINE="1")["name"] == "m.F16"
@@ -132,6 +139,7 @@ def put_in_cache(home, commit, files, is_main):
     return snapshot
 
 
+@pytest.mark.slow
 def test_the_cached_commit_of_main_comes_before_one_that_was_fetched_later(hub, tiny, tmp_path):
     main = put_in_cache(tmp_path, "b" * 40, {"m-Q4_K_M.gguf": tiny.read_bytes()}, is_main=True)
     os.utime(main, (1e9, 1e9))
@@ -140,6 +148,7 @@ def test_the_cached_commit_of_main_comes_before_one_that_was_fetched_later(hub, 
         assert Path(inspect(hub, name)["path"]).parent == main
 
 
+@pytest.mark.slow
 def test_a_conversion_takes_no_file_from_another_commit(hub, tmp_path):
     write_source(tmp_path / "source")
     hub.files = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}
@@ -148,6 +157,7 @@ def test_a_conversion_takes_no_file_from_another_commit(hub, tmp_path):
     assert inspect(hub, "owner/repo")["context_length"] == 128
 
 
+@pytest.mark.slow
 def test_a_refused_token_is_named(hub, monkeypatch):
     monkeypatch.setattr(
         Hub,
@@ -157,6 +167,7 @@ def test_a_refused_token_is_named(hub, monkeypatch):
     assert "refused the access token" in inspect(hub, "owner/repo:F16", status=1)
 
 
+@pytest.mark.slow
 def test_a_mirrors_plain_404_means_that_a_file_is_absent(hub, tmp_path):
     write_source(tmp_path / "source")
     hub.files, hub.absence = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}, {}

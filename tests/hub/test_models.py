@@ -78,6 +78,7 @@ def large_files(folder):
     return sorted(path.name for path in folder.rglob("*") if path.is_file() and path.stat().st_size > 20_000)
 
 
+@pytest.mark.slow
 def test_what_we_pulled_is_listed_and_removed_whole(hub, tmp_path):
     assert listed(hub) == {}
     first = Path(run(hub, "models", "pull", "owner/repo:Q8_0").strip())
@@ -93,6 +94,7 @@ def test_what_we_pulled_is_listed_and_removed_whole(hub, tmp_path):
     assert (large_files(tmp_path / "hf"), hub.requests) == ([], [])
 
 
+@pytest.mark.slow
 def test_rm_touches_nothing_that_another_program_put_there(hub, tiny, tmp_path):
     script = "import huggingface_hub as h; h.hf_hub_download('owner/repo', 'm.F16.gguf')"
     subprocess.run([sys.executable, "-c", script], env=hub.environment, check=True)
@@ -112,6 +114,7 @@ def test_rm_touches_nothing_that_another_program_put_there(hub, tiny, tmp_path):
     assert large_files(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_conversion_goes_with_what_was_downloaded_for_it_and_never_with_a_folder(hub, tmp_path):
     write_source(folder := tmp_path / "source", shards=2)
     hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -125,6 +128,7 @@ def test_a_conversion_goes_with_what_was_downloaded_for_it_and_never_with_a_fold
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == hub.files
 
 
+@pytest.mark.slow
 def test_a_file_that_only_holds_the_tag_is_neither_run_nor_removed_for_one_that_ends_in_it(hub, tiny):
     hub.files |= {"m-Q4_K_M.gguf": tiny.read_bytes(), "m-Q4_K_M-imat.gguf": tiny.read_bytes() + bytes(32)}
     run(hub, "models", "pull", "owner/repo:Q4_K_M-imat")
@@ -133,6 +137,7 @@ def test_a_file_that_only_holds_the_tag_is_neither_run_nor_removed_for_one_that_
     assert inspect(hub, "owner/repo:Q4_K_M")["name"] == "m-Q4_K_M"
 
 
+@pytest.mark.slow
 def test_our_copy_is_removed_though_ollama_has_one_of_the_same_name(hub, tiny, tmp_path):
     run(hub, "models", "pull", "hf.co/owner/repo:F16")
     put_in_ollama(tmp_path / ".ollama/models", "hf.co/owner/repo/F16", tiny)
@@ -153,6 +158,7 @@ def test_a_download_stays_out_of_the_store_that_repositories_share(empty_cache, 
     assert (seen, shared.shared_blobs_enabled()) == ([False], True)
 
 
+@pytest.mark.slow
 def test_damage_elsewhere_does_not_stop_the_list(hub, tiny, tmp_path):
     run(hub, "models", "pull", "owner/repo:F16")
     (tmp_path / "hf/hub/models--owner--repo/snapshots/gone").symlink_to("nowhere")

@@ -59,6 +59,7 @@ def prepared(kind, instruction_set):
 widths = st.integers(1, 9) | st.integers(0, 140)
 
 
+@pytest.mark.slow(except_ids="^(Q4_K|Q8_0|F16)-0")
 @pytest.mark.parametrize(
     ("kind", "instruction_set"),
     [

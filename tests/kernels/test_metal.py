@@ -103,6 +103,7 @@ def test_an_id_outside_the_table_is_never_read():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", [[1, 270, 290], list(range(261, 281))], ids=["matvec", "tiled"])
 def test_a_mixed_model_decodes_references_ids(mixed, prompt):
     """On Linux the step is exported once for each capacity, and that graph is replayed at each position."""
@@ -113,6 +114,7 @@ def test_a_mixed_model_decodes_references_ids(mixed, prompt):
     assert greedy_ids(load_model(mixed, "metal"), prompt, 17, growth=12) == expected
 
 
+@pytest.mark.slow
 def test_the_mlx_step_survives_the_real_compiler(mixed, monkeypatch):
     """The emulated Mac replays exported graphs. Here MLX's own `compile` traces and fuses the step."""
     tokens, expected = list(range(260, 266)), load_model(mixed, "reference")

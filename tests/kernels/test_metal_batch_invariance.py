@@ -46,6 +46,7 @@ def operation(kernel, kind, way=None):
     return run
 
 
+@pytest.mark.slow(except_ids="Q4_K")
 @pytest.mark.parametrize("kind", launch.TYPES)
 @pytest.mark.parametrize("kernel", ROWS)
 def test_each_width_gives_the_bits_of_single_steps(kernel, kind):
@@ -55,6 +56,7 @@ def test_each_width_gives_the_bits_of_single_steps(kernel, kind):
         assert np.array_equal(run(0, count), steps[:count]), count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ROWS)
 def test_every_launch_that_autotuning_can_choose_keeps_the_bits(kernel):
     expected = operation(kernel, "Q4_K")(0, 4)
@@ -66,6 +68,7 @@ def test_every_launch_that_autotuning_can_choose_keeps_the_bits(kernel):
     assert np.array_equal(separate(0, 4)[3:], separate(3, 1))
 
 
+@pytest.mark.slow(except_ids="Q4_K")
 @pytest.mark.parametrize("kind", launch.TYPES)
 @pytest.mark.parametrize("kernel", ROWS)
 def test_four_tokens_load_the_weights_once_and_eight_twice(kernel, kind):
@@ -81,6 +84,7 @@ def test_four_tokens_load_the_weights_once_and_eight_twice(kernel, kind):
     assert weight_bytes(4, Launch(ROWS[kernel][0], 0)) == 4 * one, "without the wide kernel"
 
 
+@pytest.mark.slow
 def test_a_whole_wide_pass_is_compiled_and_gives_the_bits_of_single_steps(mixed, monkeypatch):
     model, compiled, compile_ = load_model(mixed, "metal"), [], mx.compile
     monkeypatch.setattr(mx, "compile", lambda function: compiled.append(function) or compile_(function))
@@ -89,6 +93,7 @@ def test_a_whole_wide_pass_is_compiled_and_gives_the_bits_of_single_steps(mixed,
     assert pass_graph(model, 4).dispatches().total() <= pass_graph(model, 1).dispatches().total() + 2 * 2
 
 
+@pytest.mark.slow
 def test_the_check_of_batch_invariance_notices_attention_that_depends_on_the_width(emulated_gpu, monkeypatch):
     """The emulator runs MLX's attention a query at a time, so the test above cannot fail on it. A Mac's can."""
     attend = KVCache.attend
@@ -102,6 +107,7 @@ def test_the_check_of_batch_invariance_notices_attention_that_depends_on_the_wid
     assert search.batch_invariant_widths(model, 300) == [1, 2]
 
 
+@pytest.mark.slow(except_ids="^9-")
 @pytest.mark.parametrize("kind", launch.TYPES)
 @pytest.mark.parametrize("count", [9, 33, 64])
 def test_a_short_prompt_is_tiled_and_dequantizes_no_matrix(kind, count, monkeypatch):

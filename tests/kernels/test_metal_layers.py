@@ -72,6 +72,7 @@ def test_the_chosen_experts_are_weighed_and_added(kind, width, normed):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("emulated_gpu")
 def test_only_the_chosen_experts_are_read_and_none_outside_the_stack():
     def weight_bytes(experts, chosen):
@@ -137,6 +138,7 @@ def test_a_whole_step_is_one_graph_with_our_kernels_in_it(name, kernels, tmp_pat
     assert {kernel: dispatches[kernel] for kernel in kernels} == kernels
 
 
+@pytest.mark.slow
 def test_the_mlx_step_survives_the_real_compiler(tmp_path, monkeypatch):
     path, tokens = families.write("qwen35moe", tmp_path / "m.gguf"), list(range(260, 270))
     compiled = load_model(path, "mlx")
@@ -153,6 +155,7 @@ def quick_trial(monkeypatch):
     monkeypatch.setattr(first_run.selftest, "check_steps", lambda *given: first_run.selftest.Check("none", 0, 1, True))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
 @pytest.mark.parametrize(
     ("kernel", "lost"),
@@ -186,6 +189,7 @@ def test_the_proxy_model_keeps_each_layers_role_and_only_some_experts(name, tmp_
     assert np.isfinite(logits_of(engine.Model.load(some, ReferenceKernels()), [1, proxy_model.TOKENS - 1])).all()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
 def test_experts_that_failed_on_a_full_gpu_are_tried_again_and_need_no_working_fallback(tmp_path, monkeypatch):
     def full(*given):
@@ -201,6 +205,7 @@ def test_experts_that_failed_on_a_full_gpu_are_tried_again_and_need_no_working_f
     assert (again.failure, again.failed_kernels) == (None, {})
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
 def test_the_first_run_checks_a_prompt_that_is_long_enough_to_dequantize_the_models_own_experts(tmp_path, monkeypatch):
     quick_trial(monkeypatch)

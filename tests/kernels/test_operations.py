@@ -32,6 +32,7 @@ def failures(checkpoint, kernels, **options):
     return [check for check in checks if check.error is None or check.error > TOLERANCES[kernels.name]]
 
 
+@pytest.mark.slow(except_ids="^(cpu|mlx)-|Q4_K")
 @pytest.mark.parametrize("kind", TYPES)
 def test_each_operation_matches_reference_on_each_type(fast_set, kind):
     assert failures(random_checkpoint(selftest.SMALL, lambda name: kind), FACTORIES[fast_set]()) == []

@@ -42,7 +42,7 @@ def pretend(monkeypatch):
     real_compile = mx.compile
 
     def compile_(function, **options):
-        ours = function.__module__.startswith("metal_decode")
+        ours = getattr(function, "func", function).__module__.startswith("metal_decode")
         return graph.compile_by_export(function) if ours else real_compile(function, **options)
 
     info = {"device_name": CHIP, "max_recommended_working_set_size": WORKING_SET_BYTES}

@@ -30,7 +30,7 @@ CALLS = {
 
 @pytest.fixture(autouse=True)
 def _few_rounds(monkeypatch):
-    for name, value in (("_SECONDS", 0), ("_WARM_UP", 1), ("_LEAST_ROUNDS", 1)):
+    for name, value in (("_SECONDS", 0), ("_WARM_UP", 1), ("_MIN_ROUNDS", 1)):
         monkeypatch.setattr(profile, name, value)
 
 

@@ -24,6 +24,7 @@ def breaks(old, new, path=""):
         yield f"{path} was {old!r} and is {new!r}"
 
 
+@pytest.mark.slow(except_ids="commands|python|environment|http")
 @pytest.mark.parametrize("part", surface.PARTS)
 def test_the_released_surface_is_kept(part, tmp_path, monkeypatch):
     monkeypatch.setattr("metal_decode.profiler.profile._SECONDS", 0)

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import pytest
+
 from metal_decode.results.assess import assess
 from metal_decode.results.record import Answer
 from metal_decode.results.render import headline, render
@@ -30,6 +32,7 @@ def test_the_one_thread_control_counts_when_it_beats_us():
     assert re.search(r"0\.90 times as fast as control .*slower", headline.of_record(record(arm(steady(20)), *peers)))
 
 
+@pytest.mark.slow
 def test_the_overviews_table_and_first_chart_show_the_loss():
     assert "| 0.61 (0.61 to 0.61) | slower |" in render([MIXED, MIXED], "md")
     assert "prefill, against llama-bench, sync: slower" in render([MIXED, MIXED], "html").partition("</svg>")[0]

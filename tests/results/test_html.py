@@ -80,6 +80,7 @@ def test_each_value_sits_on_its_bar_however_wide_the_interval(width):
         assert all(bar.get_window_extent().contains(*corner) for corner in text.get_window_extent().corners())
 
 
+@pytest.mark.slow
 def test_several_records_open_with_one_table_and_chart_under_headings_that_differ():
     deep = record(arm([30, 31], depth=512))
     records = [compared(created="2026-01-01"), compared(5.0, created="2026-01-02"), deep, deep]

@@ -82,6 +82,7 @@ def test_metadata_stays_text_in_every_format(tmp_path):
     assert next(csv.DictReader(io.StringIO(sheet)))["model"].startswith("'=1+1")
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_and_has_each_kind_of_chart(tmp_path):
     cli("report", FROZEN, "-o", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
@@ -129,6 +130,7 @@ def numbers_in(value):
 ABSURD = [0, -1, 1, 2**63 - 1, 10**400, 1e308, 1e-320, 1e-99, float("nan"), float("inf")]
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_any_edit_to_a_number_gives_a_report_or_one_line(tmp_path_factory, data):
     edited, path = json.loads(FROZEN.read_text()), tmp_path_factory.getbasetemp() / "edited.json"

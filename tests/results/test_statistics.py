@@ -76,6 +76,7 @@ def simulated_verdicts(advantage, runs_count):
     return verdicts
 
 
+@pytest.mark.slow
 def test_equal_arms_seldom_get_a_winner():
     verdicts = simulated_verdicts(1.0, 1000)
     share = 1 - verdicts.count("inconclusive") / len(verdicts)

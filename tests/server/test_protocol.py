@@ -236,6 +236,7 @@ def test_response_format_constrains_the_answer(served):
     assert content(served.chat(response_format={"type": "json_object"}, max_tokens=9)).lstrip().startswith("{")
 
 
+@pytest.mark.slow
 def test_smollm2_fills_a_pydantic_model(smollm2):
     class City(pydantic.BaseModel):
         capital: str

@@ -115,6 +115,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 def test_no_value_of_any_field_is_the_servers_fault(speaking):
     with speaking(["a"], "<tool_call><function=") as server:
 
@@ -265,6 +266,7 @@ def test_a_taken_port_and_an_empty_key_are_refused_before_the_model_loads(served
     assert "empty" in cli("serve", "missing.gguf", "--api-key", "", status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_command_listens_on_loopback_logs_no_prompt_and_ends_cleanly(endless, number):
     with start("serve", endless, "--port", "0", "--api-key", "k", text=True) as process:

@@ -73,6 +73,7 @@ def test_a_wide_schema_works_or_is_refused_before_the_stream_begins(served):
     assert served.raw(CHAT, held_to(builder.MAX_BRANCHES + 1, stream=True))[0].status == 400
 
 
+@pytest.mark.slow
 def test_a_stop_refuses_a_request_that_is_compiling_at_once_and_waits_for_its_thread(endless, monkeypatch):
     began, release, threads, real = threading.Event(), threading.Event(), [], GrammarVocab.matcher
 
@@ -112,6 +113,7 @@ def test_the_limit_on_a_schemas_branches_counts_through_unions_and_references(se
     assert "1,024 optional properties" in served.ask(CHAT, body)[1]["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_slow_template_job_does_not_hold_up_another():
     endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     with ThreadPoolExecutor(1) as pool:

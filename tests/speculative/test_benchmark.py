@@ -35,6 +35,7 @@ def mode(prompts):
     return "--mode", "speculative", "--prompts", prompts, "-t", "1"
 
 
+@pytest.mark.slow
 def test_bench_times_each_drafter_against_plain_answers(native, target, junior, mode, no_clock, tmp_path):
     result = cli_json("bench", target, *mode, "--draft", "lookup", "--draft", junior, "-o", tmp_path / "r.json")
     validate(result)
@@ -60,6 +61,7 @@ def test_the_built_in_set_is_balanced_and_labelled(native, target):
     assert list(Counter(answer["category"] for answer in only["answers"]).values()) == [3] * 7
 
 
+@pytest.mark.slow
 def test_the_step_modes_never_speculate(native, target, mode, monkeypatch):
     both = cli_json("bench", target, *mode, "--mode", "sync", "-n", "4", "-r", "2")["arms"]
     assert [(each["mode"], each["draft"], len(each["samples_ns"])) for each in both] == [
@@ -70,6 +72,7 @@ def test_the_step_modes_never_speculate(native, target, mode, monkeypatch):
     assert "--draft has no effect" in cli("bench", target, "-n", "4", "-r", "1", "--draft", "lookup").stderr
 
 
+@pytest.mark.slow
 def test_a_changed_token_voids_the_run_where_none_may_change(native, target, mode, monkeypatch):
     verify = speculative._Passes.verify
     monkeypatch.setattr(speculative._Passes, "verify", lambda self, token, draft: verify(self, 265, draft))
@@ -91,6 +94,7 @@ def test_the_order_of_plain_and_drafted_answers_alternates(target, prompts):
     assert order == [None, "lookup", "lookup", None, None, "lookup"]
 
 
+@pytest.mark.slow
 def test_compare_deals_the_prompts_out_over_its_rounds(native, target, mode):
     result = cli_json("compare", target, *mode, "-n", "6", "--peer", "metal-decode", "--rounds", "2")
     for each in result["arms"]:
@@ -218,6 +222,7 @@ def test_two_drafters_of_one_name_are_refused(target, junior, mode, tmp_path):
     assert "same name" in refusal("bench", target, *mode, "--draft", junior, "--draft", tmp_path / junior.name)
 
 
+@pytest.mark.slow
 def test_a_category_stays_the_text_that_was_given(native, target, prompts, mode):
     names = ["/code/easy", "/math/easy", "a\u2028b"]
     prompts.write_text("".join(json.dumps({"prompt": "a", "category": name}) + "\n" for name in names))

@@ -164,6 +164,7 @@ def test_generate_reports_its_passes(native, target):
     assert "Drafted: " in cli("generate", target, "-p", "a", "-n", "60").stderr
 
 
+@pytest.mark.slow
 def test_real_text_is_the_same(native, smollm2):
     ask = [{"role": "user", "content": "Repeat this exactly: the quick brown fox jumps over the lazy dog, twice."}]
     plain, drafted = (metal_decode.load(smollm2, draft=draft).chat(ask, max_tokens=48) for draft in ("off", "auto"))
@@ -234,6 +235,7 @@ def widths_of(monkeypatch):
     return widths
 
 
+@pytest.mark.slow
 @pytest.mark.metal
 @pytest.mark.parametrize("sampling", SAMPLINGS[:2])
 def test_a_mac_speculates_at_the_widths_that_its_first_run_check_passed(small, emulated_gpu, sampling, monkeypatch):
@@ -252,6 +254,7 @@ def test_a_mac_speculates_at_the_widths_that_its_first_run_check_passed(small, e
     assert 4 in widths and set(widths) <= {1, 2, 4}
 
 
+@pytest.mark.slow
 @pytest.mark.metal
 def test_a_mac_drafts_with_a_model(small, junior, emulated_gpu, monkeypatch):
     after_a_trial(monkeypatch, each_token=0.2, same_bits=list(range(1, 9)))
@@ -259,6 +262,7 @@ def test_a_mac_drafts_with_a_model(small, junior, emulated_gpu, monkeypatch):
     assert (drafted.tokens, drafted._state.draft_stats.drafted > 0) == (plain.tokens, True)
 
 
+@pytest.mark.slow
 @pytest.mark.metal
 def test_a_width_whose_attention_sums_in_another_order_is_dropped(small, emulated_gpu, monkeypatch, caplog):
     after_a_trial(monkeypatch, each_token=1, same_bits=[1, 2, 4])
@@ -273,7 +277,7 @@ def test_a_width_whose_attention_sums_in_another_order_is_dropped(small, emulate
     with caplog.at_level(logging.INFO, "metal_decode"):
         finished(metal_decode.load(small), max_tokens=6)
     assert max(widths) == 2
-    assert "only passes of [1, 2] tokens" in caplog.text
+    assert "only widths [1, 2] are batch-invariant" in caplog.text
 
 
 @pytest.mark.metal

@@ -78,6 +78,7 @@ def test_a_chat_prompt_has_one_bos(template):
     assert (32000 in tokens) == (template is None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "error", "named"),
     [

@@ -9,7 +9,7 @@ from metal_decode.utils.diagnostics import Notice
 # A term is explained if it appears in any column header.
 _TERMS = {
     "arm": "One engine at one setting. Sync mode waits for each step; pipelined mode queues the next step ahead.",
-    "interval": "The 95% confidence interval. A verdict names a winner only if the speed-up's interval excludes 1.",
+    "interval": "The 95% confidence interval. A verdict names a winner only if the ratio's interval excludes 1.",
     "speed-up": "The peer's time divided by ours, for the same work.",
     "CoV": "Coefficient of variation: the standard deviation of the times divided by their mean.",
     "GB/s": "The file's weight bytes per step, divided by the step's time. The byte count is the same for all engines.",
