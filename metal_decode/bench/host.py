@@ -10,7 +10,6 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-import metal_decode
 from metal_decode.bench import macos
 from metal_decode.engine import microbench
 from metal_decode.errors import SetupError, first_line
@@ -56,7 +55,7 @@ def _try_read_gb_per_s(device: str, threads: int) -> float | None:
 
 def _commit() -> str | None:
     """Return the commit of the checkout that this code runs from, or of the git URL that it was installed from."""
-    root = Path(metal_decode.__file__).parent.parent
+    root = Path(__file__).parents[2]
     if (root / ".git").exists():
         commit = macos.output_of("git", "-C", str(root), "rev-parse", "--short=12", "HEAD").decode().strip()
         changed = macos.output_of("git", "-C", str(root), "status", "--porcelain", "--", "metal_decode")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-import metal_decode
 from metal_decode.errors import SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.hub import cache
@@ -30,7 +29,7 @@ def _digest(data: bytes) -> str:
 
 
 def handshake_of(checkpoint: Checkpoint, options: Mapping[str, str], kernels: str) -> Handshake:
-    code = b"".join(path.read_bytes() for path in sorted(Path(metal_decode.__file__).parent.rglob("*.py")))
+    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     on_gpu = apple.has_gpu() and kernels != "reference"
     return Handshake(
         f"metal-decode {metadata.version('metal-decode')} (code {_digest(code)[:8]}) on MLX {metadata.version('mlx')}",
