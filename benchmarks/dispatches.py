@@ -1,4 +1,4 @@
-"""Count the Metal dispatches in one decode step of each model family, from the step's exported graph.
+"""Count the Metal dispatches in a decode step of each model family, at depth 2,048 on a Max chip, from its graph.
 
 Run it on Linux, from the repository's root:  python -m benchmarks.dispatches
 
@@ -15,10 +15,13 @@ from benchmarks.shapes import SHAPES, Shape
 from metal_decode.engine.selftest import SMALL
 from metal_decode.formats.synthetic import random_checkpoint
 from metal_decode.formats.tensor_map import TensorGroup, map_leaves
+from metal_decode.hub import openchat
 from metal_decode.kernels.metal import MetalKernels
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
 from tests.msl import graph, mac
+
+DEPTH = 2048
 
 _EXPERTS: dict[str, object] = {"expert_count": 8, "expert_used_count": 2, "expert_feed_forward_length": 256}
 _DELTA = SHAPES["qwen35"].keys | {"ssm.group_count": 1, "ssm.time_step_rank": 2, "ssm.inner_size": 256}
@@ -34,7 +37,13 @@ def _shape(architecture: str, layers: int, keys: dict[str, object], *names: str)
     return Shape(config, keys, names=[f"blk.{layer}.{name}.weight" for layer in range(layers) for name in names])
 
 
+class _Openchat(Shape):
+    def type_of(self, name: str) -> str:
+        return openchat.matrix_type(name)
+
+
 MODELS = {
+    "openchat": _Openchat(replace(SMALL, layers=32), {}),
     "Mixtral 8x7B": _shape("llama", 32, _EXPERTS),
     "Qwen3-8B": _shape("qwen3", 36, {}),
     "Qwen3-30B-A3B": _shape("qwen3moe", 48, _EXPERTS),
@@ -53,7 +62,7 @@ def count(shape: Shape, factory: type[MetalKernels | MlxKernels]) -> int:
     with_optional = shape.config.architecture in ("gpt-oss", "gemma4")  # These need their optional biases and scales.
     tensor_map = map_leaves(shape.tensor_map, TensorGroup, _required) if with_optional else shape.tensor_map
     checkpoint = random_checkpoint(shape.config, shape.type_of, tensor_map=tensor_map)
-    return graph.pass_graph(Model.load(checkpoint, factory())).dispatches().total()
+    return graph.pass_graph(Model.load(checkpoint, factory()), depth=DEPTH).dispatches().total()
 
 
 def _required(group: TensorGroup) -> TensorGroup:

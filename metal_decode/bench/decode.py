@@ -3,8 +3,9 @@
 import gc
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -18,7 +19,7 @@ from metal_decode.distributed.model import PassTimes
 from metal_decode.engine import memory
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.tensor_map import cache_bytes
-from metal_decode.kernels import apple
+from metal_decode.kernels import apple, gpu_timestamps
 from metal_decode.kernels.kv_cache import cache_type
 from metal_decode.model import COMPILED_TOKENS
 from metal_decode.results.record import OURS, Arm, Mode, SplitStep
@@ -32,9 +33,10 @@ _WARM_UP_STEPS = 2
 _BLAS_SPIN_S = 0.2  # After the self-test's last matmul, NumPy's BLAS threads spin for about half this long.
 
 # The values of `Arm.device_time_source`.
-_SERIAL_PASS = (
+_TIMESTAMPS = "the GPU's own timestamps, in a separate, serial run with one command buffer per step"
+_SERIAL_WAIT = (
     "the wait for the GPU in a separate, serial run with one command buffer per step. This is an upper bound, "
-    "because it includes the latency of the commit"
+    "because it includes the latency of the commit. The GPU's own timestamps were not used, because {}"
 )
 _KERNEL_TIMER = (
     "wall time inside the cpu kernels, by their own clock. This is an upper bound on arithmetic, because it includes "
@@ -132,7 +134,7 @@ class _DepthBenchmark:
         serial = {width: self._serial_pass(width) for width in {arm.width for arm in arms} if on_gpu}
         peak_memory_bytes = memory.peak_bytes(self._kernels.device)
         for arm in arms:
-            splits, source = (serial[arm.width], _SERIAL_PASS) if on_gpu else _split_on_cpu(arm.steps)
+            splits, source = serial[arm.width] if on_gpu else _split_on_cpu(arm.steps)
             yield replace(arm, split_steps=splits, device_time_source=source, peak_memory_bytes=peak_memory_bytes)
 
     def _arms(self, mode: Mode) -> list[Arm]:
@@ -182,8 +184,8 @@ class _DepthBenchmark:
         self._sequence.rewind(self._depth)
         return self._timed(self._tokens.take(count), width)
 
-    def _timed(self, tokens: Sequence[int], width: int) -> list[Step]:
-        timer = StepTimer(self._kernels)
+    def _timed(self, tokens: Sequence[int], width: int, on_built: Callable[[], None] | None = None) -> list[Step]:
+        timer = StepTimer(self._kernels, on_built)
         deque(decode_loop.sync_steps(self._model, self._sequence, tokens, timer, width), maxlen=0)
         return timer.steps
 
@@ -203,26 +205,36 @@ class _DepthBenchmark:
         decode_loop.prefill(self._model, self._sequence, tokens)
         return time.perf_counter_ns() - start_ns
 
-    def _serial_pass(self, width: int) -> list[SplitStep]:
+    def _serial_pass(self, width: int) -> tuple[list[SplitStep], str]:
         """Separate orchestration from GPU time, by running each step as one command buffer.
 
         With MLX's usual command buffer limits, submitting a step blocks on the GPU. With one buffer it does not.
         """
-        steps = []
+        unavailable = gpu_timestamps.unavailable()
+        timestamps = None if unavailable else gpu_timestamps.GpuTimestamps()
+        steps, gpu_times_ns = [], []
         with progress.task("Timing the serial pass", 1), apple.one_command_buffer():
             self._sync(self._warm_up_tokens(width), width)
             self._sequence.rewind(self._depth)
             tokens = self._tokens.take(self._workload.tokens(width))
             for start in range(0, len(tokens), width):
                 mx.synchronize()  # While the last command buffer holds the KV cache, an update would copy the cache.
-                steps += self._timed(tokens[start : start + width], width)
-        return [SplitStep(step.build_ns + step.submit_ns, step.wait_ns) for step in steps]
+                run = partial(self._timed, tokens[start : start + width], width)
+                (step,), gpu_ns = timestamps.measure(run) if timestamps else (run(), None)
+                steps.append(step)
+                if gpu_ns is not None:
+                    gpu_times_ns.append(gpu_ns)
+        source = _TIMESTAMPS
+        if len(gpu_times_ns) < len(steps):
+            source = _SERIAL_WAIT.format(unavailable or "they did not cover every step whole")
+            gpu_times_ns = [step.wait_ns for step in steps]
+        return [SplitStep(s.build_ns + s.submit_ns, ns) for s, ns in zip(steps, gpu_times_ns, strict=True)], source
 
 
 def _split_on_cpu(steps: Sequence[Step]) -> tuple[list[SplitStep], str]:
+    """A kernel counts in the step in which it ends, so one step's part may be negative. The means are not affected."""
     splits = []
     for step in steps:
         device_ns = step.total_ns - step.host_cpu_ns if step.kernel_ns is None else step.kernel_ns
-        device_ns = min(max(device_ns, 0), step.total_ns)  # The two clocks are read a moment apart.
         splits.append(SplitStep(step.total_ns - device_ns, device_ns))
     return splits, _HOST_CLOCK if steps[0].kernel_ns is None else _KERNEL_TIMER

@@ -77,6 +77,8 @@ def _show_kernel_set(report: "SetReport") -> None:
     ]
     notes = [f"{sum(c.passed for c in report.checks)} of {len(report.checks)} checks on small models passed."]
     notes += [f"FAILED: {check.name}, error {check.error}" for check in report.checks if not check.passed]
+    if (copies := report.kv_cache_copies) is not None:
+        notes.append(f"Pipelined steps add {copies:.2f} KV caches to peak memory. Above 0.5, MLX is copying the cache.")
     if report.error:
         notes += f"FAILED: {report.error}".splitlines()
     title = f"{report.name} kernels ({report.detail}) on the {report.device.upper()}, at openchat's shapes"
@@ -101,6 +103,8 @@ def doctor(as_json: bool) -> None:
             f"llama-bench: {report.llama_bench}",
             f"The openchat file: {'found' if report.openchat_found else 'not found'}",
         ]
+        if report.gpu_timestamps:
+            lines.append(f"GPU timestamps: {report.gpu_timestamps}")
         console.show_lines(lines)
         for set_report in report.kernels:
             _show_kernel_set(set_report)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from metal_decode.engine import memory, selftest
-from metal_decode.engine.autotune.first_run import PassTimings
+from metal_decode.engine.autotune.result_cache import PassTimings
 from metal_decode.engine.memory import require_memory
 from metal_decode.engine.select_kernels import select_kernels
 from metal_decode.engine.selftest.ops import PASSES, check_operations

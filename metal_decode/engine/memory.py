@@ -13,7 +13,7 @@ from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.layers import AttentionSpec, DeltaNetSpec, Spec
 from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
-from metal_decode.model.sequence import SNAPSHOTS
+from metal_decode.model.sequence import SNAPSHOTS, capacity_for
 from metal_decode.utils import machine
 
 
@@ -37,7 +37,8 @@ def _state_bytes(spec: Spec, kernels: Kernels, positions: int) -> int:
 
 
 def sequence_bytes(checkpoint: Checkpoint, kernels: Kernels, positions: int) -> int:
-    return sum(_state_bytes(attn.spec, kernels, positions) for attn in checkpoint.tensor_map.stateful_attention)
+    capacity = capacity_for(positions)
+    return sum(_state_bytes(attn.spec, kernels, capacity) for attn in checkpoint.tensor_map.stateful_attention)
 
 
 def needed_bytes(checkpoint: Checkpoint, kernels: Kernels, positions: int) -> int:
@@ -78,12 +79,14 @@ def reset_peak() -> None:
 
 
 def peak_bytes(device: str) -> int:
-    """Return the peak resident memory on a CPU, mapped weights included, or the peak of MLX's allocations on a GPU.
+    """Return the peak resident memory on a CPU, mapped weights included.
 
-    macOS's resident size may leave GPU buffers out, and may count pages of the file that were only copied from.
+    On a GPU, return the peak of MLX's arrays and buffer pool, plus the rest of the process's present footprint. macOS's
+    resident size is no use there: it may leave GPU buffers out, and may count file pages that were only copied from.
     """
     if device == "gpu":
-        return mx.get_peak_memory()
+        held = mx.get_active_memory() + mx.get_cache_memory()
+        return max(mx.get_peak_memory(), held) + max(apple.footprint_bytes() - held, 0)
     if resident := machine.proc_field("self/status", "VmHWM"):
         return int(resident.split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts it in bytes.

@@ -22,11 +22,10 @@ _MAX_COUNT = 1 << 14
 ChainedOp = Callable[[mx.array], mx.array]
 
 
-def seconds_each(prepare: Callable[[int], Callable[[], object]], shorten_by: int = 1) -> float:
+def seconds_each(prepare: Callable[[int], Callable[[], object]]) -> float:
     """Return the best time for one unit of work. `prepare(count)`, untimed, returns a function that does `count` units.
 
-    The count doubles until a run lasts SHORTEST_S / `shorten_by`, and those runs are the warm-up. Shorten the runs only
-    on a device that is already warm.
+    The count doubles until a run lasts SHORTEST_S, and those runs are the warm-up.
     """
 
     def timed_s(count: int) -> float:
@@ -35,11 +34,11 @@ def seconds_each(prepare: Callable[[int], Callable[[], object]], shorten_by: int
         run()
         return time.perf_counter() - start
 
-    count, shortest_s = 1, SHORTEST_S / shorten_by
+    count = 1
     while True:
-        if timed_s(count) >= shortest_s or count >= _MAX_COUNT:
+        if timed_s(count) >= SHORTEST_S or count >= _MAX_COUNT:
             best_s = min(timed_s(count) for _ in range(_REPEATS))
-            if best_s >= shortest_s or count >= _MAX_COUNT:  # The first run may only have been compiling.
+            if best_s >= SHORTEST_S or count >= _MAX_COUNT:  # The first run may only have been compiling.
                 return best_s / count
         count *= 2
 
@@ -50,14 +49,14 @@ def through(links: Sequence[ChainedOp], x: mx.array) -> mx.array:
     return x
 
 
-def chain_s(links: list[ChainedOp], start: mx.array, shorten_by: int = 1) -> float:
+def chain_s(links: list[ChainedOp], start: mx.array) -> float:
     """Time one run of all the links. Each link reads the previous one's output, so no two can overlap."""
 
     def prepare(repeats: int) -> Callable[[], object]:
         end = through(links * repeats, start)
         return lambda: mx.eval(end)
 
-    return seconds_each(prepare, shorten_by)
+    return seconds_each(prepare)
 
 
 def _shaped(last: mx.array, shape: tuple[int, ...], dtype: mx.Dtype = mx.float32) -> mx.array:
@@ -116,8 +115,6 @@ def standalone_op(
 ) -> ChainedOp:
     """Load the tensors, and return the named operation on them as a link of a chain, for inputs shaped like `x`."""
     matrix, norm = kernels.load(*tensors), layers.Norm(mx.array(np.ones(x.shape[1], np.float32)), 1e-5)
-    if name == "linear":
-        return lambda last: matrix(_after(last, x))
     if name == "linear_add":
         return out_proj_add(kernels, x, layers.OutProj(matrix), tensors[0].shape[0])
     if name == "norm_linear":
@@ -126,8 +123,6 @@ def standalone_op(
         return glu(kernels, x, layers.Mlp(norm, matrix, layers.OutProj(matrix)))
     assert spec
     attn, batch = layers.Attention(spec, norm, matrix, o_proj=layers.OutProj(matrix)), Batch.of_positions(0, x.shape[0])
-    if name == "qkv":
-        return qkv(kernels, x, attn, batch)
     state = kernels.cache(spec)
     state.reserve(batch.n_tokens)
     return lambda last: kernels.attention(_shaped(last, x.shape), attn, [state], batch)

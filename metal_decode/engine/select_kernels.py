@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from metal_decode.engine import memory
 from metal_decode.engine.autotune import first_run
+from metal_decode.engine.autotune.result_cache import PassTimings, TuningResult
 from metal_decode.errors import CheckError, InputError, SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels import NAMES, SETS, apple, cpu
@@ -16,13 +17,14 @@ from metal_decode.kernels.mlx_threads import claim_mlx
 from metal_decode.utils.diagnostics import Notice
 
 MAX_THREADS = 1024
+_ANSWER_TOKENS = 128  # The sets are compared on llama-bench's default workload: a prompt of 512, and this many tokens.
 
 
 @dataclass(frozen=True)
 class KernelSelection:
     kernels: Kernels
     notices: tuple[Notice, ...] = ()  # Why the set is a fallback, or runs without some of its kernels.
-    pass_timings: first_run.PassTimings | None = None  # Measured by autotuning, on a Mac.
+    pass_timings: PassTimings | None = None  # Measured by autotuning, on a Mac.
 
 
 def select_kernels(
@@ -68,13 +70,19 @@ def _best_on_gpu(checkpoint: Checkpoint, positions: int, part: Checkpoint) -> Ke
     result = first_run.load_or_tune(checkpoint, retry_failure=False)
     if result.failure:
         return _fallback(f"{result.failure}. --kernels metal tries again; please report this with `doctor --json`")
-    step_ms = {name: timings.pass_ms.get(1, math.inf) for name, timings in result.costs.items()}
-    if mlx_fits and (mlx_ms := step_ms.get("mlx", math.inf)) < (metal_ms := step_ms.get("metal", math.inf)):
-        return _fallback(f"metal is slower, at {metal_ms:.2f} ms a step against {mlx_ms:.2f}", result.costs["mlx"])
+    ours, theirs = result.costs["metal"], result.costs.get("mlx", PassTimings())
+    if mlx_fits and _request_ms(theirs) < _request_ms(ours):
+        steps = f"{ours.pass_ms[1]:.2f} ms a step against {theirs.pass_ms[1]:.2f}"
+        prompts = f"{ours.prefill_ms:.0f} ms a prefill chunk against {theirs.prefill_ms:.0f}"
+        return _fallback(f"metal is slower, at {steps}, and {prompts}", theirs)
     return _metal(result)
 
 
-def _metal(result: first_run.TuningResult) -> KernelSelection:
+def _request_ms(timings: PassTimings) -> float:
+    return (timings.prefill_ms or math.inf) + _ANSWER_TOKENS * timings.pass_ms.get(1, math.inf)
+
+
+def _metal(result: TuningResult) -> KernelSelection:
     notices = tuple(
         Notice("kernel_fallback", f"Running without the {name} kernel, which may be slower: {failure}.")
         for name, failure in result.failed_kernels.items()
@@ -82,6 +90,6 @@ def _metal(result: first_run.TuningResult) -> KernelSelection:
     return KernelSelection(MetalKernels(result.tuning), notices, result.costs["metal"])
 
 
-def _fallback(reason: str, timings: first_run.PassTimings | None = None) -> KernelSelection:
+def _fallback(reason: str, timings: PassTimings | None = None) -> KernelSelection:
     notice = Notice("kernel_fallback", f"Using the mlx kernels and not metal: {reason}.")
     return KernelSelection(MlxKernels(), (notice,), timings)

@@ -28,9 +28,18 @@ class Batch:
     """
 
     def __init__(
-        self, tokens: mx.array, query_lens: tuple[int, ...], starts: tuple[int, ...] | mx.array, all_logits: bool = True
+        self,
+        tokens: mx.array,
+        query_lens: tuple[int, ...],
+        starts: tuple[int, ...] | mx.array,
+        all_logits: bool = True,
+        kv_lens: tuple[int, ...] = (),
     ) -> None:
-        """`starts` has each sequence's first position. A compiled pass gives an array of every token's position."""
+        """`starts` has each sequence's first position. A compiled pass gives an array of every token's position.
+
+        A compiled pass that uses MLX's attention also gives `kv_lens`: each sequence's `padded_kv_len`.
+        """
+        self.kv_lens = kv_lens
         self.tokens, self.query_lens, self.n_tokens, self.all_logits = tokens, query_lens, sum(query_lens), all_logits
         self.starts: tuple[int, ...] = starts if isinstance(starts, tuple) else ()
         self._positions = None if isinstance(starts, tuple) else starts
@@ -60,7 +69,8 @@ class Batch:
             return
         for index, (size, end) in enumerate(zip(self.query_lens, accumulate(self.query_lens), strict=True)):
             rows = slice(end - size, end)
-            yield rows, Batch(self.tokens[rows], (size,), self.starts[index : index + 1] or self.positions[rows])
+            starts = self.starts[index : index + 1] or self.positions[rows]
+            yield rows, Batch(self.tokens[rows], (size,), starts, kv_lens=self.kv_lens[index : index + 1])
 
     def keep_outputs(self, x: mx.array) -> mx.array:
         """Shrink this batch to the tokens that need logits, and return their rows of `x`."""

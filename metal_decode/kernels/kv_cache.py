@@ -8,6 +8,17 @@ import mlx.core as mx
 from metal_decode.formats.layers import AttentionSpec
 from metal_decode.kernels.batch import Batch
 
+_KV_PADDING = 256
+
+
+def padded_kv_len(length: int) -> int:
+    """Return how many keys MLX's attention reads, under a mask, in a compiled pass that ends at this length.
+
+    A compiled pass cannot slice the cache by its position, so it is traced for a padded length, like llama.cpp's n_kv.
+    MLX chooses its order of summation by the number of keys, so that number must not depend on the cache's capacity.
+    """
+    return length + -length % _KV_PADDING
+
 
 def cache_type(dtype: mx.Dtype) -> str:
     """Return llama.cpp's name for a KV cache of this dtype."""
@@ -67,20 +78,26 @@ class KVCache:
 
         `q` is (1, heads, n_tokens, head_dim), and `kv` is (2, kv_heads, n_tokens, head_dim): keys, then values.
         """
-        capacity, window = self.storage.shape[2], self.spec.window
-        # A compiled pass cannot slice by its position, so it masks the whole cache.
-        sliced = bool(batch.starts) and batch.starts[0] + batch.n_tokens <= capacity
-        end = batch.starts[0] + batch.n_tokens if sliced else capacity
-        if kv is not None and sliced:
+        if kv is not None:
+            self._write(kv, batch)
+        return self._attention(q, batch, sinks)
+
+    def _write(self, kv: mx.array, batch: Batch) -> None:
+        """MLX does either update in place, in one dispatch, if nothing else holds the array."""
+        capacity = self.storage.shape[2]
+        if batch.starts and (end := batch.starts[0] + batch.n_tokens) <= capacity:
             self.storage[:, :, batch.starts[0] : end] = kv
-        elif kv is not None and self.ring_size:
-            indexes = batch.ring_indexes(capacity).reshape(1, 1, -1, 1)
-            self.storage = mx.put_along_axis(self.storage, indexes, kv, axis=2)
-        elif kv is not None:
-            self.storage = mx.slice_update(self.storage, kv, batch.positions[:1], axes=(2,))
-        causal = sliced and end <= (window or end)
-        mask = ("causal" if batch.n_tokens > 1 else None) if causal else batch.mask(end, window)
+        else:
+            indexes = batch.ring_indexes(capacity) if self.ring_size else batch.positions
+            self.storage = mx.put_along_axis(self.storage, indexes.reshape(1, 1, -1, 1), kv, axis=2)
+
+    def _attention(self, q: mx.array, batch: Batch, sinks: mx.array | None) -> mx.array:
+        capacity, window = self.storage.shape[2], self.spec.window
+        end = batch.starts[0] + batch.n_tokens if batch.starts else None
+        n_keys = min(end or (batch.kv_lens or (capacity,))[0], capacity)
+        causal = n_keys == end and n_keys <= (window or n_keys)
+        mask = ("causal" if batch.n_tokens > 1 else None) if causal else batch.mask(n_keys, window)
         # Slices are views. An integer index would be a gather, which copies.
-        keys, values = self.storage[:1, :, :end], self.storage[1:, :, :end]
+        keys, values = self.storage[:1, :, :n_keys], self.storage[1:, :, :n_keys]
         sinks = None if sinks is None else sinks.astype(q.dtype)
         return mx.fast.scaled_dot_product_attention(q, keys, values, scale=self.spec.scale, mask=mask, sinks=sinks)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from metal_decode.formats.checkpoint import Checkpoint
+from metal_decode.kernels import apple
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.kv_cache import padded_kv_len
 from metal_decode.kernels.state import SMALL_BATCH, LayerState
 from metal_decode.model.forward import Caches, forward
 from metal_decode.model.sequence import GROWTH, Tokens, TokenSequence
@@ -15,6 +18,9 @@ from metal_decode.model.weights import Weights, load_weights
 
 COMPILED_TOKENS = SMALL_BATCH  # Forward passes of up to this many tokens repeat, so they are worth compiling.
 _MAX_TRACES = 64
+# See `Model.submit`. MLX's host thread runs up to 10 command buffers ahead, and a layer has at least 6 dispatches.
+_BUFFERS_PER_STEP, _DISPATCHES_PER_LAYER = 16, 6
+_COPYABLE_SHARE = 0.05  # Copying a KV cache below this share of the weights should cost less than the extra commits.
 
 # `forward`, or a function that is built from its parts: (ops, weights, batch, caches, *further inputs) -> its output.
 Forward = Callable[..., mx.array]
@@ -31,7 +37,11 @@ def caches_by_layer(weights: Weights, states_by_sequence: Sequence[Sequence[Laye
 
 
 def pure_forward(
-    kernels: Kernels, weights: Weights, query_lens: tuple[int, ...], run: Forward = forward
+    kernels: Kernels,
+    weights: Weights,
+    query_lens: tuple[int, ...],
+    run: Forward = forward,
+    kv_lens: tuple[int, ...] = (),
 ) -> PureForward:
     """Wrap the forward pass as a function of arrays alone, which `mx.compile` can trace."""
 
@@ -42,33 +52,43 @@ def pure_forward(
         states = [state for sequence in by_sequence for state in sequence]
         for state, state_arrays in zip(states, arrays, strict=True):
             state.arrays = state_arrays
-        batch = Batch(tokens, query_lens, positions)
+        batch = Batch(tokens, query_lens, positions, kv_lens=kv_lens)
         output = run(kernels, weights, batch, caches_by_layer(weights, by_sequence), *inputs)
         return output, [state.arrays for state in states]
 
     return pure
 
 
-def _compile(
-    kernels: Kernels, weights: Weights, run: Forward, query_lens: tuple[int, ...], capacities: tuple[int, ...]
-) -> PureForward:
+class TraceKey(NamedTuple):
+    """What a compiled pass is traced for. Each field has a value for each sequence."""
+
+    query_lens: tuple[int, ...]
+    capacities: tuple[int, ...]
+    kv_lens: tuple[int, ...]  # Empty unless the pass uses MLX's attention.
+
+
+def _compile(kernels: Kernels, weights: Weights, run: Forward, key: TraceKey) -> PureForward:
     """Compile one function for each set of cache capacities, because MLX frees a trace only with its function."""
-    return mx.compile(pure_forward(kernels, weights, query_lens, run))
+    return mx.compile(pure_forward(kernels, weights, key.query_lens, run, key.kv_lens))
 
 
 class Model:
     is_lazy = True  # Whether a call returns before its logits are computed.
 
-    def __init__(self, kernels: Kernels, weights: Weights, run: Forward = forward) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, run: Forward = forward, weight_bytes: int = 0) -> None:
+        """`weight_bytes` is what a decode step reads of the weights."""
         self.kernels = kernels
         self.weights = weights
         self._forward = run
+        self._weight_bytes = weight_bytes
         self._stream = kernels.stream
         self._compiled = lru_cache(_MAX_TRACES)(partial(_compile, kernels, weights, run))
+        if kernels.device == "gpu":
+            apple.pin_attention()
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, kernels: Kernels) -> "Model":
-        return cls(kernels, load_weights(checkpoint, kernels))
+        return cls(kernels, load_weights(checkpoint, kernels), weight_bytes=checkpoint.weight_bytes_per_token)
 
     def sequence(self, growth: int = GROWTH) -> TokenSequence:
         return TokenSequence(self._states(), self._stream, growth)
@@ -105,9 +125,27 @@ class Model:
             sequence.extend(new_ids)
         return logits
 
+    def submit(self, output: mx.array, sequence: TokenSequence) -> None:
+        """Start a pipelined decode step of the sequence, while its previous step may still be running.
+
+        MLX copies a KV cache on update if a command buffer that read it is still in flight. So a step is split into
+        more buffers than can be in flight, and each layer's last read has then finished. Large models do that anyway.
+        """
+        if self.kernels.device == "gpu" and sequence.state_bytes > _COPYABLE_SHARE * self._weight_bytes:
+            with apple.small_command_buffers(len(self.weights.layers) * _DISPATCHES_PER_LAYER // _BUFFERS_PER_STEP):
+                mx.async_eval(output)
+        else:
+            mx.async_eval(output)
+
+    def trace_key(self, sequences: Sequence[TokenSequence], query_lens: tuple[int, ...]) -> TraceKey:
+        """The key of a compiled pass that appends this many tokens to each sequence."""
+        ends = (sequence.length + n_tokens for sequence, n_tokens in zip(sequences, query_lens, strict=True))
+        kv_lens = tuple(map(padded_kv_len, ends)) if self.kernels.uses_mlx_attention else ()
+        return TraceKey(query_lens, tuple([sequence.capacity for sequence in sequences]), kv_lens)
+
     def _run_compiled(self, batch: Batch, sequences: list[TokenSequence], inputs: Sequence[mx.array]) -> mx.array:
         states = [state for sequence in sequences for state in sequence.states]
-        run = self._compiled(batch.query_lens, tuple([sequence.capacity for sequence in sequences]))
+        run = self._compiled(self.trace_key(sequences, batch.query_lens))
         logits, arrays = run(batch.tokens, batch.positions, [state.arrays for state in states], *inputs)
         for state, state_arrays in zip(states, arrays, strict=True):
             state.arrays = state_arrays

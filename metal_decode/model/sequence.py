@@ -9,8 +9,17 @@ from metal_decode.kernels.state import LayerState
 
 Tokens = Sequence[int] | mx.array  # An array may still be lazy.
 
-GROWTH = 256  # KV caches grow by this many positions. Each growth copies them, and traces a compiled step again.
+GROWTH = 256  # The fewest positions by which KV caches grow.
 SNAPSHOTS = 2  # The most that a sequence keeps. A snapshot copies the sliding-window KV caches and recurrent states.
+
+
+def capacity_for(positions: int, growth: int = GROWTH) -> int:
+    """Round a length up to a KV cache capacity. A long sequence's caches grow by between a sixteenth and an eighth.
+
+    Each growth copies the caches and traces a compiled step again, while unused capacity costs only memory.
+    """
+    step = growth << max((positions // (8 * growth)).bit_length() - 1, 0)
+    return positions + -positions % step
 
 
 class TokenSequence:
@@ -36,6 +45,10 @@ class TokenSequence:
         return bool(self._snapshot_layers)
 
     @property
+    def state_bytes(self) -> int:
+        return sum([array.nbytes for state in self.states for array in state.arrays])
+
+    @property
     def tokens(self) -> Sequence[int]:
         return self._evaluated_tokens()
 
@@ -47,7 +60,7 @@ class TokenSequence:
 
     def reserve(self, positions: int) -> None:
         if positions > self.capacity:
-            capacity = positions + -positions % self._growth
+            capacity = capacity_for(positions, self._growth)
             with mx.stream(self._stream):
                 for state in self.states:
                     state.reserve(capacity)
@@ -107,7 +120,7 @@ class TokenSequence:
 
     def fork(self, length: int | None = None) -> Self:
         """Return an independent copy. If `length` is given, the copy is rewound to it and has no spare capacity."""
-        capacity = self.capacity if length is None else min(self.capacity, length + -length % self._growth)
+        capacity = self.capacity if length is None else min(self.capacity, capacity_for(length, self._growth))
         with mx.stream(self._stream):
             forked = self._with_states([state.fork(capacity) for state in self.states], length)
         forked._tokens, forked.capacity = list(self.tokens), capacity

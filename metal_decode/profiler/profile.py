@@ -162,7 +162,7 @@ def _operations(
 
     def operation(kind: Kind) -> Operation:
         ms, read = totals_ns[kind] / len(rounds) / 1e6, host_info.read_gb_per_s
-        speed = sizes[kind] / ms / 1e6 if ms and sizes[kind] else None
+        speed = sizes[kind] / ms / 1e6 if ms > 0 and sizes[kind] else None
         return Operation(
             name=kind[0],
             type=kind[1] or None,
@@ -183,6 +183,6 @@ def _trace(title: str, rounds: Sequence[list[Interval]]) -> str:
     for number, intervals in enumerate(rounds):
         for interval in intervals:
             name = " ".join(interval.kind).strip()
-            times = {"ts": (interval.start_ns - zero_ns) / 1e3, "dur": interval.ns / 1e3}
+            times = {"ts": (interval.start_ns - zero_ns) / 1e3, "dur": max(interval.ns, 0) / 1e3}
             events.append({"ph": "X", "name": name, "args": {"step": number}, **times, **track})
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n"

@@ -57,11 +57,14 @@ class Chains:
         self._small = mx.array([1.0])
 
     def intervals(self, build_ns: int) -> list[Interval]:
-        """Time every chain. A real step pays an evaluation's latency only once, so that counts as orchestration."""
+        """Time every chain. A real step pays an evaluation's latency only once, so that counts as orchestration.
+
+        Noise can make a short chain's time negative. It stays so, since rounding it up would bias the mean.
+        """
         with mx.stream(self._kernels.stream):
             timed = {kind: self._time(chain) for kind, chain in self._chains.items()}
             start_ns, latency_ns = self._time(lambda: self._small + self._small)
-        intervals = [Interval(kind, start, max(ns - latency_ns, 0)) for kind, (start, ns) in timed.items()]
+        intervals = [Interval(kind, start, ns - latency_ns) for kind, (start, ns) in timed.items()]
         return [*intervals, Interval(ORCHESTRATION, start_ns, build_ns + latency_ns)]
 
     def _time(self, chain: Callable[[], mx.array]) -> tuple[int, int]:

@@ -79,10 +79,13 @@ def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, hos
 
 
 def _exposed_ms(arm: Arm) -> float:
-    """Return the orchestration time that does not overlap device time, or 0 if the engine does not report it."""
+    """Return the orchestration time that does not overlap device time, or 0 if the engine does not report it.
+
+    It is negative where the device time, which may be a bound or come from another run, exceeds the whole step's.
+    """
     if arm.ms_per_token is None or arm.device_ms is None:
         return 0.0
-    return max(0.0, arm.ms_per_token - arm.device_ms / arm.width)
+    return arm.ms_per_token - arm.device_ms / arm.width
 
 
 def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:

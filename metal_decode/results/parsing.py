@@ -106,7 +106,7 @@ def _require_sane(value: object, key: str, source: str) -> None:
         for item in value:
             _require_sane(item, key, source)
     elif isinstance(value, int | float) and value:
-        signed = key.endswith(("_gain_ms", "flash_attn", "n_gpu_layers"))
+        signed = key.startswith(("orchestration_", "device_")) or key.endswith(("flash_attn", "n_gpu_layers"))
         if not 1e-100 < (abs(value) if signed else value) < _MAX_NUMBER:
             raise _damaged(source, f"{key} is {str(value)[:24]}, which is out of range")
 

@@ -108,7 +108,7 @@ def pipelined_steps(
             logits = model((sequence, current))
             token = sampler(logits)
         timer.built()
-        mx.async_eval(token)
+        model.submit(token, sequence)
         timer.submitted()
         value = cast(int, current.item())
         timer.finished()

@@ -77,8 +77,6 @@ class PrefixCache:
             if in_use:
                 return self._model.sequence(), longest_match
         sequence = best.fork() if in_use else best
-        # A pipelined step may have reserved one more position. Do so too: on a GPU, capacity can change the rounding.
-        sequence.reserve(sequence.length if budget else sequence.length + 1)
         sequence.rewind(shared)
         return sequence, longest_match
 

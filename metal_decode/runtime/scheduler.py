@@ -78,10 +78,10 @@ class Scheduler:
             self._release(self._by_priority()[-1], full)
         self.prefix_cache.trim(self._used_bytes())
         running = self._by_priority()[: self._max_running]  # The other slots are preempted.
-        prefilling = [slot for slot in running if slot.is_prefilling]
-        if decoding := [slot for slot in running if not slot.is_prefilling]:
-            with self._fail_on_error(decoding):
-                self._decode_single(decoding[0]) if len(self._slots) == 1 else self._decode_batch(decoding)
+        prefilling, is_alone = [slot for slot in running if slot.is_prefilling], len(self._slots) == 1
+        for batch in self._decode_batches([slot for slot in running if not slot.is_prefilling]):
+            with self._fail_on_error(batch):
+                self._decode_single(batch[0]) if is_alone else self._decode_batch(batch)
         if prefilling:
             self._prefill_turn += 1
             slot = prefilling[self._prefill_turn % len(prefilling)]
@@ -195,8 +195,13 @@ class Scheduler:
             self._single_decode = decode(model, sequence, logits, sampler, count, self._speculation, state.draft_stats)
         self._emit(slot, next(self._single_decode))
 
+    def _decode_batches(self, slots: list[_Slot]) -> list[list[_Slot]]:
+        """Split a decode step where a larger batch would round differently. Sorting lets compiled passes be reused."""
+        slots = sorted(slots, key=lambda slot: (slot.sequence.capacity, slot.sequence.length))
+        size = self._model.kernels.max_decode_batch or self._max_running
+        return [slots[start : start + size] for start in range(0, len(slots), size)]
+
     def _decode_batch(self, slots: list[_Slot]) -> None:
-        slots = sorted(slots, key=lambda slot: slot.sequence.capacity)  # On a GPU, each order is compiled anew.
         logits = self._model(*((slot.sequence, slot.job.state.sampled[-1:]) for slot in slots))
         mx.eval(logits)
         for index, slot in enumerate(slots):

@@ -1,6 +1,7 @@
 """Timing the build, submit and wait phases of each decode step."""
 
 import time
+from collections.abc import Callable
 
 from metal_decode.kernels.base import Kernels
 from metal_decode.utils.diagnostics import Step
@@ -9,14 +10,16 @@ from metal_decode.utils.diagnostics import Step
 class StepTimer:
     """Splits time into steps with no gaps: host work between two steps counts towards the later one's build time."""
 
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: Kernels, on_built: Callable[[], None] | None = None) -> None:
+        self._kernels, self._on_built = kernels, on_built
         self.steps: list[Step] = []
         self._busy_ns = self._kernels.busy_ns()
         self._cpu_ns = time.thread_time_ns()
         self._start_ns = self._built_ns = self._submitted_ns = time.perf_counter_ns()
 
     def built(self) -> None:
+        if self._on_built:
+            self._on_built()
         self._built_ns = time.perf_counter_ns()
 
     def submitted(self) -> None:

@@ -4,12 +4,12 @@ import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from metal_decode.engine import memory
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
-from metal_decode.model.sequence import GROWTH
+from metal_decode.model.sequence import GROWTH, capacity_for
 from metal_decode.runtime.prefix_cache import CacheBudget
 from metal_decode.serving.session import Session
 
@@ -20,12 +20,10 @@ _MAX_IDLE_BYTES = 8 << 30
 
 
 def _fit(stage: Checkpoint, drafts: Sequence[Checkpoint], kernels: Kernels, available: int) -> tuple[int, CacheBudget]:
-    @cache
-    def blocks_bytes(count: int) -> int:
-        return memory.sequence_bytes(stage, kernels, count * GROWTH)
+    capacity_bytes = cache(partial(memory.sequence_bytes, stage, kernels))
 
     def size(positions: int) -> int:
-        return blocks_bytes(-(-positions // GROWTH))
+        return capacity_bytes(capacity_for(positions))
 
     def free_bytes(positions: int) -> int:
         needed = sum(memory.needed_bytes(model, kernels, positions) for model in (stage, *drafts))

@@ -172,7 +172,7 @@ def test_speculation_gives_the_tokens_of_plain_decoding_and_reads_nothing_twice(
 @pytest.mark.slow
 @pytest.mark.metal
 @pytest.mark.parametrize("name", ["qwen35", "gemma4"])
-def test_on_metal_wide_passes_and_rewinds_give_the_bits_of_single_steps(emulated_gpu, path_of, name, monkeypatch):
+def test_on_metal_wide_passes_and_rewinds_give_the_bits_of_single_steps(gpu, path_of, name, monkeypatch):
     monkeypatch.setattr(search, "WIDTHS", (1, 3))
     path = families.write(name, path_of(name).with_name("own.gguf"), "Q8_0")
     assert search.batch_invariant_widths(load_model(path, "metal"), 300) == [1, 3]

@@ -1,4 +1,4 @@
-"""A Mac's first contact, on the emulated GPU. Each entrant really runs, and then gets a made-up time."""
+"""A Mac's first-run check, on the emulated GPU. Each kernel really runs, and then gets a made-up time."""
 
 import json
 from dataclasses import replace
@@ -8,14 +8,18 @@ import pytest
 
 from metal_decode import engine, hub
 from metal_decode.engine import microbench
-from metal_decode.engine.autotune import first_run, proxy_model, search
+from metal_decode.engine.autotune import first_run, proxy_model, result_cache, search
 from metal_decode.engine.selftest import SMALL, mixed_type
 from metal_decode.formats.synthetic import random_checkpoint
 from metal_decode.hub import openchat
-from metal_decode.kernels.metal import launch
-from metal_decode.kernels.metal.tuning import Launch, Tuning, kind_of
-from metal_decode.kernels.mlx import MlxKernels
+from metal_decode.kernels.metal import MetalKernels, source
+from metal_decode.kernels.metal.tuning import OPTIONAL
+from metal_decode.model import Model
+from tests.first_runs import made_up_times, skip_type_checks
 from tests.models import TOKENS, write_gguf
+from tests.msl import dispatch
+from tests.sets import logits_of
+from tests.support import relative_error
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache", "emulated_gpu")]
 
@@ -26,80 +30,84 @@ def small(tmp_path_factory):
     return hub.open_checkpoint(write_gguf(tmp_path_factory.mktemp("small") / "small.gguf", config, mixed_type))
 
 
-def made_up_s(case, kernels, count):
-    """Q5_K likes one row, swiglu a separate norm, wide `qkv` is slow, and so are tiles of Q5_K."""
-    way, five = kernels.tuning.of(case.kernel, *case.kinds), case.kinds[0].startswith("Q5_K")
-    if count == 1:
-        return (
-            1 - (0.1 if five and way.rows == 1 else 0) - (0.1 if case.kernel == "swiglu" and not way.fused_norm else 0)
-        )
-    return 1 - (0.1 if five and not way.tiled else 0) - (0.1 if case.kernel == "qkv" and not way.wide_rows else 0)
-
-
 @pytest.mark.slow
-def test_each_kernel_is_tuned_on_its_own_and_each_width_is_recorded(small, monkeypatch):
-    launch_s = search.launch_s
-    monkeypatch.setattr(microbench, "chain_s", lambda links, x, haste: mx.eval(links[0](links[0](x))))
-    monkeypatch.setattr(search, "launch_s", lambda *given: launch_s(*given) or made_up_s(*given))
-    monkeypatch.setattr(search.time, "monotonic", lambda: 0)
+def test_each_kernel_is_raced_against_its_fallback_and_one_file_keeps_the_result(small, empty_cache, monkeypatch):
+    """Wide `qkv` and our attention lose by 10%, and `tile` by 1%, which is within the noise."""
+    pass_ms, attention_ms = search.pass_ms, search.attention_ms
+
+    def timed_pass(model, width, vocab_size):
+        if width < 512:
+            pass_ms(model, width, vocab_size)
+        loser = {4: "wide qkv", 32: "tile"}.get(width) if model.kernels.name == "metal" else None
+        return {"wide qkv": 1.1, "tile": 1.01}[loser] if loser and model.kernels.tuning.uses(loser) else 1.0
+
+    monkeypatch.setattr(search, "pass_ms", timed_pass)
+    monkeypatch.setattr(search, "attention_ms", lambda m: attention_ms(m) and 1.1 - 0.1 * m.kernels.uses_mlx_attention)
+    monkeypatch.setattr(microbench, "chain_s", lambda links, x: mx.eval(links[0](links[0](x))) or 1.0)
     monkeypatch.setattr(search, "_PASSES", 1)
     monkeypatch.setattr(first_run, "_ROUNDS", 1)
-    outcome = first_run.load_or_tune(small, retry_failure=False)
-    assert (outcome.failure, outcome.failed_kernels, outcome.tuning.disabled) == (None, {}, set())
-    assert outcome.tuning.of("project", "Q5_K:256x256") == Launch(1, 2, tiled=False)
-    assert outcome.tuning.of("project", "Q4_K:256x256") == Launch(4, 2)
-    assert outcome.tuning.of("swiglu", *["Q4_K:256x256"] * 2) == Launch(2, 1, fused_norm=False)
-    assert outcome.tuning.of("qkv", "Q4_K:256x256", "Q4_K:128x256", "Q5_K:128x256") == Launch(2, 0)
-    assert [list(costs.pass_ms) for costs in outcome.costs.values()] == [list(range(1, 9))] * 2
-    assert outcome.costs["metal"].batch_invariant_widths == list(range(1, 9))
+    result = first_run.load_or_tune(small, retry_failure=False)
+    assert (result.failure, result.failures, result.tuning.disabled) == (None, {}, {"wide qkv", "attention"})
+    assert [list(costs.pass_ms) for costs in result.costs.values()] == [list(range(1, 9))] * 2
+    assert result.costs["metal"].batch_invariant_widths == list(range(1, 9))
 
-    monkeypatch.setattr(first_run, "_check_and_tune", lambda *given: "again")
-    assert first_run.load_or_tune(small, retry_failure=False) == outcome
-    note = json.loads(first_run.cache_file(small).read_text())
-    next(iter(note["tuning"]["launches"].values()))["rows"] = 0
-    first_run.cache_file(small).write_text(json.dumps(note))
+    (path,) = empty_cache.glob("trial-*.json")
+    monkeypatch.setattr(first_run._FirstRun, "run", lambda self: "again")
+    assert first_run.load_or_tune(small, retry_failure=False) == result
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tuning": {"disabled": ["no such kernel"]}}))
     assert first_run.load_or_tune(small, retry_failure=False) == "again"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["refused", "wrong", "crash"])
-def test_a_failure_of_a_wide_kernel_costs_only_that_kernel(small, monkeypatch, how):
-    run, left = launch.Launcher._run, {}
+@pytest.mark.parametrize(
+    ("lost", "how"),
+    [*(("wide swiglu", how) for how in ("refused", "wrong", "crash")), ("attention", "wrong"), ("rms_norm", "wrong")],
+)
+def test_the_failure_of_an_optional_kernel_costs_only_that_kernel(small, empty_cache, monkeypatch, lost, how):
+    run, path, left = source.Library.run, result_cache.cache_file(small), []
 
-    def faulty(self, name, inputs, template, share, *rest, **more):
-        if name != "swiglu" or share.tokens == 1:
-            return run(self, name, inputs, template, share, *rest, **more)
+    def faulty(self, name, inputs, template, *rest):
+        if (f"wide {name}" if template.get("TOKENS", 1) > 1 else name) != lost:
+            return run(self, name, inputs, template, *rest)
         if how == "crash":
-            left.update({path: path.read_bytes() for path in first_run.cache_file(small).parent.glob("trial-*")})
+            left.append(path.read_bytes())
             raise KeyboardInterrupt
         if how == "refused":
             raise RuntimeError("Unable to build metal library\nprogram_source:9:9: error: out of registers")
-        return [2 * output for output in run(self, name, inputs, template, share, *rest)]
+        return [2 * output for output in run(self, name, inputs, template, *rest)]
 
-    monkeypatch.setattr(launch.Launcher, "_run", faulty)
-    monkeypatch.setattr(search, "launch_s", lambda *given: 1.0)
-    monkeypatch.setattr(search, "pass_ms", lambda *given: 1.0)
-    monkeypatch.setattr(search, "batch_invariant_widths", lambda *given: [1])
-    monkeypatch.setattr(first_run, "_check_types", lambda checkpoint, start: start)
-    monkeypatch.setattr(first_run.selftest, "check_steps", lambda *given: first_run.selftest.Check("none", 0, 1, True))
+    monkeypatch.setattr(source.Library, "run", faulty)
+    made_up_times(monkeypatch)
+    skip_type_checks(monkeypatch)
     if how == "crash":
         with pytest.raises(KeyboardInterrupt):
             engine.load(small)
-        for path, content in left.items():  # As the end of the process would have left them.
-            path.write_bytes(content)
+        path.write_bytes(left[0])  # As the end of the process would have left it.
     loaded = engine.load(small)
-    assert (loaded.kernels.name, loaded.kernels.tuning.disabled) == ("metal", {"wide swiglu"})
+    assert (loaded.kernels.name, loaded.kernels.tuning.disabled) == ("metal", {lost})
     (notice,) = loaded.notices
-    assert {"refused": "out of registers", "wrong": "failed their check", "crash": "process ended"}[
-        how
-    ] in notice.message
+    reasons = {"refused": "out of registers", "wrong": "failed their check", "crash": "process ended"}
+    assert reasons[how] in notice.message
+    assert list(empty_cache.glob("trial-*.json")) == [path]
 
 
-def test_autotuning_stops_in_time_and_has_begun_with_the_most_bytes(small, monkeypatch):
-    now = [0]
-    monkeypatch.setattr(search.time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(search, "launch_s", lambda *given: now.insert(0, 99) or 1.0)
-    assert list(search.tune_steps(small, Tuning()).launches) == ["qkv Q4_K:256x256 Q4_K:128x256 Q5_K:128x256"]
+@pytest.mark.slow
+def test_a_gpu_that_flushes_subnormal_halves_gets_the_normal_form_and_the_same_logits(small, monkeypatch):
+    expected = logits_of(Model.load(small, MetalKernels()), list(range(260, 266)), steps=2)
+    monkeypatch.setattr(dispatch, "FLUSHES_SUBNORMAL_HALVES", True)
+    made_up_times(monkeypatch)
+    loaded = engine.load(small)
+    assert loaded.kernels.tuning.disabled == {"subnormal"}
+    assert "matvec form: normal" in loaded.description
+    assert "subnormal" in loaded.notices[0].message
+    assert relative_error(logits_of(loaded.model, list(range(260, 266)), steps=2), expected) < 1e-3
+
+
+def test_a_wide_pass_is_timed_on_different_tokens_so_that_they_choose_different_experts(small, monkeypatch):
+    passes, model = [], Model.load(small, MetalKernels())
+    monkeypatch.setattr(Model, "__call__", lambda self, feed, **how: passes.append(feed[1]) or mx.zeros(1))
+    search.pass_ms(model, 8, 256)
+    assert min(len(set(tokens)) for tokens in passes) >= 7
 
 
 def test_the_layers_that_are_checked_hold_every_kind_of_matrix():
@@ -107,30 +115,23 @@ def test_the_layers_that_are_checked_hold_every_kind_of_matrix():
         return "Q8_0" if name == "blk.21.attn_k.weight" else openchat.matrix_type(name)
 
     whole = random_checkpoint(replace(SMALL, layers=32), type_of)
-    kinds = [{tuple(map(kind_of, group)) for group in each.matrices()} for each in (whole, proxy_model.of(whole))]
+    kinds = [{tuple(t.type for t in group) for group in each.matrices()} for each in (whole, proxy_model.of(whole))]
     assert kinds[0] == kinds[1]
     assert (len(proxy_model.of(whole).tensor_map.layers), len(set(proxy_model.of(whole).tensor_map.layers))) == (32, 4)
 
 
-def test_a_launch_that_fails_in_autotuning_or_an_mlx_pass_that_fails_leaves_metal_running(small, monkeypatch):
+@pytest.mark.slow
+def test_a_fallback_or_an_mlx_pass_that_fails_leaves_metal_running(small, monkeypatch):
     def refused(*given):
         raise RuntimeError("error: out of registers")
 
-    monkeypatch.setattr(search, "launch_s", refused)
-    monkeypatch.setattr(
-        search, "pass_ms", lambda model, width: 1.0 if (model.kernels.name, width) == ("metal", 1) else refused()
-    )
+    def pass_ms(model, width, vocab_size):
+        return 1.0 if model.kernels.name == "metal" and width in (1, 512) else refused()
+
+    skip_type_checks(monkeypatch)
+    monkeypatch.setattr(search, "pass_ms", pass_ms)
+    monkeypatch.setattr(search, "attention_ms", lambda model: refused() if model.kernels.uses_mlx_attention else 1.0)
     monkeypatch.setattr(search, "batch_invariant_widths", refused)
-    monkeypatch.setattr(first_run, "_check_types", lambda checkpoint, start: start)
-    monkeypatch.setattr(first_run, "OPTIONAL", ())
+    monkeypatch.setattr(first_run, "OPTIONAL", OPTIONAL[:4])
     loaded = engine.load(small)
-    assert (loaded.kernels.name, loaded.kernels.tuning.launches) == ("metal", {})
-    assert "without the tuned step kernel" in loaded.notices[0].message
-
-
-def test_each_product_of_tuning_the_tile_kernel_waits_for_the_one_before(small):
-    case, x = search.cases(small, fused=False)[0], mx.ones((9, 256))
-    link = microbench.standalone_op(MlxKernels(), case.operation, x, case.groups[0], case.spec)
-    last = link(x)
-    last[0, 0] = mx.nan
-    assert mx.isnan(link(last)).all()
+    assert (loaded.kernels.name, loaded.kernels.tuning.disabled, loaded.notices) == ("metal", set(), ())

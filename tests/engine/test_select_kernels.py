@@ -8,13 +8,14 @@ import pytest
 
 from metal_decode import engine, hub
 from metal_decode.bench import macos
-from metal_decode.engine.autotune import first_run
+from metal_decode.engine.autotune import first_run, result_cache
 from metal_decode.engine.autotune import search as racing
 from metal_decode.engine.selftest import SMALL, mixed_type
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.formats.tensor_map import cache_bytes
-from metal_decode.kernels import apple
+from metal_decode.kernels import apple, gpu_timestamps
 from metal_decode.kernels.metal import source
+from tests.first_runs import made_up_times
 from tests.models import TOKENS, write_gguf
 from tests.msl import mac
 from tests.support import cli, cli_json, refusal, warning_codes
@@ -30,12 +31,16 @@ def small(tmp_path_factory):
 
 @pytest.fixture
 def race(emulated_gpu, monkeypatch):
-    """Milliseconds a step for each set, and who was timed. Tests of the rest of the trial are in test_trial.py."""
-    times, timed = {"mlx": 20.0, "metal": 17.0}, []
-    monkeypatch.setattr(racing, "pass_ms", lambda model, width: timed.append(width) or times[model.kernels.name])
-    monkeypatch.setattr(racing, "launch_s", lambda case, kernels, count: 1.0)
-    monkeypatch.setattr(racing, "batch_invariant_widths", lambda model, size: [1])
-    monkeypatch.setattr(first_run, "_check_types", lambda checkpoint, start: start)
+    """The milliseconds of each set's step and prefill, and the widths timed. test_autotune.py tests the rest."""
+    times, timed = {"mlx": 20.0, "metal": 17.0, "mlx prefill": 1000.0, "metal prefill": 1000.0}, []
+
+    def pass_ms(model, width, vocab_size):
+        timed.append(width)
+        return times[model.kernels.name + (" prefill" if width == 512 else "")]
+
+    made_up_times(monkeypatch)
+    monkeypatch.setattr(racing, "pass_ms", pass_ms)
+    monkeypatch.setattr(first_run._FirstRun, "_check_types", lambda *given: None)
     monkeypatch.setattr(first_run, "OPTIONAL", ())
     return times, timed
 
@@ -70,7 +75,8 @@ def test_the_winner_is_remembered_and_gets_a_serial_pass(small, race, monkeypatc
     assert timed == []
     assert (arm["device"], arm["kernels"], arm["threads"], record["host"]["peak_gb_per_s"]) == ("gpu", "metal", 1, 400)
     assert (len(arm["steps"]), len(arm["split_steps"])) == (4, 2)
-    assert "one command buffer" in arm["device_time_source"]
+    assert "upper bound" in arm["device_time_source"]
+    assert "not used, because the emulator has no command buffers" in arm["device_time_source"]
     assert caps[-5:] == [0, *[2**30] * 4], "only the serial pass, with its warm-up, lifts the caps"
     assert arm["gpu_counter_ms"] == 2.0
 
@@ -85,6 +91,35 @@ def test_slower_metal_kernels_mean_mlx_unless_metal_is_forced(small, race):
     assert warning_codes(record) >= {"kernel_fallback", "requantized"}
     assert "metal is slower, at 17.00 ms a step against 10.00" in str(record["warnings"])
     assert load(small, "metal").kernels.name == "metal"
+
+
+@pytest.mark.slow
+@pytest.mark.metal
+@pytest.mark.parametrize(("times_ns", "source"), [([10**12, 7], "own timestamps, in"), ([5, None], "did not cover")])
+def test_gpu_time_comes_from_timestamps_as_they_are_and_every_report_says_so(
+    small, race, times_ns, source, tmp_path, monkeypatch
+):
+    class Timestamps:
+        def measure(self, run, remaining=iter(times_ns)):  # noqa: B008
+            return run(lambda: None), next(remaining)
+
+    monkeypatch.setattr(gpu_timestamps, "unavailable", lambda: None)
+    monkeypatch.setattr(gpu_timestamps, "GpuTimestamps", Timestamps)
+    path = tmp_path / "record.json"
+    (arm,) = cli_json("bench", small, "-n", "2", "-r", "1", "--mode", "sync", "-o", path)["arms"]
+    assert ([step["device_ns"] for step in arm["split_steps"]] == times_ns) == (None not in times_ns)
+    for form in ("md", "csv", "html"):
+        cli("report", path, "-o", path.with_suffix(f".{form}"))
+        assert source in path.with_suffix(f".{form}").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.metal
+@pytest.mark.parametrize(("prefill_ms", "chosen"), [(1300.0, "metal"), (1500.0, "mlx")])
+def test_a_slow_prefill_counts_against_a_fast_step(small, race, prefill_ms, chosen):
+    """Over 128 tokens, metal's steps save 384 ms."""
+    race[0]["metal prefill"] = prefill_ms
+    assert load(small).kernels.name == chosen
 
 
 @pytest.mark.metal
@@ -103,16 +138,16 @@ def test_a_broken_kernel_means_mlx_with_the_reason(small, gpu, monkeypatch, body
 
 @pytest.mark.metal
 def test_a_first_run_check_that_ends_the_process_is_not_repeated(small, gpu, monkeypatch):
-    note, left = first_run.cache_file(hub.open_checkpoint(small)), []
+    note, left = result_cache.cache_file(hub.open_checkpoint(small)), []
 
     def interrupted(*given):
         left.append(note.read_bytes())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(first_run, "_check_types", interrupted)
+    monkeypatch.setattr(first_run._FirstRun, "_check_types", interrupted)
     with pytest.raises(KeyboardInterrupt):
         load(small)
-    assert not note.exists(), "Ctrl-C says nothing about the kernels"
+    assert not result_cache.read(note).failures, "Ctrl-C says nothing about the kernels"
     note.write_bytes(left[0])  # As a crash would have left it.
     assert "ended in the middle" in load(small).notices[0].message
     note.write_text("{damaged")
@@ -122,14 +157,14 @@ def test_a_first_run_check_that_ends_the_process_is_not_repeated(small, gpu, mon
 
 def test_the_outcome_is_kept_by_chip_version_source_and_shape(small, mixed, emulated_gpu, monkeypatch):
     checkpoint = hub.open_checkpoint(small)
-    paths = [first_run.cache_file(checkpoint), first_run.cache_file(hub.open_checkpoint(mixed))]
+    paths = [result_cache.cache_file(checkpoint), result_cache.cache_file(hub.open_checkpoint(mixed))]
     for change in (
         lambda: monkeypatch.setattr(apple, "chip", lambda: "Apple M9"),
         lambda: monkeypatch.setattr(mx, "__version__", "9"),
         lambda: another_kernel(monkeypatch, ZEROS),
     ):
         change()
-        paths.append(first_run.cache_file(checkpoint))
+        paths.append(result_cache.cache_file(checkpoint))
     assert len(set(paths)) == 5
 
 
@@ -161,10 +196,10 @@ def test_a_damaged_file_or_a_full_gpu_does_not_turn_metal_off_for_others(small, 
     tensor.data[:2] = 0, 0x7E  # A scale that is NaN.
     config = hub.describe(small).config
     damaged = write_gguf(tmp_path / "m.gguf", config, mixed_type, tensors={"blk.0.attn_output.weight": tensor})
-    assert first_run.cache_file(hub.describe(damaged)) == first_run.cache_file(hub.describe(small))
+    assert result_cache.cache_file(hub.describe(damaged)) == result_cache.cache_file(hub.describe(small))
     assert "not finite" in load(damaged).notices[0].message
 
-    def full(model, width):
+    def full(*given):
         raise RuntimeError("[metal::malloc] Resource limit exceeded.")
 
     with monkeypatch.context() as patch:
@@ -184,7 +219,7 @@ def test_the_memory_check_counts_a_prefills_scratch_and_precedes_autotuning(smal
     checkpoint = hub.open_checkpoint(small)
     resident = checkpoint.file_bytes + cache_bytes(checkpoint.tensor_map, 60, 2)
     monkeypatch.setattr(apple, "working_set_bytes", lambda: resident + 100_000)
-    monkeypatch.setattr(first_run, "load_or_tune", lambda *given, **options: pytest.fail("the trial ran"))
+    monkeypatch.setattr(first_run, "load_or_tune", lambda *given, **options: pytest.fail("the first-run check ran"))
     for kernels in ("auto", "metal"):
         assert "GPU may use" in refusal("bench", small, "-n", "1", "-p", "60", "--kernels", kernels)
 
@@ -193,9 +228,7 @@ def test_a_run_says_which_layers_were_not_fused(tmp_path, emulated_gpu, monkeypa
     monkeypatch.setattr(
         first_run,
         "load_or_tune",
-        lambda *given, **options: first_run.TuningResult(
-            costs=dict.fromkeys(("metal", "mlx"), first_run.PassTimings({1: 1.0}))
-        ),
+        lambda *given, **options: first_run.TuningResult(costs={"metal": first_run.PassTimings({1: 1.0}, [1], 1.0)}),
     )
     config = replace(SMALL, architecture="qwen3", vocab_size=len(TOKENS))
     path = write_gguf(tmp_path / "m.gguf", config, lambda name: "F16" if name == "blk.0.ffn_up.weight" else "Q4_K")

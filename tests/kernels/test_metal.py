@@ -127,8 +127,8 @@ REAL_COMPILE = mx.compile
 
 
 @pytest.mark.usefixtures("emulated_gpu")
-def test_a_step_of_openchats_layers_and_types_takes_at_most_236_dispatches():
-    config = replace(BLOCKY, layers=32)
-    dispatches = pass_graph(Model.load(random_checkpoint(config, openchat.matrix_type), MetalKernels())).dispatches()
-    assert dispatches["qkv"] == dispatches["scaled_dot_product_attention"] == 32
-    assert dispatches.total() <= 236
+def test_a_step_of_openchats_layers_and_types_takes_at_most_235_dispatches_at_depth():
+    model = Model.load(random_checkpoint(replace(BLOCKY, layers=32), openchat.matrix_type), MetalKernels())
+    dispatches = pass_graph(model, depth=2048).dispatches()
+    assert dispatches["qkv"] == dispatches["attention"] == dispatches["attention_merge"] == 32
+    assert dispatches.total() <= 235

@@ -1,6 +1,7 @@
 """Passes of several tokens on Metal: the same bits as single steps, for about one read of the weights."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import mlx.core as mx
 import numpy as np
@@ -12,7 +13,7 @@ from metal_decode.formats.layers import Attention, Mlp, Norm
 from metal_decode.formats.synthetic import random_checkpoint, random_tensor
 from metal_decode.kernels.kv_cache import KVCache
 from metal_decode.kernels.metal import MetalKernels, launch
-from metal_decode.kernels.metal.tuning import OPTIONAL, ROWS, WIDE_ROWS, Launch, Tuning, key, kind_of
+from metal_decode.kernels.metal.tuning import OPTIONAL, Tuning
 from metal_decode.model import Model
 from tests.models import TINY, llamas_spec
 from tests.msl.dispatch import counting_loads
@@ -20,16 +21,17 @@ from tests.msl.graph import pass_graph
 from tests.sets import batch_at, load_model
 from tests.support import relative_error
 
-pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("emulated_gpu")]
+pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("gpu")]
 WIDTH = 1280  # Five K-quant blocks, so that some lanes take two.
 HEIGHTS = {"project": [11], "swiglu": [7, 7], "qkv": [18, 6, 6]}
 X = np.random.default_rng(0).standard_normal((70, WIDTH), np.float32)
 
 
-def operation(kernel, kind, way=None):
+def operation(kernel, kind, *disabled):
     """A function of a first token and a count, with a row for each token."""
-    tensors = [random_tensor(str(index), kind, (rows, WIDTH)) for index, rows in enumerate(HEIGHTS[kernel])]
-    kernels = MetalKernels(Tuning({key(kernel, *map(kind_of, tensors)): way} if way else {}))
+    kinds = cycle(kind.split("+"))
+    tensors = [random_tensor(str(index), next(kinds), (rows, WIDTH)) for index, rows in enumerate(HEIGHTS[kernel])]
+    kernels = MetalKernels(Tuning(frozenset(disabled)))
     kernels.cache_dtype = mx.float32  # Rounding to float16 would hide a last bit.
     matrix, norm = kernels.load(*tensors), Norm(mx.array(X[-1]), 1e-5)
     spec = llamas_spec(replace(SMALL, heads=3, kv_heads=1, head_dim=6), neox=True)
@@ -48,7 +50,7 @@ def operation(kernel, kind, way=None):
 
 @pytest.mark.slow(except_ids="Q4_K")
 @pytest.mark.parametrize("kind", launch.TYPES)
-@pytest.mark.parametrize("kernel", ROWS)
+@pytest.mark.parametrize("kernel", HEIGHTS)
 def test_each_width_gives_the_bits_of_single_steps(kernel, kind):
     run = operation(kernel, kind)
     steps = np.concatenate([run(token, 1) for token in range(8)])
@@ -57,31 +59,44 @@ def test_each_width_gives_the_bits_of_single_steps(kernel, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ROWS)
-def test_every_launch_that_autotuning_can_choose_keeps_the_bits(kernel):
+@pytest.mark.parametrize("kernel", HEIGHTS)
+def test_no_choice_of_the_first_run_changes_a_matvecs_bits(kernel):
     expected = operation(kernel, "Q4_K")(0, 4)
-    ways = [Launch(rows, 0) for rows in ROWS[kernel]] + [Launch(1, rows) for rows in WIDE_ROWS[kernel]]
-    for way in ways:
-        assert np.array_equal(operation(kernel, "Q4_K", way)(0, 4), expected), way
-    separate = operation(kernel, "Q4_K", Launch(1, 1, fused_norm=False))
-    assert 0 < relative_error(separate(0, 4), expected) < 1e-4
-    assert np.array_equal(separate(0, 4)[3:], separate(3, 1))
+    for disabled in ([f"wide {kernel}"], ["rms_norm"], [f"wide {kernel}", "rms_norm"], ["subnormal"]):
+        assert np.array_equal(operation(kernel, "Q4_K", *disabled)(0, 4), expected), disabled
+
+
+@pytest.mark.slow
+def test_q_k_and_v_of_different_types_each_get_the_norm_that_their_single_steps_compute():
+    run = operation("qkv", "Q4_K+Q8_0+Q6_K")
+    assert np.array_equal(run(0, 8), np.concatenate([run(token, 1) for token in range(8)]))
+
+
+@pytest.mark.usefixtures("emulated_gpu")
+def test_a_wide_matvec_loads_no_norm_weights_in_its_loop():
+    def norm_bytes(*disabled):
+        with counting_loads() as loaded:
+            operation("swiglu", "Q4_K", *disabled)(0, 4)
+        return loaded["norm"]
+
+    once_for_each_token = 4 * WIDTH * 4
+    assert norm_bytes() < 1.5 * once_for_each_token < 4 * once_for_each_token < norm_bytes("rms_norm")
 
 
 @pytest.mark.slow(except_ids="Q4_K")
 @pytest.mark.parametrize("kind", launch.TYPES)
-@pytest.mark.parametrize("kernel", ROWS)
-def test_four_tokens_load_the_weights_once_and_eight_twice(kernel, kind):
-    def weight_bytes(count, way=None):
+@pytest.mark.parametrize("kernel", HEIGHTS)
+def test_four_tokens_load_the_weights_once_and_eight_twice(kernel, kind, emulated_gpu):
+    def weight_bytes(count, *disabled):
         with counting_loads() as loaded:
-            operation(kernel, kind, way)(0, count)
+            operation(kernel, kind, *disabled)(0, count)
         return sum(size for name, size in loaded.items() if "weights" in name or name in ("gate", "up"))
 
     one = weight_bytes(1)
     assert one >= sum(HEIGHTS[kernel]) * WIDTH // 2
     assert weight_bytes(4) <= one
     assert weight_bytes(8) <= 2 * one
-    assert weight_bytes(4, Launch(ROWS[kernel][0], 0)) == 4 * one, "without the wide kernel"
+    assert weight_bytes(4, f"wide {kernel}") == 4 * weight_bytes(4)
 
 
 @pytest.mark.slow
@@ -90,12 +105,15 @@ def test_a_whole_wide_pass_is_compiled_and_gives_the_bits_of_single_steps(mixed,
     monkeypatch.setattr(mx, "compile", lambda function: compiled.append(function) or compile_(function))
     assert search.batch_invariant_widths(model, 300) == list(range(1, 9))
     assert len(compiled) == 8
-    assert pass_graph(model, 4).dispatches().total() <= pass_graph(model, 1).dispatches().total() + 2 * 2
+
+
+def test_a_wide_pass_adds_only_its_norms_to_the_dispatches_of_a_step(mixed, emulated_gpu):
+    step, wide = (pass_graph(load_model(mixed, "metal"), width).dispatches() for width in (1, 4))
+    assert wide - step == {"rms_norm": 2 * 2 + 1}
 
 
 @pytest.mark.slow
-def test_the_check_of_batch_invariance_notices_attention_that_depends_on_the_width(emulated_gpu, monkeypatch):
-    """The emulator runs MLX's attention a query at a time, so the test above cannot fail on it. A Mac's can."""
+def test_the_check_of_batch_invariance_notices_attention_that_depends_on_the_width(monkeypatch):
     attend = KVCache.attend
 
     def rounds_wide_passes_differently(self, q, kv, batch, sinks=None):

@@ -1,17 +1,18 @@
-"""The Metal kernels for experts, delta nets and normed heads, in float32 at published sizes; and their trial."""
+"""The Metal kernels for experts, delta nets and normed heads, at published sizes; and their first-run check."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from metal_decode import engine, hub
-from metal_decode.engine.autotune import first_run, proxy_model, search
+from metal_decode.engine.autotune import first_run, proxy_model
 from metal_decode.formats.layers import Attention, AttentionSpec, DeltaNet, DeltaNetSpec, Mlp, Norm, OutProj, Rope
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels.metal import MetalKernels, launch, source
 from metal_decode.kernels.ops import Route
 from metal_decode.kernels.reference import ReferenceKernels
 from tests import families
+from tests.first_runs import made_up_times, skip_type_checks
 from tests.msl.dispatch import counting_loads
 from tests.msl.graph import pass_graph
 from tests.sets import batch_at, load_model, logits_of
@@ -146,13 +147,10 @@ def test_the_mlx_step_survives_the_real_compiler(tmp_path, monkeypatch):
     assert relative_error(logits_of(compiled, tokens, steps=3), logits_of(load_model(path, "reference"), tokens)) < 2e-2
 
 
-def quick_trial(monkeypatch):
-    monkeypatch.setattr(search, "launch_s", lambda *given: 1.0)
-    monkeypatch.setattr(search, "pass_ms", lambda *given: 1.0)
-    monkeypatch.setattr(search, "batch_invariant_widths", lambda *given: [1])
+def quick_first_run(monkeypatch):
+    made_up_times(monkeypatch)
+    skip_type_checks(monkeypatch)
     monkeypatch.setattr(first_run, "OPTIONAL", first_run.LAYER_KERNELS)
-    monkeypatch.setattr(launch, "TYPES", ())  # Another test has their checks.
-    monkeypatch.setattr(first_run.selftest, "check_steps", lambda *given: first_run.selftest.Check("none", 0, 1, True))
 
 
 @pytest.mark.slow
@@ -168,7 +166,7 @@ def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost,
         return [output * (-1 if name == kernel else 1) for output in run(self, name, *given)]
 
     monkeypatch.setattr(source.Library, "run", faulty)
-    quick_trial(monkeypatch)
+    quick_first_run(monkeypatch)
     path = families.write("qwen35moe fused", tmp_path / "m.gguf", "Q8_0", {"expert_used_count": families.EXPERTS})
     loaded = engine.load(hub.open_checkpoint(path), "metal")
     assert (loaded.kernels.name, loaded.kernels.tuning.disabled) == ("metal", {lost} - {None})
@@ -195,7 +193,7 @@ def test_experts_that_failed_on_a_full_gpu_are_tried_again_and_need_no_working_f
     def full(*given):
         raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
 
-    quick_trial(monkeypatch)
+    quick_first_run(monkeypatch)
     checkpoint = hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
     with monkeypatch.context() as patch:
         patch.setattr(launch.Launcher, "expert_glu", full)
@@ -208,7 +206,7 @@ def test_experts_that_failed_on_a_full_gpu_are_tried_again_and_need_no_working_f
 @pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
 def test_the_first_run_checks_a_prompt_that_is_long_enough_to_dequantize_the_models_own_experts(tmp_path, monkeypatch):
-    quick_trial(monkeypatch)
+    quick_first_run(monkeypatch)
     gather_mm = mx.gather_mm
     monkeypatch.setattr(mx, "gather_mm", lambda *given, **how: -gather_mm(*given, **how))
     checkpoint = hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))

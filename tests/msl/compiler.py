@@ -80,18 +80,23 @@ def runner():
     return path
 
 
-def _as_opencl(name, source):
+def bind_template(source):
     """An OpenCL kernel cannot be a template, and only a kernel may own threadgroup memory: bind the values first."""
-    if instance := re.search(r"\ntemplate \[\[host_name.*<(.*)>;\n$", source):
-        head = re.search(rf"template <([^\n]*)>\n(?=\[\[kernel\]\] void {name})", source)
-        bindings = [
-            f"using {parameter.split()[1]} = {value};"
-            if parameter.startswith("typename")
-            else f"constexpr constant {parameter} = {value};"
-            for parameter, value in zip(head[1].split(", "), instance[1].split(", "), strict=True)
-        ]
-        body = source[head.end() : instance.start()]
-        source = f"{source[: head.start()]}namespace bound {{ {' '.join(bindings)}\n{body}}}\nusing namespace bound;\n"
+    if not (instance := re.search(r"\ntemplate \[\[host_name.*<(.*)>;\n$", source)):
+        return source
+    head = re.search(r"template <([^\n]*)>\n(?=\[\[kernel\]\] void)", source)
+    bindings = [
+        f"using {parameter.split()[1]} = {value};"
+        if parameter.startswith("typename")
+        else f"constexpr constant {parameter} = {value};"
+        for parameter, value in zip(head[1].split(", "), instance[1].split(", "), strict=True)
+    ]
+    body = source[head.end() : instance.start()]
+    return f"{source[: head.start()]}namespace bound {{ {' '.join(bindings)}\n{body}}}\nusing namespace bound;\n"
+
+
+def _as_opencl(name, source):
+    source = bind_template(source)
     signature = source.split(f"void {name}(")[1].split(") {\n")[0]
     arguments = []
     for kind, attribute, index in re.findall(r"  (.+) \w+ \[\[(\w+)(?:\((\d+)\))?\]\]", signature):

@@ -14,6 +14,7 @@ from tests.msl.compiler import Fault, build, runner
 
 _OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:symbolize=0"}
 _counts = []
+FLUSHES_SUBNORMAL_HALVES = False  # Metal allows a GPU to read a subnormal half as zero.
 
 
 @contextmanager
@@ -33,21 +34,23 @@ def dispatch(name, source, grid, threadgroup, inputs, outputs):
     blanks = [np.empty(shape, str(dtype).rpartition(".")[2]) for shape, dtype in outputs]
     numbers = [*grid, *threadgroup, len(data), len(blanks), *map(len, data), *(blank.nbytes for blank in blanks)]
     job = b"".join([struct.pack(f"<{len(numbers)}Q", *numbers), *data])
-    finished = subprocess.run([runner(), library], input=job, capture_output=True, env=os.environ | _OPTIONS)
+    command = [runner(), library, *(["flush"] if FLUSHES_SUBNORMAL_HALVES else [])]
+    finished = subprocess.run(command, input=job, capture_output=True, env=os.environ | _OPTIONS)
     if finished.returncode:
         raise Fault(finished.stderr.decode()[:2000])
     half = len(finished.stdout) // 2
     results = finished.stdout[:half], finished.stdout[half:]
     if results[0] != results[1]:
         raise Fault("the result depends on the order in which threads run")
-    arrays, at = [], 0
-    for blank in blanks:
+    arrays, at, names = [], 0, re.findall(r"(\w+) \[\[buffer", source)
+    for blank, output in zip(blanks, names[len(inputs) :], strict=True):
         values = np.frombuffer(results[0], blank.dtype, blank.size, at)
-        if (values.view(np.uint8).reshape(blank.size, -1) == 0xFF).all(axis=1).any():
+        # An output named scratch_* may keep unwritten elements. They are NaNs, so a kernel that reads one shows it.
+        unwritten = (values.view(np.uint8).reshape(blank.size, -1) == 0xFF).all(axis=1)
+        if unwritten.any() and not output.startswith("scratch_"):
             raise Fault("an output element was never written, or came from uninitialised threadgroup memory")
         arrays.append(mx.array(values.reshape(blank.shape)))
         at += blank.nbytes
     for counts in _counts:
-        names = re.findall(r"(\w+) \[\[buffer", source)
         counts.update(dict(zip(names, np.frombuffer(results[0], np.uint64, offset=at).tolist(), strict=False)))
     return arrays

@@ -6,14 +6,16 @@ from collections import Counter, defaultdict
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from metal_decode.kernels.metal.source import _KERNELS
+from metal_decode.kernels.kv_cache import padded_kv_len
+from metal_decode.kernels.metal.source import KERNELS
 from metal_decode.model import pure_forward
 from tests.msl.dispatch import dispatch
 
 _METAL_KERNEL = mx.fast.metal_kernel
 _VIEWS = {"Split", "Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unflatten"}
+TWO_PASS_KEYS = 1024  # From this many keys on, MLX's attention takes two dispatches on a Max chip.
 _SUM = 2  # Of MLX's kinds of reduction.
-_KERNEL_NAME = re.compile(f"_md_({'|'.join(_KERNELS)})")
+_KERNEL_NAME = re.compile(f"_md_({'|'.join(sorted(KERNELS, reverse=True))})")
 _ELEMENTWISE = {
     "Add": mx.add,
     "Cos": mx.cos,
@@ -101,6 +103,11 @@ class Graph:
         results = [values[name] for name, _, _ in self._outputs]
         return tree_unflatten(list(zip(self._result_keys, results, strict=True)))[0]
 
+    def kernels(self):
+        """The name, source, grid and threadgroup size that MLX would give to Metal, for each of our kernels."""
+        calls = [node["arguments"] for node in self._nodes if node["name"] == "CustomKernel"]
+        return [(_KERNEL_NAME.search(call[0])[1], call[1], call[3:6], call[6:9]) for call in calls if "_md_" in call[0]]
+
     def _call_of(self, node):
         words = node["arguments"][0].split("_")
         return self.calls[int(words[3])] if words[2] == "call" else None
@@ -135,10 +142,11 @@ class Graph:
             name = node["name"]
             if name == "CustomKernel":
                 call = self._call_of(node)
-                counts[call[0].__name__ if call else _KERNEL_NAME.search(node["arguments"][0])[1]] += 1
+                kernel = call[0].__name__ if call else _KERNEL_NAME.search(node["arguments"][0])[1]
+                is_two_pass = kernel == "scaled_dot_product_attention" and node["inputs"][1][1][2] >= TWO_PASS_KEYS
+                counts[kernel] += 2 if is_two_pass else 1
             elif name not in _VIEWS and not (name in _ELEMENTWISE and feeds_only_elementwise(node)):
-                # A dynamic update first computes its offset, and a concatenation copies each input.
-                counts[name] += {"DynamicSliceUpdate": 2, "Concatenate": len(node["inputs"])}.get(name, 1)
+                counts[name] += len(node["inputs"]) if name == "Concatenate" else 1  # It copies each input.
         return counts
 
 
@@ -166,8 +174,6 @@ def _primitive(name, arguments, inputs, shape):
             return mx.arange(*arguments)
         case "Concatenate":
             return mx.concatenate(inputs, *arguments)
-        case "DynamicSliceUpdate":
-            return mx.slice_update(*inputs, axes=arguments[0])
         case "Gather" if arguments[0] == [0]:
             return inputs[0][inputs[1]].reshape(shape)
         case "Matmul":
@@ -199,12 +205,14 @@ def compile_by_export(function):
     return call
 
 
-def pass_arguments(model, width=1):
+def pass_arguments(model, width=1, depth=0):
     sequence = model.sequence()
-    sequence.reserve(width)
-    return mx.array([1] * width, mx.uint32), mx.array(list(range(width))), [state.arrays for state in sequence.states]
+    sequence.reserve(depth + width)
+    positions = mx.array(list(range(depth, depth + width)))
+    return mx.array([1] * width, mx.uint32), positions, [state.arrays for state in sequence.states]
 
 
-def pass_graph(model, width=1):
+def pass_graph(model, width=1, depth=0):
     """A compiled pass of one sequence."""
-    return Graph(pure_forward(model.kernels, model.weights, (width,)), *pass_arguments(model, width))
+    step = pure_forward(model.kernels, model.weights, (width,), kv_lens=(padded_kv_len(depth + width),))
+    return Graph(step, *pass_arguments(model, width, depth))

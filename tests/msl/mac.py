@@ -4,8 +4,8 @@ from functools import wraps
 
 import mlx.core as mx
 
-from metal_decode.kernels import apple
-from tests.msl import graph
+from metal_decode.kernels import apple, gpu_timestamps
+from tests.msl import graph, sdpa
 
 CHIP = "Apple M1 Max"
 WORKING_SET_BYTES = 21 << 30
@@ -25,19 +25,6 @@ def _summing_in_float32(function):
     return call
 
 
-def _query_by_query(attention):
-    """As MLX's vector kernel does, for up to 8 queries. Its CPU back end picks a routine by their number."""
-
-    @wraps(attention)
-    def call(q, k, v, *, mask=None, **options):
-        if not 1 < q.shape[2] <= 8 or not isinstance(mask, mx.array):
-            return attention(q, k, v, mask=mask, **options)
-        rows = [slice(at, at + 1) for at in range(q.shape[2])]
-        return mx.concatenate([attention(q[:, :, row], k, v, mask=mask[row], **options) for row in rows], axis=2)
-
-    return call
-
-
 def pretend(monkeypatch):
     real_compile = mx.compile
 
@@ -47,10 +34,12 @@ def pretend(monkeypatch):
 
     info = {"device_name": CHIP, "max_recommended_working_set_size": WORKING_SET_BYTES}
     monkeypatch.setattr(apple, "has_gpu", lambda: True)
+    monkeypatch.setattr(apple, "footprint_bytes", lambda: 0)
+    monkeypatch.setattr(gpu_timestamps, "unavailable", lambda: "the emulator has no command buffers")
     monkeypatch.setattr(mx, "device_info", lambda: info)
     monkeypatch.setattr(mx, "compile", compile_)
     monkeypatch.setattr(mx.fast, "metal_kernel", graph.metal_kernel)
-    attention = _query_by_query(_summing_in_float32(mx.fast.scaled_dot_product_attention))
+    attention = sdpa.as_on_a_max_chip(_summing_in_float32(mx.fast.scaled_dot_product_attention))
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", graph.as_one_node(attention))
     for name in ("quantized_matmul", "gather_qmm", "gather_mm"):
         monkeypatch.setattr(mx, name, graph.as_one_node(_summing_in_float32(getattr(mx, name))))

@@ -1,6 +1,6 @@
 // Runs one dispatch twice, in opposite orders: a fiber for each GPU thread, and one threadgroup at a time.
 //
-// argv:   the kernel, as a shared library.
+// argv:   the kernel, as a shared library; then "flush", for a GPU that reads subnormal halves as zero.
 // stdin:  uint64 grid[3], threadgroup[3], input count, output count, each buffer's size; the inputs.
 // stdout: for each order, the outputs; the bytes loaded from each input, as uint64.
 // Each buffer is a heap block of its exact size, so AddressSanitizer knows where it ends.
@@ -11,6 +11,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -50,7 +52,7 @@ Fiber fibers[kMaxThreads];
 Fiber* current;
 jmp_buf scheduler;
 std::vector<void*> buffers;
-bool reversed;
+bool reversed, flushes_subnormal_halves;
 std::vector<size_t> sizes;
 std::vector<uint64_t> loaded_bytes;
 // libc's own: AddressSanitizer's wrappers clear a whole stack's shadow on every switch.
@@ -186,6 +188,15 @@ extern "C" void emulator_multiply_accumulate(float* values, uint32_t line) {
   park(State::kAtMatrix, line);
 }
 
+// x86-64 has no half arithmetic, so a kernel calls this for every half that it uses.
+extern "C" float __extendhfsf2(_Float16 half) {
+  const int bits = std::bit_cast<uint16_t>(half), exponent = bits >> 10 & 31, mantissa = bits & 1023;
+  float magnitude = mantissa ? NAN : INFINITY;
+  if (exponent == 0) magnitude = flushes_subnormal_halves ? 0.0f : float(mantissa) * 0x1p-24f;
+  else if (exponent < 31) magnitude = std::bit_cast<float>((exponent + 112) << 23 | mantissa << 13);
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
 // A kernel that is built to count calls one of these before each load.
 #define COUNT_LOADS(bytes)                                                                          \
   extern "C" void __sanitizer_cov_load##bytes(const char* at) {                                     \
@@ -195,7 +206,8 @@ extern "C" void emulator_multiply_accumulate(float* values, uint32_t line) {
   }
 COUNT_LOADS(1) COUNT_LOADS(2) COUNT_LOADS(4) COUNT_LOADS(8) COUNT_LOADS(16)
 
-int main(int, char** argv) {
+int main(int argc, char** argv) {
+  flushes_subnormal_halves = argc > 2;
   void* kernel = dlopen(argv[1], RTLD_NOW);
   if (!kernel) fail(dlerror());
   entry = reinterpret_cast<decltype(entry)>(dlsym(kernel, "entry"));

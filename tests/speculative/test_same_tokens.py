@@ -13,13 +13,14 @@ from metal_decode.engine.autotune import first_run
 from metal_decode.engine.select_kernels import KernelSelection
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.kernels.kv_cache import KVCache
+from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.model import Model
 from metal_decode.runtime import decode_loop, speculative
 from metal_decode.runtime.speculative.cost_model import PassCosts
 from metal_decode.runtime.speculative.planner import DraftToken
 from metal_decode.serving.input_processor import InputProcessor
 from tests.models import BLOCKY, TINY, TOKENS, TYPES, write_endless, write_gguf, write_scripted
-from tests.sets import FACTORIES, logits_of
+from tests.sets import logits_of
 from tests.support import cli, cli_json, refusal
 
 pytestmark = pytest.mark.usefixtures("no_clock")
@@ -221,9 +222,9 @@ def small(tmp_path_factory):
     return write_endless(tmp_path_factory.mktemp("mac") / "small.gguf", config, "Q8_0")
 
 
-def after_a_trial(monkeypatch, each_token, same_bits):
+def after_a_first_run(monkeypatch, each_token, same_bits, *disabled):
     costs = first_run.PassTimings({width: 10 + each_token * (width - 1) for width in range(1, 9)}, same_bits)
-    outcome = first_run.TuningResult(tuning=FACTORIES["metal"]().tuning, costs={"metal": costs})
+    outcome = first_run.TuningResult(tuning=Tuning(frozenset(disabled)), costs={"metal": costs})
     monkeypatch.setattr(first_run, "load_or_tune", lambda *given, **how: outcome)
 
 
@@ -239,7 +240,7 @@ def widths_of(monkeypatch):
 @pytest.mark.metal
 @pytest.mark.parametrize("sampling", SAMPLINGS[:2])
 def test_a_mac_speculates_at_the_widths_that_its_first_run_check_passed(small, emulated_gpu, sampling, monkeypatch):
-    after_a_trial(monkeypatch, each_token=1, same_bits=[1, 2, 4])
+    after_a_first_run(monkeypatch, each_token=1, same_bits=[1, 2, 4])
     prompt = PROMPT * 41  # The cache grows after ten more.
     plain = finished(metal_decode.load(small, draft="off"), prompt, max_tokens=16, sampling=sampling)
     foretell(monkeypatch, prompt + plain.tokens, wrong_every=11)
@@ -257,7 +258,7 @@ def test_a_mac_speculates_at_the_widths_that_its_first_run_check_passed(small, e
 @pytest.mark.slow
 @pytest.mark.metal
 def test_a_mac_drafts_with_a_model(small, junior, emulated_gpu, monkeypatch):
-    after_a_trial(monkeypatch, each_token=0.2, same_bits=list(range(1, 9)))
+    after_a_first_run(monkeypatch, each_token=0.2, same_bits=list(range(1, 9)))
     plain, drafted = (finished(metal_decode.load(small, draft=draft), max_tokens=6) for draft in ("off", junior))
     assert (drafted.tokens, drafted._state.draft_stats.drafted > 0) == (plain.tokens, True)
 
@@ -265,7 +266,7 @@ def test_a_mac_drafts_with_a_model(small, junior, emulated_gpu, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.metal
 def test_a_width_whose_attention_sums_in_another_order_is_dropped(small, emulated_gpu, monkeypatch, caplog):
-    after_a_trial(monkeypatch, each_token=1, same_bits=[1, 2, 4])
+    after_a_first_run(monkeypatch, 1, [1, 2, 4], "attention")
     foretell(monkeypatch, [])
     attend = KVCache.attend
     monkeypatch.setattr(
@@ -287,7 +288,7 @@ def test_a_width_whose_attention_sums_in_another_order_is_dropped(small, emulate
 def test_a_mac_whose_wide_passes_differ_or_do_not_pay_does_not_speculate_unasked(
     small, emulated_gpu, each_token, same_bits, warns, monkeypatch
 ):
-    after_a_trial(monkeypatch, each_token, same_bits)
+    after_a_first_run(monkeypatch, each_token, same_bits)
     assert "Speculation: off" in cli("generate", small, "-p", "a", "-n", "1").stderr
     assert ("near-ties" in cli("generate", small, "-p", "a", "-n", "1", "--draft", "lookup").stderr) == warns
 
@@ -300,25 +301,12 @@ def test_one_stall_of_the_host_does_not_end_speculation(native, target, monkeypa
     assert finished(llm, max_tokens=100)._state.draft_stats.accepted > 60
 
 
-def test_the_next_turn_finds_a_cache_of_the_same_size(native, target):
-    def capacity(draft):
-        llm = metal_decode.load(target, draft=draft)
-        generation = llm.generate([270] * 256)
-        next(generation)
-        assert len(generation.tokens) == 1
-        del generation
-        finished(llm, [270] * 9, max_tokens=1)
-        return held(llm).capacity
-
-    assert capacity("off") == capacity("lookup")
-
-
 @pytest.mark.metal
 @pytest.mark.parametrize("fault", ["order past 200 keys", "refused in float16"])
 def test_the_check_of_attention_fills_the_cache_and_loses_only_the_width_that_fails(
     small, emulated_gpu, fault, monkeypatch
 ):
-    after_a_trial(monkeypatch, each_token=1, same_bits=[1, 2, 4])
+    after_a_first_run(monkeypatch, 1, [1, 2, 4], "attention")
     llm, attend = metal_decode.load(small), KVCache.attend
 
     def faulty(self, q, kv, at, sinks=None):

@@ -1,157 +1,225 @@
-"""The first-run check on a Mac: check the `metal` kernels on this GPU, autotune them, and cache the result."""
+"""The first-run check on a Mac: check each `metal` kernel on this GPU, race it against its fallback, and cache that."""
 
-import hashlib
 import logging
-import platform
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 
 import mlx.core as mx
-import msgspec
 
 from metal_decode.engine import selftest
-from metal_decode.engine.autotune import proxy_model, search
+from metal_decode.engine.autotune import proxy_model, result_cache, search
+from metal_decode.engine.autotune.result_cache import PassTimings, TuningResult
 from metal_decode.engine.recorder import record_forward
+from metal_decode.engine.selftest.attention import check_attention
 from metal_decode.engine.selftest.ops import check_operations
 from metal_decode.errors import CheckError, Error, SetupError, first_line
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.hub import cache as disk
-from metal_decode.kernels import apple
-from metal_decode.kernels.metal import MATVEC_TOKENS, MetalKernels, attention_kernel, launch, source
+from metal_decode.kernels.metal import MATVEC_TOKENS, MetalKernels, launch, qkv_kernel
 from metal_decode.kernels.metal.tuning import LAYER_KERNELS, OPTIONAL, Tuning
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
-from metal_decode.utils import files, progress
+from metal_decode.utils import progress
 
 _log = logging.getLogger(__name__)
 
-_ROUNDS = 3
-_LAYERS = "kernels for layers"  # The stage that checks all of the model's FOR_LAYERS kernels together.
-_TUNED = "tuned step"  # The stage that tunes a decode step. If it fails, steps keep their default launches.
-# Token counts that reach each variant of an optional kernel, with both full and partial tiles.
-_WIDE_PASSES, _TILE_PASSES = (2, 5, 7), (13, 37)
+# The stages, besides one for each optional kernel and one for each copy of the model's file.
+_TYPES, _LAYERS = "tensor types", "layer kernels together"
+_ROUNDS = 2
+_MARGIN = 0.98  # A fallback wins a race only if it takes less than this share of the time, so noise does not decide.
+# Token counts that reach each variant of a kernel, with both full and partial tiles.
+_STEP_PASSES, _WIDE_PASSES, _TILE_PASSES = (2, 1), (2, 5, 7), (13, 37)
+_WIDE_KERNELS = ("wide project", "wide swiglu", "wide qkv")
+_RACE_WIDTHS = {"subnormal": 1, **dict.fromkeys(_WIDE_KERNELS, 4), "tile": 32}
 # Matches MLX's and Metal's errors for a GPU that is out of memory or busy.
 _TRANSIENT_ERROR = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory|InnocentVictim|Interactivity")
 
 
-@dataclass(frozen=True)
-class PassTimings:
-    pass_ms: dict[int, float] = field(default_factory=dict)  # The time of a compiled forward pass, by width.
-    batch_invariant_widths: list[int] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class TuningResult:
-    failure: str | None = None
-    tuning: Tuning = field(default_factory=lambda: Tuning(disabled=frozenset(OPTIONAL)))
-    failed_kernels: dict[str, str] = field(default_factory=dict)  # The optional kernels that failed, and how.
-    costs: dict[str, PassTimings] = field(default_factory=dict)  # The timings of "metal", and of "mlx" if it ran.
-
-
-def cache_file(checkpoint: Checkpoint, part: str = "") -> Path:
-    """Return the path of the cached result for this chip, macOS and MLX version, kernel source and model shape.
-
-    A partial failure has a separate file. `part` is the stage or optional kernel that failed, or "file" for a failure
-    on the model's own tensors, which may be the fault of that copy of the model.
-    """
-    layout = [(tensor.name, tensor.type, tensor.shape) for tensor in checkpoint.tensors.values()]
-    specs = list(dict.fromkeys(layer.attention.spec for layer in checkpoint.tensor_map.layers))
-    versions = platform.mac_ver()[0], mx.__version__  # type: ignore[attr-defined]
-    scope = [file.stamp for file in checkpoint.files] if part == "file" else part
-    key = repr((apple.chip(), versions, source.digest(), checkpoint.config, specs, layout, scope))
-    return disk.directory() / f"trial-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
-
-
 def load_or_tune(checkpoint: Checkpoint, retry_failure: bool) -> TuningResult:
     try:
-        paths = {part: cache_file(checkpoint, part) for part in ("", "file", _LAYERS, _TUNED, *OPTIONAL)}
-        if cached := _read_cached(retry_failure, paths[""], paths["file"]):
+        path = result_cache.cache_file(checkpoint)
+        if cached := _cached(checkpoint, path, retry_failure):
             return cached
-        lock = disk.lock(paths[""])
+        lock = disk.lock(path)
     except SetupError as error:
-        _log.warning("The metal kernels' autotuning cannot be cached, so every run repeats it: %s.", error)
-        return _check_and_tune(checkpoint, {}, retry_failure)
+        _log.warning("The first-run check of the metal kernels cannot be cached, so every run repeats it: %s.", error)
+        return _FirstRun(checkpoint, None, retry_failure).run()
     with lock:
-        return _read_cached(retry_failure, paths[""], paths["file"]) or _check_and_tune(
-            checkpoint, paths, retry_failure
-        )
+        return _cached(checkpoint, path, retry_failure) or _FirstRun(checkpoint, path, retry_failure).run()
 
 
-def _read_cached(retry_failure: bool, *paths: Path | None) -> TuningResult | None:
-    for path in filter(None, paths):
-        entry = disk.read_json_entry(path)
-        with suppress(msgspec.ValidationError):
-            cached = msgspec.convert(entry, TuningResult, str_keys=True)
-            is_timed = 1 in cached.costs.get("metal", PassTimings()).pass_ms
-            if (not retry_failure) if cached.failure else is_timed and cached.tuning.is_usable():
-                return cached
-    return None
+def _file_stage(checkpoint: Checkpoint) -> str:
+    """A failure on the model's own tensors may be the fault of this copy of the file, so it holds for no other."""
+    return f"file {result_cache.digest(*(file.stamp for file in checkpoint.files))}"
 
 
-def _write_cached(path: Path | None, result: TuningResult | None) -> None:
-    try:
-        if path and result:
-            files.write_text(path, msgspec.json.encode(result).decode())
-        elif path:
-            path.unlink(missing_ok=True)
-    except (SetupError, OSError) as error:
-        _log.warning("The metal kernels' autotuning cannot be cached: %s.", error)
+def _cached(checkpoint: Checkpoint, path: Path, retry_failure: bool) -> TuningResult | None:
+    if (cached := result_cache.read(path)).is_complete:
+        return cached
+    failure = cached.failures.get(_TYPES) or cached.failures.get(_file_stage(checkpoint))
+    return TuningResult(failure=failure) if failure and not retry_failure else None
 
 
-def _check_and_tune(checkpoint: Checkpoint, paths: dict[str, Path], retry_failure: bool) -> TuningResult:
-    _log.info("Checking and tuning the metal kernels on this GPU. It takes about a minute, once for each model shape.")
-    proxy, needed = proxy_model.of(checkpoint), _layer_kernels(checkpoint)
-    minimal = Tuning(disabled=frozenset(OPTIONAL) - (set(LAYER_KERNELS) - needed))
+class _FirstRun:
+    def __init__(self, checkpoint: Checkpoint, path: Path | None, retry_failure: bool) -> None:
+        self._checkpoint, self._proxy, self._path = checkpoint, proxy_model.of(checkpoint), path
+        self._vocab_size = min(checkpoint.config.vocab_size, proxy_model.TOKENS)
+        self._failures = {} if retry_failure else dict(result_cache.read(path).failures)
+        self._transient: set[str] = set()  # Stages that failed on a full or busy GPU. The next run repeats them.
+        self._upload = cache(launch.QuantBlocks.of)
+        self._tuning, self._costs = Tuning(), dict[str, PassTimings]()
 
-    def check(tuning: Tuning, types_path: Path | None, tensors_path: Path | None) -> TuningResult:
-        start = TuningResult(tuning=tuning)
-        checked = _attempt(partial(_check_types, checkpoint, start), types_path)
-        return checked if checked.failure else _attempt(partial(_check_model_tensors, proxy, start), tensors_path)
-
-    result = None
-    if needed:  # Try the layer kernels together first: that repacks no experts, and does not depend on the fallbacks.
-        path = paths.get(_LAYERS)
-        result = _read_cached(retry_failure, path) or check(Tuning(disabled=minimal.disabled - needed), path, path)
-    if result is None or result.failure:
-        result = check(minimal, paths.get(""), paths.get("file"))
-    if result.failure:
+    def run(self) -> TuningResult:
+        _log.info("Checking and timing the metal kernels on this GPU. It takes about a minute, once for a model shape.")
+        needed, file_stage = _layer_kernels(self._checkpoint), _file_stage(self._checkpoint)
+        required = Tuning(frozenset(OPTIONAL)).enabling(*set(LAYER_KERNELS) - needed)
+        with_layers = required.enabling(*needed)
+        # Try the layer kernels together first: that repacks no experts, and does not depend on the fallbacks.
+        if needed and not self._fails(_LAYERS, partial(self._check_everything, with_layers)):
+            self._tuning = with_layers
+        elif failure := (
+            self._fails(_TYPES, partial(self._check_types, required))
+            or self._fails(file_stage, partial(self._check_tensors, required, self._prefill_passes()))
+        ):
+            return TuningResult(failure=failure)
+        else:
+            self._tuning = required
+        untried = [name for name in OPTIONAL if not self._tuning.uses(name)]
+        with progress.task("Checking and racing each optional kernel", len(untried)) as advance:
+            for name in untried:
+                self._fails(name, partial(self._try_kernel, name))
+                advance(1)
+        if failure := self._fails(file_stage, self._time_kernel_sets):
+            return TuningResult(failure=failure)
+        result = TuningResult(self._tuning, self._costs, self._failures)
+        if not self._transient & set(OPTIONAL):
+            result_cache.write(self._path, result)
         return result
-    untried = (_TUNED, *(name for name in OPTIONAL if name in result.tuning.disabled))
-    for name in sorted(untried, key=lambda name: name not in needed):
-        stage, path = _tune_steps if name == _TUNED else partial(_enable_kernel, name), paths.get(name)
-        tried = _read_cached(retry_failure, path) or _attempt(partial(stage, checkpoint, proxy, result), path)
-        if tried.failure:
-            tried = replace(result, failed_kernels=result.failed_kernels | {name: tried.failure})
-        result = tried
-    result = _attempt(partial(_time_kernel_sets, proxy, result), paths.get("file"))
-    # A kernel that failed on a full or busy GPU has no cache file. Then cache nothing, so that the next run retries it.
-    if not result.failure and all(name in paths and paths[name].exists() for name in result.failed_kernels):
-        _write_cached(paths.get(""), result)
-    return result
+
+    def _fails(self, stage: str, run: Callable[[], None]) -> str | None:
+        """Run a stage unless it failed before, and return its failure. Ctrl-C and bad input are not failures."""
+        if stage in self._failures:
+            return self._failures[stage]
+        # A GPU fault can end the process. This entry is then left behind, and keeps the next run from repeating it.
+        self._save({stage: "the process ended in the middle of the first-run check"})
+        try:
+            run()
+        except CheckError as error:
+            self._failures[stage] = str(error)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:  # Metal's compiler and driver raise several kinds of exception.
+            self._failures[stage] = f"the kernels did not compile or run ({_compiler_message(error)})"
+            if _TRANSIENT_ERROR.search(str(error)):
+                self._transient.add(stage)
+        finally:
+            self._save({})
+            mx.clear_cache()
+        return self._failures.get(stage)
+
+    def _save(self, in_progress: dict[str, str]) -> None:
+        lasting = {stage: failure for stage, failure in self._failures.items() if stage not in self._transient}
+        result_cache.write(self._path, TuningResult(failures=lasting | in_progress))
+
+    def _model(self, tuning: Tuning) -> Model:
+        return Model.load(self._proxy, MetalKernels(tuning, self._upload))
+
+    # Checks.
+
+    def _check_everything(self, tuning: Tuning) -> None:
+        self._check_types(tuning)
+        self._check_tensors(tuning, self._prefill_passes())
+
+    def _check_types(self, tuning: Tuning) -> None:
+        """Check the model's tensor types and layer kinds on tiny random models, so that no file is to blame."""
+        kinds = [kind for kind in launch.TYPES if kind in self._checkpoint.tensor_types]
+        with progress.task("Checking each tensor type", len(kinds)) as advance:
+            for kind in kinds:
+                selftest.require_passed("metal", selftest.check_type(MetalKernels(tuning), kind))
+                advance(1)
+        self._check_steps(tuning)
+
+    def _check_steps(self, tuning: Tuning) -> None:
+        selftest.require_passed("metal", [selftest.check_steps(MetalKernels(tuning), self._checkpoint)])
+
+    def _check_tensors(self, tuning: Tuning, passes: tuple[int, ...]) -> None:
+        model = self._model(tuning)
+        selftest.require_passed("metal", check_operations(self._proxy, model.kernels, model.weights, passes))
+
+    def _check_attention(self, tuning: Tuning) -> None:
+        layers = (call.weights[0] for call in record_forward(self._checkpoint) if call.op == "attention")
+        kinds = dict.fromkeys((attn.spec, attn.sinks is not None) for attn in layers)
+        selftest.require_passed("metal", (check_attention(MetalKernels(tuning), *kind) for kind in kinds))
+
+    def _prefill_passes(self) -> tuple[int, ...]:
+        """Return the token counts of a prefill long enough to dequantize the experts, a small batch, and a step."""
+        routed = ((mlp.gate_up.experts, mlp.router.top_k) for mlp in self._proxy.tensor_map.mlps if mlp.router)
+        return max([13, *(MATVEC_TOKENS * experts // top_k + 1 for experts, top_k in routed)]), *_STEP_PASSES
+
+    # Races.
+
+    def _try_kernel(self, name: str) -> None:
+        """Enable an optional kernel if it passes its checks, and its fallback is not faster."""
+        candidate = self._tuning.enabling(name)
+        if name == "attention":
+            self._check_attention(candidate)
+        elif name in LAYER_KERNELS:
+            self._check_tensors(candidate, self._prefill_passes())
+        else:
+            self._check_tensors(candidate, {"subnormal": _STEP_PASSES, "tile": _TILE_PASSES}.get(name, _WIDE_PASSES))
+        self._check_steps(candidate)
+        if not self._fallback_is_faster(name, candidate):
+            self._tuning = candidate
+
+    def _fallback_is_faster(self, name: str, candidate: Tuning) -> bool:
+        if name != "attention" and name not in _RACE_WIDTHS:
+            return False
+
+        def time_ms(model: Model) -> float:
+            if name == "attention":
+                return search.attention_ms(model)
+            return search.pass_ms(model, _RACE_WIDTHS[name], self._vocab_size)
+
+        ours, fallback, fallback_ms = self._model(candidate), self._model(self._tuning), float("inf")
+        ours_ms = fallback_ms
+        for _ in range(_ROUNDS):
+            ours_ms = min(ours_ms, time_ms(ours))
+            with _ignore_failure(f"Timing the fallback of the {name} kernel"):
+                fallback_ms = min(fallback_ms, time_ms(fallback))
+        return fallback_ms < _MARGIN * ours_ms
+
+    def _time_kernel_sets(self) -> None:
+        """Time `metal` and `mlx`. Only metal's decode step and prefill must work: other failures just omit a timing."""
+        models, chunk = {"metal": self._model(self._tuning)}, MetalKernels.prefill_chunk
+        with _ignore_failure("Loading the model on mlx"):
+            models["mlx"] = Model.load(self._proxy, MlxKernels())
+        times: dict[str, dict[int, float]] = {name: {} for name in models}
+        widths = [*search.WIDTHS, chunk, *[1] * _ROUNDS]  # Steps weigh most in the choice, so they get more rounds.
+        with progress.task("Timing passes of each width", len(widths)) as advance:
+            for width in widths:
+                for name, model in models.items():
+                    is_required = name == "metal" and width in (1, chunk)
+                    with nullcontext() if is_required else _ignore_failure(f"A pass of {width} tokens on {name}"):
+                        ms = search.pass_ms(model, width, self._vocab_size)
+                        times[name][width] = min(ms, times[name].get(width, ms))
+                advance(1)
+        for name, model in models.items():
+            invariant = []
+            with _ignore_failure(f"Checking batch invariance on {name}"):
+                invariant = search.batch_invariant_widths(model, self._vocab_size)
+            prefill_ms = times[name].pop(chunk, None)
+            self._costs[name] = PassTimings(times[name], invariant, prefill_ms)
 
 
-def _attempt(stage: Callable[[], TuningResult], path: Path | None) -> TuningResult:
-    """Run a stage, and cache its failure at `path`, unless the cause is the machine's state or the user."""
-    # A GPU fault can end the process. This file is then left behind, and keeps the next run from repeating the fault.
-    _write_cached(path, TuningResult(failure="the process ended in the middle of autotuning"))
-    to_cache = None
-    try:
-        return stage()
-    except CheckError as error:
-        return (to_cache := TuningResult(failure=str(error)))
-    except (Error, MemoryError):
-        raise
-    except Exception as error:  # Metal's compiler and driver raise several kinds of exception.
-        result = TuningResult(failure=f"the kernels did not compile or run ({_compiler_message(error)})")
-        to_cache = None if _TRANSIENT_ERROR.search(str(error)) else result
-        return result
-    finally:
-        _write_cached(path, to_cache)
-        mx.clear_cache()
+def _layer_kernels(checkpoint: Checkpoint) -> set[str]:
+    """Return the kernels in LAYER_KERNELS that this model uses."""
+    calls = record_forward(checkpoint)
+    used = {qkv_kernel(call.weights[0]) for call in calls if call.op == "qkv"}
+    used |= {{"gated_delta_update": "gated_delta", "route": "experts"}.get(call.op) for call in calls}
+    return {name for name in LAYER_KERNELS if name in used}
 
 
 def _compiler_message(error: Exception) -> str:
@@ -160,80 +228,9 @@ def _compiler_message(error: Exception) -> str:
     return first_line(causes[0] if causes else error)
 
 
-def _layer_kernels(checkpoint: Checkpoint) -> set[str]:
-    """Return the kernels in FOR_LAYERS that this model uses."""
-    calls = record_forward(checkpoint)
-    used = {attention_kernel(call.weights[0]) for call in calls if call.op == "qkv"}
-    used |= {{"gated_delta_update": "gated_delta", "route": "experts"}.get(call.op) for call in calls}
-    return {name for name in LAYER_KERNELS if name in used}
-
-
-def _check_types(checkpoint: Checkpoint, start: TuningResult) -> TuningResult:
-    """Check the model's tensor types and layer kinds on tiny random models, so that a failure is the kernels' fault."""
-    kernels, kinds = MetalKernels(start.tuning), [kind for kind in launch.TYPES if kind in checkpoint.tensor_types]
-    with progress.task("Checking each tensor type", len(kinds)) as advance:
-        for kind in kinds:
-            selftest.require_passed("metal", selftest.check_type(kernels, kind))
-            advance(1)
-    selftest.require_passed("metal", [selftest.check_steps(kernels, checkpoint)])
-    return start
-
-
-def _check_tuning(proxy: Checkpoint, tuning: Tuning, passes: tuple[int, ...]) -> None:
-    model = Model.load(proxy, MetalKernels(tuning))
-    selftest.require_passed("metal", check_operations(proxy, model.kernels, model.weights, passes))
-
-
-def _prefill_passes(proxy: Checkpoint) -> tuple[int, ...]:
-    """Return the token counts of a prefill long enough to dequantize the experts, a small batch, and a decode step."""
-    routed = ((mlp.gate_up.experts, mlp.router.top_k) for mlp in proxy.tensor_map.mlps if mlp.router)
-    return max([13, *(MATVEC_TOKENS * experts // top_k + 1 for experts, top_k in routed)]), 2, 1
-
-
-def _check_model_tensors(proxy: Checkpoint, start: TuningResult) -> TuningResult:
-    _check_tuning(proxy, start.tuning, _prefill_passes(proxy))
-    return start
-
-
-def _tune_steps(checkpoint: Checkpoint, proxy: Checkpoint, so_far: TuningResult) -> TuningResult:
-    tuning = search.tune_steps(checkpoint, so_far.tuning)
-    _check_tuning(proxy, tuning, (2, 1))
-    return replace(so_far, tuning=tuning)
-
-
-def _enable_kernel(name: str, checkpoint: Checkpoint, proxy: Checkpoint, so_far: TuningResult) -> TuningResult:
-    tuning = search.tune_optional(checkpoint, replace(so_far.tuning, disabled=so_far.tuning.disabled - {name}), name)
-    passes = _prefill_passes(proxy) if name in LAYER_KERNELS else _TILE_PASSES if name == "tile" else _WIDE_PASSES
-    _check_tuning(proxy, tuning, passes)
-    selftest.require_passed("metal", [selftest.check_steps(MetalKernels(tuning), checkpoint)])
-    return replace(so_far, tuning=tuning)
-
-
-def _time_kernel_sets(proxy: Checkpoint, so_far: TuningResult) -> TuningResult:
-    """Time `metal` and `mlx` at each width. Only metal's decode step must work: other failures just omit a timing."""
-    models = {"metal": Model.load(proxy, MetalKernels(so_far.tuning))}
-    with _ignore_failure("Loading the model on mlx"):
-        models["mlx"] = Model.load(proxy, MlxKernels())
-    costs = {name: PassTimings() for name in models}
-    widths = [*search.WIDTHS, *[1] * (_ROUNDS - 1)]  # Width 1 decides between the sets, so it gets more rounds.
-    with progress.task("Timing passes of each width", len(widths)) as advance:
-        for width in widths:
-            for name, model in models.items():
-                is_required = (name, width) == ("metal", 1)
-                with nullcontext() if is_required else _ignore_failure(f"A pass of {width} tokens on {name}"):
-                    times = costs[name].pass_ms
-                    times[width] = min(search.pass_ms(model, width), times.get(width, float("inf")))
-            advance(1)
-    vocab_size = min(proxy.config.vocab_size, proxy_model.TOKENS)
-    for name, model in models.items():
-        with _ignore_failure(f"Checking batch invariance on {name}"):
-            costs[name].batch_invariant_widths.extend(search.batch_invariant_widths(model, vocab_size))
-    return replace(so_far, costs=costs)
-
-
 @contextmanager
 def _ignore_failure(what: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError) as error:
-        _log.warning("%s failed during autotuning: %s.", what, _compiler_message(error))
+        _log.warning("%s failed during the first-run check: %s.", what, _compiler_message(error))

@@ -7,7 +7,6 @@ from itertools import cycle
 from metal_decode.formats import tensor_map as tensor_maps
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.tensor_map import LayerMap, TensorGroup, TensorMap
-from metal_decode.kernels.metal.tuning import kind_of
 
 TOKENS = 256  # Per-layer embedding tables keep only this many rows, so token ids must be lower.
 
@@ -21,9 +20,9 @@ def _role(layer: LayerMap) -> object:
 
 def _repeated_layers(checkpoint: Checkpoint) -> tuple[LayerMap, ...]:
     layers, count = checkpoint.tensor_map.layers, min(len(checkpoint.tensor_map.layers), _LAYERS)
-    # Each type and shape of matrix has its own launch, so the proxy model must contain each for it to be checked.
+    # Each type and shape of matrix compiles its own kernel, so the proxy model must contain each for its check.
     kinds = {
-        (_role(layer), index, *map(kind_of, checkpoint.tensors_of(group))): layer
+        (_role(layer), index, *((t.type, t.shape) for t in checkpoint.tensors_of(group))): layer
         for layer in layers
         for index, group in enumerate(tensor_maps.matrices(layer))
     }

@@ -1,4 +1,4 @@
-"""The `metal` kernel set: fused kernels that read GGUF blocks directly. Attention and other tensor types use MLX's."""
+"""The `metal` kernel set: fused kernels that read GGUF blocks directly. Other tensor types use MLX's kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,14 +10,19 @@ from metal_decode.formats.checkpoint import Tensor
 from metal_decode.kernels import apple, repack
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.kv_cache import KVCache
 from metal_decode.kernels.matrix import ConcatMatrix, Matrix, concat
 from metal_decode.kernels.metal import attention
+from metal_decode.kernels.metal.gated_delta import gated_delta_update
 from metal_decode.kernels.metal.launch import TYPES, Launcher, QuantBlocks
-from metal_decode.kernels.metal.tuning import Tuning, kind_of
+from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.kernels.ops import QKV, Attention, DeltaNet, Layer, Mlp, Norm, OutProj, Route
 
 # The most tokens for the matvec and tile kernels. With more, it is faster to dequantize the matrix for MLX's matmul.
 MATVEC_TOKENS, TILE_TOKENS = 8, 64
+# MLX keeps ten command buffers in flight, of up to 50 million elements each. A dequantized matrix counts in the buffer
+# that writes it and in the one that reads it, so five buffers' worth may be alive beside the latest matrix.
+_BUFFERS_ALIVE, _BUFFER_ELEMENTS = 5, 50 << 20
 
 
 def _reads_per_token(n_assignments: int, experts: int) -> bool:
@@ -25,8 +30,8 @@ def _reads_per_token(n_assignments: int, experts: int) -> bool:
     return n_assignments <= MATVEC_TOKENS * experts
 
 
-def _is_tiled(tuning: Tuning, n_tokens: int, kind: str) -> bool:
-    return n_tokens <= TILE_TOKENS and tuning.of("project", kind).tiled
+def _is_tiled(tuning: Tuning, n_tokens: int) -> bool:
+    return n_tokens <= TILE_TOKENS and tuning.uses("tile")
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class BlockMatrix:
     def __call__(self, x: mx.array) -> mx.array:
         if x.shape[0] <= MATVEC_TOKENS:
             return self.launch.project(x, self.blocks)
-        if _is_tiled(self.launch.tuning, x.shape[0], self.blocks.kind):
+        if _is_tiled(self.launch.tuning, x.shape[0]):
             return self.launch.tile(x, self.blocks)
         return repack.Dense(self._dequantized(x))(x)
 
@@ -72,7 +77,7 @@ def _gate_and_up(mlp: Mlp) -> list[QuantBlocks] | None:
     return pair if pair and pair[0].type_id == pair[1].type_id and (mlp.router or mlp.bias is None) else None
 
 
-def attention_kernel(attn: layers.Attention[object, object]) -> str | None:
+def qkv_kernel(attn: layers.Attention[object, object]) -> str | None:
     """Name the fused kernel for this layer's Q, K and V. `qkv` cannot do QK-norm: no simdgroup has a whole head."""
     if not attn.q_norm:
         return "qkv" if attn.spec.is_plain_rope else None
@@ -86,6 +91,7 @@ class MetalKernels(Kernels):
     device = "gpu"
     cache_dtype = mx.float16
     compiles = True
+    max_decode_batch = MATVEC_TOKENS
     tolerance = 2e-2  # Equal to the `mlx` set's, because other tensor types run on MLX's kernels.
 
     def __init__(self, tuning: Tuning | None = None, upload: Callable[[Tensor], QuantBlocks] = QuantBlocks.of) -> None:
@@ -94,10 +100,11 @@ class MetalKernels(Kernels):
         self.detail = f"compiled step; {self.tuning.summary}"
         self._upload = upload
         self._launch = Launcher(self.tuning)
+        self.uses_mlx_attention = not self.tuning.uses("attention")
         apple.wire_memory()
 
     def _has_kernel(self, tensor: Tensor) -> bool:
-        return tensor.type in TYPES and not (tensor.shape[2:] and "experts" in self.tuning.disabled)
+        return tensor.type in TYPES and not (tensor.shape[2:] and not self.tuning.uses("experts"))
 
     def load(self, *tensors: Tensor) -> Matrix:
         if not any(map(self._has_kernel, tensors)):
@@ -109,20 +116,27 @@ class MetalKernels(Kernels):
             return BlockMatrix(self._upload(tensor), self._launch)
         return repack.repack([tensor], mx.float16)
 
+    def cache(self, spec: layers.AttentionSpec) -> KVCache:
+        if self.uses_mlx_attention:
+            return super().cache(spec)
+        return attention.MetalKVCache(spec, self.cache_dtype, self.swa_cache_size(spec), self._launch.library)
+
     def loaded_bytes(self, *tensors: Tensor) -> int:
         return sum(t.data.size if self._has_kernel(t) else repack.repacked_bytes(t, mx.float16) for t in tensors)
 
     def scratch_bytes(self, n_tokens: int, *tensors: Tensor) -> int:
         blocks = filter(self._has_kernel, tensors) if n_tokens > MATVEC_TOKENS else ()
-        dequantized = (t for t in blocks if t.shape[2:] or not _is_tiled(self.tuning, n_tokens, kind_of(t)))
-        return sum(tensor.size * mx.float16.size for tensor in dequantized)
+        size = sum(t.size for t in blocks if t.shape[2:] or not _is_tiled(self.tuning, n_tokens))
+        # `gather_matmul` waits for the GPU before it dequantizes experts, so no earlier layer's are still alive.
+        in_flight = 0 if tensors[0].shape[2:] else _BUFFERS_ALIVE * min(size, _BUFFER_ELEMENTS)
+        return (size + in_flight) * mx.float16.size
 
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
         return [tensor for tensor in tensors if not self._has_kernel(tensor) and repack.is_requantized(tensor)]
 
     def _fused_qkv(self, attn: Attention) -> list[QuantBlocks] | None:
-        kernel = attention_kernel(attn)
-        return _blocks(attn.qkv, len(attn.spec.proj_dims)) if kernel and kernel not in self.tuning.disabled else None
+        kernel = qkv_kernel(attn)
+        return _blocks(attn.qkv, len(attn.spec.proj_dims)) if kernel and self.tuning.uses(kernel) else None
 
     def unfused(self, layer: Layer) -> list[str]:
         projections = [layer.attention.o_proj, *(mlp.down for mlp in layer.mlp.branches)]
@@ -148,7 +162,7 @@ class MetalKernels(Kernels):
 
     def norm_linear(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
         if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
-            return self._launch.project(x, matrix.blocks, norm=norm)
+            return self._launch.norm_project(x, [matrix.blocks], norm)[0]
         return super().norm_linear(x, matrix, norm)
 
     def linear(self, x: mx.array, matrix: Matrix) -> mx.array:
@@ -172,15 +186,15 @@ class MetalKernels(Kernels):
     def gated_delta_update(
         self, projected: mx.array, net: DeltaNet, before: Sequence[mx.array]
     ) -> tuple[mx.array, list[mx.array]]:
-        if "gated_delta" in self.tuning.disabled:
+        if not self.tuning.uses("gated_delta"):
             return super().gated_delta_update(projected, net, before)
-        return attention.gated_delta_update(self._launch.library, projected, net, before)
+        return gated_delta_update(self._launch.library, projected, net, before)
 
     def qkv(self, x: mx.array, attn: Attention, batch: Batch) -> QKV:
         if x.shape[0] > MATVEC_TOKENS or not (blocks := self._fused_qkv(attn)):
             return super().qkv(x, attn, batch)
         rotation = batch.rotation(attn.spec.rope)
         if not attn.q_norm:
-            return QKV(*self._launch.qkv(x, attn, blocks, rotation, self.cache_dtype))
-        projections = [self._launch.project(x, matrix, norm=attn.norm) for matrix in blocks]
+            return self._launch.qkv(x, attn, blocks, rotation, self.cache_dtype)
+        projections = self._launch.norm_project(x, blocks, attn.norm)
         return attention.qk_norm_rope(self._launch.library, projections, attn, rotation, self.cache_dtype)

@@ -1,4 +1,4 @@
-// Fast math makes no promise about infinities, so no exponential may overflow.
+// The exponent is capped, so that the exponential cannot overflow.
 inline float md_times_sigmoid(float x, float z) {
   return x / (1.0f + metal::exp(min(-z, 80.0f)));
 }

@@ -1,14 +1,20 @@
-"""Launches the Metal kernels that read no weight matrix: QK-norm with RoPE, and Gated DeltaNet."""
+"""Launches the Metal kernels of attention that read no weight matrix: QK-norm with RoPE, and attention itself."""
 
 from collections.abc import Sequence
 
 import mlx.core as mx
 
-from metal_decode.kernels import gated_delta
+from metal_decode.formats.layers import AttentionSpec
+from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.kv_cache import KVCache
 from metal_decode.kernels.metal.source import LANES, Library, TemplateArgs, scalar
-from metal_decode.kernels.ops import QKV, Attention, DeltaNet
+from metal_decode.kernels.ops import QKV, Attention
+from metal_decode.kernels.state import SMALL_BATCH
 
-_COLUMNS = 4  # Simdgroups in a threadgroup of gated_delta.metal, one for each column. It must divide `head_dim`.
+_SPLITS = 64
+# Limits on a thread's registers in attention.metal: the elements that it owns of one head and of all its query heads,
+# and the scores that it holds at once.
+_MAX_ELEMENTS, _MAX_QUERY_ELEMENTS, _MAX_SCORES = 8, 32, 16
 
 
 def qk_norm_rope(
@@ -23,25 +29,48 @@ def qk_norm_rope(
     inputs = [scalar(n_tokens, integer=True), q, k, v, *norms, rotation]
     template: TemplateArgs = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD_DIM": spec.head_dim, "OUT": dtype}
     template |= {"PAIRS": len(spec.rope.frequencies), "NORM_VALUES": bool(spec.value_epsilon)}
-    grid, shape = (LANES, n_heads, n_tokens), (1, n_heads, n_tokens, spec.head_dim)
+    grid, shape = (LANES, n_heads, n_tokens), (n_heads, n_tokens, spec.head_dim)
     (out,) = library.run("qk_norm_rope", inputs, template, grid, (LANES, 1, 1), [shape], dtype)
-    kv = out[:, spec.heads :].reshape(2, spec.kv_heads, n_tokens, -1) if spec.has_k else None
-    return QKV(out[:, : spec.heads], kv, parts[-1] if spec.gated else None)
+    q = out[: spec.heads].reshape(1, n_tokens, spec.heads, -1).swapaxes(1, 2)
+    kv = out[spec.heads :].reshape(2, spec.kv_heads, n_tokens, -1) if spec.has_k else None
+    return QKV(q, kv, parts[-1] if spec.gated else None)
 
 
-def gated_delta_update(
-    library: Library, projected: mx.array, net: DeltaNet, before: Sequence[mx.array]
-) -> tuple[mx.array, list[mx.array]]:
-    spec, n_tokens, (matrices, tail) = net.spec, projected.shape[0], before
-    token_count, dim = scalar(n_tokens, integer=True), spec.head_dim
-    sizes: TemplateArgs = {"KEY_HEADS": spec.key_heads, "VALUE_HEADS": spec.value_heads, "HEAD_DIM": dim}
+class MetalKVCache(KVCache):
+    """A KV cache that our attention kernels read in a pass of up to 8 tokens. A longer pass uses MLX's attention."""
 
-    inputs = [token_count, projected, tail, net.convolution, net.ssm_a, net.dt_bias, scalar(net.out_norm.epsilon)]
-    template, grid = sizes | {"CONV_KERNEL": spec.conv_kernel}, (LANES, spec.channels // dim, n_tokens)
-    shapes = [(n_tokens, spec.channels), (n_tokens, spec.value_heads, 2), tail.shape]
-    conv_out, decay_and_beta, tail = library.run("ssm_conv", inputs, template, grid, (LANES, 1, 1), shapes)
+    def __init__(self, spec: AttentionSpec, dtype: mx.Dtype, ring_size: int | None, library: Library) -> None:
+        super().__init__(spec, dtype, ring_size)
+        self._library = library
 
-    inputs = [token_count, conv_out, decay_and_beta, matrices]
-    grid, shapes = (LANES, dim, spec.value_heads), [(n_tokens, spec.value_heads, dim), matrices.shape]
-    output, matrices = library.run("gated_delta", inputs, sizes, grid, (LANES, _COLUMNS, 1), shapes)
-    return gated_delta.gated_norm(output, projected, net), [matrices, tail]
+    def _attention(self, q: mx.array, batch: Batch, sinks: mx.array | None) -> mx.array:
+        if batch.n_tokens > SMALL_BATCH:
+            return super()._attention(q, batch, sinks)
+        spec, n_tokens, run = self.spec, batch.n_tokens, self._library.run
+        gqa = spec.heads // spec.kv_heads
+        elements = min(-(-spec.head_dim // LANES), _MAX_ELEMENTS, max(_MAX_QUERY_ELEMENTS // gqa, 1))
+        simdgroups = -(-spec.head_dim // (elements * LANES))
+        tile = max(_MAX_SCORES // max(gqa, elements, 4), 1)
+        shared: TemplateArgs = {"HEAD_DIM": spec.head_dim, "WINDOW": spec.window or 0, "SPLITS": _SPLITS}
+        # MLX passes 8 positions in another address space than 7, which would compile the kernel a second time.
+        start = batch.positions[:1]
+
+        # MLX copies an input that is not row-contiguous. So the whole cache goes in, and `qkv` writes Q token by token.
+        inputs = [
+            q.swapaxes(1, 2),
+            self.storage,
+            start,
+            scalar(self.storage.shape[2], integer=True),
+            scalar(spec.scale),
+        ]
+        template = shared | {"KV_HEADS": spec.kv_heads, "GQA": gqa}
+        template |= {"ELEMENTS": elements, "SIMDGROUPS": simdgroups, "TILE": tile}
+        threads, shapes = simdgroups * LANES, [(n_tokens, spec.heads, _SPLITS, size) for size in (spec.head_dim, 2)]
+        grid = threads * n_tokens, _SPLITS, spec.kv_heads
+        splits = run("attention", inputs, template, grid, (threads, 1, 1), shapes)
+
+        inputs = [*splits, start, start if sinks is None else sinks]
+        template = shared | {"HEADS": spec.heads, "HAS_SINKS": sinks is not None, "OUT": q.dtype}
+        grid, shape = (spec.head_dim, spec.heads, n_tokens), (1, n_tokens, spec.heads, spec.head_dim)
+        (out,) = run("attention_merge", inputs, template, grid, (2 * LANES, 1, 1), [shape], q.dtype)
+        return out.swapaxes(1, 2)

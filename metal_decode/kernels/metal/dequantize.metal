@@ -11,7 +11,7 @@ const device uchar* block = md_row<TYPE, N_COLS>(weights, row) + b * Block::BYTE
 device OUT* dst = out + size_t(thread_position_in_grid.y) * N_COLS + b * Block::VALUES;
 
 MD_UNROLL for (int r = 0; r < Block::CHUNKS; r++) {
-  const MdWeights values = md_weights<TYPE>(block, part, r);
+  const MdWeights values = Block::weights(block, part, r, false);
   MD_UNROLL for (int i = 0; i < 4; i++) {
     dst[Block::start(part, r) + i] = OUT(values.first[i]);
     dst[Block::start(part, r) + 4 + i] = OUT(values.second[i]);

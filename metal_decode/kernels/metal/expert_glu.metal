@@ -2,6 +2,7 @@
 // The grid's x indexes the assignments of tokens to experts: TOP_K for each token.
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
 const uint assignment = threadgroup_position_in_grid.x;
+const uint token = assignment / TOP_K;
 const uint lane = thread_index_in_simdgroup;
 if (first >= uint(N_ROWS)) {
   return;
@@ -15,7 +16,7 @@ MD_UNROLL for (int i = 0; i < ROWS; i++) {
   rows.at[2 * i + 1] = md_row<TYPE, N_COLS>(up, row);
 }
 float sums[2 * ROWS];
-md_matvec<TYPE, N_COLS, 2 * ROWS, 1, FUSE_NORM>(rows, x, assignment / TOP_K, assignment / TOP_K, norm, epsilon, lane, sums);
+md_matvec<TYPE, N_COLS, 2 * ROWS, 1, NORM, SUBNORMAL>(rows, x, token, token, norm, epsilon, lane, sums);
 
 MD_UNROLL for (uint i = 0; i < ROWS; i++) {
   if (lane == 0 && first + i < uint(N_ROWS)) {

@@ -18,7 +18,7 @@ for (uint assignment = token * TOP_K; assignment < (token + 1) * TOP_K; assignme
     rows.at[i] = md_row<TYPE, N_COLS>(weights, expert_row + min(first + uint(i), uint(N_ROWS - 1)));
   }
   float sums[ROWS];
-  md_matvec<TYPE, N_COLS, ROWS, 1, FUSE_NORM>(rows, x, assignment, assignment, norm, epsilon, lane, sums);
+  md_matvec<TYPE, N_COLS, ROWS, 1, NORM, SUBNORMAL>(rows, x, assignment, assignment, norm, epsilon, lane, sums);
   MD_UNROLL for (int i = 0; i < ROWS; i++) {
     const float expert_out = HAS_BIAS ? sums[i] + bias[expert_row + min(first + uint(i), uint(N_ROWS - 1))] : sums[i];
     totals[i] = metal::fma(float(route_weights[assignment]), expert_out, totals[i]);

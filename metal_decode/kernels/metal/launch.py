@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import gguf
 import mlx.core as mx
@@ -10,14 +10,20 @@ import mlx.core as mx
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import Activation
 from metal_decode.kernels.metal.source import LANES, Library, TemplateArgs, scalar
-from metal_decode.kernels.metal.tuning import Launch, Tuning, kind_of
-from metal_decode.kernels.ops import Attention, Mlp, Norm, Route
+from metal_decode.kernels.metal.tuning import Tuning
+from metal_decode.kernels.ops import QKV, Attention, Mlp, Norm, Route
 
 TYPES = ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "MXFP4")
 
 _SIMDGROUPS = 2
+# The rows that a simdgroup computes: two, as in llama.cpp's K-quant kernels. A fused norm doubles the loads of floats,
+# so four rows then share them, except for the types whose integers have two fields: those would spill registers.
+_ROWS, _FUSED_NORM_ROWS = 2, 4
+_TWO_FIELD_TYPES = {gguf.GGMLQuantizationType[name].value for name in ("Q3_K", "Q5_K", "Q6_K")}
 _MAX_MATVEC_TOKENS = 4  # For one simdgroup. More would not fit in a lane's registers.
 _TILE_ROWS, _TILE_TOKENS = 16, (16, 32)
+_NO_NORM, _FUSED_NORM, _SPLIT_NORM = range(3)  # As in matvec.metal.
+_NORM_READERS = 4  # The most matrices that read one normed input: Q, K, V and the attention gate.
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,6 @@ class QuantBlocks:
     # Rows of 16-bit words, the widest unit that divides nearly every row. MLX limits a command buffer by its
     # number of elements, so rows of bytes would need twice as many command buffers.
     data: mx.array
-    kind: str
     type_id: int
     n_rows: int
     n_cols: int
@@ -37,7 +42,7 @@ class QuantBlocks:
     def of(cls, tensor: Tensor) -> "QuantBlocks":
         data = mx.array(tensor.read().view("u1" if tensor.row_bytes % 2 else "u2").reshape(tensor.row_count, -1))
         n_rows, n_cols = tensor.shape[-2:]
-        return cls(data, kind_of(tensor), gguf.GGMLQuantizationType[tensor.type].value, n_rows, n_cols, tensor.experts)
+        return cls(data, gguf.GGMLQuantizationType[tensor.type].value, n_rows, n_cols, tensor.experts)
 
     @property
     def template(self) -> TemplateArgs:
@@ -52,18 +57,20 @@ def _activation(mlp: Mlp) -> TemplateArgs:
     return {"ACTIVATION": get_args(Activation).index(mlp.activation)}
 
 
-@dataclass(frozen=True)
-class _SimdgroupTile:
-    """The rows and tokens that one simdgroup computes."""
+class _SimdgroupTile(NamedTuple):
+    """The rows (or pairs of rows) and tokens that one simdgroup computes."""
 
     rows: int
-    tokens: int
+    tokens: int = 1
 
-    @classmethod
-    def of(cls, launch: Launch, count: int) -> "_SimdgroupTile":
-        if count == 1 or not launch.wide_rows:
-            return cls(launch.rows, 1)
-        return cls(launch.wide_rows, _divide_up(count, _divide_up(count, _MAX_MATVEC_TOKENS)))
+
+class _MatvecInput(NamedTuple):
+    """The inputs that every matvec kernel starts with, and how it applies the RMSNorm."""
+
+    x: mx.array
+    norm: mx.array
+    epsilon: mx.array
+    norm_mode: int
 
 
 class Launcher:
@@ -73,51 +80,55 @@ class Launcher:
         self._absent = mx.array([0.0] * 8)
         self.library = Library()
 
-    def project(
-        self, x: mx.array, matrix: QuantBlocks, norm: Norm | None = None, residual: mx.array | None = None
-    ) -> mx.array:
-        tile, inputs, template = self._matvec_args(self.tuning.of("project", matrix.kind), x, norm)
-        inputs += [matrix.data, self._optional(residual)]
-        template |= matrix.template | {"ADD_RESIDUAL": residual is not None}
-        return self._run("project", inputs, template, tile, [matrix.n_rows], [(x.shape[0], matrix.n_rows)])[0]
+    def project(self, x: mx.array, matrix: QuantBlocks, residual: mx.array | None = None) -> mx.array:
+        return self._project(self._input(x), matrix, 0, residual)
+
+    def norm_project(self, x: mx.array, matrices: Sequence[QuantBlocks], norm: Norm) -> list[mx.array]:
+        """Multiply the RMSNorm of `x` by each matrix."""
+        normed = self._input(x, norm, matrices)
+        is_split = normed.norm_mode == _SPLIT_NORM
+        return [self._project(normed, matrix, index if is_split else 0) for index, matrix in enumerate(matrices)]
+
+    def _project(self, x: _MatvecInput, matrix: QuantBlocks, index: int, residual: mx.array | None = None) -> mx.array:
+        count = x.x.shape[0]
+        template = matrix.template | {"MATRIX": index, "ADD_RESIDUAL": residual is not None}
+        inputs, tile = [matrix.data, self._optional(residual)], self._tile("project", x, matrix)
+        return self._matvec("project", x, inputs, template, tile, [matrix.n_rows], [(count, matrix.n_rows)])[0]
 
     def swiglu(self, x: mx.array, mlp: Mlp, gate: QuantBlocks, up: QuantBlocks) -> mx.array:
-        tile, inputs, template = self._matvec_args(self.tuning.of("swiglu", gate.kind, up.kind), x, mlp.norm)
-        template |= gate.template | _activation(mlp)
-        inputs += [gate.data, up.data]
-        return self._run("swiglu", inputs, template, tile, [gate.n_rows], [(x.shape[0], gate.n_rows)])[0]
+        normed, template = self._input(x, mlp.norm, [gate]), gate.template | _activation(mlp)
+        tile, shape = self._tile("swiglu", normed, gate), (x.shape[0], gate.n_rows)
+        return self._matvec("swiglu", normed, [gate.data, up.data], template, tile, [gate.n_rows], [shape])[0]
 
     def expert_glu(self, x: mx.array, mlp: Mlp, experts: mx.array, gate: QuantBlocks, up: QuantBlocks) -> mx.array:
-        launch = self.tuning.of("swiglu", gate.kind, up.kind)
-        _, inputs, template = self._matvec_args(launch, x, mlp.norm)
-        inputs += [gate.data, up.data, self._optional(mlp.bias), experts]
-        template |= gate.template | _activation(mlp)
+        normed, inputs = self._input(x, mlp.norm, [gate]), [gate.data, up.data, self._optional(mlp.bias), experts]
+        template = gate.template | _activation(mlp)
         template |= {"EXPERTS": gate.experts, "TOP_K": experts.shape[1], "HAS_BIAS": mlp.bias is not None}
-        tile, shape = _SimdgroupTile(launch.rows, 1), (*experts.shape, gate.n_rows)
-        return self._run("expert_glu", inputs, template, tile, [gate.n_rows], [shape], count=experts.size)[0]
+        tile, shape = self._tile("expert_glu", normed, gate), (*experts.shape, gate.n_rows)
+        return self._matvec("expert_glu", normed, inputs, template, tile, [gate.n_rows], [shape], count=experts.size)[0]
 
     def expert_sum(
         self, x: mx.array, route: Route, matrix: QuantBlocks, bias: mx.array | None, residual: mx.array | None = None
     ) -> mx.array:
-        launch, (count, top_k) = self.tuning.of("project", matrix.kind), route.experts.shape
-        _, inputs, template = self._matvec_args(launch, x, None)
-        inputs += [matrix.data, self._optional(bias), *route, self._optional(residual)]
-        template |= matrix.template | {"EXPERTS": matrix.experts, "TOP_K": top_k}
+        count, top_k = route.experts.shape
+        inputs = [matrix.data, self._optional(bias), *route, self._optional(residual)]
+        template = matrix.template | {"EXPERTS": matrix.experts, "TOP_K": top_k}
         template |= {"HAS_BIAS": bias is not None, "ADD_RESIDUAL": residual is not None}
-        tile = _SimdgroupTile(launch.rows, 1)
-        return self._run("expert_sum", inputs, template, tile, [matrix.n_rows], [(count, matrix.n_rows)])[0]
+        tile, shape = _SimdgroupTile(_ROWS), (count, matrix.n_rows)
+        return self._matvec("expert_sum", self._input(x), inputs, template, tile, [matrix.n_rows], [shape])[0]
 
     def qkv(
         self, x: mx.array, attn: Attention, matrices: Sequence[QuantBlocks], rotation: mx.array, dtype: mx.Dtype
-    ) -> list[mx.array]:
-        spec, count = attn.spec, x.shape[0]
-        tile, inputs, template = self._matvec_args(self.tuning.of("qkv", *(m.kind for m in matrices)), x, attn.norm)
-        inputs += [*(matrix.data for matrix in matrices), self._optional(attn.bias), rotation]
-        template |= {f"{name}_TYPE": m.type_id for name, m in zip("QKV", matrices, strict=True)}
+    ) -> QKV:
+        spec, count, normed = attn.spec, x.shape[0], self._input(x, attn.norm, matrices)
+        inputs = [*(matrix.data for matrix in matrices), self._optional(attn.bias), rotation]
+        template: TemplateArgs = {f"{name}_TYPE": m.type_id for name, m in zip("QKV", matrices, strict=True)}
         template |= {"N_COLS": x.shape[1], "HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD_DIM": spec.head_dim}
         template |= {"NEOX": spec.rope.neox, "HAS_BIAS": attn.bias is not None, "OUT": dtype}
-        shapes = [(1, spec.heads, count, spec.head_dim), (2, spec.kv_heads, count, spec.head_dim)]
-        return self._run("qkv", inputs, template, tile, [m.n_rows // 2 for m in matrices], shapes, dtype)
+        shapes = [(1, count, spec.heads, spec.head_dim), (2, spec.kv_heads, count, spec.head_dim)]
+        tile, pairs = self._tile("qkv", normed, *matrices), [matrix.n_rows // 2 for matrix in matrices]
+        q, kv = self._matvec("qkv", normed, inputs, template, tile, pairs, shapes, dtype)
+        return QKV(q.swapaxes(1, 2), kv)
 
     def tile(self, x: mx.array, matrix: QuantBlocks) -> mx.array:
         tile = _SimdgroupTile(_TILE_ROWS, _TILE_TOKENS[x.shape[0] > _TILE_TOKENS[0]])
@@ -131,19 +142,47 @@ class Launcher:
         inputs, grid, shape = [indexes, matrix.data], (threads, indexes.size, 1), (indexes.size, matrix.n_cols)
         return self.library.run("dequantize", inputs, template, grid, (2 * LANES, 1, 1), [shape], dtype)[0]
 
-    def _matvec_args(
-        self, launch: Launch, x: mx.array, norm: Norm | None
-    ) -> tuple[_SimdgroupTile, list[mx.array], TemplateArgs]:
-        """Return the tile, and the inputs and template arguments that every matvec kernel starts with."""
-        tile = _SimdgroupTile.of(launch, x.shape[0])
-        if norm and launch.fused_norm:
-            return tile, [x, norm.weight, scalar(norm.epsilon)], {"FUSE_NORM": True}
-        if norm:
-            x = mx.fast.rms_norm(x, norm.weight, norm.epsilon)
-        return tile, [x, self._absent, scalar(0.0)], {"FUSE_NORM": False}
+    def _input(self, x: mx.array, norm: Norm | None = None, readers: Sequence[QuantBlocks] = ()) -> _MatvecInput:
+        """A fused norm saves a dispatch, but every simdgroup repeats it for each token. So only one token fuses it."""
+        if norm is None:
+            return _MatvecInput(x, self._absent, scalar(0.0), _NO_NORM)
+        (count, n_cols), epsilon = x.shape, scalar(norm.epsilon)
+        if count == 1 or not self.tuning.uses("rms_norm"):
+            return _MatvecInput(x, norm.weight, epsilon, _FUSED_NORM)
+        template: TemplateArgs = {f"TYPE_{i}": readers[i % len(readers)].type_id for i in range(_NORM_READERS)}
+        template["N_COLS"] = n_cols
+        grid, shapes = (_NORM_READERS * LANES + n_cols // 4, count, 1), [x.shape, (count, _NORM_READERS)]
+        weighted, scales = self.library.run(
+            "rms_norm", [x, norm.weight, epsilon], template, grid, (LANES, 1, 1), shapes
+        )
+        return _MatvecInput(weighted, scales, epsilon, _SPLIT_NORM)
+
+    def _tile(self, kernel: str, x: _MatvecInput, *matrices: QuantBlocks) -> _SimdgroupTile:
+        """Without its wide form, a kernel runs the single-token code for each token. `expert_glu` has none."""
+        count, rows, tokens = x.x.shape[0], _ROWS, 1
+        if count > 1 and kernel != "expert_glu" and self.tuning.uses(f"wide {kernel}"):
+            tokens = _divide_up(count, _divide_up(count, _MAX_MATVEC_TOKENS))
+        elif x.norm_mode == _FUSED_NORM and not any(matrix.type_id in _TWO_FIELD_TYPES for matrix in matrices):
+            rows = _FUSED_NORM_ROWS
+        return _SimdgroupTile(rows if kernel == "project" else rows // 2, tokens)
 
     def _optional(self, array: mx.array | None) -> mx.array:
         return self._absent if array is None else array
+
+    def _matvec(
+        self,
+        name: str,
+        x: _MatvecInput,
+        inputs: list[mx.array],
+        template: TemplateArgs,
+        tile: _SimdgroupTile,
+        row_counts: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
+        dtype: mx.Dtype = mx.float32,
+        count: int = 0,
+    ) -> list[mx.array]:
+        template = template | {"NORM": x.norm_mode, "SUBNORMAL": self.tuning.uses("subnormal")}
+        return self._run(name, [x.x, x.norm, x.epsilon, *inputs], template, tile, row_counts, shapes, dtype, count)
 
     def _run(
         self,

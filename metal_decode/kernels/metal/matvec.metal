@@ -1,8 +1,9 @@
 // One simdgroup multiplies ROWS rows of blocks by TOKENS tokens. Its lanes stride over the row's blocks.
-// A lane loads each activation once for all the rows, and unpacks each weight once for all the tokens. There is one
-// simd_sum for each result, and no threadgroup memory or barrier.
+// A lane loads each activation once for all the rows, and dequantizes each weight once for all the tokens. There is
+// one simd_sum for each result, and no threadgroup memory or barrier.
 //
-// A result's order of summation depends on neither ROWS nor TOKENS, so it is batch-invariant.
+// A result's order of summation depends on neither ROWS nor TOKENS, so it is batch-invariant. The kernels are
+// compiled with safe math, which keeps that order, and every fma is written out.
 
 template <int ROWS>
 struct MdRows {
@@ -21,14 +22,35 @@ inline float md_add_dot(float sum, float4 a, float4 b) {
   return metal::fma(a.w, b.w, metal::fma(a.z, b.z, metal::fma(a.y, b.y, metal::fma(a.x, b.x, sum))));
 }
 
-inline float md_dot(float4 a, float4 b) {
-  return metal::fma(a.w, b.w, metal::fma(a.z, b.z, metal::fma(a.y, b.y, a.x * b.x)));
+// How a matvec applies the RMSNorm of its input. Both ways compute (weights . (x * norm weights)) / rms(x), to the bit.
+//   MD_FUSED_NORM  `norm` has the norm's weights. The lanes see each activation once, so they also sum its squares.
+//   MD_SPLIT_NORM  rms_norm.metal has multiplied x by the weights, and `norm` has 1 / rms(x), 4 floats apart by token.
+enum { MD_NO_NORM, MD_FUSED_NORM, MD_SPLIT_NORM };
+
+inline float md_add_squares(float sum, float4 first, float4 second) {
+  return md_add_dot(md_add_dot(sum, first, first), second, second);
+}
+
+inline float md_inverse_rms(float lane_squares, int n_cols, float epsilon) {
+  return metal::precise::rsqrt(metal::fma(simd_sum(lane_squares), 1.0f / float(n_cols), epsilon));
+}
+
+// The 1 / rms(x) that md_matvec computes for a matrix of TYPE. Its lanes add the same squares in the same order.
+template <int TYPE, int N_COLS, typename X>
+inline float md_inverse_rms_for(const device X* x, float epsilon, uint lane) {
+  typedef MdBlock<TYPE> Block;
+  float squares = 0.0f;
+  for (uint b = lane / Block::LANES; b < uint(N_COLS / Block::VALUES); b += 32 / Block::LANES) {
+    MD_UNROLL for (uint r = 0; r < uint(Block::CHUNKS); r++) {
+      const device X* chunk = x + b * Block::VALUES + Block::start(lane % Block::LANES, r);
+      squares = md_add_squares(squares, md_four(chunk), md_four(chunk + 4));
+    }
+  }
+  return md_inverse_rms(squares, N_COLS, epsilon);
 }
 
 // Every lane gets all the results, as sums[t * ROWS + row], for the tokens from `token` on, clamped to `last`.
-// With FUSE_NORM, the RMSNorm of x, with the weights `norm`, is fused in: the lanes see each activation exactly once,
-// so the sum of squares comes with the same loads.
-template <int TYPE, int N_COLS, int ROWS, int TOKENS, bool FUSE_NORM, typename X>
+template <int TYPE, int N_COLS, int ROWS, int TOKENS, int NORM, bool SUBNORMAL, typename X>
 inline void md_matvec(
     const thread MdRows<ROWS>& rows,
     const device X* x,
@@ -49,55 +71,37 @@ inline void md_matvec(
   }
 
   for (uint b = lane / Block::LANES; b < uint(N_COLS / Block::VALUES); b += 32 / Block::LANES) {
-    // In units of the block's d and dmin, which are applied once, at the end.
-    float scaled[TOKENS * ROWS];
-    float offsets[TOKENS * ROWS];
-    MD_UNROLL for (int r = 0; r < Block::CHUNKS; r++) {
+    MD_UNROLL for (uint r = 0; r < uint(Block::CHUNKS); r++) {
+      float4 first_weights[ROWS];
+      float4 second_weights[ROWS];
+      MD_UNROLL for (int row = 0; row < ROWS; row++) {
+        const MdWeights chunk = Block::weights(rows.at[row] + b * Block::BYTES, part, r, SUBNORMAL);
+        first_weights[row] = chunk.first;
+        second_weights[row] = chunk.second;
+      }
+
       const uint at = b * Block::VALUES + Block::start(part, r);
-      float4 even[TOKENS];
-      float4 odd[TOKENS];
-      float total[TOKENS];
       MD_UNROLL for (int t = 0; t < TOKENS; t++) {
         const device X* x_chunk = x + min(token + uint(t), last) * uint(N_COLS) + at;
         float4 first = md_four(x_chunk);
         float4 second = md_four(x_chunk + 4);
-        if (FUSE_NORM) {
-          squares[t] = md_add_dot(md_add_dot(squares[t], first, first), second, second);
+        if (NORM == MD_FUSED_NORM) {
+          squares[t] = md_add_squares(squares[t], first, second);
           first *= md_four(norm + at);
           second *= md_four(norm + at + 4);
         }
-        even[t] = float4(first.x, first.z, second.x, second.z);
-        odd[t] = float4(first.y, first.w, second.y, second.w);
-        const float4 pairs = first + second;
-        total[t] = (pairs.x + pairs.y) + (pairs.z + pairs.w);
-      }
-
-      MD_UNROLL for (int row = 0; row < ROWS; row++) {
-        const MdChunk chunk = Block::chunk(rows.at[row] + b * Block::BYTES, part, r);
-        // Odd weights stay in the high byte of their word, so their products are divided by 256 instead.
-        const float4 low = float4(chunk.bytes & ushort4(0x00ff));
-        const float4 high = float4(chunk.bytes & ushort4(0xff00));
-        MD_UNROLL for (int t = 0; t < TOKENS; t++) {
+        MD_UNROLL for (int row = 0; row < ROWS; row++) {
           const int i = t * ROWS + row;
-          const float products = metal::fma(md_dot(high, odd[t]), 1.0f / 256.0f, md_dot(low, even[t]));
-          scaled[i] = r == 0 ? chunk.scale * products : metal::fma(chunk.scale, products, scaled[i]);
-          offsets[i] = r == 0 ? chunk.offset * total[t] : metal::fma(chunk.offset, total[t], offsets[i]);
+          sums[i] = md_add_dot(md_add_dot(sums[i], first_weights[row], first), second_weights[row], second);
         }
-      }
-    }
-
-    MD_UNROLL for (int row = 0; row < ROWS; row++) {
-      const float d = Block::d(rows.at[row] + b * Block::BYTES);
-      const float dmin = Block::dmin(rows.at[row] + b * Block::BYTES);
-      MD_UNROLL for (int t = 0; t < TOKENS; t++) {
-        const int i = t * ROWS + row;
-        sums[i] = metal::fma(d, scaled[i], metal::fma(-dmin, offsets[i], sums[i]));
       }
     }
   }
 
   MD_UNROLL for (int t = 0; t < TOKENS; t++) {
-    const float scale = FUSE_NORM ? metal::precise::rsqrt(simd_sum(squares[t]) / float(N_COLS) + epsilon) : 1.0f;
+    const float scale = NORM == MD_FUSED_NORM ? md_inverse_rms(squares[t], N_COLS, epsilon)
+        : NORM == MD_SPLIT_NORM               ? norm[4 * min(token + uint(t), last)]
+                                              : 1.0f;
     MD_UNROLL for (int row = 0; row < ROWS; row++) {
       sums[t * ROWS + row] = simd_sum(sums[t * ROWS + row]) * scale;
     }

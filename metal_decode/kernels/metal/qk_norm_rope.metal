@@ -1,6 +1,7 @@
 // QK-norm (an RMSNorm of each head), then NeoX-style RoPE on the head's first 2 * PAIRS elements.
 // A simdgroup takes one head of one token. V gets no RoPE, and gets an unweighted RMSNorm only if NORM_VALUES.
-// out is (heads, tokens, HEAD_DIM): the heads of Q, then K, then V. A layer that shares a KV cache launches only Q's.
+// out has Q as (tokens, HEADS, HEAD_DIM), and then K and V as (2, KV_HEADS, tokens, HEAD_DIM).
+// A layer that shares a KV cache launches only Q's heads.
 const uint lane = thread_position_in_grid.x;
 const uint head = thread_position_in_grid.y;
 const uint token = thread_position_in_grid.z;
@@ -26,5 +27,5 @@ for (uint i = lane; i < uint(HEAD_DIM); i += 32) {
     const float sine = rotation[(tokens + token) * PAIRS + i % PAIRS];
     value = metal::fma(value, cosine, (i < uint(PAIRS) ? -other : other) * sine);
   }
-  out[(head * tokens + token) * HEAD_DIM + i] = OUT(value);
+  out[(which == 0 ? token * HEADS + head : head * tokens + token) * HEAD_DIM + i] = OUT(value);
 }

@@ -1,7 +1,7 @@
-// RMSNorm if FUSE_NORM, the Q, K and V projections (each of its own type), their biases, and RoPE.
+// RMSNorm, the Q, K and V projections (each of its own type), their biases, and RoPE.
 // Each simdgroup takes ROWS of the pairs of rows that RoPE rotates together, all from one matrix: Q's
 // simdgroups come first, then K's, then V's. The grid is that of project.metal.
-// q is (HEADS, tokens, HEAD_DIM), and kv is (2, KV_HEADS, tokens, HEAD_DIM).
+// q is (tokens, HEADS, HEAD_DIM), and kv is (2, KV_HEADS, tokens, HEAD_DIM).
 const uint HEAD_PAIRS = HEAD_DIM / 2;
 const uint Q_GROUPS = (HEADS * HEAD_PAIRS + ROWS - 1) / ROWS;
 const uint KV_GROUPS = (KV_HEADS * HEAD_PAIRS + ROWS - 1) / ROWS;
@@ -27,14 +27,15 @@ MD_UNROLL for (uint i = 0; i < 2 * ROWS; i++) {
       : which == 1        ? md_row<K_TYPE, N_COLS>(k_weights, row)
                           : md_row<V_TYPE, N_COLS>(v_weights, row);
 }
+const device float* own_norm = NORM == MD_SPLIT_NORM ? norm + which : norm;
 // Matrices of one type share one copy of the loop.
 float sums[TOKENS * 2 * ROWS];
 if (K_TYPE != Q_TYPE && which == 1) {
-  md_matvec<K_TYPE, N_COLS, 2 * ROWS, TOKENS, FUSE_NORM>(rows, x, token, tokens - 1, norm, epsilon, lane, sums);
+  md_matvec<K_TYPE, N_COLS, 2 * ROWS, TOKENS, NORM, SUBNORMAL>(rows, x, token, tokens - 1, own_norm, epsilon, lane, sums);
 } else if (V_TYPE != Q_TYPE && which == 2) {
-  md_matvec<V_TYPE, N_COLS, 2 * ROWS, TOKENS, FUSE_NORM>(rows, x, token, tokens - 1, norm, epsilon, lane, sums);
+  md_matvec<V_TYPE, N_COLS, 2 * ROWS, TOKENS, NORM, SUBNORMAL>(rows, x, token, tokens - 1, own_norm, epsilon, lane, sums);
 } else {
-  md_matvec<Q_TYPE, N_COLS, 2 * ROWS, TOKENS, FUSE_NORM>(rows, x, token, tokens - 1, norm, epsilon, lane, sums);
+  md_matvec<Q_TYPE, N_COLS, 2 * ROWS, TOKENS, NORM, SUBNORMAL>(rows, x, token, tokens - 1, own_norm, epsilon, lane, sums);
 }
 
 MD_UNROLL for (uint t = 0; t < TOKENS; t++) {
@@ -48,7 +49,8 @@ MD_UNROLL for (uint t = 0; t < TOKENS; t++) {
       const float b = HAS_BIAS ? sums[at + 1] + bias[bias_at + PARTNER] : sums[at + 1];
       const float cosine = which == 2 ? 1.0f : rotation[(token + t) * HEAD_PAIRS + pair];
       const float sine = which == 2 ? 0.0f : rotation[(tokens + token + t) * HEAD_PAIRS + pair];
-      device OUT* dst = (which == 0 ? q : kv) + (head * tokens + token + t) * HEAD_DIM + pair * STEP;
+      const uint out_row = which == 0 ? (token + t) * HEADS + head : head * tokens + token + t;
+      device OUT* dst = (which == 0 ? q : kv) + out_row * HEAD_DIM + pair * STEP;
       dst[0] = OUT(metal::fma(a, cosine, -b * sine));
       dst[PARTNER] = OUT(metal::fma(a, sine, b * cosine));
     }

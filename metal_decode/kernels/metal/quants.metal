@@ -1,58 +1,65 @@
 // Unpacks GGUF's quantized block types. No other Metal file knows their layouts.
 //
-// LANES lanes share a block of VALUES weights. Each lane (its `part`) owns CHUNKS chunks of eight
-// neighbouring weights. `start` says where in the block a chunk begins, and `chunk` unpacks it.
+// LANES lanes share a block of VALUES weights. Each lane (its `part`) owns CHUNKS chunks of eight neighbouring weights.
+// `start` says where in the block chunk r begins, and `weights` dequantizes it. halves.metal explains `subnormal`.
 // Types are told apart by ggml's ids, because MLX passes only numbers and dtypes as template values.
 
-#define MD_UNROLL _Pragma("clang loop unroll(full)")
-
-// weight = d * scale * byte - dmin * offset, where d and dmin are the block's.
-// Each word holds an even weight in its low byte and the next in its high byte.
-struct MdChunk {
-  ushort4 bytes;
-  float scale;
-  float offset;
+// A chunk's eight weights: the first four, and the last four.
+struct MdWeights {
+  float4 first;
+  float4 second;
 };
 
-inline float md_half(const device uchar* p) {
-  return float(*(const device half*)p);
+// offset + scale * a bit field from each of eight bytes. `scale` must include md_unit(shift, subnormal).
+inline MdWeights md_affine(float offset, float scale, uint2 bytes, uint bits, uint shift, bool subnormal) {
+  return MdWeights{
+      metal::fma(md_fields(bytes.x, bits, shift, subnormal), float4(scale), float4(offset)),
+      metal::fma(md_fields(bytes.y, bits, shift, subnormal), float4(scale), float4(offset))};
+}
+
+// The same, added to `base`. For an integer that is stored in two places, a second fma is cheaper than joining its bits.
+inline MdWeights md_add_fields(
+    const thread MdWeights& base, float scale, uint2 bytes, uint bits, uint shift, bool subnormal) {
+  return MdWeights{
+      metal::fma(md_fields(bytes.x, bits, shift, subnormal), float4(scale), base.first),
+      metal::fma(md_fields(bytes.y, bits, shift, subnormal), float4(scale), base.second)};
+}
+
+// d * (integer - centre), for an integer below 1024. It is exact for every scale of the types below.
+inline float md_scale(float d, uint integer, float centre, bool subnormal) {
+  return metal::fma(md_integers(integer, subnormal).x, d * md_unit(0, subnormal), d * -centre);
+}
+
+inline float md_half(const device uchar* p, bool subnormal) {
+  return md_widen(*(const device ushort*)p, subnormal);
 }
 
 // Eight bytes at an address that is a multiple of 8.
-inline ushort4 md_words(const device uchar* p) {
-  return *(const device ushort4*)p;
+inline uint2 md_aligned_bytes(const device uchar* p) {
+  return *(const device uint2*)p;
 }
 
 // Eight bytes at any even address.
-inline ushort4 md_loose_words(const device uchar* p) {
-  return ushort4(*(const device packed_ushort4*)p);
+inline uint2 md_bytes(const device uchar* p) {
+  return as_type<uint2>(ushort4(*(const device packed_ushort4*)p));
 }
 
-// Low or high nibbles. High ones are left in place, at 16 times their value, to save the shift.
-inline MdChunk md_nibbles(ushort4 words, bool high, float scale, float offset) {
-  return MdChunk{words & ushort4(high ? 0xf0f0 : 0x0f0f), high ? scale * 0.0625f : scale, offset};
+// The IQ4 types map a nibble n through a table: -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113.
+// This polynomial is within 0.44 of every entry, so rounding it gives the entry, with no load from a table.
+// Adding 1.5 * 2^23 does that rounding, and the last fma takes the constant off again, exactly.
+inline float4 md_iq4_values(float scale, uint word, uint shift, bool subnormal) {
+  const float4 n = md_fields(word, 4, shift, subnormal);
+  const float unit = md_unit(shift, subnormal);
+  const float rounder = 12582912.0f;
+  float4 value = metal::fma(n, float4(0.00144802f * unit * unit * unit * unit), float4(0.0362732f * unit * unit * unit));
+  value = metal::fma(n, value, float4(-1.438564f * unit * unit));
+  value = metal::fma(n, value, float4(24.5006f * unit));
+  value = metal::fma(n, value, float4(rounder - 127.0f));
+  return metal::fma(value, float4(scale), float4(scale * -rounder));
 }
 
-// From each byte, the bits under `mask` after a shift.
-inline ushort4 md_field(ushort4 words, uint shift, ushort mask) {
-  return (words >> ushort4(ushort(shift))) & ushort4(mask);
-}
-
-// Lookup tables for a nibble. The first 16 are the IQ4 types' values plus 128. The rest are twice MXFP4's, plus 12.
-constant ushort MD_NIBBLE_VALUES[32] = {
-    1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241,
-    12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-
-inline ushort4 md_values(ushort4 ids) {
-  return ushort4(
-      MD_NIBBLE_VALUES[ids.x], MD_NIBBLE_VALUES[ids.y], MD_NIBBLE_VALUES[ids.z], MD_NIBBLE_VALUES[ids.w]);
-}
-
-// Low or high nibbles, through the table that starts at `first`.
-inline ushort4 md_looked_up(ushort4 words, bool high, ushort first) {
-  const ushort4 low_bytes = md_values(md_field(words, high ? 4 : 0, 15) + ushort4(first));
-  const ushort4 high_bytes = md_values(md_field(words, high ? 12 : 8, 15) + ushort4(first));
-  return low_bytes | (high_bytes << ushort4(8));
+inline MdWeights md_iq4(float scale, uint2 bytes, uint shift, bool subnormal) {
+  return MdWeights{md_iq4_values(scale, bytes.x, shift, subnormal), md_iq4_values(scale, bytes.y, shift, subnormal)};
 }
 
 // Q4_K and Q5_K: half d, dmin; 12 bytes of 6-bit scales and minimums for eight groups of 32;
@@ -72,30 +79,28 @@ struct MdBlock {
     return 32 * group(part, r) + part % 4 * 8;
   }
 
-  static float d(const device uchar* block) {
-    return md_half(block);
-  }
-
-  static float dmin(const device uchar* block) {
-    return md_half(block + 2);
-  }
-
-  static MdChunk chunk(const device uchar* block, uint part, uint r) {
-    // Groups 0-3 keep six bits in a byte each. Groups 4-7 keep a nibble in the last four bytes, and
-    // two bits on top of the others' bytes. A word holds two groups.
+  static MdWeights weights(const device uchar* block, uint part, uint r, bool subnormal) {
+    // Groups 0-3 keep six bits in a byte each. Groups 4-7 keep a nibble in the last four bytes, and two bits on top of
+    // the others' bytes. Each word below has two groups' scales in its low half, and their minimums in its high half.
     const device ushort* fields = (const device ushort*)(block + 4) + part / 4;
-    const uint scales = r < 2 ? fields[0] & 0x3f3f : (fields[4] & 0x0f0f) | ((fields[0] & 0xc0c0) >> 2);
-    const uint minimums = r < 2 ? fields[2] & 0x3f3f : ((fields[4] >> 4) & 0x0f0f) | ((fields[2] & 0xc0c0) >> 2);
-    const float scale = float((scales >> (r % 2 * 8)) & 0xff);
-    const float offset = float((minimums >> (r % 2 * 8)) & 0xff);
+    const uint early = as_type<uint>(ushort2(fields[0], fields[2]));
+    const uint late = as_type<uint>(ushort2(fields[4], ushort(fields[4] >> 4)));
+    const uint packed = r < 2 ? early : (late & 0x0f0f0f0fu) | ((early >> 2) & 0x30303030u);
+    const float2 scale_and_minimum = md_integers((packed >> (r % 2 * 8)) & 0x003f003fu, subnormal);
 
     const uint column = part % 4 * 8;
-    const ushort4 nibbles = md_words(block + (BYTES - 128) + part / 4 * 32 + r / 2 * 64 + column);
+    const uint shift = r % 2 * 4;
+    const float unit = md_unit(0, subnormal);
+    const float scale = md_half(block, subnormal) * (unit * md_unit(shift, subnormal)) * scale_and_minimum.x;
+    const float minimum = md_half(block + 2, subnormal) * -unit * scale_and_minimum.y;
+    const uint2 nibbles = md_aligned_bytes(block + (BYTES - 128) + part / 4 * 32 + r / 2 * 64 + column);
     if (BITS == 4) {
-      return md_nibbles(nibbles, r % 2 == 1, scale, offset);
+      return md_affine(minimum, scale, nibbles, 4, shift, subnormal);
     }
-    const ushort4 fifth = md_field(md_words(block + 16 + column), group(part, r), 0x0101);
-    return MdChunk{md_field(nibbles, r % 2 * 4, 0x0f0f) | (fifth << ushort4(4)), scale, offset};
+    const MdWeights low = md_affine(minimum, scale, nibbles, 4, shift, subnormal);
+    const uint2 fifths = md_aligned_bytes(block + 16 + column) >> (part / 4 * 2);
+    const uint bit = group(0, r);
+    return md_add_fields(low, scale * (md_unit(bit, false) * float(16u << shift)), fifths, 1, bit, subnormal);
   }
 };
 
@@ -110,29 +115,26 @@ struct MdBlock<TYPE, true> {
     return 16 * r + 8 * part;
   }
 
-  static float d(const device uchar* block) {
-    return md_half(block);
-  }
-
-  static float dmin(const device uchar* block) {
-    return MINIMUM == 1 ? -md_half(block + 2) : (TYPE == 20 ? 128.0f : FIFTH == 1 ? 16.0f : 8.0f) * md_half(block);
-  }
-
-  static MdChunk chunk(const device uchar* block, uint part, uint r) {
-    const ushort4 nibbles = md_loose_words(block + (BYTES - 16) + 8 * part);
+  static MdWeights weights(const device uchar* block, uint part, uint r, bool subnormal) {
+    const float d = md_half(block, subnormal);
+    const uint2 nibbles = md_bytes(block + (BYTES - 16) + 8 * part);
     if (TYPE == 20) {
-      return MdChunk{md_looked_up(nibbles, r == 1, 0), 1.0f, 1.0f};
+      return md_iq4(d, nibbles, 4 * r, subnormal);
     }
+    const float minimum = MINIMUM == 1 ? md_half(block + 2, subnormal) : d * (FIFTH == 1 ? -16.0f : -8.0f);
     if (FIFTH == 0) {
-      return md_nibbles(nibbles, r == 1, 1.0f, 1.0f);
+      return md_affine(minimum, d * md_unit(4 * r, subnormal), nibbles, 4, 4 * r, subnormal);
     }
-    const ushort4 pairs = ushort4(ushort(block[2 + 2 * MINIMUM + 2 * r + part])) >> ushort4(0, 2, 4, 6);
-    const ushort4 fifth = ((pairs & ushort4(1)) << ushort4(4)) | ((pairs & ushort4(2)) << ushort4(11));
-    return MdChunk{md_field(nibbles, 4 * r, 0x0f0f) | fifth, 1.0f, 1.0f};
+    // Each multiplication spreads four neighbouring bits over bit 4 of four bytes.
+    const uint fifths = block[2 + 2 * MINIMUM + 2 * r + part];
+    const uint2 spread = uint2((fifths & 0x0fu) * 0x02040810u, (fifths & 0xf0u) * 0x00204081u) & 0x10101010u;
+    const uint2 integers = ((nibbles >> (4 * r)) & 0x0f0f0f0fu) | spread;
+    return md_affine(minimum, d * md_unit(0, subnormal), integers, 5, 0, subnormal);
   }
 };
 
-// MXFP4: a byte of exponent, and nibbles as in Q4_0. A scale below 2^-126 is 0.
+// MXFP4: a byte of exponent, and nibbles as in Q4_0. A nibble is a float with a sign, two bits of exponent and one of
+// mantissa. With those bits in their places in a half, that half is the nibble's value / 2^14. A scale of 2^-127 is 0.
 template <>
 struct MdBlock<39> {
   enum { VALUES = 32, BYTES = 17, LANES = 2, CHUNKS = 2 };
@@ -141,19 +143,24 @@ struct MdBlock<39> {
     return 16 * r + 8 * part;
   }
 
-  static float d(const device uchar* block) {
-    return as_type<float>(uint(max(int(block[0]) - 1, 0)) << 23);
+  // The low (r = 0) or high nibbles of two bytes at any address. The addition carries each sign from bit 12 to bit 15.
+  static float2 two_values(const device uchar* p, uint r, bool subnormal) {
+    const uint nibbles = (as_type<uint>(ushort2(ushort(p[0]), ushort(p[1]))) << (9 - 4 * r)) & 0x1e001e00u;
+    const uint halves = (nibbles + 0x70007000u) & 0x8e008e00u;
+    return subnormal ? float2(as_type<half2>(halves))
+                     : float2(md_widen(ushort(halves), false), md_widen(ushort(halves >> 16), false));
   }
 
-  static float dmin(const device uchar* block) {
-    return 12.0f * d(block);
+  static float4 values(const device uchar* p, uint r, bool subnormal) {
+    const float2 a = two_values(p, r, subnormal);
+    const float2 b = two_values(p + 2, r, subnormal);
+    return float4(a.x, a.y, b.x, b.y);
   }
 
-  static MdChunk chunk(const device uchar* block, uint part, uint r) {
-    const device uchar* p = block + 1 + 8 * part;  // At any address.
-    const ushort4 low_bytes = ushort4(ushort(p[0]), ushort(p[2]), ushort(p[4]), ushort(p[6]));
-    const ushort4 high_bytes = ushort4(ushort(p[1]), ushort(p[3]), ushort(p[5]), ushort(p[7]));
-    return MdChunk{md_looked_up(low_bytes | (high_bytes << ushort4(8)), r == 1, 16), 1.0f, 1.0f};
+  static MdWeights weights(const device uchar* block, uint part, uint r, bool subnormal) {
+    const float scale = as_type<float>(uint(block[0]) << 23) * 16384.0f;
+    const device uchar* p = block + 1 + 8 * part;
+    return MdWeights{values(p, r, subnormal) * scale, values(p + 4, r, subnormal) * scale};
   }
 };
 
@@ -167,19 +174,11 @@ struct MdBlock<23> {
     return 32 * part + 8 * r;
   }
 
-  static float d(const device uchar* block) {
-    return md_half(block);
-  }
-
-  static float dmin(const device uchar* block) {
-    return 128.0f * md_half(block);
-  }
-
-  static MdChunk chunk(const device uchar* block, uint part, uint r) {
+  static MdWeights weights(const device uchar* block, uint part, uint r, bool subnormal) {
     const uint low = (uint(block[4 + part / 2]) >> (part % 2 * 4)) & 15;
     const uint high = (uint(block[2 + part / 4]) >> (part % 4 * 2)) & 3;
-    const float scale = float(low | (high << 4)) - 32.0f;
-    return MdChunk{md_looked_up(md_words(block + 8 + 16 * part + r % 2 * 8), r >= 2, 0), scale, scale};
+    const float scale = md_scale(md_half(block, subnormal), low | (high << 4), 32.0f, subnormal);
+    return md_iq4(scale, md_aligned_bytes(block + 8 + 16 * part + r % 2 * 8), r / 2 * 4, subnormal);
   }
 };
 
@@ -193,18 +192,13 @@ struct MdBlock<10> {
     return part / 4 * 128 + 32 * r + part % 4 * 8;
   }
 
-  static float d(const device uchar* block) {
-    return md_half(block + 80);
-  }
-
-  static float dmin(const device uchar* block) {
-    return md_half(block + 82);
-  }
-
-  static MdChunk chunk(const device uchar* block, uint part, uint r) {
-    const uint nibbles = block[start(part, r) / 16];
-    return MdChunk{
-        md_field(md_loose_words(block + 16 + 8 * part), 2 * r, 0x0303), float(nibbles & 15), float(nibbles >> 4)};
+  static MdWeights weights(const device uchar* block, uint part, uint r, bool subnormal) {
+    const ushort nibbles = block[start(part, r) / 16];
+    const float2 scale_and_minimum = md_integers(as_type<uint>(ushort2(nibbles, nibbles)) & 0x00f0000fu, subnormal);
+    const float units = md_unit(0, subnormal) * md_unit(2 * r, subnormal);
+    const float scale = md_half(block + 80, subnormal) * units * scale_and_minimum.x;
+    const float minimum = md_half(block + 82, subnormal) * -md_unit(4, subnormal) * scale_and_minimum.y;
+    return md_affine(minimum, scale, md_bytes(block + 16 + 8 * part), 2, 2 * r, subnormal);
   }
 };
 
@@ -218,22 +212,20 @@ struct MdBlock<11> {
     return part / 4 * 128 + 32 * r + part % 4 * 8;
   }
 
-  static float d(const device uchar* block) {
-    return md_half(block + 108);
-  }
+  static MdWeights weights(const device uchar* block, uint part, uint r, bool subnormal) {
+    // Chunk r has scale number 8 * (part / 4) + 2 * r + side. Chunks 0 and 1 share the first word, and 2 and 3 the next.
+    const uint side = part % 4 / 2;
+    const uint top = part / 4 * 4;
+    const device uchar* scales = block + 96 + side;
+    const uint nibbles = as_type<uint>(ushort2(ushort(scales[r / 2 * 4]), ushort(scales[r / 2 * 4 + 2]))) >> top;
+    const uint pairs = as_type<uint>(ushort2(ushort(scales[8]), ushort(scales[10]))) << (4 - top);
+    const ushort2 both = as_type<ushort2>((nibbles & 0x000f000fu) | ((pairs >> (r / 2 * 2)) & 0x00300030u));
+    const float scale = md_scale(md_half(block + 108, subnormal), r % 2 == 0 ? both.x : both.y, 32.0f, subnormal);
 
-  static float dmin(const device uchar* block) {
-    return 4.0f * md_half(block + 108);
-  }
-
-  static MdChunk chunk(const device uchar* block, uint part, uint r) {
-    const uint sub_block = start(part, r) / 16;
-    const uint nibble = (uint(block[96 + sub_block % 8]) >> (sub_block / 8 * 4)) & 15;
-    const uint pair = (uint(block[104 + sub_block % 4]) >> (sub_block / 4 * 2)) & 3;
-    const float scale = float(nibble | (pair << 4)) - 32.0f;
-    const ushort4 low = md_field(md_loose_words(block + 32 + 8 * part), 2 * r, 0x0303);
-    const ushort4 third = md_field(md_loose_words(block + part % 4 * 8), part / 4 * 4 + r, 0x0101);
-    return MdChunk{low | (third << ushort4(2)), scale, scale};
+    const uint2 low = md_bytes(block + 32 + 8 * part);
+    const uint2 thirds = md_bytes(block + part % 4 * 8) >> top;
+    const MdWeights sum = md_affine(scale * -4.0f, scale * md_unit(2 * r, subnormal), low, 2, 2 * r, subnormal);
+    return md_add_fields(sum, scale * (4.0f * md_unit(r, subnormal)), thirds, 1, r, subnormal);
   }
 };
 
@@ -246,16 +238,10 @@ struct MdBlock<8> {
     return 8 * (part + r);
   }
 
-  static float d(const device uchar* block) {
-    return md_half(block);
-  }
-
-  static float dmin(const device uchar* block) {
-    return 128.0f * md_half(block);
-  }
-
-  static MdChunk chunk(const device uchar* block, uint part, uint r) {
-    return MdChunk{md_loose_words(block + 2 + start(part, r)) ^ ushort4(0x8080), 1.0f, 1.0f};
+  static MdWeights weights(const device uchar* block, uint part, uint r, bool subnormal) {
+    const float d = md_half(block, subnormal);
+    const uint2 bytes = md_bytes(block + 2 + start(part, r)) ^ 0x80808080u;
+    return md_affine(d * -128.0f, d * md_unit(0, subnormal), bytes, 8, 0, subnormal);
   }
 };
 
@@ -269,39 +255,17 @@ struct MdBlock<14> {
     return part / 4 * 128 + 32 * r + part % 4 * 8;
   }
 
-  static float d(const device uchar* block) {
-    return md_half(block + 208);
-  }
-
-  static float dmin(const device uchar* block) {
-    return 32.0f * md_half(block + 208);
-  }
-
-  static MdChunk chunk(const device uchar* block, uint part, uint r) {
+  static MdWeights weights(const device uchar* block, uint part, uint r, bool subnormal) {
+    const uint scale_plus_128 = uint(block[192 + start(part, r) / 16]) ^ 0x80u;
+    const float scale = md_scale(md_half(block + 208, subnormal), scale_plus_128, 128.0f, subnormal);
     const uint column = part % 4 * 8;
-    const ushort4 low = md_field(md_loose_words(block + part / 4 * 64 + r % 2 * 32 + column), r / 2 * 4, 0x0f0f);
-    const ushort4 high = md_field(md_loose_words(block + 128 + part / 4 * 32 + column), 2 * r, 0x0303);
-    const device int8_t* scales = (const device int8_t*)(block + 192);
-    const float scale = float(scales[start(part, r) / 16]);
-    return MdChunk{low | (high << ushort4(4)), scale, scale};
+    const uint shift = r / 2 * 4;
+    const uint2 low = md_bytes(block + part / 4 * 64 + r % 2 * 32 + column);
+    const uint2 high = md_bytes(block + 128 + part / 4 * 32 + column);
+    const MdWeights sum = md_affine(scale * -32.0f, scale * md_unit(shift, subnormal), low, 4, shift, subnormal);
+    return md_add_fields(sum, scale * (16.0f * md_unit(2 * r, subnormal)), high, 2, 2 * r, subnormal);
   }
 };
-
-// A chunk's eight weights as numbers: the first four, and the last four.
-struct MdWeights {
-  float4 first;
-  float4 second;
-};
-
-template <int TYPE>
-inline MdWeights md_weights(const device uchar* block, uint part, uint r) {
-  const MdChunk chunk = MdBlock<TYPE>::chunk(block, part, r);
-  const float scale = MdBlock<TYPE>::d(block) * chunk.scale;
-  const float offset = MdBlock<TYPE>::dmin(block) * chunk.offset;
-  const float4 even = scale * float4(md_field(chunk.bytes, 0, 0x00ff)) - offset;
-  const float4 odd = scale * float4(md_field(chunk.bytes, 8, 0x00ff)) - offset;
-  return MdWeights{float4(even.x, odd.x, even.y, odd.y), float4(even.z, odd.z, even.w, odd.w)};
-}
 
 template <int TYPE, int N_COLS, typename Unit>
 inline const device uchar* md_row(const device Unit* weights, uint row) {

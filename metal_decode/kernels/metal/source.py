@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 from functools import cache
-from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -11,34 +12,49 @@ LANES = 32
 
 TemplateArgs = dict[str, int | mx.Dtype]
 
-_HEADERS = ("quants", "matvec", "activation")
 _MATVEC = ("token_count", "x", "norm", "epsilon")
-_KERNELS = {  # The names of each kernel's inputs and outputs.
-    "project": ((*_MATVEC, "weights", "residual"), ("out",)),
-    "swiglu": ((*_MATVEC, "gate", "up"), ("out",)),
-    "qkv": ((*_MATVEC, "q_weights", "k_weights", "v_weights", "bias", "rotation"), ("q", "kv")),
-    "tile": (("token_count", "x", "weights"), ("out",)),
-    "dequantize": (("indexes", "weights"), ("out",)),
-    "expert_glu": ((*_MATVEC, "gate", "up", "bias", "experts"), ("out",)),
-    "expert_sum": ((*_MATVEC, "weights", "bias", "experts", "route_weights", "residual"), ("out",)),
-    "qk_norm_rope": (("token_count", "q", "k", "v", "q_norm", "k_norm", "epsilon", "rotation"), ("out",)),
-    "ssm_conv": (
+_QUANT_HEADERS = ("quants", "matvec", "activation")
+
+
+class Kernel(NamedTuple):
+    """A kernel's inputs and outputs, and the files that its body needs besides halves.metal."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...] = ("out",)
+    headers: tuple[str, ...] = _QUANT_HEADERS
+
+
+KERNELS = {
+    "rms_norm": Kernel(("x", "norm", "epsilon"), ("weighted", "scales")),
+    "project": Kernel((*_MATVEC, "weights", "residual")),
+    "swiglu": Kernel((*_MATVEC, "gate", "up")),
+    "qkv": Kernel((*_MATVEC, "q_weights", "k_weights", "v_weights", "bias", "rotation"), ("q", "kv")),
+    "tile": Kernel(("token_count", "x", "weights")),
+    "dequantize": Kernel(("indexes", "weights")),
+    "expert_glu": Kernel((*_MATVEC, "gate", "up", "bias", "experts")),
+    "expert_sum": Kernel((*_MATVEC, "weights", "bias", "experts", "route_weights", "residual")),
+    "qk_norm_rope": Kernel(("token_count", "q", "k", "v", "q_norm", "k_norm", "epsilon", "rotation"), headers=()),
+    "attention": Kernel(
+        ("q", "cache", "start", "capacity", "scale"), ("scratch_values", "scratch_softmax"), headers=("masking",)
+    ),
+    "attention_merge": Kernel(("scratch_values", "scratch_softmax", "start", "sinks"), headers=("masking",)),
+    "ssm_conv": Kernel(
         ("token_count", "rows", "tail", "convolution", "ssm_a", "dt_bias", "epsilon"),
         ("conv_out", "decay_and_beta", "next_tail"),
+        headers=("activation",),
     ),
-    "gated_delta": (("token_count", "conv_out", "decay_and_beta", "before"), ("out", "after")),
+    "gated_delta": Kernel(("token_count", "conv_out", "decay_and_beta", "before"), ("out", "after"), headers=()),
 }
 
 
 @cache
 def _text(file: str) -> str:
-    return resources.files(__package__).joinpath(file).read_text(encoding="utf-8")
+    return Path(__file__).with_name(file).read_text(encoding="utf-8")
 
 
 def digest() -> str:
     """Hash the kernels' source and the Python that launches them."""
-    files = [f"{name}.metal" for name in (*_HEADERS, *_KERNELS)]
-    files += [f"{name}.py" for name in ("__init__", "source", "launch", "attention", "tuning")]
+    files = sorted(path.name for path in Path(__file__).parent.iterdir() if path.suffix in (".metal", ".py"))
     return hashlib.sha256("".join(map(_text, files)).encode()).hexdigest()
 
 
@@ -54,13 +70,14 @@ class Library:
         self._kernels = {
             name: mx.fast.metal_kernel(
                 name=f"md_{name}",
-                input_names=list(inputs),
-                output_names=list(outputs),
+                input_names=list(kernel.inputs),
+                output_names=list(kernel.outputs),
                 source=_text(f"{name}.metal"),
-                header="".join(_text(f"{header}.metal") for header in _HEADERS),
-                compile_options={"math_mode": "fast"},
+                header="".join(_text(f"{header}.metal") for header in ("halves", *kernel.headers)),
+                # Fast math could reorder a sum differently at each width, or undo the exact steps of quants.metal.
+                compile_options={"math_mode": "safe"},
             )
-            for name, (inputs, outputs) in _KERNELS.items()
+            for name, kernel in KERNELS.items()
         }
 
     def run(

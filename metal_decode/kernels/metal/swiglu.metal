@@ -1,4 +1,4 @@
-// out = ACTIVATION(gate . x, up . x), after an RMSNorm if FUSE_NORM.
+// out = ACTIVATION(gate . x, up . x), after an RMSNorm if NORM.
 // Each simdgroup takes ROWS rows of each matrix, and TOKENS tokens, on the same grid as project.metal.
 const uint first = (threadgroup_position_in_grid.y * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
 const uint token = threadgroup_position_in_grid.x * TOKENS;
@@ -15,7 +15,7 @@ MD_UNROLL for (int i = 0; i < ROWS; i++) {
   rows.at[2 * i + 1] = md_row<TYPE, N_COLS>(up, row);
 }
 float sums[TOKENS * 2 * ROWS];
-md_matvec<TYPE, N_COLS, 2 * ROWS, TOKENS, FUSE_NORM>(rows, x, token, tokens - 1, norm, epsilon, lane, sums);
+md_matvec<TYPE, N_COLS, 2 * ROWS, TOKENS, NORM, SUBNORMAL>(rows, x, token, tokens - 1, norm, epsilon, lane, sums);
 
 MD_UNROLL for (uint t = 0; t < TOKENS; t++) {
   MD_UNROLL for (uint i = 0; i < ROWS; i++) {

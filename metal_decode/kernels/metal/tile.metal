@@ -26,7 +26,8 @@ for (uint b = 0; b < uint(N_COLS / Block::VALUES); b++) {
     simdgroup_matrix<float, 8, 8> left[ROWS / 8 * 4];
     MD_UNROLL for (uint i = 0; i < ROWS / 8; i++) {
       const device uchar* row = md_row<TYPE, N_COLS>(weights, min(first + 8 * i + lane_row, uint(N_ROWS - 1)));
-      const MdWeights values = md_weights<TYPE>(row + b * Block::BYTES, w_chunk % Block::LANES, w_chunk / Block::LANES);
+      const device uchar* block = row + b * Block::BYTES;
+      const MdWeights values = Block::weights(block, w_chunk % Block::LANES, w_chunk / Block::LANES, false);
       MD_UNROLL for (uint j = 0; j < 4; j++) {
         left[4 * i + j].thread_elements()[0] = values.first[j];
         left[4 * i + j].thread_elements()[1] = values.second[j];

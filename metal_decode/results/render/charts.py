@@ -134,8 +134,14 @@ def _steps(arm: Arm, width: float) -> Figure:
     figure, axes = _axes(f"Each step: {arm.title}", width, 2.5)
     device = [step.device_ns / 1e6 for step in arm.split_steps]
     host = [step.orchestration_ns / 1e6 for step in arm.split_steps]
-    labels = ["GPU" if arm.device == "gpu" else "CPU kernels", "orchestration"]
-    axes.stackplot(range(len(device)), device, host, labels=labels, colors=[_OURS, _HOST], step="mid")
+    if arm.device == "gpu":  # The two mostly overlap in a real step, so their sum means nothing.
+        label = "GPU (upper bound)" if "upper bound" in (arm.device_time_source or "") else "GPU (its timestamps)"
+        axes.step(range(len(device)), device, label=label, color=_OURS, where="mid")
+        axes.step(range(len(host)), host, label="orchestration", color=_HOST, where="mid")
+        axes.set_ylim(bottom=0)
+    else:
+        labels = ["CPU kernels", "orchestration"]
+        axes.stackplot(range(len(device)), device, host, labels=labels, colors=[_OURS, _HOST], step="mid")
     axes.set(xlabel="step", ylabel="ms")
     axes.margins(x=0)
     figure.legend(loc="outside lower left", ncols=2, frameon=False)

@@ -69,6 +69,7 @@ def _row(record: Record, arm: Arm, pairs: Sequence[Comparison | None], changes: 
     row |= _interval("speedup_over_plain", arm.speedup_interval)
     for phase, prefix in _PREFIXES.items():
         row |= _interval(f"{prefix}gate_speedup", getattr(changes.get(phase), "interval", None))
+    row["device_time_source"] = arm.device_time_source
     return {name: _cell(value) for name, value in row.items()}
 
 

@@ -1,7 +1,7 @@
 """A report's tables, as plain text cells."""
 
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -145,7 +145,11 @@ def _steps(arms: Sequence[Arm]) -> Table:
         "KV MB": lambda a: show(a.kv_bytes_per_token, ",.1f", 1e-6),
         "peak MB": lambda a: show(a.peak_memory_bytes, ",.0f", 1e-6),
     }
-    return _table("Each step", ours, columns, [f"Device time: {arm.device_time_source}." for arm in ours])
+    return _table("Each step", ours, columns, _device_time_notes(ours))
+
+
+def _device_time_notes(arms: Iterable[Arm]) -> list[str]:
+    return [f"Device time: {arm.device_time_source}." for arm in arms if arm.device_time_source]
 
 
 def _ranks(arms: Sequence[Arm]) -> Table:
@@ -158,7 +162,8 @@ def _ranks(arms: Sequence[Arm]) -> Table:
         "peak MB": lambda row: show(row[2].peak_memory_bytes, ",.0f", 1e-6),
         "ms on the wire, for all": lambda row: show(row[0].wire_ms if row[1] == 0 else None, ".3f"),
     }
-    return _table("Ranks", [(arm, number, rank) for arm in arms for number, rank in enumerate(arm.ranks)], columns)
+    rows = [(arm, number, rank) for arm in arms for number, rank in enumerate(arm.ranks)]
+    return _table("Ranks", rows, columns, _device_time_notes(arm for arm in arms if arm.ranks))
 
 
 def verdict_text(pair: Comparison) -> str:
@@ -182,7 +187,8 @@ def _comparisons(record: Record) -> Table:
         "our device ms": ours(lambda a: a.device_ms),
         "our orchestration ms": ours(lambda a: a.orchestration_ms),
     }
-    return _table("metal-decode against each peer", record.comparisons, columns)
+    split = (record.arms[c.arm] for c in record.comparisons if c.phase == "decode" and c.verdict != "invalid")
+    return _table("metal-decode against each peer", record.comparisons, columns, _device_time_notes(split))
 
 
 def _engines(record: Record) -> Table:

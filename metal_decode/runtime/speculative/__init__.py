@@ -10,7 +10,8 @@ from typing import cast
 import mlx.core as mx
 import numpy as np
 
-from metal_decode.model import Model
+from metal_decode.kernels.kv_cache import padded_kv_len
+from metal_decode.model import Model, TraceKey
 from metal_decode.model.sequence import TokenSequence
 from metal_decode.runtime import decode_loop
 from metal_decode.runtime.sampling import Sampler, greedy
@@ -44,13 +45,12 @@ class _Passes:
         self.costs = PassCosts(sizes.costs)
         self.pipelining_gain = 0.0  # The fraction of a step that pipelining would hide.
         self._host_fractions: deque[float] = deque([0.0], maxlen=5)
-        self._traced: set[tuple[int, int]] = set()
+        self._traced: set[TraceKey] = set()
 
     def width_costs(self, max_width: int) -> dict[int, float]:
-        """Return the cost of each width that the next pass may have. The KV cache must grow as in single steps."""
-        sequence = self._sequence
-        sequence.reserve(sequence.length + 1)
-        limit, allowed = min(max_width, sequence.capacity - sequence.length), self._sizes.allowed(self._model, sequence)
+        """Return the cost of each width that the next pass may have. Its tokens must share one padded KV length."""
+        length, allowed = self._sequence.length, self._sizes.allowed(self._model, self._sequence)
+        limit = min(max_width, padded_kv_len(length + 1) - length)
         self.costs.decay()
         return {width: cost for width, cost in self.costs.curve().items() if width <= limit and width in allowed}
 
@@ -72,10 +72,12 @@ class _Passes:
         return chosen[: n_accepted + 1], np.asarray(logits)
 
     def _observe(self, width: int, build_s: float, seconds: float) -> None:
-        kernels, shape = self._model.kernels, (width, self._sequence.capacity)
-        if kernels.compiles and shape not in self._traced:
-            self._traced.add(shape)
-            return
+        kernels = self._model.kernels
+        if kernels.compiles:  # The sequence already holds the pass's tokens.
+            key = self._model.trace_key([self._sequence], (0,))._replace(query_lens=(width,))
+            if key not in self._traced:
+                self._traced.add(key)
+                return
         self.costs.observe(width, seconds)
         if (step_s := self.costs.step_s) and self._model.is_lazy:
             # A GPU also idles until the first command buffer is encoded, and while the host wakes.
@@ -107,7 +109,7 @@ def speculative_steps(
             if runs_ahead := model.is_lazy and remaining > 1 and gain <= passes.pipelining_gain:
                 row = model((sequence, current))
                 token = sampler(row)
-                mx.async_eval(token)
+                model.submit(token, sequence)
             value, remaining = cast(int, current.item()), remaining - 1
             decode_loop.require_finite(current_row)
             yield value

@@ -9,6 +9,7 @@ import numpy as np
 from metal_decode.formats.layers import AttentionSpec
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch, positions_of
+from metal_decode.kernels.kv_cache import padded_kv_len
 from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
 
@@ -19,23 +20,23 @@ class VerifyWidths:
     def __init__(self, costs: Mapping[int, float], exact: bool) -> None:
         """`costs` is each width's expected time in decode steps. `exact` allows only batch-invariant widths."""
         self.costs, self.exact = costs, exact
-        self._by_capacity: dict[int, Collection[int]] = {}
+        self._by_kv_len: dict[int, Collection[int]] = {}
         self._logged = False
 
     def allowed(self, model: Model, sequence: TokenSequence) -> Collection[int]:
-        """On a GPU, attention's summation order depends on the width and the KV cache's capacity, so test each."""
-        if not self.exact or model.kernels.batch_invariant:
+        """The order of MLX's attention's sums may depend on the width and the number of keys, so test each number."""
+        if not self.exact or model.kernels.batch_invariant or not model.kernels.uses_mlx_attention:
             return self.costs
-        if sequence.capacity not in self._by_capacity:
+        if (kv_len := padded_kv_len(sequence.length + 1)) not in self._by_kv_len:
             widths = set(self.costs)
             with mx.stream(model.kernels.stream):
                 for spec in {m.spec for m in model.weights.stateful_attention if isinstance(m.spec, AttentionSpec)}:
-                    widths = _batch_invariant_widths(model.kernels, spec, sequence.capacity, widths)
+                    widths = _batch_invariant_widths(model.kernels, spec, kv_len, widths)
             if len(widths) < len(self.costs) and not self._logged:
                 self._logged = True
-                _log.info("At %d positions, only widths %s are batch-invariant.", sequence.capacity, sorted(widths))
-            self._by_capacity[sequence.capacity] = widths
-        return self._by_capacity[sequence.capacity]
+                _log.info("At %d positions, only widths %s are batch-invariant.", kv_len, sorted(widths))
+            self._by_kv_len[kv_len] = widths
+        return self._by_kv_len[kv_len]
 
 
 def _batch_invariant_widths(kernels: Kernels, spec: AttentionSpec, capacity: int, widths: Collection[int]) -> set[int]:
