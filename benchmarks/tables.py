@@ -9,10 +9,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import gguf
+
 from metal_decode.results import stats, storage
 from metal_decode.results.record import Arm, Comparison, Gains, Phase, Record
 
 ROOT = Path(__file__).parent.parent
+_M1_MAX_LANE_CYCLES_PER_BYTE = 32 * 128 * 1.296e9 / 400e9  # Cores x lanes x clock / memory bandwidth.
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "results"
 
 Rows = Iterator[Sequence[object]]  # The header, then the body.
@@ -169,6 +172,17 @@ def profile() -> Rows:
         if op["share"] >= 0.001:
             speeds = (f"{op['gb_per_s']:.1f}", f"{op['read_bandwidth_share']:.0%}") if op["gb_per_s"] else ("", "")
             yield f"`{op['name']}`", op["type"] or "", op["calls"], f"{op['share']:.1%}", *speeds
+
+
+def instructions() -> Rows:
+    columns = [(form, width) for form in ("subnormal", "normal") for width in (1, 4, 8)]
+    yield "Type", *(f"Width {width}, {form} form" for form, width in columns), "Memory allows"
+    rows = [row for row in _json("counts/apple-isa") if row["kernel"] == "project"]
+    cycles = {(row["type"], row["form"], row["width"]): row["cycles_per_weight"] for row in rows}
+    for kind in dict.fromkeys(row["type"] for row in rows):
+        block_values, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        allowed = _M1_MAX_LANE_CYCLES_PER_BYTE * block_bytes / block_values
+        yield kind, *(f"{cycles[kind, *column]:.1f}" for column in columns), f"{allowed:.1f}"
 
 
 def dispatches() -> Rows:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the records and reports in this folder again: `make results`. It takes about 80 minutes on two cores.
-# Arguments choose among the parts: speculation, steps, families, quality, serving, ranks, dispatches, and report, which is always made.
+# Arguments choose among the parts: speculation, steps, families, quality, serving, ranks, counts, and report, which is always made.
 # It needs llama-quantize on the PATH, the test data, and 30 GB of disk. MODELS may name a folder that keeps the files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -83,7 +83,12 @@ serving() {
   keep_output serving/soak python -m benchmarks.soak
 }
 
-[ $# -gt 0 ] || set -- speculation steps families quality serving ranks dispatches
+counts() {
+  keep_output counts/dispatches python -m benchmarks.dispatches --json
+  keep_output counts/apple-isa python -m benchmarks.apple_isa --json --kernel project --width 1 4 8
+}
+
+[ $# -gt 0 ] || set -- speculation steps families quality serving ranks counts
 for part in "$@"; do
   case $part in
   speculation) speculation ;;
@@ -92,9 +97,9 @@ for part in "$@"; do
   quality) quality ;;
   serving) serving ;;
   ranks) keep_output ranks/openchat-shape python -m benchmarks.ranks ;;
-  dispatches) keep_output counts/dispatches python -m benchmarks.dispatches --json ;;
+  counts) counts ;;
   report) ;;
-  *) echo "error: there is no part $part; give speculation, steps, families, quality, serving, ranks, dispatches or report" >&2 && exit 2 ;;
+  *) echo "error: there is no part $part; give speculation, steps, families, quality, serving, ranks, counts or report" >&2 && exit 2 ;;
   esac
 done
 

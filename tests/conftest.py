@@ -185,5 +185,7 @@ def _quick_probes(request, monkeypatch):
     if not request.node.get_closest_marker("real_probes"):
         monkeypatch.setattr("metal_decode.bench.host._READ_BYTES", 1 << 20)
         monkeypatch.setattr("metal_decode.profiler.doctor._STREAM_BYTES", 1)
+        for name, value in (("_DEPTH", 9), ("_LAYERS", 1), ("_STEPS", 2)):
+            monkeypatch.setattr(f"metal_decode.profiler.kv_copies.{name}", value)
         monkeypatch.setattr("metal_decode.engine.microbench.SHORTEST_S", 0.0)
         monkeypatch.setattr("metal_decode.bench.load_monitor.LoadMonitor._busy_cores", lambda self: 0.0)

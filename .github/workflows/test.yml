@@ -35,11 +35,7 @@ jobs:
       - run: .venv/bin/metal-decode compare smollm2 --peer llama-cpp-python -n 8 -r 2 --rounds 2
 
   test:
-    strategy:
-      fail-fast: false
-      matrix:
-        os: [ubuntu-24.04, macos-15] # macos-15 is Apple Silicon, with a virtual GPU: its timings mean nothing.
-    runs-on: ${{ matrix.os }}
+    runs-on: ubuntu-24.04
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
@@ -47,15 +43,45 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install the Metal emulator's compiler
-        if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install -y clang-19 libclang-rt-19-dev
       - uses: mamba-org/setup-micromamba@v2
-        if: runner.os == 'Linux'
         with:
           environment-name: tools
           create-args: -c conda-forge llama.cpp=9222=cpu*
           init-shell: none
       # Tests that need the outside data of docs/development.md skip here, each with its reason.
       - run: PATH="$PATH:$MAMBA_ROOT_PREFIX/envs/tools/bin" make test-all
+      - run: .venv/bin/metal-decode doctor
+        if: ${{ !cancelled() }}
+
+  # Apple's compiler must accept every kernel source that MLX emits. No kernel runs.
+  metal-compile:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, macos-26]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Get Apple's Metal compiler, which Xcode 26 no longer includes
+        run: xcrun -sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
+      - run: xcrun -sdk macosx metal --version # Without the compiler, the test would skip.
+      - run: make test-all ARGS="-n 0 -m apple_compiler"
+
+  # The hosted runners have a virtual GPU, which lacks some features and can hang. Its timings mean nothing.
+  metal-run:
+    runs-on: macos-15
+    continue-on-error: true
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make test-metal ARGS="-n 0"
       - run: .venv/bin/metal-decode doctor
         if: ${{ !cancelled() }}

@@ -81,8 +81,9 @@ def reset_peak() -> None:
 def peak_bytes(device: str) -> int:
     """Return the peak resident memory on a CPU, mapped weights included.
 
-    On a GPU, return the peak of MLX's arrays and buffer pool, plus the rest of the process's present footprint. macOS's
-    resident size is no use there: it may leave GPU buffers out, and may count file pages that were only copied from.
+    On a GPU, return MLX's share plus the rest of the process's footprint. MLX records no peak for its buffer pool, so
+    its share is the larger of its arrays' peak, and its present arrays and pool. macOS's resident size is no use there:
+    it may leave GPU buffers out, and may count pages of the file that were only copied from.
     """
     if device == "gpu":
         held = mx.get_active_memory() + mx.get_cache_memory()

@@ -50,8 +50,7 @@ def one_command_buffer() -> AbstractContextManager[object]:
 
 def small_command_buffers(dispatches: int) -> AbstractContextManager[object]:
     """Make MLX commit a command buffer after at most this many dispatches. It commits once its limit is exceeded."""
-    limit = min(max(dispatches - 1, 1), mx.config.get("MLX_MAX_OPS_PER_BUFFER", _USUAL_OPS_PER_BUFFER))
-    return mx.config.scoped_update(MLX_MAX_OPS_PER_BUFFER=limit)
+    return mx.config.scoped_update(MLX_MAX_OPS_PER_BUFFER=min(max(dispatches - 1, 1), _USUAL_OPS_PER_BUFFER))
 
 
 def pin_attention() -> None:

@@ -30,7 +30,8 @@ _LIBOBJC = "/usr/lib/libobjc.A.dylib"
 _GPU = 1  # In MLX's DeviceType.
 _COMPLETED = 4  # In MTLCommandBufferStatus.
 _PROBE_TIMEOUT_S = 60
-_PROBE_MATMULS = 64  # More dispatches than MLX usually puts in one command buffer.
+_PROBE_MATMULS = 256  # MLX would usually split these over six command buffers.
+_PROBE_ROUNDS = 5  # The first compiles the kernels, and a busy machine may spoil others.
 
 _Result = TypeVar("_Result")
 _CType = type[ctypes.c_void_p] | type[ctypes.c_double] | type[ctypes.c_ulong]
@@ -95,24 +96,28 @@ def unavailable() -> str | None:
 
 
 def probe() -> None:
-    """Exit with a message unless a long chain of matmuls takes most of the wait by its timestamps, and no more."""
-    timestamps, matrix = GpuTimestamps(), mx.eye(1024)
+    """Exit with a message unless the timestamps of a chain of matmuls cover most of the wait, and no more than it."""
+    timestamps, matrix = GpuTimestamps(), mx.eye(512)
 
-    def wait_ns(built: Callable[[], None]) -> int:
+    def run(built: Callable[[], None]) -> tuple[int, int]:
         product = matrix
         for _ in range(_PROBE_MATMULS):
             product = product @ matrix
         built()
         start_ns = time.perf_counter_ns()
+        mx.async_eval(product)
+        submitted_ns = time.perf_counter_ns()
         mx.eval(product)
-        return time.perf_counter_ns() - start_ns
+        end_ns = time.perf_counter_ns()
+        return end_ns - submitted_ns, end_ns - start_ns
 
     with apple.one_command_buffer():
-        for _ in range(2):  # The first round compiles the kernels, and fills MLX's buffer pool.
+        for _ in range(_PROBE_ROUNDS):
             mx.synchronize()
-            waited_ns, gpu_ns = timestamps.measure(wait_ns)
-    if gpu_ns is None or not 0.3 * waited_ns < gpu_ns < 1.05 * waited_ns:
-        sys.exit(f"they gave {gpu_ns} ns for a wait of {waited_ns} ns")
+            (wait_ns, total_ns), gpu_ns = timestamps.measure(run)
+            if gpu_ns is not None and wait_ns / 2 < gpu_ns < total_ns:
+                return
+    sys.exit(f"they gave {gpu_ns} ns for a wait of {wait_ns} ns")
 
 
 if __name__ == "__main__":

@@ -129,7 +129,8 @@ class Model:
         """Start a pipelined decode step of the sequence, while its previous step may still be running.
 
         MLX copies a KV cache on update if a command buffer that read it is still in flight. So a step is split into
-        more buffers than can be in flight, and each layer's last read has then finished. Large models do that anyway.
+        more buffers than can be in flight. By the time a layer's update is encoded, the previous step's read of that
+        cache has then finished. A large model's step has that many buffers anyway.
         """
         if self.kernels.device == "gpu" and sequence.state_bytes > _COPYABLE_SHARE * self._weight_bytes:
             with apple.small_command_buffers(len(self.weights.layers) * _DISPATCHES_PER_LAYER // _BUFFERS_PER_STEP):

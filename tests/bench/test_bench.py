@@ -144,7 +144,7 @@ def test_doctor_checks_and_times_each_kernel(request, monkeypatch):
     report = cli_json("doctor")
     assert report["passed"]
     assert report["host"]["read_gb_per_s"] > 0
-    assert [len(kernels["speeds"]) for kernels in report["kernels"]] in ([8], [8, 8])
+    assert [len(kernels["speeds"]) for kernels in report["kernels"]] in ([8], [8, 8, 8])
     assert all(speed["gb_per_s"] > 0 for kernels in report["kernels"] for speed in kernels["speeds"])
 
 
@@ -153,7 +153,10 @@ def test_doctor_checks_and_times_each_kernel(request, monkeypatch):
 def test_doctor_on_a_mac_reports_what_the_compiler_said_and_goes_on(gpu, monkeypatch):
     monkeypatch.setattr("metal_decode.kernels.metal.source._text", lambda name: "not_metal();\n")
     monkeypatch.setattr(doctor, "_CASES", (("norm_linear", "Q6_K", ((259, 256),)),))
-    metal, stock = cli_json("doctor", status=1)["kernels"]
+    report = cli_json("doctor", status=1)
+    metal, stock, normal_form = report["kernels"]
+    assert "matvec form: normal" in normal_form["detail"]
+    assert (stock["kv_cache_copies"] >= 0, bool(report["gpu_timestamps"])) == (True, True)
     assert "error:" in metal["error"]
     assert (stock["name"], stock["error"], stock["speeds"][0]["check"]["passed"]) == ("mlx", None, True)
 

@@ -13,7 +13,6 @@ from metal_decode.engine.selftest import SMALL, mixed_type
 from metal_decode.formats.synthetic import random_checkpoint
 from metal_decode.hub import openchat
 from metal_decode.kernels.metal import MetalKernels, source
-from metal_decode.kernels.metal.tuning import OPTIONAL
 from metal_decode.model import Model
 from tests.first_runs import made_up_times, skip_type_checks
 from tests.models import TOKENS, write_gguf
@@ -83,6 +82,9 @@ def test_the_failure_of_an_optional_kernel_costs_only_that_kernel(small, empty_c
         with pytest.raises(KeyboardInterrupt):
             engine.load(small)
         path.write_bytes(left[0])  # As the end of the process would have left it.
+        with pytest.raises(KeyboardInterrupt):  # The next run checks the kernels one at a time.
+            engine.load(small)
+        path.write_bytes(left[1])
     loaded = engine.load(small)
     assert (loaded.kernels.name, loaded.kernels.tuning.disabled) == ("metal", {lost})
     (notice,) = loaded.notices
@@ -126,12 +128,12 @@ def test_a_fallback_or_an_mlx_pass_that_fails_leaves_metal_running(small, monkey
         raise RuntimeError("error: out of registers")
 
     def pass_ms(model, width, vocab_size):
-        return 1.0 if model.kernels.name == "metal" and width in (1, 512) else refused()
+        is_ours = model.kernels.name == "metal" and not model.kernels.tuning.disabled
+        return 1.0 if is_ours and width in (1, 4, 32, 512) else refused()
 
     skip_type_checks(monkeypatch)
     monkeypatch.setattr(search, "pass_ms", pass_ms)
     monkeypatch.setattr(search, "attention_ms", lambda model: refused() if model.kernels.uses_mlx_attention else 1.0)
     monkeypatch.setattr(search, "batch_invariant_widths", refused)
-    monkeypatch.setattr(first_run, "OPTIONAL", OPTIONAL[:4])
     loaded = engine.load(small)
     assert (loaded.kernels.name, loaded.kernels.tuning.disabled, loaded.notices) == ("metal", set(), ())

@@ -29,7 +29,8 @@ def test_the_sources_cover_every_kernel(sources):
 @pytest.mark.apple_compiler
 def test_apples_compiler_accepts_every_source(sources, tmp_path):
     """No GPU is used. As at run time, MLX's utils.h comes first."""
-    if not shutil.which("xcrun"):
+    compiler = ["xcrun", "-sdk", "macosx", "metal"]
+    if not shutil.which("xcrun") or subprocess.run([*compiler, "--version"], capture_output=True).returncode:
         pytest.skip("Apple's Metal compiler needs a Mac with Xcode")
 
     def errors(numbered):
@@ -37,18 +38,7 @@ def test_apples_compiler_accepts_every_source(sources, tmp_path):
         path = tmp_path / f"{sources[source]}_{number}.metal"
         path.write_text(f'#include "mlx/backend/metal/kernels/utils.h"\n{source}')
         include = Path(mx.__file__).parent / "include"
-        command = [
-            "xcrun",
-            "-sdk",
-            "macosx",
-            "metal",
-            "-fno-fast-math",
-            f"-I{include}",
-            "-c",
-            path,
-            "-o",
-            f"{path}.air",
-        ]
+        command = [*compiler, "-fno-fast-math", f"-I{include}", "-c", path, "-o", f"{path}.air"]
         finished = subprocess.run(command, capture_output=True, text=True)
         return f"{path.name}: {finished.stderr}" if finished.returncode else None
 

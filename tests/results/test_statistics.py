@@ -11,7 +11,7 @@ from metal_decode.results.record import SplitStep
 from metal_decode.results.render import render
 from metal_decode.utils.diagnostics import Check
 from tests.records import HOST, OPENCHAT, arm, record
-from tests.support import ROOT
+from tests.support import ROOT, cli_json
 
 OURS, THEIRS = [15.0, 15.3, 14.8, 15.1], [17.2, 17.3, 16.7, 17.4]
 
@@ -155,3 +155,13 @@ def test_the_gaps_keys_remain_and_a_report_shows_our_own_split():
     assert (" gain" in text, "| faster | 14.000 | 2.000 |" in text) == (False, True)
     (pair,) = record(ours, replace(ours, control=True)).comparisons
     assert (pair.device_gain_ms, pair.orchestration_gain_ms) == (0, 0)
+
+
+def test_a_device_time_above_the_whole_steps_is_not_clamped_and_the_table_names_its_source(tmp_path):
+    steps = [SplitStep(-1_000_000, 16_000_000)] * 2
+    whole = record(arm([15, 15], split_steps=steps, device_time_source="a sundial"), arm([17, 17], "llama-bench"))
+    (pair,) = whole.comparisons
+    assert (pair.device_gain_ms, pair.orchestration_gain_ms) == pytest.approx((1, 1))
+    assert "Device time: a sundial." in render([whole], "md")
+    (tmp_path / "record.json").write_text(render([whole], "json"))
+    assert cli_json("report", tmp_path / "record.json")["arms"][0]["orchestration_ms"] == -1

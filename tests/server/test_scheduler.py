@@ -8,6 +8,7 @@ import pytest
 
 from metal_decode import CheckError, InputError, Sampling, SetupError, engine
 from metal_decode.engine.select_kernels import KernelSelection
+from metal_decode.kernels.metal import MetalKernels
 from metal_decode.model import Model
 from metal_decode.runtime import prefix_cache
 from metal_decode.runtime.prefix_cache import CacheBudget
@@ -258,3 +259,19 @@ def test_a_snapshot_is_taken_where_a_piece_ends(native, tmp_path):
         job = bench.add(words(0, 128) + ending)
         bench.step()
     assert job.state.cached_tokens == 128
+
+
+@pytest.mark.slow
+@pytest.mark.metal
+def test_on_metal_a_step_of_more_than_eight_requests_is_split_and_each_gets_its_own_bits(gpu, path, monkeypatch):
+    monkeypatch.setattr(engine, "select_kernels", lambda *given: KernelSelection(MetalKernels()))
+    batches, call = [], Model.__call__
+    monkeypatch.setattr(
+        Model, "__call__", lambda self, *fed, **how: batches.append(len(fed)) or call(self, *fed, **how)
+    )
+    bench = Bench(path, "metal", "off", places=10)
+    for seed in range(10):
+        bench.add([260 + seed, 270], count=12 - seed, top_logprobs=1)
+    bench.step()
+    assert max(batches) == 8
+    bench.assert_as_alone()

@@ -1,6 +1,7 @@
 """The first-run check on a Mac: check each `metal` kernel on this GPU, race it against its fallback, and cache that."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -27,13 +28,13 @@ from metal_decode.utils import progress
 _log = logging.getLogger(__name__)
 
 # The stages, besides one for each optional kernel and one for each copy of the model's file.
-_TYPES, _LAYERS = "tensor types", "layer kernels together"
+_TYPES, _LAYERS, _TOGETHER = "tensor types", "layer kernels together", "optional kernels together"
+_WINNERS, _TIMINGS = "winners together", "timings"
 _ROUNDS = 2
 _MARGIN = 0.98  # A fallback wins a race only if it takes less than this share of the time, so noise does not decide.
 # Token counts that reach each variant of a kernel, with both full and partial tiles.
-_STEP_PASSES, _WIDE_PASSES, _TILE_PASSES = (2, 1), (2, 5, 7), (13, 37)
-_WIDE_KERNELS = ("wide project", "wide swiglu", "wide qkv")
-_RACE_WIDTHS = {"subnormal": 1, **dict.fromkeys(_WIDE_KERNELS, 4), "tile": 32}
+_PASSES = (37, 13, 7, 5, 2, 1)
+_RACE_WIDTHS = {"subnormal": 1, "wide project": 4, "wide swiglu": 4, "wide qkv": 4, "tile": 32}
 # Matches MLX's and Metal's errors for a GPU that is out of memory or busy.
 _TRANSIENT_ERROR = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory|InnocentVictim|Interactivity")
 
@@ -73,7 +74,9 @@ class _FirstRun:
         self._tuning, self._costs = Tuning(), dict[str, PassTimings]()
 
     def run(self) -> TuningResult:
-        _log.info("Checking and timing the metal kernels on this GPU. It takes about a minute, once for a model shape.")
+        _log.info(
+            "Checking and timing the metal kernels on this GPU. It takes a minute or two, once for a model shape."
+        )
         needed, file_stage = _layer_kernels(self._checkpoint), _file_stage(self._checkpoint)
         required = Tuning(frozenset(OPTIONAL)).enabling(*set(LAYER_KERNELS) - needed)
         with_layers = required.enabling(*needed)
@@ -87,17 +90,32 @@ class _FirstRun:
             return TuningResult(failure=failure)
         else:
             self._tuning = required
-        untried = [name for name in OPTIONAL if not self._tuning.uses(name)]
-        with progress.task("Checking and racing each optional kernel", len(untried)) as advance:
-            for name in untried:
-                self._fails(name, partial(self._try_kernel, name))
-                advance(1)
+        self._enable_optional_kernels()
         if failure := self._fails(file_stage, self._time_kernel_sets):
             return TuningResult(failure=failure)
         result = TuningResult(self._tuning, self._costs, self._failures)
-        if not self._transient & set(OPTIONAL):
+        if not self._transient - {_LAYERS, _TOGETHER}:  # Each of those two stages was then repeated in parts.
             result_cache.write(self._path, result)
         return result
+
+    def _enable_optional_kernels(self) -> None:
+        """Each check repeats the reference's work and compiles kernels. So check one at a time only after a failure."""
+        without_any, untried = self._tuning, [name for name in OPTIONAL if not self._tuning.uses(name)]
+        if not untried:
+            return
+        with progress.task("Checking the optional kernels", 1):
+            if set(untried) & set(LAYER_KERNELS) or self._fails(_TOGETHER, partial(self._enable, *untried)):
+                for name in untried:
+                    self._fails(name, partial(self._enable, name))
+        checked, raced = self._tuning, [name for name in ("attention", *_RACE_WIDTHS) if self._tuning.uses(name)]
+        with progress.task("Racing each against its fallback", len(raced)) as advance:
+            for name in raced:
+                if self._fails(name, partial(self._race, name)):
+                    self._tuning = self._tuning.disabling(name)
+                advance(1)
+        if self._tuning != checked and self._fails(_WINNERS, self._enable):
+            self._tuning = without_any
+            self._failures = dict.fromkeys(untried, self._failures[_WINNERS]) | self._failures
 
     def _fails(self, stage: str, run: Callable[[], None]) -> str | None:
         """Run a stage unless it failed before, and return its failure. Ctrl-C and bad input are not failures."""
@@ -157,44 +175,40 @@ class _FirstRun:
     def _prefill_passes(self) -> tuple[int, ...]:
         """Return the token counts of a prefill long enough to dequantize the experts, a small batch, and a step."""
         routed = ((mlp.gate_up.experts, mlp.router.top_k) for mlp in self._proxy.tensor_map.mlps if mlp.router)
-        return max([13, *(MATVEC_TOKENS * experts // top_k + 1 for experts, top_k in routed)]), *_STEP_PASSES
+        return max([13, *(MATVEC_TOKENS * experts // top_k + 1 for experts, top_k in routed)]), 2, 1
+
+    def _enable(self, *names: str) -> None:
+        """Check the set with these kernels added, and keep them if it passes."""
+        candidate = self._tuning.enabling(*names)
+        if "attention" in names:
+            self._check_attention(candidate)
+        self._check_tensors(candidate, self._prefill_passes() if set(names) & set(LAYER_KERNELS) else _PASSES)
+        self._check_steps(candidate)
+        self._tuning = candidate
 
     # Races.
 
-    def _try_kernel(self, name: str) -> None:
-        """Enable an optional kernel if it passes its checks, and its fallback is not faster."""
-        candidate = self._tuning.enabling(name)
-        if name == "attention":
-            self._check_attention(candidate)
-        elif name in LAYER_KERNELS:
-            self._check_tensors(candidate, self._prefill_passes())
-        else:
-            self._check_tensors(candidate, {"subnormal": _STEP_PASSES, "tile": _TILE_PASSES}.get(name, _WIDE_PASSES))
-        self._check_steps(candidate)
-        if not self._fallback_is_faster(name, candidate):
-            self._tuning = candidate
-
-    def _fallback_is_faster(self, name: str, candidate: Tuning) -> bool:
-        if name != "attention" and name not in _RACE_WIDTHS:
-            return False
+    def _race(self, name: str) -> None:
+        """Disable the kernel if its fallback is faster."""
 
         def time_ms(model: Model) -> float:
             if name == "attention":
                 return search.attention_ms(model)
             return search.pass_ms(model, _RACE_WIDTHS[name], self._vocab_size)
 
-        ours, fallback, fallback_ms = self._model(candidate), self._model(self._tuning), float("inf")
-        ours_ms = fallback_ms
+        ours, fallback = self._model(self._tuning), self._model(self._tuning.disabling(name))
+        ours_ms = fallback_ms = math.inf
         for _ in range(_ROUNDS):
             ours_ms = min(ours_ms, time_ms(ours))
-            with _ignore_failure(f"Timing the fallback of the {name} kernel"):
+            with self._ignore_failure(f"Timing the fallback of the {name} kernel"):
                 fallback_ms = min(fallback_ms, time_ms(fallback))
-        return fallback_ms < _MARGIN * ours_ms
+        if fallback_ms < _MARGIN * ours_ms:
+            self._tuning = self._tuning.disabling(name)
 
     def _time_kernel_sets(self) -> None:
         """Time `metal` and `mlx`. Only metal's decode step and prefill must work: other failures just omit a timing."""
         models, chunk = {"metal": self._model(self._tuning)}, MetalKernels.prefill_chunk
-        with _ignore_failure("Loading the model on mlx"):
+        with self._ignore_failure("Loading the model on mlx"):
             models["mlx"] = Model.load(self._proxy, MlxKernels())
         times: dict[str, dict[int, float]] = {name: {} for name in models}
         widths = [*search.WIDTHS, chunk, *[1] * _ROUNDS]  # Steps weigh most in the choice, so they get more rounds.
@@ -202,16 +216,25 @@ class _FirstRun:
             for width in widths:
                 for name, model in models.items():
                     is_required = name == "metal" and width in (1, chunk)
-                    with nullcontext() if is_required else _ignore_failure(f"A pass of {width} tokens on {name}"):
+                    with nullcontext() if is_required else self._ignore_failure(f"A pass of {width} tokens on {name}"):
                         ms = search.pass_ms(model, width, self._vocab_size)
                         times[name][width] = min(ms, times[name].get(width, ms))
                 advance(1)
         for name, model in models.items():
             invariant = []
-            with _ignore_failure(f"Checking batch invariance on {name}"):
+            with self._ignore_failure(f"Checking batch invariance on {name}"):
                 invariant = search.batch_invariant_widths(model, self._vocab_size)
             prefill_ms = times[name].pop(chunk, None)
             self._costs[name] = PassTimings(times[name], invariant, prefill_ms)
+
+    @contextmanager
+    def _ignore_failure(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            _log.warning("%s failed during the first-run check: %s.", what, _compiler_message(error))
+            if _TRANSIENT_ERROR.search(str(error)):
+                self._transient.add(_TIMINGS)
 
 
 def _layer_kernels(checkpoint: Checkpoint) -> set[str]:
@@ -226,11 +249,3 @@ def _compiler_message(error: Exception) -> str:
     """MLX's first line only says that a library did not build; the cause is further down."""
     causes = [line for line in str(error).splitlines() if "error:" in line]
     return first_line(causes[0] if causes else error)
-
-
-@contextmanager
-def _ignore_failure(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        _log.warning("%s failed during the first-run check: %s.", what, _compiler_message(error))

@@ -69,6 +69,6 @@ def read(path: Path | None) -> TuningResult:
 def write(path: Path | None, result: TuningResult) -> None:
     try:
         if path:
-            files.write_text(path, msgspec.json.encode(result, order="deterministic").decode())
+            files.write_text(path, msgspec.json.encode(result).decode())
     except (SetupError, OSError) as error:
         _log.warning("The first-run check of the metal kernels cannot be cached: %s.", error)

@@ -16,7 +16,7 @@ from metal_decode.model import Model
 WIDTHS = tuple(range(1, MATVEC_TOKENS + 1))
 
 _PASSES = 3
-_ATTENTION_DEPTH = 4096
+_ATTENTION_DEPTHS = 256, 4096
 _STREAM_BYTES = 128 << 20  # Each timing reads this much, to overflow any Apple chip's last-level cache.
 
 
@@ -36,17 +36,21 @@ def pass_ms(model: Model, width: int, vocab_size: int) -> float:
 
 
 def attention_ms(model: Model) -> float:
-    """Return the time that the attention of all layers takes in a compiled decode step, deep in the KV cache."""
+    """Return the time that the attention of all layers takes in two compiled decode steps: a shallow and a deep one."""
+    return sum(_attention_ms_at(model, depth) for depth in _ATTENTION_DEPTHS)
+
+
+def _attention_ms_at(model: Model, depth: int) -> float:
     kernels, total_s = model.kernels, 0.0
     specs = Counter(layer.attention.spec for layer in model.weights.layers)
-    batch = Batch(mx.zeros(1, mx.uint32), (1,), positions_of((_ATTENTION_DEPTH - 1,), (1,)))
+    batch = Batch(mx.zeros(1, mx.uint32), (1,), positions_of((depth - 1,), (1,)))
     for spec in [spec for spec in specs if isinstance(spec, AttentionSpec)]:
         with mx.stream(kernels.stream):
             q, n_bytes = mx.zeros((1, spec.heads, 1, spec.head_dim), kernels.cache_dtype), 0
             links: list[microbench.ChainedOp] = []
             while n_bytes < _STREAM_BYTES and len(links) < specs[spec]:
                 cache = kernels.cache(spec)
-                cache.reserve(_ATTENTION_DEPTH)
+                cache.reserve(depth)
                 links.append(microbench.attend(cache, q, None, batch, None))
                 n_bytes += cache.storage.nbytes
             total_s += microbench.chain_s(links, q) / len(links) * specs[spec]

@@ -52,7 +52,8 @@ class MetalKVCache(KVCache):
         simdgroups = -(-spec.head_dim // (elements * LANES))
         tile = max(_MAX_SCORES // max(gqa, elements, 4), 1)
         shared: TemplateArgs = {"HEAD_DIM": spec.head_dim, "WINDOW": spec.window or 0, "SPLITS": _SPLITS}
-        # MLX passes 8 positions in another address space than 7, which would compile the kernel a second time.
+        # Pass only the first position. MLX makes an array of under 8 elements `constant`, so with all the positions,
+        # width 8 would compile a second kernel.
         start = batch.positions[:1]
 
         # MLX copies an input that is not row-contiguous. So the whole cache goes in, and `qkv` writes Q token by token.

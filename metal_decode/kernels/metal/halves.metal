@@ -9,6 +9,10 @@
 //
 // Every `subnormal` parameter is a constant once its function is inlined.
 
+// Even safe math may fuse a multiplication with an addition, and need not do so alike at each width. This file is the
+// first of every kernel, so from here on only metal::fma is fused.
+#pragma METAL fp contract(off)
+
 #define MD_UNROLL _Pragma("clang loop unroll(full)")
 
 // The value of a half. A block's scale is often subnormal, so the normal form adds 2^-14 to it, and subtracts that.

@@ -158,7 +158,7 @@ class Launcher:
         return _MatvecInput(weighted, scales, epsilon, _SPLIT_NORM)
 
     def _tile(self, kernel: str, x: _MatvecInput, *matrices: QuantBlocks) -> _SimdgroupTile:
-        """Without its wide form, a kernel runs the single-token code for each token. `expert_glu` has none."""
+        """If a wide kernel is off, each token runs the single-token code. `expert_glu` has no wide kernel."""
         count, rows, tokens = x.x.shape[0], _ROWS, 1
         if count > 1 and kernel != "expert_glu" and self.tuning.uses(f"wide {kernel}"):
             tokens = _divide_up(count, _divide_up(count, _MAX_MATVEC_TOKENS))

@@ -134,7 +134,8 @@ struct MdBlock<TYPE, true> {
 };
 
 // MXFP4: a byte of exponent, and nibbles as in Q4_0. A nibble is a float with a sign, two bits of exponent and one of
-// mantissa. With those bits in their places in a half, that half is the nibble's value / 2^14. A scale of 2^-127 is 0.
+// mantissa. With those bits in their places in a half, that half is the nibble's value / 2^14.
+// The smallest scale, 2^-127, is treated as 0.
 template <>
 struct MdBlock<39> {
   enum { VALUES = 32, BYTES = 17, LANES = 2, CHUNKS = 2 };

@@ -19,6 +19,9 @@ class Tuning:
     def enabling(self, *names: str) -> "Tuning":
         return Tuning(self.disabled - set(names))
 
+    def disabling(self, name: str) -> "Tuning":
+        return Tuning(self.disabled | {name})
+
     @property
     def summary(self) -> str:
         form = f"matvec form: {'subnormal' if self.uses('subnormal') else 'normal'}"
