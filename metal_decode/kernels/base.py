@@ -26,7 +26,7 @@ class Kernels(Ops, ABC):
     materializes_scores = True  # Whether attention may allocate all the scores of a forward pass at once.
     batch_invariant = False  # Whether a token's logits have the same bits in a batch of any size and content.
     batching_is_faster = False  # Whether a few tokens are known to cost much less in one pass than one at a time.
-    uses_mlx_attention = True  # Whether a decode step calls `mx.fast.scaled_dot_product_attention`.
+    uses_mlx_attention = False  # Whether a decode step calls `mx.fast.scaled_dot_product_attention`.
     max_decode_batch: int | None = None  # The most sequences in a decode step, if more would round differently.
     prefill_chunk = 512  # The most tokens in one forward pass, like llama.cpp's ubatch size.
     tolerance = 1e-4  # The error allowed in one operation, against `reference`, relative to the result's size.

@@ -1,14 +1,21 @@
 """The KV cache of one layer for one sequence, and attention over it."""
 
 import copy
+from functools import partial
 from typing import Self
 
 import mlx.core as mx
 
 from metal_decode.formats.layers import AttentionSpec
+from metal_decode.kernels import apple
 from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.state import SMALL_BATCH
 
 _KV_PADDING = 256
+# For a short pass, MLX's Metal attention puts a simdgroup for each query that shares a KV head in one threadgroup.
+# An M1 or M2 may refuse more than 26, and past 32 MLX uses unfused operations that round differently.
+# So a wider pass is split over several calls.
+_MAX_SIMDGROUPS = 24
 
 
 def padded_kv_len(length: int) -> int:
@@ -95,9 +102,15 @@ class KVCache:
         capacity, window = self.storage.shape[2], self.spec.window
         end = batch.starts[0] + batch.n_tokens if batch.starts else None
         n_keys = min(end or (batch.kv_lens or (capacity,))[0], capacity)
-        causal = n_keys == end and n_keys <= (window or n_keys)
-        mask = ("causal" if batch.n_tokens > 1 else None) if causal else batch.mask(n_keys, window)
         # Slices are views. An integer index would be a gather, which copies.
         keys, values = self.storage[:1, :, :n_keys], self.storage[1:, :, :n_keys]
         sinks = None if sinks is None else sinks.astype(q.dtype)
-        return mx.fast.scaled_dot_product_attention(q, keys, values, scale=self.spec.scale, mask=mask, sinks=sinks)
+        attend = partial(mx.fast.scaled_dot_product_attention, scale=self.spec.scale, sinks=sinks)
+        n_queries = max(_MAX_SIMDGROUPS * self.spec.kv_heads // self.spec.heads, 1)
+        if n_queries < batch.n_tokens <= SMALL_BATCH and apple.has_gpu():
+            rows = [slice(first, first + n_queries) for first in range(0, batch.n_tokens, n_queries)]
+            mask = batch.mask(n_keys, window)
+            return mx.concatenate([attend(q[:, :, part], keys, values, mask=mask[part]) for part in rows], axis=2)
+        if n_keys == end and n_keys <= (window or n_keys):
+            return attend(q, keys, values, mask="causal" if batch.n_tokens > 1 else None)
+        return attend(q, keys, values, mask=batch.mask(n_keys, window))

@@ -11,6 +11,7 @@ from metal_decode.kernels.matrix import Matrix
 class MlxKernels(Kernels):
     name = "mlx"
     detail = "float32"  # On a CPU, MLX's float16 is several times slower, and compiling runs g++ for no gain.
+    uses_mlx_attention = True
     tolerance = 2e-2  # Requantizing to 8 bits adds a relative error of about 5e-3 to a product, and float16 about 1e-3.
 
     def __init__(self) -> None:

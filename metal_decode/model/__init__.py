@@ -76,7 +76,6 @@ class Model:
     is_lazy = True  # Whether a call returns before its logits are computed.
 
     def __init__(self, kernels: Kernels, weights: Weights, run: Forward = forward, weight_bytes: int = 0) -> None:
-        """`weight_bytes` is what a decode step reads of the weights."""
         self.kernels = kernels
         self.weights = weights
         self._forward = run
@@ -88,7 +87,8 @@ class Model:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, kernels: Kernels) -> "Model":
-        return cls(kernels, load_weights(checkpoint, kernels), weight_bytes=checkpoint.weight_bytes_per_token)
+        weight_bytes = sum(tensor.data.size for group in checkpoint.matrices() for tensor in group)
+        return cls(kernels, load_weights(checkpoint, kernels), weight_bytes=weight_bytes)
 
     def sequence(self, growth: int = GROWTH) -> TokenSequence:
         return TokenSequence(self._states(), self._stream, growth)

@@ -11,7 +11,7 @@ from metal_decode.engine import microbench
 from metal_decode.engine.recorder import OpCall, record_forward
 from metal_decode.formats import tensor_map
 from metal_decode.kernels.batch import Batch, positions_of
-from metal_decode.kernels.kv_cache import KVCache, cache_type
+from metal_decode.kernels.kv_cache import KVCache, cache_type, padded_kv_len
 from metal_decode.kernels.matrix import Matrix
 from metal_decode.kernels.ops import Route
 from metal_decode.model.sequence import TokenSequence
@@ -32,7 +32,8 @@ class ProfiledOp:
 def step_ops(loaded: engine.Engine, sequence: TokenSequence) -> Iterator[ProfiledOp]:
     """Yield the operations of the decode step that would follow this sequence."""
     kernels, random, starts = loaded.kernels, np.random.default_rng(0), (sequence.length,)
-    batch = Batch(mx.zeros(1, mx.uint32), (1,), positions_of(starts, (1,)) if kernels.compiles else starts)
+    positions, kv_len = positions_of(starts, (1,)) if kernels.compiles else starts, padded_kv_len(sequence.length + 1)
+    batch = Batch(mx.zeros(1, mx.uint32), (1,), positions, kv_lens=(kv_len,))
     matrices = tensor_map.by_group(loaded.checkpoint.tensor_map, loaded.model.weights)
 
     def values(*shape: int) -> mx.array:

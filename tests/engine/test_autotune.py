@@ -29,13 +29,21 @@ def small(tmp_path_factory):
     return hub.open_checkpoint(write_gguf(tmp_path_factory.mktemp("small") / "small.gguf", config, mixed_type))
 
 
+@pytest.fixture(autouse=True)
+def _short_checks(monkeypatch):
+    """The emulator is slow, and the kernels' own tests reach every width and depth."""
+    monkeypatch.setattr(first_run, "_PASSES", (9, 2, 1))
+    monkeypatch.setattr("metal_decode.engine.selftest.attention._DEPTH", 3)
+    monkeypatch.setattr(search, "_ATTENTION_DEPTHS", (9,))
+
+
 @pytest.mark.slow
 def test_each_kernel_is_raced_against_its_fallback_and_one_file_keeps_the_result(small, empty_cache, monkeypatch):
     """Wide `qkv` and our attention lose by 10%, and `tile` by 1%, which is within the noise."""
     pass_ms, attention_ms = search.pass_ms, search.attention_ms
 
     def timed_pass(model, width, vocab_size):
-        if width < 512:
+        if width < 9:
             pass_ms(model, width, vocab_size)
         loser = {4: "wide qkv", 32: "tile"}.get(width) if model.kernels.name == "metal" else None
         return {"wide qkv": 1.1, "tile": 1.01}[loser] if loser and model.kernels.tuning.uses(loser) else 1.0
@@ -44,11 +52,12 @@ def test_each_kernel_is_raced_against_its_fallback_and_one_file_keeps_the_result
     monkeypatch.setattr(search, "attention_ms", lambda m: attention_ms(m) and 1.1 - 0.1 * m.kernels.uses_mlx_attention)
     monkeypatch.setattr(microbench, "chain_s", lambda links, x: mx.eval(links[0](links[0](x))) or 1.0)
     monkeypatch.setattr(search, "_PASSES", 1)
+    monkeypatch.setattr(search, "WIDTHS", (1, 2, 5))
     monkeypatch.setattr(first_run, "_ROUNDS", 1)
     result = first_run.load_or_tune(small, retry_failure=False)
     assert (result.failure, result.failures, result.tuning.disabled) == (None, {}, {"wide qkv", "attention"})
-    assert [list(costs.pass_ms) for costs in result.costs.values()] == [list(range(1, 9))] * 2
-    assert result.costs["metal"].batch_invariant_widths == list(range(1, 9))
+    assert [list(costs.pass_ms) for costs in result.costs.values()] == [[1, 2, 5]] * 2
+    assert result.costs["metal"].batch_invariant_widths == [1, 2, 5]
 
     (path,) = empty_cache.glob("trial-*.json")
     monkeypatch.setattr(first_run._FirstRun, "run", lambda self: "again")
@@ -78,6 +87,7 @@ def test_the_failure_of_an_optional_kernel_costs_only_that_kernel(small, empty_c
     monkeypatch.setattr(source.Library, "run", faulty)
     made_up_times(monkeypatch)
     skip_type_checks(monkeypatch)
+    monkeypatch.setattr(first_run, "OPTIONAL", (lost, "tile"))
     if how == "crash":
         with pytest.raises(KeyboardInterrupt):
             engine.load(small)
@@ -98,6 +108,7 @@ def test_a_gpu_that_flushes_subnormal_halves_gets_the_normal_form_and_the_same_l
     expected = logits_of(Model.load(small, MetalKernels()), list(range(260, 266)), steps=2)
     monkeypatch.setattr(dispatch, "FLUSHES_SUBNORMAL_HALVES", True)
     made_up_times(monkeypatch)
+    monkeypatch.setattr(first_run, "OPTIONAL", ("attention", "subnormal"))
     loaded = engine.load(small)
     assert loaded.kernels.tuning.disabled == {"subnormal"}
     assert "matvec form: normal" in loaded.description

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from metal_decode import CheckError, engine, hub
-from metal_decode.engine.autotune import search
 from metal_decode.engine.recorder import _COMPOSITE_OPS, record_forward
 from metal_decode.engine.selftest.ops import check_operations
 from metal_decode.formats import tensor_map
@@ -35,18 +34,18 @@ def test_the_recording_reads_every_matrix_of_the_model_once(name, tmp_path):
     assert Counter(call.matrices[0].group for call in leaves if call.matrices) == expected
 
 
-def test_an_operation_that_is_added_to_forward_reaches_all_three(native, mixed, monkeypatch):
+def test_an_operation_that_is_added_to_forward_is_checked_and_profiled(native, mixed, monkeypatch):
     def operations():
         loaded = engine.load(hub.open_checkpoint(mixed), "cpu", 1)
         checks = check_operations(loaded.checkpoint, loaded.kernels, loaded.model.weights)
         profiled = list(step_ops(loaded, loaded.model.sequence()))
-        return len(checks), len(profiled), sum(len(case.groups) for case in search.cases(loaded.checkpoint))
+        return len(checks), len(profiled)
 
     before, module = operations(), sys.modules["metal_decode.model.forward"]
     monkeypatch.setattr(
         module, "lm_head", lambda ops, w, x: lm_head(ops, w, x + ops.linear(x, w.layers[0].attention.qkv).sum())
     )
-    assert operations() == (before[0] + 1, before[1] + 1, before[2] + 3)  # The autotuner lists Q, K and V apart.
+    assert operations() == (before[0] + 1, before[1] + 1)
 
 
 FAULTS = {

@@ -150,8 +150,7 @@ def logits_by_width(tuning, depth, width, capacity):
 @pytest.mark.parametrize("depth", [100, 1016, 1500])
 def test_a_tokens_logits_have_the_same_bits_at_any_width_and_capacity(tuning, depth):
     steps = logits_by_width(tuning, depth, 1, depth)
-    widest = 8 if tuning.uses("attention") else 4  # An M1 may refuse the 1,024 threads that MLX's would take at 8.
-    for width, capacity in ((1, 4096), (2, 2048), (widest, depth)):
+    for width, capacity in ((1, 4096), (2, 2048), (8, depth)):
         assert np.array_equal(logits_by_width(tuning, depth, width, capacity), steps), (width, capacity)
 
 

@@ -11,12 +11,15 @@ import numpy as np
 from tests.msl import graph
 
 _VECTOR_HEAD_DIMS = (64, 96, 128, 256)
+_MAX_THREADS = 832  # The lowest limit that users have reported for this kernel on an M1 or M2, in MLX's issue 4018.
 
 
 def _splits(n_keys, simdgroups):
     """Return how many splits the keys are dealt to, and whether each split's sum is rounded to the queries' dtype."""
     if n_keys < graph.TWO_PASS_KEYS:
         return 32, False
+    if 32 * simdgroups > _MAX_THREADS:
+        raise RuntimeError(f"Maximum threads per threadgroup is {_MAX_THREADS}")
     by_size = 64 if n_keys <= 1024 or simdgroups <= 4 else 128 if n_keys <= 8192 else 256
     return mx.config.get("MLX_SDPA_BLOCKS", 0) or by_size, True
 

@@ -7,11 +7,12 @@ from scipy import stats as scipy_stats
 from metal_decode.bench import runner
 from metal_decode.bench.peers.base import Runner
 from metal_decode.bench.workload import Measurement
+from metal_decode.results import storage
 from metal_decode.results.record import SplitStep
 from metal_decode.results.render import render
 from metal_decode.utils.diagnostics import Check
 from tests.records import HOST, OPENCHAT, arm, record
-from tests.support import ROOT, cli_json
+from tests.support import ROOT
 
 OURS, THEIRS = [15.0, 15.3, 14.8, 15.1], [17.2, 17.3, 16.7, 17.4]
 
@@ -163,5 +164,5 @@ def test_a_device_time_above_the_whole_steps_is_not_clamped_and_the_table_names_
     (pair,) = whole.comparisons
     assert (pair.device_gain_ms, pair.orchestration_gain_ms) == pytest.approx((1, 1))
     assert "Device time: a sundial." in render([whole], "md")
-    (tmp_path / "record.json").write_text(render([whole], "json"))
-    assert cli_json("report", tmp_path / "record.json")["arms"][0]["orchestration_ms"] == -1
+    (tmp_path / "record.json").write_text(storage.to_json(whole))
+    assert storage.load([tmp_path / "record.json"])[0].arms[0].orchestration_ms == -1

@@ -271,7 +271,7 @@ def test_on_metal_a_step_of_more_than_eight_requests_is_split_and_each_gets_its_
     )
     bench = Bench(path, "metal", "off", places=10)
     for seed in range(10):
-        bench.add([260 + seed, 270], count=12 - seed, top_logprobs=1)
+        bench.add([260 + seed, 270], count=11, logprobs=1)
     bench.step()
     assert max(batches) == 8
     bench.assert_as_alone()

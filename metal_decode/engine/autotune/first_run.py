@@ -75,7 +75,7 @@ class _FirstRun:
 
     def run(self) -> TuningResult:
         _log.info(
-            "Checking and timing the metal kernels on this GPU. It takes a minute or two, once for a model shape."
+            "Checking and timing the metal kernels on this GPU. That takes a minute or two, once per model shape."
         )
         needed, file_stage = _layer_kernels(self._checkpoint), _file_stage(self._checkpoint)
         required = Tuning(frozenset(OPTIONAL)).enabling(*set(LAYER_KERNELS) - needed)

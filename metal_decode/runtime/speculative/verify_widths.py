@@ -25,7 +25,7 @@ class VerifyWidths:
 
     def allowed(self, model: Model, sequence: TokenSequence) -> Collection[int]:
         """The order of MLX's attention's sums may depend on the width and the number of keys, so test each number."""
-        if not self.exact or model.kernels.batch_invariant or not model.kernels.uses_mlx_attention:
+        if not self.exact or not model.kernels.uses_mlx_attention:
             return self.costs
         if (kv_len := padded_kv_len(sequence.length + 1)) not in self._by_kv_len:
             widths = set(self.costs)
