@@ -58,4 +58,8 @@ def pin_attention() -> None:
 
     MLX reads the setting when it evaluates, so it must hold for the whole process. A value that the user set is kept.
     """
-    mx.config.update("MLX_SDPA_BLOCKS", mx.config.get("MLX_SDPA_BLOCKS", 0) or _SDPA_BLOCKS)
+    mx.config.update("MLX_SDPA_BLOCKS", attention_splits())
+
+
+def attention_splits() -> int:
+    return mx.config.get("MLX_SDPA_BLOCKS", 0) or _SDPA_BLOCKS

@@ -96,7 +96,7 @@ def unavailable() -> str | None:
 
 
 def probe() -> None:
-    """Exit with a message unless the timestamps of a chain of matmuls cover most of the wait, and no more than it."""
+    """Exit with an error unless a matmul chain's GPU time lies between half the wait and the whole evaluation."""
     timestamps, matrix = GpuTimestamps(), mx.eye(512)
 
     def run(built: Callable[[], None]) -> tuple[int, int]:

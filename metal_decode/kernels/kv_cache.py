@@ -13,7 +13,7 @@ from metal_decode.kernels.state import SMALL_BATCH
 
 _KV_PADDING = 256
 # For a short pass, MLX's Metal attention puts a simdgroup for each query that shares a KV head in one threadgroup.
-# An M1 or M2 may refuse more than 26, and past 32 MLX uses unfused operations that round differently.
+# An M1 or M2 may refuse more than 26 simdgroups. Past 32, MLX uses unfused operations, which round differently.
 # So a wider pass is split over several calls.
 _MAX_SIMDGROUPS = 24
 
@@ -90,7 +90,7 @@ class KVCache:
         return self._attention(q, batch, sinks)
 
     def _write(self, kv: mx.array, batch: Batch) -> None:
-        """MLX does either update in place, in one dispatch, if nothing else holds the array."""
+        """Both branches update the cache in place, in one dispatch, if nothing else holds the array."""
         capacity = self.storage.shape[2]
         if batch.starts and (end := batch.starts[0] + batch.n_tokens) <= capacity:
             self.storage[:, :, batch.starts[0] : end] = kv

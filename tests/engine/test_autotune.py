@@ -1,6 +1,7 @@
 """A Mac's first-run check, on the emulated GPU. Each kernel really runs, and then gets a made-up time."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import mlx.core as mx
@@ -21,6 +22,7 @@ from tests.sets import logits_of
 from tests.support import relative_error
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("empty_cache", "emulated_gpu")]
+TIMINGS = result_cache.PassTimings({1: 1.0}, [1], 1.0)
 
 
 @pytest.fixture(scope="module")
@@ -148,3 +150,17 @@ def test_a_fallback_or_an_mlx_pass_that_fails_leaves_metal_running(small, monkey
     monkeypatch.setattr(search, "batch_invariant_widths", refused)
     loaded = engine.load(small)
     assert (loaded.kernels.name, loaded.kernels.tuning.disabled, loaded.notices) == ("metal", set(), ())
+
+
+def test_a_second_process_waits_for_a_running_check_and_does_not_take_it_for_a_crash(small, monkeypatch):
+    path, finished = result_cache.cache_file(small), result_cache.TuningResult(costs={"metal": TIMINGS})
+    result_cache.write(path, result_cache.TuningResult(failures={first_run._TYPES: "the process ended"}))
+    monkeypatch.setattr(first_run.disk, "lock", lambda path: result_cache.write(path, finished) or nullcontext())
+    assert first_run.load_or_tune(small, retry_failure=False) == finished
+
+
+def test_a_files_failure_outlasts_the_success_of_another_file_of_its_shape(small):
+    failures = {first_run._file_stage(small): "a scale is not finite"}
+    cached = result_cache.TuningResult(costs={"metal": TIMINGS}, failures=failures)
+    result_cache.write(result_cache.cache_file(small), cached)
+    assert first_run.load_or_tune(small, retry_failure=False).failure == "a scale is not finite"

@@ -1,10 +1,8 @@
 """The first-run check on a Mac: check each `metal` kernel on this GPU, race it against its fallback, and cache that."""
 
 import logging
-import math
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
@@ -27,9 +25,9 @@ from metal_decode.utils import progress
 
 _log = logging.getLogger(__name__)
 
-# The stages, besides one for each optional kernel and one for each copy of the model's file.
+# Stage names. Each optional kernel, each model file and each fallback also has a stage.
 _TYPES, _LAYERS, _TOGETHER = "tensor types", "layer kernels together", "optional kernels together"
-_WINNERS, _TIMINGS = "winners together", "timings"
+_WINNERS = "winners together"
 _ROUNDS = 2
 _MARGIN = 0.98  # A fallback wins a race only if it takes less than this share of the time, so noise does not decide.
 # Token counts that reach each variant of a kernel, with both full and partial tiles.
@@ -42,7 +40,8 @@ _TRANSIENT_ERROR = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory|Innocen
 def load_or_tune(checkpoint: Checkpoint, retry_failure: bool) -> TuningResult:
     try:
         path = result_cache.cache_file(checkpoint)
-        if cached := _cached(checkpoint, path, retry_failure):
+        # Without the lock, a failure may only be the mark of a stage that another process is running.
+        if (cached := _cached(checkpoint, path, retry_failure)) and not cached.failure:
             return cached
         lock = disk.lock(path)
     except SetupError as error:
@@ -53,15 +52,15 @@ def load_or_tune(checkpoint: Checkpoint, retry_failure: bool) -> TuningResult:
 
 
 def _file_stage(checkpoint: Checkpoint) -> str:
-    """A failure on the model's own tensors may be the fault of this copy of the file, so it holds for no other."""
+    """Name this file's stage. A damaged file must not disable `metal` for other files of the same shape."""
     return f"file {result_cache.digest(*(file.stamp for file in checkpoint.files))}"
 
 
 def _cached(checkpoint: Checkpoint, path: Path, retry_failure: bool) -> TuningResult | None:
-    if (cached := result_cache.read(path)).is_complete:
-        return cached
-    failure = cached.failures.get(_TYPES) or cached.failures.get(_file_stage(checkpoint))
-    return TuningResult(failure=failure) if failure and not retry_failure else None
+    cached = result_cache.read(path)
+    if failure := cached.failures.get(_TYPES) or cached.failures.get(_file_stage(checkpoint)):
+        return None if retry_failure else TuningResult(failure=failure)
+    return cached if cached.is_complete else None
 
 
 class _FirstRun:
@@ -70,6 +69,7 @@ class _FirstRun:
         self._vocab_size = min(checkpoint.config.vocab_size, proxy_model.TOKENS)
         self._failures = {} if retry_failure else dict(result_cache.read(path).failures)
         self._transient: set[str] = set()  # Stages that failed on a full or busy GPU. The next run repeats them.
+        self._running: list[str] = []  # The stages in progress, the innermost last.
         self._upload = cache(launch.QuantBlocks.of)
         self._tuning, self._costs = Tuning(), dict[str, PassTimings]()
 
@@ -94,7 +94,8 @@ class _FirstRun:
         if failure := self._fails(file_stage, self._time_kernel_sets):
             return TuningResult(failure=failure)
         result = TuningResult(self._tuning, self._costs, self._failures)
-        if not self._transient - {_LAYERS, _TOGETHER}:  # Each of those two stages was then repeated in parts.
+        # Do not cache after a transient failure, unless that stage was then repeated kernel by kernel.
+        if not self._transient - {_LAYERS, _TOGETHER}:
             result_cache.write(self._path, result)
         return result
 
@@ -116,13 +117,14 @@ class _FirstRun:
         if self._tuning != checked and self._fails(_WINNERS, self._enable):
             self._tuning = without_any
             self._failures = dict.fromkeys(untried, self._failures[_WINNERS]) | self._failures
+            self._transient.update(untried if _WINNERS in self._transient else ())
 
     def _fails(self, stage: str, run: Callable[[], None]) -> str | None:
         """Run a stage unless it failed before, and return its failure. Ctrl-C and bad input are not failures."""
         if stage in self._failures:
             return self._failures[stage]
-        # A GPU fault can end the process. This entry is then left behind, and keeps the next run from repeating it.
-        self._save({stage: "the process ended in the middle of the first-run check"})
+        self._running.append(stage)
+        self._save()
         try:
             run()
         except CheckError as error:
@@ -134,13 +136,23 @@ class _FirstRun:
             if _TRANSIENT_ERROR.search(str(error)):
                 self._transient.add(stage)
         finally:
-            self._save({})
+            self._running.pop()
+            self._save()
             mx.clear_cache()
         return self._failures.get(stage)
 
-    def _save(self, in_progress: dict[str, str]) -> None:
+    def _save(self) -> None:
+        """A GPU fault can end the process. So the running stage is saved as failed, and the next run then skips it."""
         lasting = {stage: failure for stage, failure in self._failures.items() if stage not in self._transient}
-        result_cache.write(self._path, TuningResult(failures=lasting | in_progress))
+        running = dict.fromkeys(self._running[-1:], "the process ended in the middle of the first-run check")
+        result_cache.write(self._path, TuningResult(failures=lasting | running))
+
+    def _try(self, stage: str, run: Callable[[], None]) -> bool:
+        """Run a stage whose failure disables no kernel, and return whether it worked."""
+        is_new = stage not in self._failures
+        if (failure := self._fails(stage, run)) and is_new:
+            _log.warning("The first-run check goes on without %s: %s.", stage, failure)
+        return not failure
 
     def _model(self, tuning: Tuning) -> Model:
         return Model.load(self._proxy, MetalKernels(tuning, self._upload))
@@ -189,52 +201,53 @@ class _FirstRun:
     # Races.
 
     def _race(self, name: str) -> None:
-        """Disable the kernel if its fallback is faster."""
+        """Disable the kernel if its fallback works, and is faster."""
+        without, stage = self._tuning.disabling(name), f"the fallback of the {name} kernel"
+        ours_ms: list[float] = []
+        fallback_ms: list[float] = []
 
-        def time_ms(model: Model) -> float:
+        def time_on(model: Model, times_ms: list[float]) -> None:
             if name == "attention":
-                return search.attention_ms(model)
-            return search.pass_ms(model, _RACE_WIDTHS[name], self._vocab_size)
+                times_ms.append(search.attention_ms(model))
+            else:
+                times_ms.append(search.pass_ms(model, _RACE_WIDTHS[name], self._vocab_size))
 
-        ours, fallback = self._model(self._tuning), self._model(self._tuning.disabling(name))
-        ours_ms = fallback_ms = math.inf
+        ours, fallback = self._model(self._tuning), self._model(without)
         for _ in range(_ROUNDS):
-            ours_ms = min(ours_ms, time_ms(ours))
-            with self._ignore_failure(f"Timing the fallback of the {name} kernel"):
-                fallback_ms = min(fallback_ms, time_ms(fallback))
-        if fallback_ms < _MARGIN * ours_ms:
-            self._tuning = self._tuning.disabling(name)
+            time_on(ours, ours_ms)
+            if not self._try(stage, partial(time_on, fallback, fallback_ms)):
+                return
+        loses = min(fallback_ms) < _MARGIN * min(ours_ms)
+        if loses and (name != "attention" or self._try(stage, partial(self._check_attention, without))):
+            self._tuning = without
 
     def _time_kernel_sets(self) -> None:
-        """Time `metal` and `mlx`. Only metal's decode step and prefill must work: other failures just omit a timing."""
+        """Time `metal` and `mlx`. Only metal's decode step and prefill must work: other failures just omit timings."""
         models, chunk = {"metal": self._model(self._tuning)}, MetalKernels.prefill_chunk
-        with self._ignore_failure("Loading the model on mlx"):
-            models["mlx"] = Model.load(self._proxy, MlxKernels())
+        self._try("the timings of mlx", lambda: models.update(mlx=Model.load(self._proxy, MlxKernels())))
         times: dict[str, dict[int, float]] = {name: {} for name in models}
-        widths = [*search.WIDTHS, chunk, *[1] * _ROUNDS]  # Steps weigh most in the choice, so they get more rounds.
+        invariant: dict[str, list[int]] = {name: [] for name in models}
+
+        def time_pass(name: str, width: int) -> None:
+            ms = search.pass_ms(models[name], width, self._vocab_size)
+            times[name][width] = min(ms, times[name].get(width, ms))
+
+        def find_invariant_widths(name: str) -> None:
+            invariant[name] = search.batch_invariant_widths(models[name], self._vocab_size)
+
+        widths = [*[1] * _ROUNDS, chunk, *search.WIDTHS]  # Steps weigh most in the choice, so they get more rounds.
         with progress.task("Timing passes of each width", len(widths)) as advance:
             for width in widths:
-                for name, model in models.items():
-                    is_required = name == "metal" and width in (1, chunk)
-                    with nullcontext() if is_required else self._ignore_failure(f"A pass of {width} tokens on {name}"):
-                        ms = search.pass_ms(model, width, self._vocab_size)
-                        times[name][width] = min(ms, times[name].get(width, ms))
+                for name in models:
+                    if name == "metal" and width in (1, chunk):
+                        time_pass(name, width)
+                    else:
+                        self._try(f"the timings of {name}", partial(time_pass, name, width))
                 advance(1)
-        for name, model in models.items():
-            invariant = []
-            with self._ignore_failure(f"Checking batch invariance on {name}"):
-                invariant = search.batch_invariant_widths(model, self._vocab_size)
+        for name in models:
+            self._try(f"the batch-invariant widths of {name}", partial(find_invariant_widths, name))
             prefill_ms = times[name].pop(chunk, None)
-            self._costs[name] = PassTimings(times[name], invariant, prefill_ms)
-
-    @contextmanager
-    def _ignore_failure(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, ValueError) as error:
-            _log.warning("%s failed during the first-run check: %s.", what, _compiler_message(error))
-            if _TRANSIENT_ERROR.search(str(error)):
-                self._transient.add(_TIMINGS)
+            self._costs[name] = PassTimings(times[name], invariant[name], prefill_ms)
 
 
 def _layer_kernels(checkpoint: Checkpoint) -> set[str]:

@@ -54,7 +54,7 @@ def cache_file(checkpoint: Checkpoint) -> Path:
     layout = [(tensor.name, tensor.type, tensor.shape) for tensor in checkpoint.tensors.values()]
     specs = list(dict.fromkeys(layer.attention.spec for layer in checkpoint.tensor_map.layers))
     versions = platform.mac_ver()[0], mx.__version__  # type: ignore[attr-defined]
-    key = digest(apple.chip(), versions, source.digest(), checkpoint.config, specs, layout)
+    key = digest(apple.chip(), versions, source.digest(), apple.attention_splits(), checkpoint.config, specs, layout)
     return disk.directory() / f"trial-{key}.json"
 
 

@@ -15,7 +15,8 @@
 
 #define MD_UNROLL _Pragma("clang loop unroll(full)")
 
-// The value of a half. A block's scale is often subnormal, so the normal form adds 2^-14 to it, and subtracts that.
+// The value of a half. A block's scale is often subnormal. The normal form then sets its lowest exponent bit, widens
+// it, and subtracts the 2^-14 that the bit added to its magnitude.
 inline float md_widen(ushort bits, bool subnormal) {
   if (subnormal) {
     return float(as_type<half>(bits));

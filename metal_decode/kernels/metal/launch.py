@@ -16,8 +16,8 @@ from metal_decode.kernels.ops import QKV, Attention, Mlp, Norm, Route
 TYPES = ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "MXFP4")
 
 _SIMDGROUPS = 2
-# The rows that a simdgroup computes: two, as in llama.cpp's K-quant kernels. A fused norm doubles the loads of floats,
-# so four rows then share them, except for the types whose integers have two fields: those would spill registers.
+# A simdgroup computes two rows, as in llama.cpp's K-quant kernels. A fused norm doubles the loads of floats, so then it
+# computes four rows, which share those loads. With Q3_K, Q5_K or Q6_K, four rows would spill registers.
 _ROWS, _FUSED_NORM_ROWS = 2, 4
 _TWO_FIELD_TYPES = {gguf.GGMLQuantizationType[name].value for name in ("Q3_K", "Q5_K", "Q6_K")}
 _MAX_MATVEC_TOKENS = 4  # For one simdgroup. More would not fit in a lane's registers.

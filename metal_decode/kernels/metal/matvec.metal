@@ -24,7 +24,7 @@ inline float md_add_dot(float sum, float4 a, float4 b) {
 
 // How a matvec applies the RMSNorm of its input. Both ways compute (weights . (x * norm weights)) / rms(x), to the bit.
 //   MD_FUSED_NORM  `norm` has the norm's weights. The lanes see each activation once, so they also sum its squares.
-//   MD_SPLIT_NORM  rms_norm.metal has multiplied x by the weights, and `norm` has 1 / rms(x), 4 floats apart by token.
+//   MD_SPLIT_NORM  rms_norm.metal has multiplied x by the weights, and norm[4 * token] is that token's 1 / rms(x).
 enum { MD_NO_NORM, MD_FUSED_NORM, MD_SPLIT_NORM };
 
 inline float md_add_squares(float sum, float4 first, float4 second) {

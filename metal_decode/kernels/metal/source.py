@@ -53,9 +53,11 @@ def _text(file: str) -> str:
 
 
 def digest() -> str:
-    """Hash the kernels' source and the Python that launches them."""
-    files = sorted(path.name for path in Path(__file__).parent.iterdir() if path.suffix in (".metal", ".py"))
-    return hashlib.sha256("".join(map(_text, files)).encode()).hexdigest()
+    """Hash the kernels' source, and the Python of this package and its parent, which launches them."""
+    here = Path(__file__).parent
+    texts = [_text(path.name) for path in sorted(here.glob("*.metal"))]
+    texts += [path.read_text("utf-8") for folder in (here, here.parent) for path in sorted(folder.glob("*.py"))]
+    return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
 @cache
