@@ -13,6 +13,7 @@ import gguf
 
 from metal_decode.results import stats, storage
 from metal_decode.results.record import Arm, Comparison, Gains, Phase, Record
+from metal_decode.results.render.tables import show_share
 
 ROOT = Path(__file__).parent.parent
 _M1_MAX_LANE_CYCLES_PER_BYTE = 32 * 128 * 1.296e9 / 400e9  # Cores x lanes x clock / memory bandwidth.
@@ -170,7 +171,7 @@ def profile() -> Rows:
     yield "Operation", "Type", "Calls", "Share of the step", "GB/s", "Share of read bandwidth"
     for op in _json("profile/openchat-shape")["operations"]:
         if op["share"] >= 0.001:
-            speeds = (f"{op['gb_per_s']:.1f}", f"{op['read_bandwidth_share']:.0%}") if op["gb_per_s"] else ("", "")
+            speeds = (f"{op['gb_per_s']:.1f}", show_share(op["read_bandwidth_share"])) if op["gb_per_s"] else ("", "")
             yield f"`{op['name']}`", op["type"] or "", op["calls"], f"{op['share']:.1%}", *speeds
 
 

@@ -2,6 +2,8 @@
 
 import json
 
+from metal_decode.bench import rounds
+from metal_decode.bench.stopping import Schedule
 from metal_decode.results import storage
 from metal_decode.results.assess import assess
 from metal_decode.results.record import Arm, Host, ModelFacts
@@ -55,3 +57,19 @@ def row(**changes):
     fields |= {"test_time": "2025-06-26T00:00:00Z", "avg_ns": 640_000_000, "stddev_ns": 2**64 - 1, "avg_ts": 50.0}
     fields |= {"stddev_ts": 0.25, "samples_ns": [636_800_000, 640_000_000, 643_200_000], "samples_ts": [50.0] * 3}
     return {key: value for key, value in (fields | changes).items() if value is not None}
+
+
+class QuietHost:
+    """A `rounds.Watch` that sees nothing."""
+
+    def before_turn(self):
+        pass
+
+    after_turn = before_turn
+
+    def after_round(self):
+        return HOST, []
+
+
+def interleaved(runners, **schedule):
+    return list(rounds.interleave(OPENCHAT, runners, Schedule(**schedule), QuietHost()))

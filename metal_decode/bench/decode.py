@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode import engine
-from metal_decode.bench import accuracy, distributed, macos
+from metal_decode.bench import accuracy, distributed, macos, turns
 from metal_decode.bench.speculative import ours
 from metal_decode.bench.workload import PIPELINE_DEPTH, Measurement, RandomTokens, Workload
 from metal_decode.distributed import Cluster, PipelineEngine
@@ -142,19 +142,26 @@ class _DepthBenchmark:
         workload = self._workload
         run, widths = (self._sync, workload.widths) if mode == "sync" else (self._pipelined, (1,))
         repetitions: dict[int, list[list[Step]]] = {width: [] for width in widths}
+        warm_ups: list[list[Step]] = []
+
+        def warm_up_at(width: int) -> None:
+            warm_ups.append(run(self._warm_up_tokens(width), width))
+
         with progress.task(f"Timing {mode}, depth {self._depth}", workload.repetitions) as advance:
             counter_before_ns = self._gpu_counter_ns()
-            warm_up = [step for width in widths for step in run(self._warm_up_tokens(width), width)]
+            for width in widths:
+                warm_up_at(width)
             for number in range(workload.repetitions):
                 for width in widths[:: -1 if number % 2 else 1]:
+                    turns.wait(partial(warm_up_at, width))
                     repetitions[width].append(steps := run(workload.tokens(width), width))
                     if isinstance(self._engine, PipelineEngine):
                         self._passes[mode, width] += self._engine.model.recent_pass_times(len(steps))
                 advance(1)
         counted_ns = (self._gpu_counter_ns() or 0) - (counter_before_ns or 0)
         # The counter also covers the warm-up: reading it afterwards would idle the GPU just before the timed steps.
-        priming_steps = (1 + workload.repetitions) * PIPELINE_DEPTH if mode == "pipelined" else 0
-        steps_run = len(warm_up) + priming_steps + sum(map(len, repetitions[widths[0]]))
+        priming_steps = (len(warm_ups) + workload.repetitions) * PIPELINE_DEPTH if mode == "pipelined" else 0
+        steps_run = priming_steps + sum(map(len, [*warm_ups, *repetitions[widths[0]]]))
         readable = counter_before_ns is not None and counted_ns > 0 and len(widths) == 1
         counter_ms = counted_ns / steps_run / 1e6 if readable else None
         return [replace(self._arm(mode, width, repetitions[width]), gpu_counter_ms=counter_ms) for width in widths]
@@ -199,6 +206,7 @@ class _DepthBenchmark:
         return timer.steps[1:-1]  # The first has no step to wait for, and the last has none to queue.
 
     def _prefill_ns(self) -> int:
+        turns.wait(partial(self._sync, 1, 1))
         self._sequence.rewind(self._depth)
         tokens = self._tokens.take(self._workload.n_prompt)
         start_ns = time.perf_counter_ns()

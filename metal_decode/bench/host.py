@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import platform
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from metal_decode.errors import SetupError, first_line
 from metal_decode.kernels import apple
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.kernels.mlx_threads import claim_mlx
+from metal_decode.results import stats
 from metal_decode.results.record import Host
 from metal_decode.utils import machine
 
@@ -64,22 +66,37 @@ def _commit() -> str | None:
     return origin.get("vcs_info", {}).get("commit_id", "")[:12] or None
 
 
+def with_bandwidth_probe(host: Host, device: str, *threads: int) -> Host:
+    """Measure the read bandwidth once more, and return the host with the mean and interval of all its probes.
+
+    Call this only while no model is loaded: the probe allocates a gigabyte.
+    """
+    counts = sorted(set(threads)) if device == "cpu" else [max(threads)]
+    probes = [*host.read_probes, *((n, rate) for n in counts if (rate := _try_read_gb_per_s(device, n)))]
+    means = {n: stats.mean(rates) for n in counts if (rates := [rate for count, rate in probes if count == n])}
+    most = means.get(max(threads))
+    return replace(
+        host,
+        read_probes=probes,
+        read_gb_per_s=most.value if most else None,
+        read_interval=most.interval if most else None,
+        read_by_threads=[(count, mean.value) for count, mean in means.items() if len(counts) > 1],
+    )
+
+
 def describe(device: str, *threads: int) -> Host:
-    """Call this before loading a model: the bandwidth probe allocates a gigabyte."""
+    """Call this before loading a model, because it probes the bandwidth."""
     claim_mlx()
-    thread_counts = set(threads) if device == "cpu" else [max(threads)]
-    bandwidths = {count: _try_read_gb_per_s(device, count) for count in thread_counts}
     chip = apple.chip() if apple.has_gpu() else machine.proc_field("cpuinfo", "model name") or platform.machine()
     release = f"macOS {version}" if (version := platform.mac_ver()[0]) else platform.system()
     versions = {name: metadata.version(name) for name in ("metal-decode", "mlx", "mlx-lm", "gguf", "numpy")}
-    return Host(
+    host = Host(
         chip=chip,
         system=f"{release} {platform.machine()}",
         cores=machine.cores(),
         memory_bytes=machine.memory_bytes(),
-        read_gb_per_s=bandwidths[max(threads)],
-        read_by_threads=sorted((count, rate) for count, rate in bandwidths.items() if rate and len(bandwidths) > 1),
         peak_gb_per_s=macos.peak_gb_per_s(chip, machine.cores()),
         versions=versions | {"python": platform.python_version()},
         commit=_commit(),
     )
+    return with_bandwidth_probe(host, device, *threads)

@@ -40,8 +40,12 @@ class LoadMonitor:
         spare = len(machine.cpus()) - cpu_threads
         self._allowed_cores = max(_BUSY_CORES, min(_BUSY_SHARE * machine.cores(), spare))
         self._swapped_bytes = _swapped_bytes()
-        self._since_s, self._others_s = time.monotonic(), _others_cpu_s()
         self._seen: dict[str, Notice] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        """Leave the time since the previous sample out of the next one, because nothing was timed in it."""
+        self._since_s, self._others_s = time.monotonic(), _others_cpu_s()
 
     @property
     def notices(self) -> list[Notice]:

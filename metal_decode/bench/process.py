@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from metal_decode.errors import SetupError
 
@@ -38,24 +38,35 @@ def _kill_if_we_die(group: int) -> Iterator[None]:
             shell.kill()
 
 
-def run(
-    command: Sequence[str], timeout_s: float, name: str | None = None, stdin: str = "", environment: _Environment = None
-) -> Finished:
-    name = name or Path(command[0]).name
-    piped = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+@contextmanager
+def started(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
+    """Start a child with these Popen options. When the block ends, it and all that it started are killed."""
     try:
         # In a new session the child has no terminal, and whatever it starts can be killed with it.
-        child = piped(command, encoding="utf-8", errors="replace", env=environment, start_new_session=True)
+        child = subprocess.Popen(command, encoding="utf-8", errors="replace", start_new_session=True, **options)
     except OSError as error:
         raise SetupError(f"cannot run {command[0]}: {error.strerror}; build it again") from None
     with child:
         try:
             with _kill_if_we_die(child.pid):
-                stdout, stderr = child.communicate(stdin, timeout_s)
-        except subprocess.TimeoutExpired:
-            raise SetupError(f"{name} did not finish in {timeout_s:g} s; if it is only slow, raise --timeout") from None
+                yield child
         finally:
             with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
+
+
+def timed_out(name: str, timeout_s: float) -> SetupError:
+    return SetupError(f"{name} did not finish in {timeout_s:g} s; if it is only slow, raise --timeout")
+
+
+def run(
+    command: Sequence[str], timeout_s: float, name: str | None = None, stdin: str = "", environment: _Environment = None
+) -> Finished:
+    pipe = subprocess.PIPE
+    with started(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment) as child:
+        try:
+            stdout, stderr = child.communicate(stdin, timeout_s)
+        except subprocess.TimeoutExpired:
+            raise timed_out(name or Path(command[0]).name, timeout_s) from None
     return Finished(child.returncode, stdout, stderr)

@@ -28,6 +28,7 @@ class Workload:
     threads: int | None = None
     kernels: str = "auto"
     cache_type: str = "f16"  # The KV cache type that peers must use to match our kernels.
+    flash_attention: tuple[bool, ...] = (False, True)  # The settings at which llama-cpp-python is timed.
     reference_logits: ReferenceLogits | None = None  # Set to measure accuracy too.
 
     def __post_init__(self) -> None:
@@ -68,7 +69,8 @@ class Workload:
             )
 
     def for_round(self, number: int, rounds: int) -> "Workload":
-        prompt_set = self.prompt_set and self.prompt_set.for_round(number, rounds)
+        """The prompts are dealt over `rounds` rounds, and then over each further `rounds`."""
+        prompt_set = self.prompt_set and self.prompt_set.for_round(number % rounds, rounds)
         return replace(self, prompt_set=prompt_set, reference_logits=None if number else self.reference_logits)
 
 

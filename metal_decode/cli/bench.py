@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -103,9 +104,12 @@ def _show(records: Sequence[Record], n_models: int, as_json: bool) -> None:
 
 
 def _save_and_show(
-    series: Sequence[Iterable[Record]], output: OutputFile | None, rounds: int, must_save: bool, as_json: bool
+    series: Sequence[Iterable[Record]], output: OutputFile | None, rounds: int | None, must_save: bool, as_json: bool
 ) -> None:
-    """Run the models. Each yields records, of which the latest counts. Results are shown even if saving fails."""
+    """Run the models. Each yields records, of which the latest counts. Results are shown even if saving fails.
+
+    `rounds` is 0 for a run without rounds, and None if their number is open.
+    """
     records: list[Record] = []
     failure, finished, rounds_done = None, False, 0
 
@@ -128,7 +132,7 @@ def _save_and_show(
             failure = save(output)
         if records and (finished or failure or not output):
             _show(records, len(series), as_json)
-        if records and output and not failure and (rounds or not finished):
+        if records and output and not failure and (rounds != 0 or not finished):
             console.say(f"{_describe_saved(len(records), len(series), rounds_done, rounds)} in {output.path}")
     if failure and must_save:
         raise failure
@@ -138,11 +142,11 @@ def _save_and_show(
         output.require_requested_name()
 
 
-def _describe_saved(n_saved: int, n_models: int, rounds_done: int, rounds: int) -> str:
-    if not rounds:
+def _describe_saved(n_saved: int, n_models: int, rounds_done: int, rounds: int | None) -> str:
+    if rounds == 0:
         return f"The records so far, of {n_saved} of {n_models} models, are" if n_models > 1 else "The record so far is"
     of_model = f" of model {n_saved} of {n_models}, and those before," if n_models > 1 else ""
-    return f"The record of {rounds_done} of {rounds} rounds{of_model} is"
+    return f"The record of {rounds_done}{f' of {rounds}' if rounds else ''} rounds{of_model} is"
 
 
 def _default_output() -> OutputFile | None:
@@ -159,6 +163,7 @@ def _default_output() -> OutputFile | None:
 
 @click.command(cls=options.Command)
 @_workload
+@click.option("--rounds", type=int, help="Run this many times, each in a fresh process (default: once, in this one).")
 @options.distributed
 def bench(models: tuple[str, ...], modes: Any, output: Path | None, as_json: bool, **params: Any) -> None:
     """Check the kernels, then time decoding.
@@ -166,11 +171,42 @@ def bench(models: tuple[str, ...], modes: Any, output: Path | None, as_json: boo
     The default modes are sync, which waits for each decode step, and pipelined, which queues the next step while one
     runs. Options that take N,... sweep over a list, and may be repeated.
     """
+    from metal_decode.bench.stopping import Schedule
     from metal_decode.bench.workload import MODES
 
+    schedule = None if params["rounds"] is None else Schedule(rounds=params["rounds"])
+    if schedule and params.get("cluster"):
+        raise InputError("a split model cannot start fresh processes; leave out --rounds or --distributed")
     target = OutputFile(output, params["force"]) if output else None
-    series = [run.bench() for run in _prepare_runs(models, dict.fromkeys(modes or MODES), params)]
-    _save_and_show(series, target, rounds=0, must_save=True, as_json=as_json)
+    runs = _prepare_runs(models, dict.fromkeys(modes or MODES), params)
+    series = [run.bench_in_rounds(schedule) if schedule else run.bench() for run in runs]
+    _save_and_show(series, target, params["rounds"] or 0, must_save=True, as_json=as_json)
+
+
+@click.command(add_help_option=False)
+@options.engine
+def _own_arguments(**params: Any) -> None:
+    """The options that --peer-args may give to our own second arm."""
+
+
+def _parse_peer_args(text: str | None, peers: Sequence[str]) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """Return the words, and what they change in our own second arm's workload."""
+    if text is None:
+        return (), {}
+    if list(peers) not in (["llama-bench"], [OURS]):
+        raise click.UsageError(f"--peer-args needs exactly one peer, which is llama-bench or {OURS}")
+    try:
+        if not (words := tuple(shlex.split(text))):
+            raise ValueError("it is empty")
+        if peers[0] != OURS:
+            return words, {}
+        parsed = _own_arguments.make_context(OURS, list(words))
+    except (ValueError, click.UsageError) as error:
+        remedy = "give --kernels or -t" if peers[0] == OURS else "give llama-bench's options, in one pair of quotes"
+        cause = error.format_message() if isinstance(error, click.UsageError) else str(error)
+        raise InputError(f"--peer-args cannot be used ({cause.rstrip('.')}); {remedy}") from None
+    given = click.core.ParameterSource.COMMANDLINE
+    return words, {name: value for name, value in parsed.params.items() if parsed.get_parameter_source(name) == given}
 
 
 @click.command(cls=options.Command)
@@ -179,6 +215,11 @@ def bench(models: tuple[str, ...], modes: Any, output: Path | None, as_json: boo
     "--peer", "peers", type=click.Choice(list(PEERS)), default=["llama-bench"], help="Compare with this engine."
 )
 @options.path("--peer-python", help="Run --peer metal-decode from the install that has this Python interpreter.")
+@click.option("--peer-args", metavar='"WORDS"', help="Give these arguments to llama-bench, or to --peer metal-decode.")
+@click.option("--peer-model", type=MODEL, help="Run the peer, by default metal-decode, on this other file.")
+@click.option("--precision", type=Between(0, 1, min_open=True), help="Run until each interval is within this share.")
+@click.option("--max-time", type=Between(0, 1e6, min_open=True), help="Stop a model's rounds after this many seconds.")
+@click.option("--delay", type=Between(0, 1e6), default=0.0, help="Wait this many seconds between engines, to cool.")
 @click.option("--rounds", default=6, help="Run every engine this many times. An even number cancels drift.")
 @options.repeatable("--llama-bench", type=FILE, help="Use this llama-bench binary.")
 @options.flag("--require-pin", help="Refuse a llama-bench that was not built from the pinned commit.")
@@ -192,17 +233,24 @@ def compare(models: tuple[str, ...], modes: Any, output: Path | None, as_json: b
     By default, only the modes that match those engines (the peers) run. Options that take N,... sweep over a list.
     Use `--peer metal-decode` to see the measurement noise.
     """
+    from metal_decode import hub
     from metal_decode.bench.peers.base import PeerOptions
+    from metal_decode.bench.stopping import Schedule
 
-    peers, rounds = list(dict.fromkeys(params["peers"])), params["rounds"]
+    races_files = params["peer_model"] and not options.is_given("peers")
+    peers = [OURS] if races_files else list(dict.fromkeys(params["peers"]))
+    limits = {"precision": params["precision"], "max_time_s": params["max_time"], "delay_s": params["delay"]}
+    schedule = Schedule(rounds=params["rounds"], **limits)
+    if schedule.is_open_ended and options.is_given("rounds"):
+        raise click.UsageError("--precision and --max-time choose the number of rounds, so leave out --rounds")
     if params["peer_python"] and OURS not in peers:
         raise click.UsageError(f"--peer-python needs --peer {OURS}")
+    if params["peer_model"] and "speculative" in modes:
+        raise InputError("two files give different answers, so they have no speculative mode; choose another --mode")
+    peer_args, own_changes = _parse_peer_args(params["peer_args"], peers)
     llama_options = {name: params[name] for name in ("llama_bench", "require_pin", "flash_attention")}
     if "llama-bench" not in peers:
         options.warn_if_given(list(llama_options), "without --peer llama-bench")
-    peer_options = PeerOptions(
-        timeout_s=params["timeout"], peer_python=params["peer_python"], tokenizer=params["tokenizer"], **llama_options
-    )
     if "speculative" in modes and (unable := [peer for peer in peers if not PEERS[peer].takes_prompts]):
         able = " or ".join(name for name, peer in PEERS.items() if peer.takes_prompts)
         raise InputError(f"{unable[0]} cannot take prompts, so it has no speculative mode; use --peer {able}")
@@ -213,5 +261,15 @@ def compare(models: tuple[str, ...], modes: Any, output: Path | None, as_json: b
             needed.add("sync")
     target = OutputFile(output, params["force"]) if output else None
     runs = _prepare_runs(models, [mode for mode in _MODES if mode in needed], params)
-    series = [run.compare(peers, rounds, peer_options) for run in runs]
+    peer_options = PeerOptions(
+        timeout_s=params["timeout"],
+        peer_python=params["peer_python"],
+        peer_args=peer_args,
+        own_changes=own_changes,
+        peer_model=params["peer_model"] and hub.open_checkpoint(params["peer_model"], params["tokenizer"]),
+        tokenizer=params["tokenizer"],
+        **llama_options,
+    )
+    series = [run.compare(peers, schedule, peer_options) for run in runs]
+    rounds = None if schedule.is_open_ended else schedule.rounds
     _save_and_show(series, target or _default_output(), rounds, must_save=bool(output), as_json=as_json)

@@ -9,7 +9,7 @@ import click
 from metal_decode.cli import console, options
 from metal_decode.cli.output_file import OutputFile
 from metal_decode.errors import CheckError, InputError, ModelError, UnsupportedError
-from metal_decode.results.render.tables import Table, show
+from metal_decode.results.render.tables import Table, show, show_share
 
 if TYPE_CHECKING:
     from metal_decode.formats.checkpoint import Checkpoint
@@ -114,7 +114,7 @@ def doctor(as_json: bool) -> None:
 
 def _show_profile(result: "Profile") -> None:
     def row(op: "Operation") -> list[str]:
-        speeds = show(op.gb_per_s, ".1f"), show(op.read_bandwidth_share, ".0%")
+        speeds = show(op.gb_per_s, ".1f"), show_share(op.read_bandwidth_share)
         return [op.name, op.type or "-", str(op.calls), f"{op.ms:.3f}", f"{op.share:.1%}", *speeds]
 
     notes = [

@@ -17,6 +17,7 @@ _SAY_SO = "Say so wherever you quote these figures."
 DERIVED = frozenset(
     {"invalid", "not_interleaved", "too_few_rounds", "unpinned", "no_gpu", "unknown_instructions"}
     | {"high_cov", "outliers", "drift", "synthetic", "other_host", "no_samples", "peer_bytes", "other_tokens"}
+    | {"peer_args", "peer_model"}
 )
 _ADVICE = {  # Keyed by a fragment of the reason why a comparison is invalid.
     "was built without": "Build it natively.",
@@ -67,6 +68,13 @@ def _pair_warnings(arms: Sequence[Arm], pairs: Sequence[Comparison]) -> Iterator
 def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
     if arm.other_host:
         yield Notice("other_host", f"{arm.engine} ran on {arm.other_host}, not {host.chip}. Run both on one machine.")
+    if arm.peer_args:
+        yield Notice("peer_args", f"The peer ran with {arm.peer_args}, and not with our usual settings. {_SAY_SO}")
+    if arm.peer_model:
+        ratio = "files, not of engines" if arm.engine == OURS else "files as well as of engines"
+        files = f"The peer ran {arm.peer_model.name} in place of {model.name}"
+        yield Notice("peer_model", f"{files}, so the ratio is of {ratio}. {_SAY_SO}")
+        model = arm.peer_model
     if arm.printed:
         yield Notice("no_samples", "llama-bench's table and CSV have no samples, so they get no verdict. Use -o json.")
     if arm.engine != OURS and arm.streamed_bytes_per_token and model.weight_bytes_per_token:
@@ -126,15 +134,15 @@ def _thread_use(arm: Arm) -> str:
 
 def threads_differ(arms: Sequence[Arm]) -> bool:
     """Return whether the engines ran with different sets of thread counts. A sweep of -t gives all the same set."""
-    used: dict[str, set[tuple[str, int]]] = {}
+    used: dict[tuple[str, bool], set[tuple[str, int]]] = {}
     for arm in arms:
-        if not arm.control:
-            used.setdefault(arm.engine, set()).add((arm.device, arm.threads))
+        if not arm.control or (arm.is_variant and arm.engine == OURS):
+            used.setdefault((arm.engine, arm.control), set()).add((arm.device, arm.threads))
     return len(set(map(frozenset, used.values()))) > 1
 
 
 def thread_statement(arms: Sequence[Arm]) -> str:
-    main = [arm for arm in arms if not arm.control]
+    main = [arm for arm in arms if not arm.control or (arm.is_variant and arm.engine == OURS)]
     sentences = ["Thread-count asymmetry: " + "; ".join(dict.fromkeys(map(_thread_use, main))) + "."]
     if len({arm.engine for arm in main}) == 1:
         sentences.append(

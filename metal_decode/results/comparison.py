@@ -52,9 +52,9 @@ def _pairs(arms: Sequence[Arm]) -> Iterator[tuple[int, int, Phase]]:
 
 
 def _distance(arm: Arm, peer: Arm, phase: Phase) -> tuple[int, ...]:
-    """Count the differences in work. Ties go to the arm with the same --draft, then -n, then -p."""
+    """Count the differences in work. Ties go to the arm with the same --draft, then -n, -p and -t."""
     tie_breakers = arm.draft != peer.draft, arm.n_gen != peer.n_gen, arm.n_prompt != peer.n_prompt
-    return len(list(_differences(arm, peer, phase))), *tie_breakers
+    return len(list(_differences(arm, peer, phase))), *tie_breakers, arm.threads != peer.threads
 
 
 def _compare(arms: Sequence[Arm], index: int, peer_index: int, phase: Phase, host: Host, loaded: bool) -> Comparison:
@@ -89,16 +89,18 @@ def _exposed_ms(arm: Arm) -> float:
 
 
 def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
-    workloads = [
+    workloads: list[tuple[str, object, object]] = [
         ("token count", arm.tokens(phase), peer.tokens(phase)),
         ("depth", arm.depth, peer.depth),
-        ("cache type", arm.cache_type, peer.cache_type),
     ]
+    is_our_variant = peer.engine == OURS and peer.peer_args  # Its kernels and threads are what the user is comparing.
+    if not is_our_variant:
+        workloads.append(("cache type", arm.cache_type, peer.cache_type))
     if phase == "decode":
         workloads += [("mode", arm.mode, peer.mode), ("width", arm.width, peer.width)]
     if arm.answers and peer.answers:
         workloads.append(("set of prompts", arm.prompts, peer.prompts))
-    if arm.device == peer.device == "cpu":
+    if arm.device == peer.device == "cpu" and not is_our_variant:
         workloads.append(("CPU thread count", arm.threads, peer.threads))
     return (f"the {what} differs ({ours} against {theirs})" for what, ours, theirs in workloads if ours != theirs)
 
@@ -117,12 +119,12 @@ def _faults(arm: Arm, peer: Arm, phase: Phase, host: Host, loaded: bool) -> Iter
         yield f"{peer.engine} had the RPC back end, so its work may have crossed a network"
     if peer.other_file:
         yield f"the files differ ({peer.engine} ran {peer.other_file})"
-    if peer.other_settings:
+    if peer.other_settings and not peer.peer_args:
         yield f"{peer.engine} had settings that are not known to be harmless ({', '.join(peer.other_settings)})"
     yield from _differences(arm, peer, phase)
     if not arm.checks or not all(check.passed for check in arm.checks):
         yield "our kernels did not pass their correctness check"
-    if peer.is_other_install and peer.kernels != arm.kernels:
+    if peer.is_other_install and peer.kernels != arm.kernels and not peer.peer_args:
         yield f"the other install ran its {peer.kernels} kernels, and this one its {arm.kernels} kernels"
     if arm.same_tokens is False:
         yield "our speculative decoding changed the output"

@@ -99,6 +99,8 @@ class Host:
     memory_bytes: int | None = None
     read_gb_per_s: float | None = None
     read_by_threads: list[tuple[int, float]] = field(default_factory=list)  # (threads, GB/s), in a CPU sweep of -t.
+    read_interval: tuple[float, float] | None = None  # Of `read_gb_per_s`, which is the mean of its probes.
+    read_probes: list[tuple[int, float]] = field(default_factory=list)  # (threads, GB/s), taken between the timings.
     peak_gb_per_s: float | None = None
     versions: dict[str, str] = field(default_factory=dict)
     commit: str | None = None
@@ -122,7 +124,7 @@ class Arm:
     cache_type: str = "f16"
     n_prompt: int = 0
     prefill_samples_ns: list[int] = field(default_factory=list)
-    rounds: list[int] = field(default_factory=list)  # The round of each repetition. Only `compare` has rounds.
+    rounds: list[int] = field(default_factory=list)  # The round of each repetition. Empty in one process.
     control: bool = False  # The -t 1 arm of llama-bench, or our engine as its own peer.
     command: list[str] = field(default_factory=list)
 
@@ -148,6 +150,8 @@ class Arm:
     other_file: str | None = None  # The file that the peer ran, if it is not the record's.
     other_host: str | None = None  # The chip that the peer ran on, if it is not the record's.
     other_settings: list[str] = field(default_factory=list)  # Non-default settings that might slow the peer.
+    peer_args: str | None = None  # The user's --peer-args.
+    peer_model: ModelFacts | None = None  # The user's --peer-model, which this arm ran in place of the record's model.
     printed: list[Printed] = field(default_factory=list)  # Speeds from a table or CSV, in place of samples.
 
     # Our engine.
@@ -196,6 +200,11 @@ class Arm:
         return self.engine == OURS and self.control and self.build is not None
 
     @property
+    def is_variant(self) -> bool:
+        """Whether the user asked for this peer to differ from our arm, with --peer-args or --peer-model."""
+        return bool(self.peer_args or self.peer_model)
+
+    @property
     def title(self) -> str:
         return self.series + (f", depth {self.depth}" if self.depth else "")
 
@@ -227,6 +236,29 @@ class Comparison:
     orchestration_gain_ms: float | None = None
 
 
+StopReason = Literal["precision reached", "time up", "no valid comparison"]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How far a run with --precision or --max-time came. A width is half an interval, as a share of its speed-up."""
+
+    target: float | None
+    widest: float | None  # Among the valid comparisons.
+    rounds: int
+    seconds: float
+    short_turns: bool
+    stopped: StopReason | None  # None if the run was still going.
+
+    @property
+    def summary(self) -> str:
+        turns = " of short turns" if self.short_turns else ""
+        widest = "no valid interval" if self.widest is None else f"a widest interval of ±{self.widest:.1%}"
+        target = f", against a target of ±{self.target:.1%}" if self.target else ""
+        rounds = f"{self.rounds} round{'' if self.rounds == 1 else 's'}{turns} in {self.seconds:.0f} s"
+        return f"{rounds} gave {widest}{target}{f': {self.stopped}' if self.stopped else ''}."
+
+
 @dataclass(frozen=True, kw_only=True)
 class Record:
     schema: Literal[1]
@@ -238,6 +270,7 @@ class Record:
     comparisons: list[Comparison]
     created: str | None = None
     command: list[str] = field(default_factory=list)
+    precision: Precision | None = None
 
 
 def is_pinned_commit(commit: str) -> bool:

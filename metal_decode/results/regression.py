@@ -33,6 +33,7 @@ class Change:
     interval: tuple[float, float] | None = None
     verdict: Verdict | None = None
     smallest_slowdown: float | None = None  # The smallest slowdown that would have been statistically significant.
+    one_process: bool = False  # Whether either side's samples all come from one process.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +136,7 @@ def _against_baseline(new: _Timing, same_work: Sequence[_Timing], tolerance: flo
     if obstacles := list(_obstacles(new, old)):
         return new.cannot_tell(", and ".join(obstacles))
     change = _change(new, stats.unpaired_speedup(new.arm, old.arm, new.phase), tolerance)
+    change = replace(change, one_process=not (new.arm.rounds and old.arm.rounds))
     old_setup, new_setup = (f"the {arm.kernels} kernels with an {arm.cache_type} cache" for arm in (old.arm, new.arm))
     if old_setup == new_setup or change.outcome == "slower":  # A fallback to slower kernels is a real slowdown.
         return change
@@ -167,10 +169,15 @@ def _against_baselines(records: Sequence[Record], baselines: Sequence[Record], t
     return changes + [replace(change, record=None, arm=None) for change in gone]
 
 
+def _is_twin(peer: Arm) -> bool:
+    """Another file or other settings say nothing about a change of the code."""
+    return peer.engine == OURS and not peer.is_variant
+
+
 def _against_twins(records: Sequence[Record], tolerance: float) -> list[Change]:
     changes = []
     for index, record in enumerate(records):
-        for pair in (pair for pair in record.comparisons if record.arms[pair.peer].engine == OURS):
+        for pair in (pair for pair in record.comparisons if _is_twin(record.arms[pair.peer])):
             timing, estimate = _Timing(record, index, pair.arm, pair.phase), stats.Estimate(pair.speedup, pair.interval)
             changes.append(timing.cannot_tell(pair.reason) if pair.reason else _change(timing, estimate, tolerance))
     judged = {change.record for change in changes}
@@ -189,7 +196,7 @@ def _missing_parts(records: Sequence[Record]) -> list[Change]:
 
 def has_other_install(records: Sequence[Record]) -> bool:
     """A report on such records shows the gate even if no option asks for it."""
-    return any(arm.is_other_install for record in records for arm in record.arms)
+    return any(arm.is_other_install and _is_twin(arm) for record in records for arm in record.arms)
 
 
 def judge(records: Sequence[Record], baselines: Sequence[Record] | None, tolerance: float, strict: bool) -> Gate | None:

@@ -32,6 +32,7 @@ def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
     """Fill in an arm's derived fields. Rates come from the mean time, never from a mean of rates."""
     if arm.answers:
         return _summarize_answers(arm)
+    model = arm.peer_model or model
     ms_per_token = _ratio(_mean_ms(arm.samples_ns), arm.n_gen)
     gb_per_s = _ratio(model.weight_bytes_per_token, ms_per_token, 1e-6 / arm.width)  # A pass reads the weights once.
     first_token_ms = _mean_ms(arm.prefill_samples_ns)
@@ -128,18 +129,29 @@ class Estimate:
     interval: tuple[float, float] | None
 
 
+def t_quantile(freedom: float, confidence: float) -> float:
+    """Return the half-width of a two-sided Student's t interval, in standard errors."""
+    from scipy.special import stdtrit  # Slow to import, and a single sample needs no interval.
+
+    return float(stdtrit(freedom, (1 + confidence) / 2))
+
+
 def _estimate(value: float, relative_variance: float | None, freedom: float) -> Estimate:
     """Add a Student's t interval on log(value), whose variance is the value's relative variance (the delta method)."""
     if relative_variance is None:
         return Estimate(value, None)
-    from scipy.special import stdtrit  # Slow to import, and a lone arm needs no interval.
-
-    factor = math.exp(float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(relative_variance))
+    factor = math.exp(t_quantile(freedom, CONFIDENCE) * math.sqrt(relative_variance))
     return Estimate(value, (value / factor, value * factor))
 
 
 def _variance_of_mean(values: np.ndarray) -> float | None:
     return float(values.var(ddof=1)) / len(values) if len(values) > 1 else None
+
+
+def mean(values: Sequence[float]) -> Estimate:
+    """Estimate the mean of positive values."""
+    average = statistics.fmean(values)
+    return _estimate(average, _variance_of_mean(np.array(values) / average), len(values) - 1)
 
 
 def speed(arm: Arm, phase: Phase = "decode") -> Estimate:

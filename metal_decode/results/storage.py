@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,8 @@ def _command_without_user(argv: Sequence[str]) -> list[str]:
                 return f"{prefix}{path.relative_to(base)}"
         return path.name
 
-    return [relative(Path(os.path.normpath(arg))) if arg.startswith("/") else arg for arg in argv]
+    words = [_without_folders(arg) if option == "--peer-args" else arg for option, arg in pairwise(["", *argv])]
+    return [relative(Path(os.path.normpath(word))) if word.startswith("/") else word for word in words]
 
 
 def to_json(record: Record) -> str:
@@ -125,4 +127,4 @@ def _with_rows(record: Record, rows: Sequence[_RowWithNotices], skipped: list[No
     if not arms:
         raise InputError(f"there is no prompt or generation test of {record.model.name}; run one with -p or -n")
     assessed = assess(record.model, record.host, arms, record.warnings + notices)
-    return replace(assessed, created=record.created, command=record.command)
+    return replace(assessed, created=record.created, command=record.command, precision=record.precision)

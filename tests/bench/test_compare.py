@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from metal_decode import hub
-from metal_decode.bench import host, runner
+from metal_decode.bench import host
 from metal_decode.bench.peers.base import Runner
 from metal_decode.bench.workload import Measurement, Workload
 from metal_decode.kernels.mlx import MlxKernels
@@ -20,7 +20,7 @@ from metal_decode.utils import machine
 from tests import families
 from tests.fakes import calls_of, fake_llama_bench
 from tests.models import BLOCKY, write_gguf
-from tests.records import HOST, OPENCHAT, arm
+from tests.records import arm, interleaved
 from tests.sets import TOLERANCES, load_model, logits_of
 from tests.support import cli, cli_json, refusal, relative_error, start, tool, validate, warning_codes
 
@@ -50,7 +50,7 @@ def test_conda_forges_llama_bench_runs_end_to_end_and_is_invalid(native, mixed):
 def test_the_order_reverses_each_round():
     order = []
     runners = [Runner(n, lambda _, n=n: order.append(n) or Measurement([arm([1.0], n)])) for n in "abc"]
-    records = list(runner.interleave(OPENCHAT, HOST, runners, 3))
+    records = interleaved(runners, rounds=3)
     assert "".join(order) == "abccbaabc"
     assert ["incomplete" in {w.code for w in record.warnings} for record in records] == [True, True, False]
 

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from scipy import stats as scipy_stats
 
-from metal_decode.bench import runner
 from metal_decode.bench.peers.base import Runner
 from metal_decode.bench.workload import Measurement
 from metal_decode.results import storage
 from metal_decode.results.record import SplitStep
 from metal_decode.results.render import render
 from metal_decode.utils.diagnostics import Check
-from tests.records import HOST, OPENCHAT, arm, record
+from tests.records import arm, interleaved, record
 from tests.support import ROOT
 
 OURS, THEIRS = [15.0, 15.3, 14.8, 15.1], [17.2, 17.3, 16.7, 17.4]
@@ -72,7 +71,7 @@ def simulated_verdicts(advantage, runs_count):
 
             return Runner(engine, run)
 
-        *_, last = runner.interleave(OPENCHAT, HOST, [simulated("metal-decode", 1), simulated("peer", advantage)], 6)
+        *_, last = interleaved([simulated("metal-decode", 1), simulated("peer", advantage)], rounds=6)
         verdicts.append(last.comparisons[0].verdict)
     return verdicts
 

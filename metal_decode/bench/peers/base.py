@@ -1,12 +1,15 @@
 """The interface between `compare` and a peer: the peer takes a PeerContext and returns Runners."""
 
 import re
+import shlex
 import shutil
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from metal_decode.bench import host
+from metal_decode.bench.worker import WorkerRequest
 from metal_decode.bench.workload import Measurement, Workload
 from metal_decode.errors import InputError
 from metal_decode.formats.checkpoint import Checkpoint
@@ -20,6 +23,9 @@ class PeerOptions:
     require_pin: bool = False
     flash_attention: bool = False
     peer_python: Path | None = None
+    peer_args: tuple[str, ...] = ()  # The words of --peer-args.
+    own_changes: Mapping[str, Any] = field(default_factory=dict)  # What they change in our own second arm's Workload.
+    peer_model: Checkpoint | None = None
     timeout_s: float = 3600
     tokenizer: Path | None = None  # The tokenizer file of a llama2.c checkpoint.
 
@@ -28,6 +34,8 @@ class PeerOptions:
         argv += ["--flash-attention"] if self.flash_attention else []
         argv += ["--require-pin"] if self.require_pin else []
         argv += ["--peer-python", str(self.peer_python.absolute())] if self.peer_python else []
+        argv += ["--peer-args", shlex.join(self.peer_args)] if self.peer_args else []
+        argv += ["--peer-model", self.peer_model.portable_name] if self.peer_model else []
         argv += ["--tokenizer", self.tokenizer.name] if self.tokenizer else []
         return argv + (["--timeout", f"{self.timeout_s:g}"] if self.timeout_s != PeerOptions.timeout_s else [])
 
@@ -39,7 +47,8 @@ class PeerContext:
     options: PeerOptions
     on_gpu: bool
     our_threads: int
-    rounds: int
+    rounds: int  # The speculative mode's prompts are dealt over this many rounds.
+    short_turns: bool = False
 
     def require_gguf(self, peer: str) -> None:
         if self.checkpoint.format != "gguf":
@@ -53,6 +62,8 @@ class Runner:
     name: str
     run: Callable[[int], Measurement]  # Takes the round's number.
     dedup_key: Hashable = None  # Runners with equal keys do the same work (they ignore -t, say), so only one is run.
+    request: Callable[[int], WorkerRequest] | None = None  # Set if `run` only starts a worker, which can take turns.
+    marks: Mapping[str, Any] = field(default_factory=dict)  # Fields to set on each arm that the runner measures.
 
 
 def locate(program: Path) -> Path:

@@ -26,6 +26,10 @@ _log = logging.getLogger(__name__)
 _DEFAULT_CHECKOUT = "~/repos/others/llama.cpp"
 _PROBE_TIMEOUT_S = 120
 _MULTI_COMMAND = "llama"  # llama.cpp's installer ships this one program, with each tool as a subcommand.
+_WORKLOAD_FLAGS = {"--model": "-m", "--n-gen": "-n", "--n-prompt": "-p", "--n-depth": "-d", "--repetitions": "-r"}
+_WORKLOAD_FLAGS |= {"--output": "-o", "-pg": "-pg"}
+_SHORT_NAMES = _WORKLOAD_FLAGS | {"--threads": "-t", "--n-gpu-layers": "-ngl", "--flash-attn": "-fa"}
+_SHORT_NAMES |= {"--batch-size": "-b", "--ubatch-size": "-ub", "--cache-type-k": "-ctk", "--cache-type-v": "-ctv"}
 
 
 @dataclass(frozen=True)
@@ -71,22 +75,38 @@ def command(binary: Path, context: PeerContext, threads: int, flash_attention: b
     argv += ["-r", workload.repetitions, "-t", threads, "-ngl", 99, "-b", 2048, "-ub", 512]
     argv += ["-p", workload.n_prompt, "-d", ",".join(map(str, workload.depths))]
     argv += [] if flash_attention is None else ["-fa", int(flash_attention)]
-    return [str(arg) for arg in [*argv, "-ctk", cache_type, "-ctv", cache_type, "-o", "json"]]
+    words = [str(arg) for arg in [*argv, "-ctk", cache_type, "-ctv", cache_type, "-o", "json"]]
+    # llama-bench would sweep over a repeated option, so the user's value must replace ours.
+    for flag in _user_flags(context) & set(words[1:]):
+        del words[(at := words.index(flag)) : at + 2]
+    return [*words, *context.options.peer_args]
+
+
+def _user_flags(context: PeerContext) -> set[str]:
+    """The options in --peer-args, by their short names."""
+    flags = {word.replace("_", "-") for word in context.options.peer_args if re.match(r"--?[a-z]", word)}
+    return {_SHORT_NAMES.get(flag, flag) for flag in flags}
 
 
 def runners(context: PeerContext) -> list[Runner]:
     """Each build runs with its default flash attention setting, and again with -fa 0 unless that is the default."""
     context.require_gguf("llama-bench")
+    user_flags = _user_flags(context)
+    if shared := sorted(user_flags & set(_WORKLOAD_FLAGS.values())):
+        raise InputError(f"compare sets llama-bench's {shared[0]} itself; leave it out of --peer-args")
+    if "-fa" in user_flags and context.options.flash_attention:
+        raise InputError("--flash-attention and -fa in --peer-args both set flash attention; give only one")
     binaries: list[Path | None] = [*map(locate, context.options.llama_bench)] or [find()]
     threads, result = context.workload.threads or 1, []
     for index, binary in enumerate(binaries):
         build = _inspect(binary, context)
         # The pinned build is known to default to -fa 0.
         choices: list[bool | None] = [False] if is_pinned_commit(build.commit) else [None, False]
+        choices = [None] if "-fa" in user_flags else choices
         variants = [(threads, choice, False) for choice in choices]
         if context.options.flash_attention:
             variants.append((threads, True, False))
-        if context.on_gpu and threads > 1 and index == 0:
+        if context.on_gpu and threads > 1 and index == 0 and "-t" not in user_flags:
             variants.append((1, choices[0], True))
         for n_threads, flash_attention, control in variants:
             argv = command(build.binary, context, n_threads, flash_attention)

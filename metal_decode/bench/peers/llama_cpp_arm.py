@@ -15,7 +15,7 @@ import llama_cpp
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from metal_decode.bench import accuracy
+from metal_decode.bench import accuracy, turns
 from metal_decode.bench.peers.base import missing_instructions
 from metal_decode.bench.speculative import timing
 from metal_decode.bench.speculative.dataset import BenchPrompt
@@ -103,11 +103,19 @@ def _arm(model: Any, checkpoint: Checkpoint, workload: Workload, depth: int, fla
     context, tokens = _Context(model, workload, workload.positions(depth), flash_attention), RandomTokens(checkpoint)
     context.time_ns(0, tokens.take(depth), _BATCH)
     context.save(depth)
-    context.time_ns(depth, tokens.take(min(2, workload.n_gen)), 1)
-    samples = [context.time_ns(depth, tokens.take(workload.n_gen), 1) for _ in range(workload.repetitions)]
+
+    def warm_up() -> None:
+        context.time_ns(depth, tokens.take(min(2, workload.n_gen)), 1)
+
+    def repetition_ns(count: int, batch_size: int) -> int:
+        turns.wait(warm_up)
+        return context.time_ns(depth, tokens.take(count), batch_size)
+
+    warm_up()
+    samples = [repetition_ns(workload.n_gen, 1) for _ in range(workload.repetitions)]
     context.argmax(-1)  # Raises if the logits are not finite.
     n_prefills = 1 + workload.repetitions if workload.n_prompt else 0  # The first is a warm-up.
-    prefills = [context.time_ns(depth, tokens.take(workload.n_prompt), _BATCH) for _ in range(n_prefills)][1:]
+    prefills = [repetition_ns(workload.n_prompt, _BATCH) for _ in range(n_prefills)][1:]
     llama_cpp.llama_free(context.handle)
     arm = _base_arm(workload, flash_attention)
     return replace(arm, depth=depth, samples_ns=samples, n_prompt=workload.n_prompt, prefill_samples_ns=prefills)
@@ -185,11 +193,11 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     if not model:
         raise SetupError(f"llama-cpp-python cannot load {checkpoint.paths[0].name}; upgrade it")
     depths = workload.depths if "sync" in workload.modes else ()
-    arms = [_arm(model, checkpoint, workload, depth, flash) for depth in depths for flash in (False, True)]
-    arms += [arm for flash in (False, True) for arm in _speculative_arms(model, checkpoint, workload, flash)]
+    arms = [_arm(model, checkpoint, workload, depth, flash) for depth in depths for flash in workload.flash_attention]
+    arms += [arm for flash in workload.flash_attention for arm in _speculative_arms(model, checkpoint, workload, flash)]
     peak_bytes = memory.peak_bytes("cpu")  # Resident memory even on a GPU: MLX does not see llama.cpp's buffers.
     results = []
-    for flash in (False, True):
+    for flash in workload.flash_attention:
         group = [replace(arm, peak_memory_bytes=peak_bytes) for arm in arms if arm.flash_attention == flash]
         results += accuracy.with_kl(group, workload.reference_logits, partial(_single_steps, model, workload, flash))
     llama_cpp.llama_model_free(model)

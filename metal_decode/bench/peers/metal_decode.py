@@ -22,14 +22,14 @@ _HOST_WARNINGS = ("loaded_host", "swapping", "battery", "low_power", "thermal") 
 
 
 def runners(context: PeerContext) -> list[Runner]:
-    if context.options.peer_python:
-        return [_other_install(locate(context.options.peer_python), context)]
-    name, twin = f"{OURS} again", python_worker.ours(context)
-
-    def run(number: int) -> Measurement:
-        return Measurement([replace(arm, label=name, control=True) for arm in twin.run(number).arms])
-
-    return [Runner(name, run, (name, twin.dedup_key))]
+    options = context.options
+    workload = replace(context.workload, **{"threads": context.our_threads, **options.own_changes})
+    context = replace(context, workload=workload)
+    if options.peer_python:
+        return [_other_install(locate(options.peer_python), context)]
+    name = OURS if options.peer_args or options.peer_model else f"{OURS} again"
+    twin = python_worker.runner(name, "decode", context)
+    return [replace(twin, dedup_key=("peer", twin.dedup_key), marks={"label": name, "control": True})]
 
 
 def _run_cli(python: Path, argv: list[str], timeout_s: float) -> process.Finished:
@@ -41,14 +41,14 @@ def _run_cli(python: Path, argv: list[str], timeout_s: float) -> process.Finishe
 def _other_install(python: Path, context: PeerContext) -> Runner:
     if not (python.is_file() and os.access(python, os.X_OK)):
         raise InputError(f"--peer-python {python} is not a program; give the bin/python of another install's venv")
-    workload = replace(context.workload, threads=context.our_threads)
+    workload = context.workload
     usage = _run_cli(python, ["bench", "--help"], _PROBE_TIMEOUT_S)
     if usage.status or "--repetitions" not in usage.stdout:
         raise SetupError(f"{python} does not run metal-decode: it {usage.failure}; install a release there")
     if unknown := [arg for arg in sweep_argv([workload]) if arg.startswith("--") and arg not in usage.stdout]:
         raise InputError(f"the install at {python} has no {unknown[0]}; drop that option, or use a later release")
     name = f"{OURS} at --peer-python"
-    return Runner(name, partial(_run, python, replace(context, workload=workload)), (name, workload))
+    return Runner(name, partial(_run, python, context), (name, workload))
 
 
 def _run(python: Path, context: PeerContext, number: int) -> Measurement:

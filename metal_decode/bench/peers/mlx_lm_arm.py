@@ -8,7 +8,7 @@ import gc
 import importlib
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -22,7 +22,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import KVCache
 
-from metal_decode.bench import accuracy
+from metal_decode.bench import accuracy, turns
 from metal_decode.bench.workload import Measurement, RandomTokens, Workload
 from metal_decode.engine import memory
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Checkpoint, Tensor
@@ -155,6 +155,19 @@ class _MlxLmAtDepth:
         require_finite(log_probabilities.max().astype(mx.float32))
         return elapsed_ns
 
+    def time(self, workload: Workload) -> tuple[list[int], list[int]]:
+        """Return the time of each decode repetition, and of each prefill."""
+        warm_up = partial(self.decode_ns, min(2, workload.n_gen))
+
+        def repetition_ns(run: Callable[[int], int], count: int) -> int:
+            turns.wait(warm_up)
+            return run(count)
+
+        warm_up()
+        samples = [repetition_ns(self.decode_ns, workload.n_gen) for _ in range(workload.repetitions)]
+        n_prefills = 1 + workload.repetitions if workload.n_prompt else 0  # The first is a warm-up.
+        return samples, [repetition_ns(self.prefill_ns, workload.n_prompt) for _ in range(n_prefills)][1:]
+
 
 def _streamed_bytes(model: Any, checkpoint: Checkpoint) -> int:
     """A step reads one row of the embedding table, plus the whole table if the LM head is tied to it."""
@@ -182,9 +195,7 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
         mx.synchronize()
         mx.reset_peak_memory()  # Loading and other depths do not count, as in our own arms on a GPU.
         runner = _MlxLmAtDepth(model, checkpoint, depth, workload.cache_type == "f16")
-        runner.decode_ns(min(2, workload.n_gen))
-        samples = [runner.decode_ns(workload.n_gen) for _ in range(workload.repetitions)]
-        prefills = [runner.prefill_ns(workload.n_prompt) for _ in range(1 + workload.repetitions) if workload.n_prompt]
+        samples, prefills = runner.time(workload)
         arm = Arm(
             engine="mlx-lm",
             mode="pipelined",
@@ -199,7 +210,7 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
             streamed_bytes_per_token=_streamed_bytes(model, checkpoint),
             cache_type=cache_type(runner.cache[0].keys.dtype),
             n_prompt=workload.n_prompt,
-            prefill_samples_ns=prefills[1:],  # After a warm-up.
+            prefill_samples_ns=prefills,
             build=mlx_lm.__version__,
             peak_memory_bytes=memory.peak_bytes(kernels.device),
         )

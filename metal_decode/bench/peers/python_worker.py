@@ -13,24 +13,29 @@ from metal_decode.results.record import OURS
 _MLX_LM_FAMILIES = "llama", "qwen2", "qwen3"
 
 
-def _runner(name: str, module: str, context: PeerContext) -> Runner:
-    def run(number: int) -> Measurement:
+def runner(name: str, module: str, context: PeerContext) -> Runner:
+    def request(number: int) -> worker.WorkerRequest:
         path, workload = bytes(context.checkpoint.paths[0]), context.workload.for_round(number, context.rounds)
-        request = worker.WorkerRequest(f"metal_decode.bench.{module}", path, workload)
-        return worker.run(name, request, context.options.timeout_s)
+        return worker.WorkerRequest(f"metal_decode.bench.{module}", path, workload)
 
-    return Runner(name, run, (module, context.workload))
+    def run(number: int) -> Measurement:
+        return worker.run(name, request(number), context.options.timeout_s)
+
+    return Runner(name, run, (module, context.workload), request)
 
 
 def ours(context: PeerContext) -> Runner:
-    return _runner(OURS, "decode", replace(context, workload=replace(context.workload, threads=context.our_threads)))
+    return runner(OURS, "decode", replace(context, workload=replace(context.workload, threads=context.our_threads)))
 
 
 def llama_cpp_python(context: PeerContext) -> list[Runner]:
     context.require_gguf("llama-cpp-python")
     if find_spec("llama_cpp") is None:
         raise SetupError("llama-cpp-python is not installed; run `pip install llama-cpp-python`, which compiles it")
-    return [_runner("llama-cpp-python", "peers.llama_cpp_arm", context)]
+    # With short turns, each setting gets its own process, so that both keep step with our engine.
+    settings = [(False,), (True,)] if context.short_turns else [(False, True)]
+    contexts = (replace(context, workload=replace(context.workload, flash_attention=each)) for each in settings)
+    return [runner("llama-cpp-python", "peers.llama_cpp_arm", each) for each in contexts]
 
 
 def mlx_lm(context: PeerContext) -> list[Runner]:
@@ -42,4 +47,4 @@ def mlx_lm(context: PeerContext) -> list[Runner]:
         raise InputError("the mlx-lm peer cannot load a fused QKV tensor; choose another --peer")
     if context.checkpoint.transforms:
         raise InputError("the mlx-lm peer cannot load scaled or rotated weights; choose another --peer")
-    return [_runner("mlx-lm", "peers.mlx_lm_arm", replace(context, workload=replace(context.workload, threads=1)))]
+    return [runner("mlx-lm", "peers.mlx_lm_arm", replace(context, workload=replace(context.workload, threads=1)))]

@@ -87,12 +87,13 @@ def _facts(record: Record) -> list[str]:
         model.macs_per_token and f"{model.macs_per_token:,} MACs a token",
         model.sha256 and f"sha256 {model.sha256[:16]}",
     ]
+    read_interval = " (95% interval {:.1f} to {:.1f})".format(*host.read_interval) if host.read_interval else ""
     about_host = [
         host.chip,
         host.cores and f"{host.cores} cores",
         host.memory_bytes and f"{host.memory_bytes / 2**30:.0f} GiB",
         host.system,
-        host.read_gb_per_s and f"measured read bandwidth {host.read_gb_per_s:.1f} GB/s",
+        host.read_gb_per_s and f"measured read bandwidth {host.read_gb_per_s:.1f} GB/s{read_interval}",
         host.peak_gb_per_s and f"peak {host.peak_gb_per_s:.0f} GB/s",
     ]
     versions = [f"{name} {version}" for name, version in host.versions.items()]
@@ -103,6 +104,7 @@ def _facts(record: Record) -> list[str]:
         "Versions": [*versions, host.commit and f"commit {host.commit}"],
         "Prompts": list(dict.fromkeys(arm.prompts for arm in record.arms)),
         "Drafts": list(dict.fromkeys(drafts)),
+        "Rounds": [record.precision and record.precision.summary],
         "Date": [record.created],
     }
     facts = [f"{name}: {', '.join(str(part) for part in parts if part)}" for name, parts in lines.items() if any(parts)]

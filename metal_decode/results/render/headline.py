@@ -20,7 +20,7 @@ def _interval(interval: tuple[float, float] | None) -> str:
 
 
 def _is_rival(peer: Arm) -> bool:
-    return peer.engine != OURS or peer.is_other_install
+    return peer.engine != OURS or peer.is_other_install or peer.is_variant
 
 
 def _valid(record: Record, phase: Phase, ours: int | None = None) -> list[Comparison]:
@@ -61,6 +61,8 @@ def _compared(record: Record, where: str, pairs: Sequence[Comparison]) -> str:
     speeds = (stats.speed(side, pair.phase).value for side in (arm, peer))
     ratio = f"{pair.speedup:.2f} times as fast as {_name(record, peer)} {_interval(pair.interval)}"
     remarks = ["at {:.1f} against {:.1f} tokens/s".format(*speeds), _VERDICTS[pair.verdict]]
+    if peer.peer_model:
+        remarks.append("as a ratio of files, " + ("not of engines" if peer.engine == OURS else "and of engines too"))
     if not pair.interleaved:
         remarks.append("in runs that were not interleaved")
     text = f"{_name(record, arm)} {_VERBS[pair.phase]} {where} {ratio}, {', '.join(remarks)}"

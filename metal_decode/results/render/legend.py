@@ -20,16 +20,16 @@ _TERMS = {
     "tokens/pass": "Tokens generated per forward pass of the target model, accepted draft tokens included.",
     "KL": "The mean KL divergence from the reference kernels' predictions on the same file. 0 means identical.",
     "peak MB": (
-        "Peak resident memory, or MLX's peak allocation on a GPU. Resident memory counts mapped pages of the file, "
-        "which the system could reclaim, and may miss GPU buffers, so compare engines with care."
+        "Peak resident memory, or on a GPU MLX's peak plus the process's own. Resident memory counts mapped pages of "
+        "the file, which the system could reclaim, and may miss GPU buffers, so compare engines with care."
     ),
     "smallest slowdown": "The smallest slowdown that would have been statistically significant with these samples.",
 }
 
 # The warning codes under each heading of the caveats.
 _KINDS = {
-    "The comparison": "invalid not_interleaved too_few_rounds incomplete other_host skipped no_samples",
-    "The peer": "unpinned no_gpu unknown_instructions peer_bytes",
+    "The comparison": "invalid not_interleaved too_few_rounds incomplete other_host skipped no_samples imprecise",
+    "The peer": "unpinned no_gpu unknown_instructions peer_bytes peer_args peer_model",
     "The model": "synthetic zero_tensors requantized",
     "Speculation": "near_ties other_tokens draft_model draft_off",
     "The machine": "loaded_host swapping battery low_power thermal",

@@ -34,6 +34,11 @@ def show(value: float | None, spec: str, scale: float = 1.0) -> str:
     return _ABSENT if value is None else format(value * scale, spec)
 
 
+def show_share(share: float | None) -> str:
+    """Only weights that stay in the processor's cache can be read faster than memory."""
+    return "fits in cache" if share and share > 1 else show(share, ".0%")
+
+
 def _within(value: float | None, interval: tuple[float, float] | None, scale: float = 1.0) -> str:
     ends = " ({:.2f} to {:.2f})".format(*(scale * end for end in interval)) if interval else ""
     return show(value, ".2f", scale) + ends
@@ -61,8 +66,8 @@ def _decode(arms: Sequence[Arm]) -> Table:
         "CoV": lambda a: show(a.cov, ".2%"),
         "GB/s": lambda a: show(a.gb_per_s, ".1f"),
         "GMAC/s": lambda a: show(a.gmac_per_s, ".1f"),
-        "of read": lambda a: show(a.read_bandwidth_share, ".0%"),
-        "of peak": lambda a: show(a.peak_bandwidth_share, ".0%"),
+        "of read": lambda a: show_share(a.read_bandwidth_share),
+        "of peak": lambda a: show_share(a.peak_bandwidth_share),
         "streamed MB": lambda a: show(a.streamed_bytes_per_token, ",.1f", 1e-6),
     }
     return _table("Decode", [arm for arm in arms if arm.samples_ns and not arm.answers], columns)
@@ -243,6 +248,12 @@ def across(runs: Sequence[OverviewRow]) -> Table:
     return _table("All runs", runs, columns)
 
 
+_ONE_PROCESS = (
+    "A record of one process leaves out the noise between processes, so these intervals are too narrow. "
+    "Make both records with `bench --rounds`."
+)
+
+
 def of_gate(gate: "Gate") -> Table:
     columns: _Columns[Change] = {
         "timing": lambda c: c.title,
@@ -257,4 +268,5 @@ def of_gate(gate: "Gate") -> Table:
         "slower": "a timing is significantly slower, by more than the tolerance",
     }[gate.outcome]
     note = f"Against {gate.against}, with a tolerance of {gate.tolerance:.1%}: {meaning}."
-    return _table(f"Gate: {gate.outcome}", gate.changes, columns, [note])
+    is_narrow = any(change.one_process for change in gate.changes)
+    return _table(f"Gate: {gate.outcome}", gate.changes, columns, [note, _ONE_PROCESS] if is_narrow else [note])
