@@ -120,10 +120,11 @@ def test_the_mlx_step_survives_the_real_compiler(mixed, monkeypatch):
     tokens, expected = list(range(260, 266)), load_model(mixed, "reference")
     compiled = load_model(mixed, "mlx")
     monkeypatch.setattr(mx, "compile", REAL_COMPILE)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", REAL_ATTENTION)
     assert relative_error(logits_of(compiled, tokens, steps=4), logits_of(expected, tokens)) < 2e-2
 
 
-REAL_COMPILE = mx.compile
+REAL_COMPILE, REAL_ATTENTION = mx.compile, mx.fast.scaled_dot_product_attention
 
 
 @pytest.mark.usefixtures("emulated_gpu")

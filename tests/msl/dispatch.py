@@ -6,6 +6,7 @@ import struct
 import subprocess
 from collections import Counter
 from contextlib import contextmanager
+from functools import cache
 
 import mlx.core as mx
 import numpy as np
@@ -27,6 +28,11 @@ def counting_loads():
         _counts.pop()
 
 
+@cache
+def _buffer_names(source):
+    return re.findall(r"\b(\w+) \[\[buffer", source)
+
+
 def dispatch(name, source, grid, threadgroup, inputs, outputs):
     """`inputs` are arrays, and `outputs` are (shape, dtype) pairs."""
     library = build(name, source, counting=bool(_counts))
@@ -42,7 +48,7 @@ def dispatch(name, source, grid, threadgroup, inputs, outputs):
     results = finished.stdout[:half], finished.stdout[half:]
     if results[0] != results[1]:
         raise Fault("the result depends on the order in which threads run")
-    arrays, at, names = [], 0, re.findall(r"(\w+) \[\[buffer", source)
+    arrays, at, names = [], 0, _buffer_names(source)
     for blank, output in zip(blanks, names[len(inputs) :], strict=True):
         values = np.frombuffer(results[0], blank.dtype, blank.size, at)
         # An output named scratch_* may keep unwritten elements. They are NaNs, so a kernel that reads one shows it.

@@ -79,9 +79,12 @@ void park(State state, uint32_t line) {
   switch_to(current->parked, scheduler);
 }
 
+// A fiber serves one thread of each threadgroup in turn, because starting a fiber takes a system call.
 void start() {
-  entry(buffers.data(), &current->ids);
-  park(State::kDone, 0);
+  for (;;) {
+    entry(buffers.data(), &current->ids);
+    park(State::kDone, 0);
+  }
 }
 
 bool all_at(std::span<Fiber> group, State state) {
@@ -158,8 +161,9 @@ void dispatch(Triple grid, Triple full) {
       f.ids = {group, unflatten(i, size), {}, groups, uint32_t(i / kLanes), uint32_t(i % kLanes)};
       for (int d = 0; d < 3; d++)
         f.ids.thread_position_in_grid[d] = group[d] * full[d] + f.ids.thread_position_in_threadgroup[d];
-      f.state = State::kRunnable, f.started = false;
-      if (!f.context.uc_stack.ss_sp) getcontext(&f.context);
+      f.state = State::kRunnable;
+      if (f.started) continue;
+      getcontext(&f.context);
       f.context.uc_stack = {f.stack, 0, kStackBytes};
       makecontext(&f.context, start, 0);
     }
