@@ -65,9 +65,9 @@ class QuietHost:
     def before_turn(self):
         pass
 
-    after_turn = before_turn
+    after_turn = between_rounds = before_turn
 
-    def after_round(self):
+    def seen(self):
         return HOST, []
 
 

@@ -28,7 +28,9 @@ class Watch(Protocol):
     def after_turn(self) -> None:
         """Raises to discard the round."""
 
-    def after_round(self) -> tuple[Host, list[Notice]]:
+    def between_rounds(self) -> None: ...
+
+    def seen(self) -> tuple[Host, list[Notice]]:
         """Return the host's facts, and all the notices so far."""
 
 
@@ -61,12 +63,13 @@ def interleave(
                 new_arms = [_marked(arm, runner, number) for arm in measured.arms]
                 arms[index] = _merge_rounds(arms[index], new_arms, runner.name) if number else new_arms
                 notices += measured.notices
-        host, host_notices = watch.after_round()
+        host, host_notices = watch.seen()
         record = assess(model, host, chain.from_iterable(arms), notices + host_notices)
         record, is_last = _with_status(record, schedule, number + 1, time.monotonic() - start_s, bool(together))
         yield record
         if is_last:
             return
+        watch.between_rounds()
 
 
 def _run(runners: Sequence[Runner], number: int, turn_timeout_s: float | None) -> list[Measurement]:

@@ -70,8 +70,10 @@ class _Watch:
             _require_same_files(checkpoint)
         self._monitor.sample()
 
-    def after_round(self) -> tuple[Host, list[Notice]]:
+    def between_rounds(self) -> None:
         self._host = host.with_bandwidth_probe(self._host, self._device, *self._threads)
+
+    def seen(self) -> tuple[Host, list[Notice]]:
         return self._host, self._monitor.notices
 
 
@@ -103,7 +105,7 @@ class BenchmarkRun:
         return list({replace(workload, threads=used): workload for workload, used in by_threads}.values())
 
     def bench(self) -> Iterator[Record]:
-        """Time our engine in this process. Yield the record so far after each arm; all but the last are incomplete."""
+        """Time our engine in this process. Yield the record so far after each arm, and after each bandwidth probe."""
         checkpoint, workloads = self._checkpoint, self._distinct_workloads
         facts, host_facts = _facts(checkpoint), host.describe(self._device, *self._threads)
         monitor = LoadMonitor(max(self._threads) if self._device == "cpu" else 0)
@@ -117,9 +119,9 @@ class BenchmarkRun:
 
         for number, workload in enumerate(workloads):
             for measured, is_complete in decode.measure_by_arm(checkpoint, workload, self._cluster):
-                if not is_complete:
-                    yield record(measured, number)
-            monitor.sample()
+                if is_complete:
+                    monitor.sample()
+                yield record(measured, number + 1 if is_complete else number)
             gc.collect()  # Free the model before the probe.
             host_facts = host.with_bandwidth_probe(host_facts, self._device, *self._threads)
             yield record(measured, number + 1)
@@ -151,7 +153,8 @@ class BenchmarkRun:
             contexts = []
             for workload, peer_threads, our_threads in zip(self._workloads, threads, self._our_threads, strict=True):
                 matched = replace(workload, threads=peer_threads, cache_type=self._kv_type, reference_logits=reference)
-                contexts.append(PeerContext(checkpoint, matched, options, on_gpu, our_threads, schedule.rounds))
+                context = PeerContext(checkpoint, matched, options, on_gpu, our_threads, schedule.rounds)
+                contexts.append(replace(context, requested_threads=workload.threads))
             runners, short_turns = _runners(contexts, peers, schedule.is_open_ended), False
             if schedule.is_open_ended:
                 short_turns = self._can_take_turns(runners, max(self._needed_bytes, peer_bytes))
@@ -171,10 +174,10 @@ class BenchmarkRun:
         return BenchmarkRun(options.peer_model or self._checkpoint, workloads)._needed_bytes
 
     def _can_take_turns(self, runners: Sequence[Runner], engine_bytes: int) -> bool:
-        if (count := sum(1 for runner in runners if runner.request)) < 2:
+        if not any(runner.is_peer and runner.request for runner in runners):
             _log.info("The engines run one after another, because no peer here can take short turns.")
             return False
-        needed = count * (_PEER_MEMORY_FACTOR * engine_bytes + _PROCESS_BYTES)
+        needed = sum(1 for runner in runners if runner.request) * (_PEER_MEMORY_FACTOR * engine_bytes + _PROCESS_BYTES)
         if needed > (free := min(self._available_bytes, psutil.virtual_memory().available)):
             sizes = f"they may need {needed / 1e9:.1f} GB together, and {free / 1e9:.1f} GB is free"
             _log.info("The engines run one after another, and not in short turns: %s.", sizes)
@@ -190,7 +193,7 @@ def _runners(contexts: Sequence[PeerContext], peers: Sequence[str], short_turns:
     unique: dict[Hashable, Runner] = {}
     for context in contexts:
         theirs = replace(context, checkpoint=options.peer_model or context.checkpoint, short_turns=short_turns)
-        peer_runners = (replace(r, marks={**r.marks, **marks}) for factory in factories for r in factory(theirs))
+        peer_runners = (replace(r, is_peer=True, marks={**r.marks, **marks}) for f in factories for r in f(theirs))
         for runner in (python_worker.ours(context), *peer_runners):
             unique.setdefault(runner.dedup_key, runner)
     return list(unique.values())

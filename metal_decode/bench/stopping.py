@@ -10,13 +10,13 @@ from metal_decode.results.record import Comparison, Precision, Record, StopReaso
 DEFAULT_ROUNDS, DEFAULT_MAX_TIME_S = 6, 600.0
 _MIN_ROUNDS = 6  # Fewer rounds can look precise by chance.
 # Stopping as soon as an interval is narrow favours runs that underestimate the noise, and up to 7% of verdicts between
-# equal engines would name a winner. So a run does not stop early on a winner that is in doubt at this confidence.
+# equal engines would name a winner. So a run stops early only if each winner also wins at this confidence.
 _CONFIDENCE_TO_STOP = 0.99
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    rounds: int = DEFAULT_ROUNDS  # With a time limit, this is only the number of rounds over which prompts are dealt.
+    rounds: int = DEFAULT_ROUNDS  # Not a limit in an open-ended run.
     precision: float | None = None  # The largest half-width of an interval, as a share of its speed-up.
     max_time_s: float | None = None
     delay_s: float = 0.0
@@ -40,11 +40,9 @@ class Schedule:
         widths = [pair.interval[1] / pair.speedup - 1 for pair in pairs if pair.interval]
         widest = max(widths, default=None)
         stopped: StopReason | None = None
-        # An even number of rounds cancels drift, and the speculative mode must give every prompt the same weight.
-        stride = self.rounds if any(arm.answers for arm in record.arms) else 2
         is_narrow = self.precision is not None and widest is not None and widest <= self.precision
-        if rounds % stride == 0:
-            is_late = seconds * (rounds + stride) / rounds > (self.max_time_s or DEFAULT_MAX_TIME_S)
+        if rounds % 2 == 0:  # An even number of rounds cancels drift.
+            is_late = seconds * (rounds + 2) / rounds > (self.max_time_s or DEFAULT_MAX_TIME_S)
             if is_narrow and rounds >= _MIN_ROUNDS and (is_late or not _has_doubtful_winner(pairs, rounds)):
                 stopped = "precision reached"
             elif not pairs:

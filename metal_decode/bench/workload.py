@@ -69,8 +69,7 @@ class Workload:
             )
 
     def for_round(self, number: int, rounds: int) -> "Workload":
-        """The prompts are dealt over `rounds` rounds, and then over each further `rounds`."""
-        prompt_set = self.prompt_set and self.prompt_set.for_round(number % rounds, rounds)
+        prompt_set = self.prompt_set and self.prompt_set.for_round(number, rounds)
         return replace(self, prompt_set=prompt_set, reference_logits=None if number else self.reference_logits)
 
 

@@ -176,7 +176,7 @@ def bench(models: tuple[str, ...], modes: Any, output: Path | None, as_json: boo
 
     schedule = None if params["rounds"] is None else Schedule(rounds=params["rounds"])
     if schedule and params.get("cluster"):
-        raise InputError("a split model cannot start fresh processes; leave out --rounds or --distributed")
+        raise InputError("--rounds cannot be used with --distributed; leave one of them out")
     target = OutputFile(output, params["force"]) if output else None
     runs = _prepare_runs(models, dict.fromkeys(modes or MODES), params)
     series = [run.bench_in_rounds(schedule) if schedule else run.bench() for run in runs]
@@ -217,7 +217,11 @@ def _parse_peer_args(text: str | None, peers: Sequence[str]) -> tuple[tuple[str,
 @options.path("--peer-python", help="Run --peer metal-decode from the install that has this Python interpreter.")
 @click.option("--peer-args", metavar='"WORDS"', help="Give these arguments to llama-bench, or to --peer metal-decode.")
 @click.option("--peer-model", type=MODEL, help="Run the peer, by default metal-decode, on this other file.")
-@click.option("--precision", type=Between(0, 1, min_open=True), help="Run until each interval is within this share.")
+@click.option(
+    "--precision",
+    type=Between(0, 1, min_open=True),
+    help="Add rounds until every 95% interval is within this fraction of its speed-up, such as 0.03.",
+)
 @click.option("--max-time", type=Between(0, 1e6, min_open=True), help="Stop a model's rounds after this many seconds.")
 @click.option("--delay", type=Between(0, 1e6), default=0.0, help="Wait this many seconds between engines, to cool.")
 @click.option("--rounds", default=6, help="Run every engine this many times. An even number cancels drift.")
@@ -246,8 +250,12 @@ def compare(models: tuple[str, ...], modes: Any, output: Path | None, as_json: b
     if params["peer_python"] and OURS not in peers:
         raise click.UsageError(f"--peer-python needs --peer {OURS}")
     if params["peer_model"] and "speculative" in modes:
-        raise InputError("two files give different answers, so they have no speculative mode; choose another --mode")
+        raise InputError("--peer-model cannot be used with --mode speculative; leave one of them out")
+    if schedule.is_open_ended and "speculative" in modes:  # Further rounds would only repeat the same prompts.
+        raise InputError("--precision and --max-time cannot be used with --mode speculative; give more --prompts")
     peer_args, own_changes = _parse_peer_args(params["peer_args"], peers)
+    if "threads" in own_changes and len(params["threads"]) > 1:
+        raise InputError("-t in --peer-args cannot be paired with a list of thread counts; give compare a single -t")
     llama_options = {name: params[name] for name in ("llama_bench", "require_pin", "flash_attention")}
     if "llama-bench" not in peers:
         options.warn_if_given(list(llama_options), "without --peer llama-bench")

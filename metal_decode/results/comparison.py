@@ -124,7 +124,7 @@ def _faults(arm: Arm, peer: Arm, phase: Phase, host: Host, loaded: bool) -> Iter
     yield from _differences(arm, peer, phase)
     if not arm.checks or not all(check.passed for check in arm.checks):
         yield "our kernels did not pass their correctness check"
-    if peer.is_other_install and peer.kernels != arm.kernels and not peer.peer_args:
+    if peer.is_other_install and peer.kernels != arm.kernels and "--kernels" not in (peer.peer_args or ""):
         yield f"the other install ran its {peer.kernels} kernels, and this one its {arm.kernels} kernels"
     if arm.same_tokens is False:
         yield "our speculative decoding changed the output"

@@ -85,7 +85,9 @@ def test_bench_in_rounds_gives_the_gate_processes_as_samples_and_one_process_is_
         assert ("A record of one process" in cli("report", path, "--baseline", path).stdout) == (path == alone)
 
 
-@pytest.mark.parametrize(("command", "rates"), [(("compare", "--peer", "metal-decode", *QUICK), 3), (("bench",), 2)])
+@pytest.mark.parametrize(
+    ("command", "rates"), [(("compare", "--peer", "metal-decode", *QUICK[:-1], "3"), 3), (("bench",), 2)]
+)
 def test_the_bandwidth_is_the_mean_of_probes_between_the_timings(tiny, command, rates, monkeypatch):
     probes = iter([20.0, 22.0, 24.0])
     monkeypatch.setattr(host, "read_gb_per_s", lambda device, threads: next(probes))
@@ -97,3 +99,26 @@ def test_the_bandwidth_is_the_mean_of_probes_between_the_timings(tiny, command, 
 def test_a_share_above_the_bandwidth_is_shown_only_as_fits_in_cache():
     """openchat's 4.07 GB in 11 ms is 370 GB/s: 109% of the 340 that were read, and 92% of the peak."""
     assert "| fits in cache | 92% |" in render([record(arm([11, 11]))], "md")
+
+
+def test_other_kernels_for_the_peer_get_the_users_threads_and_not_those_of_our_own_kernels(tiny):
+    peer = "--peer", "metal-decode", "--peer-args", "--kernels cpu"
+    result = cli_json("compare", tiny, *QUICK[:4], "--rounds", "1", "--kernels", "reference", "-t", "2", *peer)
+    assert [(each["kernels"], each["threads"]) for each in result["arms"]] == [("reference", 1), ("cpu", 2)]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("-t", "1,2", "--peer-args", "-t 1"), "give compare a single -t"),
+        (("--mode", "speculative", "--precision", "0.03"), "give more --prompts"),
+    ],
+)
+def test_options_that_cannot_be_combined_are_refused(tiny, words, message):
+    assert message in refusal("compare", tiny, "--peer", "metal-decode", *words)
+
+
+def test_our_own_sweep_takes_no_short_turns_beside_a_peer_that_cannot(tiny, tmp_path):
+    binary = fake_llama_bench(tmp_path / "bin", tiny)
+    result = cli_json("compare", tiny, "-n", "2,3", "-r", "1", "-t", "1", "--llama-bench", binary, "--max-time", "0.01")
+    assert result["precision"]["short_turns"] is False

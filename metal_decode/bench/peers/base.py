@@ -48,6 +48,7 @@ class PeerContext:
     on_gpu: bool
     our_threads: int
     rounds: int  # The speculative mode's prompts are dealt over this many rounds.
+    requested_threads: int | None = None  # The user's -t.
     short_turns: bool = False
 
     def require_gguf(self, peer: str) -> None:
@@ -63,6 +64,7 @@ class Runner:
     run: Callable[[int], Measurement]  # Takes the round's number.
     dedup_key: Hashable = None  # Runners with equal keys do the same work (they ignore -t, say), so only one is run.
     request: Callable[[int], WorkerRequest] | None = None  # Set if `run` only starts a worker, which can take turns.
+    is_peer: bool = False
     marks: Mapping[str, Any] = field(default_factory=dict)  # Fields to set on each arm that the runner measures.
 
 

@@ -23,7 +23,8 @@ _HOST_WARNINGS = ("loaded_host", "swapping", "battery", "low_power", "thermal") 
 
 def runners(context: PeerContext) -> list[Runner]:
     options = context.options
-    workload = replace(context.workload, **{"threads": context.our_threads, **options.own_changes})
+    threads = context.requested_threads if "kernels" in options.own_changes else context.our_threads
+    workload = replace(context.workload, **{"threads": threads, **options.own_changes})
     context = replace(context, workload=workload)
     if options.peer_python:
         return [_other_install(locate(options.peer_python), context)]
@@ -61,7 +62,7 @@ def _run(python: Path, context: PeerContext, number: int) -> Measurement:
         runs.append(_bench_speculative(python, model, workload, context))
     arms = [arm for run in runs for arm in run.arms]
     if reference := workload.reference_logits:
-        argv = ["verify", *model, "-n", str(len(reference.tokens)), "-t", str(workload.threads)]
+        argv = ["verify", *model, "-n", str(len(reference.tokens)), "-t", str(arms[0].threads)]
         finished = _run_cli(python, [*argv, "--kernels", arms[0].kernels, "--json"], context.options.timeout_s)
         if finished.status:
             raise SetupError(f"the other install's verify {finished.failure}; compare with one that passes it")
