@@ -132,17 +132,22 @@ def _thread_use(arm: Arm) -> str:
     return f"{arm.engine} orchestrated the GPU on {_threads(arm.threads)}"
 
 
+def _counts_for_threads(arm: Arm) -> bool:
+    """Control arms are left out of the statement on threads, except our own with --peer-args or --peer-model."""
+    return not arm.control or (arm.is_variant and arm.engine == OURS)
+
+
 def threads_differ(arms: Sequence[Arm]) -> bool:
     """Return whether the engines ran with different sets of thread counts. A sweep of -t gives all the same set."""
     used: dict[tuple[str, bool], set[tuple[str, int]]] = {}
     for arm in arms:
-        if not arm.control or (arm.is_variant and arm.engine == OURS):
+        if _counts_for_threads(arm):
             used.setdefault((arm.engine, arm.control), set()).add((arm.device, arm.threads))
     return len(set(map(frozenset, used.values()))) > 1
 
 
 def thread_statement(arms: Sequence[Arm]) -> str:
-    main = [arm for arm in arms if not arm.control or (arm.is_variant and arm.engine == OURS)]
+    main = [arm for arm in arms if _counts_for_threads(arm)]
     sentences = ["Thread-count asymmetry: " + "; ".join(dict.fromkeys(map(_thread_use, main))) + "."]
     if len({arm.engine for arm in main}) == 1:
         sentences.append(
