@@ -71,11 +71,10 @@ def measure_by_arm(
     draft_widths = range(2, COMPILED_TOKENS + 1) if prompt_set else ()
     checks = run_self_test(loaded, [*workload.widths, *draft_widths])
     arms: list[Arm] = []
-    for depth in workload.depths if workload.modes else ():
-        for arm in _DepthBenchmark(loaded, workload, depth).arms():
-            arms.append(arm)
-            yield Measurement([replace(done, checks=checks) for done in arms], [*loaded.notices]), False
-    speculative_arms, notices = ours.measure(loaded, prompt_set, _base_arm(loaded)) if prompt_set else ([], [])
+    for arm in _DepthBenchmark(loaded, workload).arms() if workload.modes else ():
+        arms.append(arm)
+        yield Measurement([replace(done, checks=checks) for done in arms], [*loaded.notices]), False
+    speculative_arms, notices = ours.measure(loaded, prompt_set, base_arm(loaded)) if prompt_set else ([], [])
     if isinstance(loaded, PipelineEngine):
         speculative_arms = [distributed.with_ranks(arm, loaded, ()) for arm in speculative_arms]
 
@@ -86,7 +85,7 @@ def measure_by_arm(
     yield Measurement([replace(arm, checks=checks) for arm in arms], [*loaded.notices, *notices]), True
 
 
-def _base_arm(loaded: engine.Engine) -> Arm:
+def base_arm(loaded: engine.Engine) -> Arm:
     """Return an arm that describes the engine, with no workload or samples yet."""
     kernels = loaded.kernels
     return Arm(
@@ -105,33 +104,53 @@ def _base_arm(loaded: engine.Engine) -> Arm:
 
 
 class _DepthBenchmark:
-    """Times the arms at one depth. The KV cache is filled to that depth once, and rewound for each repetition."""
+    """Times the arms at each depth in turn. One KV cache grows from depth to depth, and each repetition rewinds it."""
 
-    def __init__(self, loaded: engine.Engine, workload: Workload, depth: int) -> None:
-        self._engine, self._workload, self._depth = loaded, workload, depth
+    def __init__(self, loaded: engine.Engine, workload: Workload) -> None:
+        self._engine, self._workload, self._depth = loaded, workload, 0
         self._model, self._kernels = loaded.model, loaded.kernels
         self._tokens = RandomTokens(loaded.checkpoint)
-        mx.reset_peak_memory()  # Autotuning, the self-test and other depths do not count.
         self._sequence = loaded.model.sequence()
-        self._sequence.reserve(workload.positions(depth))
         self._passes: dict[tuple[Mode, int], list[PassTimes]] = defaultdict(list)  # Only with --distributed.
 
     def arms(self) -> Iterator[Arm]:
+        for depth in sorted(self._workload.depths):
+            self._fill_to(depth)
+            yield from self._arms_at_depth()
+
+    def _fill_to(self, depth: int) -> None:
+        """Keep the tokens that the last timing left in the cache, unless they go past the new depth."""
+        sequence = self._sequence
+        if sequence.length > depth:
+            sequence.rewind(self._depth)
+        is_growing = sequence.capacity > 0
+        sequence.reserve(self._workload.positions(depth))
+        if is_growing:  # Copy one layer at a time, and leave the copies out of the peak.
+            for state in sequence.states:
+                mx.eval(state.arrays)
+                mx.clear_cache()
+            memory.reset_peak()
+        mx.reset_peak_memory()  # Autotuning and the self-test do not count.
+        if missing := depth - sequence.length:
+            with progress.task(f"Filling the cache to depth {depth}", 1):
+                decode_loop.prefill(self._model, sequence, self._tokens.take(missing))
+        if depth:
+            sequence.snapshot()
+        self._depth = depth
+        self._passes.clear()
+
+    def _arms_at_depth(self) -> Iterator[Arm]:
         workload = self._workload
-        if self._depth:
-            with progress.task(f"Filling the cache to depth {self._depth}", 1):
-                decode_loop.prefill(self._model, self._sequence, self._tokens.take(self._depth))
-            self._sequence.snapshot()
         arms = [arm for mode in workload.modes for arm in self._arms(mode)]
+        on_gpu = self._kernels.device == "gpu" and not isinstance(self._engine, PipelineEngine)
+        serial = {width: self._serial_pass(width) for width in {arm.width for arm in arms} if on_gpu}
         if workload.n_prompt:
             with progress.task(f"Timing prefill, depth {self._depth}", 1):
-                samples = [self._prefill_ns() for _ in range(1 + workload.repetitions)][1:]  # After a warm-up.
+                samples = workload.prefill_samples(self._depth, self._prefill_ns)
             arms[0] = replace(arms[0], n_prompt=workload.n_prompt, prefill_samples_ns=samples)
         if isinstance(self._engine, PipelineEngine):
             yield from (distributed.with_ranks(arm, self._engine, self._passes[arm.mode, arm.width]) for arm in arms)
             return
-        on_gpu = self._kernels.device == "gpu"
-        serial = {width: self._serial_pass(width) for width in {arm.width for arm in arms} if on_gpu}
         peak_memory_bytes = memory.peak_bytes(self._kernels.device)
         for arm in arms:
             splits, source = serial[arm.width] if on_gpu else _split_on_cpu(arm.steps)
@@ -170,7 +189,7 @@ class _DepthBenchmark:
         kernels, tokens = self._kernels, self._workload.tokens(width)
         middle = self._depth + (tokens + 1) // 2
         return replace(
-            _base_arm(self._engine),
+            base_arm(self._engine),
             mode=mode,
             n_gen=tokens,
             depth=self._depth,

@@ -1,6 +1,6 @@
 """The workload that every engine runs in a benchmark, and the measurement that it returns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -50,6 +50,11 @@ class Workload:
         pipelined = self.n_gen + PIPELINE_DEPTH if "pipelined" in self.modes else 0
         return depth + max(self.n_prompt, pipelined, *map(self.tokens, self.widths))
 
+    def prefill_samples(self, depth: int, time_ns: Callable[[], int]) -> list[int]:
+        """Time the prefills at one depth. The first depth's warm-up serves for the rest."""
+        n_warm_ups = depth == min(self.depths)
+        return [time_ns() for _ in range(n_warm_ups + self.repetitions)][n_warm_ups:] if self.n_prompt else []
+
     @property
     def max_positions(self) -> int:
         steps = self.positions(max(self.depths)) if self.modes else 0
@@ -98,6 +103,7 @@ def sweep_argv(workloads: Sequence[Workload]) -> list[str]:
 class Measurement:
     arms: list[Arm]
     notices: list[Notice] = field(default_factory=list)
+    failure: str | None = None  # Set by a peer that cannot go on. `arms` then has only those that it finished.
 
 
 class RandomTokens:

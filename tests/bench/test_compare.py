@@ -284,9 +284,9 @@ def test_a_measurement_that_cannot_be_saved_is_still_printed(tiny, verb):
 
 
 @pytest.mark.usefixtures("gpu")
-def test_mlx_lms_peak_on_a_gpu_is_of_each_depth_alone(endless):
+def test_mlx_lms_peak_on_a_gpu_leaves_out_greater_depths(endless):
     from metal_decode.bench.peers import mlx_lm_arm
 
     work = Workload(n_gen=2, repetitions=1, depths=(600, 0))
-    deep, shallow = mlx_lm_arm.measure(hub.open_checkpoint(endless), work).arms
+    shallow, deep = mlx_lm_arm.measure(hub.open_checkpoint(endless), work).arms
     assert shallow.peak_memory_bytes < deep.peak_memory_bytes

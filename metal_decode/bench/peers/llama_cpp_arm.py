@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import gguf
@@ -67,10 +68,15 @@ class _Context:
             self._decode(batch)
         return time.perf_counter_ns() - start_ns
 
-    def rewind(self, length: int) -> None:
+    @property
+    def length(self) -> int:
         memory: Any = llama_cpp.llama_get_memory(self.handle)
-        if llama_cpp.llama_memory_seq_pos_max(memory, 0) < length:
+        return llama_cpp.llama_memory_seq_pos_max(memory, 0) + 1
+
+    def rewind(self, length: int) -> None:
+        if self.length <= length:
             return
+        memory: Any = llama_cpp.llama_get_memory(self.handle)
         saved_length, data = self._saved
         restores = length == saved_length
         removed = llama_cpp.llama_memory_seq_rm(memory, 0, 0 if restores else length, -1)
@@ -99,26 +105,28 @@ class _Context:
             raise CheckError("llama-cpp-python's logits are not finite; download the model again") from None
 
 
-def _arm(model: Any, checkpoint: Checkpoint, workload: Workload, depth: int, flash_attention: bool) -> Arm:
-    context, tokens = _Context(model, workload, workload.positions(depth), flash_attention), RandomTokens(checkpoint)
-    context.time_ns(0, tokens.take(depth), _BATCH)
-    context.save(depth)
+def _arms(model: Any, checkpoint: Checkpoint, workload: Workload, flash_attention: bool) -> Iterator[Arm]:
+    """Time each depth in turn. As in our own arms, one KV cache grows from depth to depth."""
+    context = _Context(model, workload, workload.positions(max(workload.depths)), flash_attention)
+    tokens, arm = RandomTokens(checkpoint), replace(_base_arm(workload, flash_attention), n_prompt=workload.n_prompt)
 
-    def warm_up() -> None:
+    def warm_up(depth: int) -> None:
         context.time_ns(depth, tokens.take(min(2, workload.n_gen)), 1)
 
-    def repetition_ns(count: int, batch_size: int) -> int:
-        turns.wait(warm_up)
+    def repetition_ns(depth: int, count: int, batch_size: int) -> int:
+        turns.wait(partial(warm_up, depth))
         return context.time_ns(depth, tokens.take(count), batch_size)
 
-    warm_up()
-    samples = [repetition_ns(workload.n_gen, 1) for _ in range(workload.repetitions)]
-    context.argmax(-1)  # Raises if the logits are not finite.
-    n_prefills = 1 + workload.repetitions if workload.n_prompt else 0  # The first is a warm-up.
-    prefills = [repetition_ns(workload.n_prompt, _BATCH) for _ in range(n_prefills)][1:]
+    for previous, depth in pairwise([0, *sorted(workload.depths)]):
+        start = context.length if context.length <= depth else previous
+        context.time_ns(start, tokens.take(depth - start), _BATCH)
+        context.save(depth)
+        warm_up(depth)
+        samples = [repetition_ns(depth, workload.n_gen, 1) for _ in range(workload.repetitions)]
+        context.argmax(-1)  # Raises if the logits are not finite.
+        prefills = workload.prefill_samples(depth, partial(repetition_ns, depth, workload.n_prompt, _BATCH))
+        yield replace(arm, depth=depth, samples_ns=samples, prefill_samples_ns=prefills)
     llama_cpp.llama_free(context.handle)
-    arm = _base_arm(workload, flash_attention)
-    return replace(arm, depth=depth, samples_ns=samples, n_prompt=workload.n_prompt, prefill_samples_ns=prefills)
 
 
 def _base_arm(workload: Workload, flash_attention: bool) -> Arm:
@@ -192,8 +200,8 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
     model = llama_cpp.llama_model_load_from_file(bytes(checkpoint.paths[0]), params)
     if not model:
         raise SetupError(f"llama-cpp-python cannot load {checkpoint.paths[0].name}; upgrade it")
-    depths = workload.depths if "sync" in workload.modes else ()
-    arms = [_arm(model, checkpoint, workload, depth, flash) for depth in depths for flash in workload.flash_attention]
+    settings = workload.flash_attention if "sync" in workload.modes else ()
+    arms = [arm for flash in settings for arm in _arms(model, checkpoint, workload, flash)]
     arms += [arm for flash in workload.flash_attention for arm in _speculative_arms(model, checkpoint, workload, flash)]
     peak_bytes = memory.peak_bytes("cpu")  # Resident memory even on a GPU: MLX does not see llama.cpp's buffers.
     results = []

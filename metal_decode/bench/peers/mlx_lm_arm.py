@@ -124,12 +124,16 @@ class _HalfCache(KVCache):
         return super().update_and_fetch(keys.astype(mx.float16), values.astype(mx.float16))
 
 
-class _MlxLmAtDepth:
-    def __init__(self, model: Any, checkpoint: Checkpoint, depth: int, half_cache: bool) -> None:
-        self._model, self._depth, self._tokens = model, depth, RandomTokens(checkpoint)
+class _MlxLmTimer:
+    def __init__(self, model: Any, checkpoint: Checkpoint, half_cache: bool) -> None:
+        self._model, self._depth, self._tokens = model, 0, RandomTokens(checkpoint)
         self.cache = [_HalfCache() if half_cache else KVCache() for _ in model.layers]
-        if depth:
-            self.prefill_ns(depth)
+
+    def fill_to(self, depth: int) -> None:
+        """Grow the KV cache to this depth, keeping the tokens that the last timing left in it."""
+        self._depth = depth
+        if (missing := depth - self.cache[0].offset) > 0:
+            self.prefill_ns(missing)
 
     def _steps(self, prompt_tokens: int, count: int) -> Any:
         for layer in self.cache:
@@ -165,8 +169,8 @@ class _MlxLmAtDepth:
 
         warm_up()
         samples = [repetition_ns(self.decode_ns, workload.n_gen) for _ in range(workload.repetitions)]
-        n_prefills = 1 + workload.repetitions if workload.n_prompt else 0  # The first is a warm-up.
-        return samples, [repetition_ns(self.prefill_ns, workload.n_prompt) for _ in range(n_prefills)][1:]
+        time_prefill = partial(repetition_ns, self.prefill_ns, workload.n_prompt)
+        return samples, workload.prefill_samples(self._depth, time_prefill)
 
 
 def _streamed_bytes(model: Any, checkpoint: Checkpoint) -> int:
@@ -191,10 +195,11 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
 def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits: int | None) -> list[Arm]:
     memory.reset_peak()
     model, arms = build_model(checkpoint, kernels, bits), []
-    for depth in workload.depths:
+    runner = _MlxLmTimer(model, checkpoint, workload.cache_type == "f16")
+    for depth in sorted(workload.depths):
         mx.synchronize()
         mx.reset_peak_memory()  # Loading and other depths do not count, as in our own arms on a GPU.
-        runner = _MlxLmAtDepth(model, checkpoint, depth, workload.cache_type == "f16")
+        runner.fill_to(depth)
         samples, prefills = runner.time(workload)
         arm = Arm(
             engine="mlx-lm",
@@ -215,10 +220,10 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
             peak_memory_bytes=memory.peak_bytes(kernels.device),
         )
         arms.append(arm)
-        del runner
+    del runner
 
     def single_steps(tokens: Sequence[int]) -> Iterator[np.ndarray]:
-        cache = _MlxLmAtDepth(model, checkpoint, 0, workload.cache_type == "f16").cache
+        cache = _MlxLmTimer(model, checkpoint, workload.cache_type == "f16").cache
         return (require_finite(model(mx.array([[token]]), cache=cache)[0, 0].astype(mx.float32)) for token in tokens)
 
     return accuracy.with_kl(arms, workload.reference_logits, single_steps)
