@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import psutil
 
@@ -24,12 +25,17 @@ def _swapped_bytes() -> int | None:
     return swap.sin + swap.sout if psutil.LINUX else swap.used  # On macOS, sin counts plain file reads too.
 
 
-def _others_cpu_s() -> float:
-    """Return the CPU time used so far on the cores that we may run on, minus ours and our finished children's."""
+def _others_cpu_s(server_pid: int | None) -> float:
+    """Return the CPU time used so far on our cores, minus ours, our finished children's, and a running server's."""
     times = psutil.cpu_times(percpu=True)
     ours = [times[cpu] for cpu in machine.cpus() if cpu < len(times)] or times
     kinds = ("user", "nice", "system", "irq", "softirq", "steal")
-    return sum(getattr(cpu, kind, 0.0) for cpu in ours for kind in kinds) - sum(os.times()[:4])
+    others_s = sum(getattr(cpu, kind, 0.0) for cpu in ours for kind in kinds) - sum(os.times()[:4])
+    if server_pid:
+        with suppress(psutil.Error):
+            server = psutil.Process(server_pid)
+            others_s -= sum(sum(each.cpu_times()[:4]) for each in (server, *server.children(recursive=True)))
+    return others_s
 
 
 class LoadMonitor:
@@ -43,22 +49,25 @@ class LoadMonitor:
         self._seen: dict[str, Notice] = {}
         self.restart()
 
-    def restart(self) -> None:
-        """Leave the time since the previous sample out of the next one, because nothing was timed in it."""
-        self._since_s, self._others_s = time.monotonic(), _others_cpu_s()
+    def restart(self, server_pid: int | None = None) -> None:
+        """Leave the time since the previous sample out of the next one, because nothing was timed in it.
+
+        `server_pid` is a child that will still run at the next sample. Any other such child counts as another program.
+        """
+        self._server_pid = server_pid
+        self._since_s, self._others_s = time.monotonic(), _others_cpu_s(server_pid)
 
     @property
     def notices(self) -> list[Notice]:
         return list(self._seen.values())
 
     def sample(self) -> None:
-        """Call this only while no child process runs, or the child counts as another program."""
         self._seen |= {notice.code: notice for notice in self._conditions()}
 
     def _busy_cores(self) -> float:
         time.sleep(max(0.0, self._since_s + _MIN_INTERVAL_S - time.monotonic()))
         since_s, others_s = self._since_s, self._others_s
-        self._since_s, self._others_s = time.monotonic(), _others_cpu_s()
+        self._since_s, self._others_s = time.monotonic(), _others_cpu_s(self._server_pid)
         return (self._others_s - others_s) / (self._since_s - since_s)
 
     def _conditions(self) -> Iterator[Notice]:

@@ -7,7 +7,6 @@ import shlex
 import tempfile
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 
 import psutil
@@ -16,17 +15,17 @@ from metal_decode.bench import accuracy, decode, host
 from metal_decode.bench.load_monitor import LoadMonitor
 from metal_decode.bench.peers import PEERS, python_worker
 from metal_decode.bench.peers.base import GPU_THREADS, PeerContext, PeerOptions, Runner
+from metal_decode.bench.recording import HostWatch, facts_with_digest, stamped
 from metal_decode.bench.rounds import interleave, unfinished
 from metal_decode.bench.stopping import Schedule
-from metal_decode.bench.workload import Measurement, Workload, model_facts, sweep_argv
+from metal_decode.bench.workload import Measurement, Workload, sweep_argv
 from metal_decode.distributed import Cluster
 from metal_decode.engine import memory
 from metal_decode.engine.select_kernels import select_kernels
 from metal_decode.formats.checkpoint import Checkpoint
-from metal_decode.hub import cache
 from metal_decode.kernels.kv_cache import cache_type
 from metal_decode.results.assess import assess
-from metal_decode.results.record import OURS, Arm, Host, ModelFacts, Record
+from metal_decode.results.record import OURS, Arm, Record
 from metal_decode.utils import machine
 from metal_decode.utils.diagnostics import Notice
 
@@ -35,46 +34,6 @@ _log = logging.getLogger(__name__)
 # What a loaded engine may need beyond our estimate for our own: another layout of the weights, and its process.
 _PEER_MEMORY_FACTOR, _PROCESS_BYTES = 1.5, 400 << 20
 _BENCH_TIMEOUT_S = 1e6  # `bench` has no time limit.
-
-
-def _facts(checkpoint: Checkpoint) -> ModelFacts:
-    digest = cache.digest(checkpoint)
-    _require_same_files(checkpoint)
-    return model_facts(checkpoint, digest)
-
-
-def _stamped(record: Record, verb: str, checkpoint: Checkpoint, argv: Sequence[str]) -> Record:
-    created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    return replace(record, created=created, command=["metal-decode", verb, checkpoint.portable_name, *argv])
-
-
-def _require_same_files(checkpoint: Checkpoint) -> None:
-    """Raise if a model file has changed, because the record holds the digest of the original."""
-    for file in checkpoint.files:
-        file.require_in_place()
-
-
-class _Watch:
-    """Between turns, samples the host's load and checks the model's files. Between rounds, probes the bandwidth."""
-
-    def __init__(self, checkpoints: Sequence[Checkpoint], device: str, threads: Sequence[int]) -> None:
-        self._checkpoints, self._device, self._threads = checkpoints, device, threads
-        self._host = host.describe(device, *threads)
-        self._monitor = LoadMonitor(max(threads) if device == "cpu" else 0)
-
-    def before_turn(self) -> None:
-        self._monitor.restart()
-
-    def after_turn(self) -> None:
-        for checkpoint in self._checkpoints:
-            _require_same_files(checkpoint)
-        self._monitor.sample()
-
-    def between_rounds(self) -> None:
-        self._host = host.with_bandwidth_probe(self._host, self._device, *self._threads)
-
-    def seen(self) -> tuple[Host, list[Notice]]:
-        return self._host, self._monitor.notices
 
 
 class BenchmarkRun:
@@ -107,7 +66,7 @@ class BenchmarkRun:
     def bench(self) -> Iterator[Record]:
         """Time our engine in this process. Yield the record so far after each arm, and after each bandwidth probe."""
         checkpoint, workloads = self._checkpoint, self._distinct_workloads
-        facts, host_facts = _facts(checkpoint), host.describe(self._device, *self._threads)
+        facts, host_facts = facts_with_digest(checkpoint), host.describe(self._device, *self._threads)
         monitor = LoadMonitor(max(self._threads) if self._device == "cpu" else 0)
         arms, notices = list[Arm](), list[Notice]()
         argv = [*sweep_argv(self._workloads), *(["--distributed"] if self._cluster else [])]
@@ -115,7 +74,7 @@ class BenchmarkRun:
         def record(measured: Measurement, n_done: int) -> Record:
             left = unfinished(n_done, len(workloads), "settings of -t, -n and -p")
             warnings = [*notices, *measured.notices, *monitor.notices, *left]
-            return _stamped(assess(facts, host_facts, [*arms, *measured.arms], warnings), "bench", checkpoint, argv)
+            return stamped(assess(facts, host_facts, [*arms, *measured.arms], warnings), "bench", checkpoint, argv)
 
         for number, workload in enumerate(workloads):
             for measured, is_complete in decode.measure_by_arm(checkpoint, workload, self._cluster):
@@ -134,9 +93,9 @@ class BenchmarkRun:
         options = PeerOptions(timeout_s=_BENCH_TIMEOUT_S)
         context = PeerContext(checkpoint, self._workloads[0], options, on_gpu, self._our_threads[0], schedule.rounds)
         runners = [python_worker.runner(OURS, "decode", replace(context, workload=w)) for w in self._distinct_workloads]
-        watch = _Watch([checkpoint], self._device, self._threads)
-        for record in interleave(_facts(checkpoint), runners, schedule, watch):
-            yield _stamped(record, "bench", checkpoint, [*sweep_argv(self._workloads), *schedule.argv()])
+        watch = HostWatch([checkpoint], self._device, self._threads)
+        for record in interleave(facts_with_digest(checkpoint), runners, schedule, watch):
+            yield stamped(record, "bench", checkpoint, [*sweep_argv(self._workloads), *schedule.argv()])
 
     def compare(self, peers: Sequence[str], schedule: Schedule, options: PeerOptions) -> Iterator[Record]:
         """Yield the record so far after each round. All but the last have an "incomplete" warning."""
@@ -159,12 +118,12 @@ class BenchmarkRun:
             if schedule.is_open_ended:
                 short_turns = self._can_take_turns(runners, max(self._needed_bytes, peer_bytes))
                 runners = runners if short_turns else _runners(contexts, peers, short_turns=False)
-            facts = _facts(checkpoint)
-            watch = _Watch([checkpoint, *filter(None, [options.peer_model])], self._device, threads)
+            facts = facts_with_digest(checkpoint)
+            watch = HostWatch([checkpoint, *filter(None, [options.peer_model])], self._device, threads)
             if reference:  # This is slow, so it waits until every peer has been found.
                 reference.compute(checkpoint)
             for record in interleave(facts, runners, schedule, watch, options.timeout_s if short_turns else None):
-                yield _stamped(record, "compare", checkpoint, argv)
+                yield stamped(record, "compare", checkpoint, argv)
 
     def _peer_needed_bytes(self, options: PeerOptions) -> int:
         """Validate the peers' own file and settings as ours were, and return the memory that we would need for them."""
@@ -188,7 +147,7 @@ def _runners(contexts: Sequence[PeerContext], peers: Sequence[str], short_turns:
     """List our runner and then the peers' for each setting of the sweep, without duplicates."""
     factories = [pkgutil.resolve_name(f"metal_decode.bench.peers.{PEERS[peer].function}") for peer in peers]
     options = contexts[0].options
-    peer_model = _facts(options.peer_model) if options.peer_model else None
+    peer_model = facts_with_digest(options.peer_model) if options.peer_model else None
     marks = {"peer_args": shlex.join(options.peer_args) or None, "peer_model": peer_model}
     unique: dict[Hashable, Runner] = {}
     for context in contexts:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import click
 
-from metal_decode.cli import bench, console, diagnostics, evaluate, generate, models, report, serve, streams
+from metal_decode.cli import bench, compare, console, diagnostics, evaluate, generate, models, report, serve, streams
 from metal_decode.errors import Error, Terminated, first_line
 
 
@@ -54,7 +54,7 @@ def main() -> None:
 
 
 for _command in (
-    *(bench.bench, bench.compare, report.report),
+    *(bench.bench, compare.compare, report.report),
     *(generate.generate, generate.chat, serve.serve, generate.tokenize),
     *(evaluate.verify, evaluate.perplexity),
     *(diagnostics.inspect, diagnostics.doctor, diagnostics.profile),

@@ -2,10 +2,11 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from operator import attrgetter
 
 from metal_decode.results import comparison, labels, stats
-from metal_decode.results.record import OURS, PINNED_COMMIT, Arm, Comparison, Host, ModelFacts, Record
+from metal_decode.results.record import OURS, PINNED_COMMIT, UNKNOWN, Arm, Comparison, Host, ModelFacts, Record
 from metal_decode.utils.diagnostics import Notice
 
 COV_LIMIT = 0.05
@@ -17,7 +18,7 @@ _SAY_SO = "Say so wherever you quote these figures."
 DERIVED = frozenset(
     {"invalid", "not_interleaved", "too_few_rounds", "unpinned", "no_gpu", "unknown_instructions"}
     | {"high_cov", "outliers", "drift", "synthetic", "other_host", "no_samples", "peer_bytes", "other_tokens"}
-    | {"peer_args", "peer_model"}
+    | {"peer_args", "peer_model", "unchecked", "not_reproducible"}
 )
 _ADVICE = {  # Keyed by a fragment of the reason why a comparison is invalid.
     "was built without": "Build it natively.",
@@ -25,6 +26,8 @@ _ADVICE = {  # Keyed by a fragment of the reason why a comparison is invalid.
     "debug build": "Build it with -DCMAKE_BUILD_TYPE=Release.",
     "RPC back end": "Run it without --rpc, through `metal-decode compare`.",
     "even with -ngl 0": "Give it -dev none.",
+    "not known which file": "Put {model} in its command.",
+    "compare did not start": "For a verdict, give --server a command.",
     "built with are unknown": "Build llama-cli or llama-completion in the same folder: those print them.",
 }
 
@@ -75,6 +78,8 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
         files = f"The peer ran {arm.peer_model.name} in place of {model.name}"
         yield Notice("peer_model", f"{files}, so the ratio is of {ratio}. {_SAY_SO}")
         model = arm.peer_model
+    if arm.unchecked:
+        yield Notice("unchecked", f"For {arm.label}, these could not be checked: {', '.join(arm.unchecked)}. {_SAY_SO}")
     if arm.printed:
         yield Notice("no_samples", "llama-bench's table and CSV have no samples, so they get no verdict. Use -o json.")
     if arm.engine != OURS and arm.streamed_bytes_per_token and model.weight_bytes_per_token:
@@ -86,7 +91,8 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
         yield Notice("unpinned", f"{arm.engine} {arm.build} is not the pinned build, {PINNED_COMMIT[:9]}. {_SAY_SO}")
     if arm.engine == "llama-bench" and arm.device == "cpu":
         yield Notice("no_gpu", f"{arm.label} ran on the CPU, whatever -ngl says. These are not GPU figures.")
-    if arm.engine.startswith("llama") and arm.device == "cpu" and arm.missing_instructions is None and not arm.command:
+    is_imported = not (arm.command or arm.url)
+    if arm.engine.startswith("llama") and arm.device == "cpu" and arm.missing_instructions is None and is_imported:
         yield Notice(
             "unknown_instructions",
             f"It is not known whether {arm.label} was built with this CPU's vector instructions. Use "
@@ -97,10 +103,12 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
 def _arm_warnings(arm: Arm) -> Iterator[Notice]:
     if changed := sum(not answer.same_tokens for answer in arm.answers):
         yield Notice("other_tokens", f"{arm.title}: speculation changed {changed} of {len(arm.answers)} answers.")
+    if arm.reproducible and (when := [name for name, same in asdict(arm.reproducible).items() if same is False]):
+        yield Notice("not_reproducible", f"The greedy text of {arm.label} changed when {', and when '.join(when)}.")
     samples = arm.samples_ns
     if arm.cov and arm.cov > COV_LIMIT:
         yield Notice("high_cov", f"{arm.title}: the CoV is {arm.cov:.1%}. Close other programs, or raise -n.")
-    if len(samples) < 4 or arm.answers:
+    if len(samples) < 4 or arm.answers or arm.requests:
         return
     median = statistics.median(samples)
     spread = 1.4826 * statistics.median(abs(sample - median) for sample in samples)  # MAD, scaled to estimate sigma.
@@ -125,6 +133,8 @@ def _thread_use(arm: Arm) -> str:
         return f"{arm.engine} ran on {len(arm.ranks)} ranks ({per_rank}), and is not compared with single-machine runs"
     if arm.device == "cpu":
         return f"{arm.engine} computed on {_threads(arm.threads)}"
+    if arm.device == UNKNOWN:
+        return f"{arm.engine} was given {_threads(arm.threads)}, on an unknown device"
     if arm.printed and "-ngl" not in arm.detail:
         return f"{arm.engine} was given {_threads(arm.threads)} and had a GPU, with an unstated -ngl"
     if arm.engine.startswith("llama"):
@@ -139,10 +149,10 @@ def _counts_for_threads(arm: Arm) -> bool:
 
 def threads_differ(arms: Sequence[Arm]) -> bool:
     """Return whether the engines ran with different sets of thread counts. A sweep of -t gives all the same set."""
-    used: dict[tuple[str, bool], set[tuple[str, int]]] = {}
+    used: dict[tuple[str, bool], set[tuple[bool, int]]] = {}
     for arm in arms:
         if _counts_for_threads(arm):
-            used.setdefault((arm.engine, arm.control), set()).add((arm.device, arm.threads))
+            used.setdefault((arm.engine, arm.control), set()).add((arm.device == "gpu", arm.threads))
     return len(set(map(frozenset, used.values()))) > 1
 
 
@@ -158,7 +168,8 @@ def thread_statement(arms: Sequence[Arm]) -> str:
         sweeps = len({arm.threads for arm in main}) > 1
         sentences.append(f"The counts are equal in {'each comparison' if sweeps else 'this run'}.")
     else:
-        sentences.append("That is not like for like.")
+        is_known = not any("threads" in arm.unchecked for arm in main)
+        sentences.append("That is not like for like." if is_known else "That is not known to be like for like.")
         if any(arm.device == "gpu" for arm in main):
             sentences += list(_control_findings(arms)) or ["No -t 1 control arm ran, so the effect is unmeasured."]
     return " ".join(sentences)

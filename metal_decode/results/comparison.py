@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
+from typing import get_args
 
 from metal_decode.results import stats
-from metal_decode.results.record import OURS, Arm, Comparison, Host, Phase, Verdict
+from metal_decode.results.record import OURS, UNKNOWN, Arm, Comparison, Host, Phase, Verdict
 
-PHASES: tuple[Phase, ...] = ("decode", "prefill")
+PHASES: tuple[Phase, ...] = get_args(Phase)
+_PROMPT_TOLERANCE = 0.2  # Of our prompt's length. Chat templates and prefix caches differ by a few tokens.
 _OFFLOADED_BATCH = 32  # Even with -ngl 0, llama.cpp runs batches of at least this many tokens on the GPU.
 
 
@@ -32,6 +35,7 @@ def _pairs(arms: Sequence[Arm]) -> Iterator[tuple[int, int, Phase]]:
     """Yield (our arm's index, the peer's index, phase). Each peer arm is paired with our arm whose work is nearest.
 
     In the speculative mode, each of our drafters is paired with the other engine's fastest arm instead.
+    A served arm is paired with each of our drafters in the same mode and at the same concurrency.
     Pipeline parallel arms are never paired.
     """
     ours = [index for index, arm in enumerate(arms) if arm.is_ours and not arm.ranks]
@@ -41,9 +45,12 @@ def _pairs(arms: Sequence[Arm]) -> Iterator[tuple[int, int, Phase]]:
         for index, peer in enumerate(arms):
             if peer.is_ours or not peer.samples(phase):
                 continue
-            if peer.answers and speculating and peer.engine != OURS:
+            if peer.requests:
+                load = peer.mode, peer.concurrency
+                yield from ((i, index, phase) for i in ours if (arms[i].mode, arms[i].concurrency) == load)
+            elif peer.answers and speculating and peer.engine != OURS:
                 rivals.setdefault((peer.engine, peer.threads, peer.n_gen), []).append(index)
-            elif timed := [i for i in ours if arms[i].samples(phase)]:
+            elif timed := [i for i in ours if arms[i].samples(phase) and not arms[i].requests]:
                 yield min(timed, key=lambda i: _distance(arms[i], peer, phase)), index, phase
     for indexes in rivals.values():
         best = min(indexes, key=lambda index: arms[index].ms_per_token or 0)
@@ -94,19 +101,43 @@ def _differences(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
         ("depth", arm.depth, peer.depth),
     ]
     is_our_variant = peer.engine == OURS and peer.peer_args  # Its kernels and threads are what the user is comparing.
-    if not is_our_variant:
+    if not is_our_variant and peer.cache_type != UNKNOWN:
         workloads.append(("cache type", arm.cache_type, peer.cache_type))
     if phase == "decode":
         workloads += [("mode", arm.mode, peer.mode), ("width", arm.width, peer.width)]
     if arm.answers and peer.answers:
         workloads.append(("set of prompts", arm.prompts, peer.prompts))
-    if arm.device == peer.device == "cpu" and not is_our_variant:
+    if arm.device == "cpu" and peer.device != "gpu" and not is_our_variant and "threads" not in peer.unchecked:
         workloads.append(("CPU thread count", arm.threads, peer.threads))
     return (f"the {what} differs ({ours} against {theirs})" for what, ours, theirs in workloads if ours != theirs)
 
 
+def _cold_prompt(arm: Arm) -> tuple[float, float]:
+    """Return the mean length of the prompts that share no prefix, and how many of their tokens came from a cache."""
+    cold = [request for request in arm.requests if not request.turn]
+    return fmean(request.prompt_tokens or 0 for request in cold), fmean(request.cached_tokens or 0 for request in cold)
+
+
+def _server_faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
+    if peer.url:
+        yield f"compare did not start {peer.engine}, so its file and settings are not known"
+    elif "file" in peer.unchecked:
+        yield f"it is not known which file {peer.engine} ran"
+    if peer.failure:
+        yield f"{peer.engine} failed before the last round"
+    if phase != "decode":
+        # A smaller count proves nothing: some servers report none, or leave cached tokens out of it.
+        (length, cached), (peer_length, peer_cached) = _cold_prompt(arm), _cold_prompt(peer)
+        prefilled, peer_prefilled = length - cached, peer_length - peer_cached
+        if max(peer_prefilled - prefilled, peer_cached - cached) > _PROMPT_TOLERANCE * length:
+            counts = f"{prefilled:.0f} against {peer_prefilled:.0f}"
+            yield f"the servers prefilled different numbers of tokens for the same new prompts ({counts})"
+
+
 def _faults(arm: Arm, peer: Arm, phase: Phase, host: Host, loaded: bool) -> Iterator[str]:
-    if arm.device != peer.device:
+    if peer.requests:
+        yield from _server_faults(arm, peer, phase)
+    if peer.device not in (arm.device, UNKNOWN):
         yield f"{OURS} ran on the {arm.device.upper()} and {peer.engine} on the {peer.device.upper()}"
     if peer.partly_on_cpu:
         yield f"{peer.engine} kept some layers or its cache on the CPU"

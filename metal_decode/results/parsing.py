@@ -5,14 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from metal_decode.errors import InputError
-from metal_decode.results import llama_bench_json, llama_bench_tables
+from metal_decode.results import llama_bench_json, llama_bench_tables, stats
 from metal_decode.results.llama_bench_json import LlamaBenchRow
-from metal_decode.results.record import Arm, Record
+from metal_decode.results.record import Arm, Record, ServedMode
 from metal_decode.utils.diagnostics import Notice
 
 _Value = TypeVar("_Value")
@@ -113,6 +113,10 @@ def _require_sane(value: object, key: str, source: str) -> None:
 
 def _require_samples(arms: Sequence[Arm], source: str) -> None:
     for arm in arms:
+        if arm.requests or arm.mode in get_args(ServedMode):
+            if not (len(arm.requests) == len(arm.samples_ns) == len(arm.rounds) and stats.has_request_times(arm)):
+                raise _damaged(source, f"{arm.title} does not give one request for each time")
+            continue
         phases = ((arm.n_gen, arm.samples_ns), (arm.n_prompt, arm.prefill_samples_ns))
         timed = [(tokens, samples) for tokens, samples in phases if tokens or samples]
         all_positive = all(tokens and samples and min(samples) for tokens, samples in timed)

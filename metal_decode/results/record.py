@@ -11,8 +11,12 @@ from metal_decode.utils.diagnostics import Check, Notice, Step
 OURS = "metal-decode"
 PINNED_COMMIT = "b25346221dadb9101aa9dda55431dde4d3596943"
 
-Mode = Literal["sync", "pipelined", "speculative"]
-Phase = Literal["decode", "prefill"]
+UNKNOWN = "unknown"  # The device, kernels or cache type of a server that does not reveal them.
+
+ServedMode = Literal["chat", "agent"]
+Mode = Literal["sync", "pipelined", "speculative", ServedMode]
+# For a server, the two prefills are times to first token. Only a server has the last two phases.
+Phase = Literal["decode", "prefill", "cached prefill", "throughput"]
 Verdict = Literal["faster", "slower", "inconclusive", "invalid"]
 
 
@@ -45,6 +49,30 @@ class Answer:
     plain_tokens: int
     plain_ns: int
     same_tokens: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One streamed request to a server, by the client's clock. Its decode time is in the arm's `samples_ns`."""
+
+    turn: int  # Turn 0 shares no prefix with any earlier request. Later turns continue a conversation.
+    start_ns: int  # From the start of the arm's first request in this round.
+    first_token_ns: int  # From the request's start to the first chunk with content.
+    longest_gap_ns: int  # Between two chunks with content.
+    tokens: int
+    timed_tokens: int  # The tokens that came after the first chunk.
+    # These two are None if the server does not report them.
+    prompt_tokens: int | None
+    cached_tokens: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reproducible:
+    """Whether a server's greedy text stayed the same."""
+
+    repeated: bool
+    cached: bool
+    concurrent: bool | None  # None if the server failed on concurrent requests.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +166,15 @@ class Arm:
     prompts: str | None = None
     answers: list[Answer] = field(default_factory=list)
 
+    # A server. `n_gen` is the token limit of an answer, and samples_ns[i] is the decode time of requests[i].
+    concurrency: int | None = None
+    requests: list[Request] = field(default_factory=list)
+    reproducible: Reproducible | None = None
+    url: str | None = None  # Set if the server was already running.
+    checked: list[str] = field(default_factory=list)  # What is known about a peer's set-up, such as "file".
+    unchecked: list[str] = field(default_factory=list)
+    failure: str | None = None  # Why the server dropped out of the later rounds.
+
     # Peers.
     build: str | None = None
     pinned: bool | None = None
@@ -168,6 +205,8 @@ class Arm:
     # Derived from the above by `stats.summarize`.
     ms_per_token: float | None = None
     tokens_per_s: float | None = None
+    tokens_per_s_low: float | None = None
+    tokens_per_s_high: float | None = None
     cov: float | None = None
     gb_per_s: float | None = None
     gmac_per_s: float | None = None
@@ -175,6 +214,10 @@ class Arm:
     peak_bandwidth_share: float | None = None
     prefill_tokens_per_s: float | None = None
     first_token_ms: float | None = None
+    cached_first_token_ms: float | None = None
+    total_tokens_per_s: float | None = None
+    longest_gap_ms: float | None = None
+    cached_share: float | None = None
     step_cov: float | None = None
     step_p50_ms: float | None = None
     step_p99_ms: float | None = None
@@ -211,14 +254,22 @@ class Arm:
     @property
     def series(self) -> str:
         """The title without the depth."""
-        mode = f"draft {self.draft}" if self.draft else self.mode
-        return f"{self.label or self.engine}, {mode}" + (f", width {self.width}" if self.width != 1 else "")
+        parts = [self.label or self.engine, "" if self.answers else self.mode, self.draft and f"draft {self.draft}"]
+        parts += [
+            f"width {self.width}" if self.width != 1 else "",
+            f"concurrency {self.concurrency}" if self.requests else "",
+        ]
+        return ", ".join(filter(None, parts))
 
     def samples(self, phase: Phase) -> list[int]:
-        return self.samples_ns if phase == "decode" else self.prefill_samples_ns
+        if self.requests and phase in ("prefill", "cached prefill"):
+            return [request.first_token_ns for request in self.requests if (phase == "prefill") != bool(request.turn)]
+        if phase == "decode" or self.requests:
+            return self.samples_ns
+        return self.prefill_samples_ns if phase == "prefill" else []
 
     def tokens(self, phase: Phase) -> int:
-        return self.n_gen if phase == "decode" else self.n_prompt
+        return self.n_gen if phase in ("decode", "throughput") else self.n_prompt
 
 
 @dataclass(frozen=True, kw_only=True)

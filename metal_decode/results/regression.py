@@ -65,7 +65,7 @@ class _Timing:
         arm, phase = self.arm, self.phase
         where = arm.device, arm.threads, len(arm.ranks)
         width = arm.width if phase == "decode" else 1
-        return phase, arm.mode, width, arm.depth, arm.tokens(phase), where, arm.draft, arm.prompts
+        return phase, arm.mode, width, arm.depth, arm.tokens(phase), where, arm.draft, arm.prompts, arm.concurrency
 
     def same_file(self, other: "_Timing") -> bool:
         model, other_model = self.record.model, other.record.model

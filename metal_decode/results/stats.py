@@ -5,10 +5,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 
-from metal_decode.results.record import Answer, Arm, Gains, Host, ModelFacts, Phase
+from metal_decode.results.record import Answer, Arm, Gains, Host, ModelFacts, Phase, Request
 
 CONFIDENCE = 0.95
 
@@ -30,8 +31,13 @@ def _ratio(numerator: float | None, denominator: float | None, scale: float = 1.
 
 def summarize(arm: Arm, model: ModelFacts, host: Host) -> Arm:
     """Fill in an arm's derived fields. Rates come from the mean time, never from a mean of rates."""
+    if arm.samples_ns:
+        low, high = speed(arm).interval or (None, None)
+        arm = replace(arm, tokens_per_s_low=low, tokens_per_s_high=high)
     if arm.answers:
         return _summarize_answers(arm)
+    if arm.requests:
+        return _summarize_requests(arm)
     model = arm.peer_model or model
     ms_per_token = _ratio(_mean_ms(arm.samples_ns), arm.n_gen)
     gb_per_s = _ratio(model.weight_bytes_per_token, ms_per_token, 1e-6 / arm.width)  # A pass reads the weights once.
@@ -81,6 +87,49 @@ def _summarize_answers(arm: Arm) -> Arm:
     )
 
 
+def _summarize_requests(arm: Arm) -> Arm:
+    """A served arm has no GB/s and no CoV, for the same reasons as a speculative one."""
+    counted = [request for request in arm.requests if _is_under_load(arm, request)]
+    reported = [(r.cached_tokens, r.prompt_tokens) for r in counted if r.cached_tokens is not None and r.prompt_tokens]
+    return replace(
+        arm,
+        ms_per_token=1000 / speed(arm).value,
+        tokens_per_s=speed(arm).value,
+        total_tokens_per_s=speed(arm, "throughput").value,
+        first_token_ms=_mean_ms(arm.samples("prefill")),
+        cached_first_token_ms=_mean_ms(arm.samples("cached prefill")),
+        longest_gap_ms=max(request.longest_gap_ns for request in counted) / 1e6,
+        cached_share=_ratio(sum(cached for cached, _ in reported), sum(total for _, total in reported)),
+    )
+
+
+def _is_under_load(arm: Arm, request: Request) -> bool:
+    """The agent mode's first request runs alone, whatever the concurrency, so only its first token counts."""
+    return arm.mode != "agent" or request.turn > 0
+
+
+def request_samples(arm: Arm, phase: Phase) -> list[tuple[int, int, int]]:
+    """Return a served arm's (round, ns, count) samples. The count is of tokens, or 1 for a time to first token."""
+    timed = list(zip(arm.rounds, arm.requests, arm.samples_ns, strict=True))
+    if phase in ("prefill", "cached prefill"):
+        return [(unit, r.first_token_ns, 1) for unit, r, _ in timed if (phase == "prefill") != bool(r.turn)]
+    timed = [(unit, request, ns) for unit, request, ns in timed if _is_under_load(arm, request)]
+    if phase == "decode":
+        return [(unit, ns, request.timed_tokens) for unit, request, ns in timed if request.timed_tokens]
+    spans = defaultdict(list)
+    for unit, request, ns in timed:
+        spans[unit].append((request.start_ns, request.start_ns + request.first_token_ns + ns, request.tokens))
+    columns = {unit: zip(*rows, strict=True) for unit, rows in spans.items()}
+    return [(unit, max(ends) - min(starts), sum(tokens)) for unit, (starts, ends, tokens) in columns.items()]
+
+
+def has_request_times(arm: Arm) -> bool:
+    """Return whether every round of a served arm has a positive time in each of its mode's phases."""
+    phases = [phase for phase in get_args(Phase) if phase != "cached prefill" or arm.mode == "agent"]
+    units = ({unit for unit, ns, count in request_samples(arm, phase) if ns and count} for phase in phases)
+    return bool(arm.requests) and all(rounds == set(arm.rounds) for rounds in units)
+
+
 def _gains(timed: Sequence[tuple[Answer, int]]) -> Gains:
     """Each prompt is one statistical unit, so the interval covers variation between prompts as well as noise."""
     ours = _unit_times_ms((answer.prompt, sample_ns, answer.tokens) for answer, sample_ns in timed)
@@ -113,6 +162,8 @@ def _unit_times_ms(samples: Iterable[tuple[int, int, int]]) -> dict[int, float]:
 
 def token_times_ms(arm: Arm, phase: Phase) -> dict[int, float]:
     """Return ms per token for each independent unit: a round if there were rounds, else a repetition or a prompt."""
+    if arm.requests:
+        return _unit_times_ms(request_samples(arm, phase))
     samples = arm.samples(phase)
     if arm.answers:
         unit_ids = arm.rounds or [answer.prompt for answer in arm.answers]
@@ -158,6 +209,13 @@ def speed(arm: Arm, phase: Phase = "decode") -> Estimate:
     """Estimate tokens per second."""
     times = np.array(list(token_times_ms(arm, phase).values()))
     return _estimate(1000 / float(times.mean()), _variance_of_mean(times / times.mean()), len(times) - 1)
+
+
+def figure(arm: Arm, phase: Phase) -> tuple[Estimate, str]:
+    """Return the estimate that reports show for this phase, and its unit."""
+    if arm.requests and phase in ("prefill", "cached prefill"):
+        return mean(list(token_times_ms(arm, phase).values())), "ms to the first token"
+    return speed(arm, phase), "tokens/s in total" if phase == "throughput" else "tokens/s"
 
 
 def paired_speedup(arm: Arm, peer: Arm, phase: Phase) -> Estimate:

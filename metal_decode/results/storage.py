@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -52,8 +54,14 @@ def _command_without_user(argv: Sequence[str]) -> list[str]:
                 return f"{prefix}{path.relative_to(base)}"
         return path.name
 
-    words = [_without_folders(arg) if option == "--peer-args" else arg for option, arg in pairwise(["", *argv])]
-    return [relative(Path(os.path.normpath(word))) if word.startswith("/") else word for word in words]
+    def cleaned(option: str, word: str) -> str:
+        if option in ("--peer-args", "--server"):  # The value is itself a command line.
+            with suppress(ValueError):
+                word = shlex.join(cleaned("", inner) for inner in shlex.split(word)) if " " in word else word
+            return _without_folders(word)
+        return relative(Path(os.path.normpath(word))) if word.startswith("/") else word
+
+    return [cleaned(option, word) for option, word in pairwise(["", *argv])]
 
 
 def to_json(record: Record) -> str:

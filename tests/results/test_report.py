@@ -87,7 +87,9 @@ def test_the_page_is_self_contained_and_has_each_kind_of_chart(tmp_path):
     cli("report", FROZEN, "-o", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     charts = ["".join(ElementTree.fromstring(svg).itertext()) for svg in re.findall(r"<svg.*?</svg>", page, re.DOTALL)]
-    assert all(any(title in chart for chart in charts) for title in ("Decode speed", "against depth", "Each step"))
+    assert all(
+        any(title in chart for chart in charts) for title in ("Decode speed", "depth: tokens already", "Each step")
+    )
     assert not re.search(r'<script|<link|(src|href)="[^#]', page)
 
 

@@ -162,7 +162,7 @@ def _without_commas(shards: Sequence[Path]) -> Iterator[Path]:
 
 def _missing_tests(arms: Sequence[Arm], workload: Workload) -> list[Notice]:
     """A wrapper script may exit with status 0 although llama-bench failed partway."""
-    phases = PHASES if workload.n_prompt else PHASES[:1]
+    phases = PHASES[: 2 if workload.n_prompt else 1]
     return [
         Notice("incomplete", f"llama-bench gave no {phase} test at depth {depth}.")
         for depth in workload.depths

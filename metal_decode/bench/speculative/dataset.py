@@ -69,7 +69,7 @@ def prepare(
 ) -> PromptSet:
     """Read and tokenize the prompts, and resolve the drafters. Every input error is raised before a model loads."""
     if max_tokens < 2 or repetitions < 1:
-        raise InputError("the speculative mode times the tokens after the first; give -n at least 2, and -r at least 1")
+        raise InputError("this mode times the tokens after the first; give -n at least 2, and -r at least 1")
     _require_trained(checkpoint)
     drafters = tuple(dict.fromkeys(_drafter(spec, checkpoint) for spec in drafts or ["lookup"]))
     if len({drafter.name for drafter in drafters}) < len(drafters):
@@ -110,7 +110,7 @@ def prepare(
 def _require_trained(checkpoint: Checkpoint) -> None:
     if checkpoint.synthetic:
         raise InputError(
-            f"{checkpoint.name} has synthetic weights, whose text says nothing about speculation; "
+            f"{checkpoint.name} has synthetic weights, so its answers are not real text; "
             "use a trained model, or another mode"
         )
 

@@ -16,10 +16,16 @@ from metal_decode.results import stats
 from metal_decode.results.comparison import PHASES, verdict_of
 from metal_decode.results.record import OURS, Arm, Comparison, Phase, Record
 from metal_decode.results.render import headline
-from metal_decode.results.render.tables import sanitize
+from metal_decode.results.render.tables import device_text, sanitize
 
 _OURS, _PEER, _INVALID, _HOST, _INK = "#1b6ca8", "#6b717b", "#d5d8dd", "#e08e0b", "#1c2024"
 _VERDICT_COLOURS = {"faster": _OURS, "slower": "#b3372b", "inconclusive": _PEER}
+_PHASE_TITLES = {
+    "decode": "Decode speed",
+    "prefill": "Prefill speed",
+    "cached prefill": "Later turns of a conversation",
+    "throughput": "Throughput",
+}
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "metal-decode",
@@ -101,14 +107,21 @@ def _is_invalid(record: Record, arm: Arm, phase: Phase = "decode") -> bool:
 
 def _bar(record: Record, arm: Arm, phase: Phase) -> _Bar:
     invalid = _is_invalid(record, arm, phase)
-    name = f"{arm.title} ({arm.device.upper()}, {arm.threads} thr)" + (" [invalid comparison]" if invalid else "")
-    return _Bar(name, stats.speed(arm, phase), _OURS if arm.is_ours else _INVALID if invalid else _PEER)
+    name = f"{arm.title} ({device_text(arm)})" + (" [invalid comparison]" if invalid else "")
+    return _Bar(name, stats.figure(arm, phase)[0], _OURS if arm.is_ours else _INVALID if invalid else _PEER)
 
 
 def _speeds(record: Record, phase: Phase) -> list[Chart]:
-    arms = sorted((arm for arm in record.arms if arm.samples(phase)), key=lambda arm: (arm.depth, arm.tokens(phase)))
-    title = f"{phase.capitalize()} speed: {headline.model_name(record)} on {record.host.chip}"
-    return [_drawn(partial(_bars, title, "tokens/s", [_bar(record, arm, phase) for arm in arms]))] if arms else []
+    def work(arm: Arm) -> tuple[object, ...]:
+        return arm.mode == "agent", arm.concurrency or 0, arm.depth, arm.tokens(phase)
+
+    if not (arms := sorted((arm for arm in record.arms if arm.samples(phase)), key=work)):
+        return []
+    title = f"{_PHASE_TITLES[phase]}: {headline.model_name(record)} on {record.host.chip}"
+    if len({arm.depth for arm in arms}) > 1:
+        return [_drawn(partial(_depths, title, record, arms, phase))]
+    bars = [_bar(record, arm, phase) for arm in arms]
+    return [_drawn(partial(_bars, title, stats.figure(arms[0], phase)[1], bars))]
 
 
 def _speedup_bar(record: Record, pair: Comparison) -> _Bar:
@@ -148,20 +161,20 @@ def _steps(arm: Arm, width: float) -> Figure:
     return figure
 
 
-def _depths(record: Record, arms: Sequence[Arm], width: float) -> Figure:
+def _depths(title: str, record: Record, arms: Sequence[Arm], phase: Phase, width: float) -> Figure:
     lines = defaultdict(list)
     for arm in sorted(arms, key=lambda arm: arm.depth):
-        name = f"{arm.series} [invalid comparison]" if _is_invalid(record, arm) else arm.series
+        name = f"{arm.series} [invalid comparison]" if _is_invalid(record, arm, phase) else arm.series
         lines[_wrapped(name, width - 0.7)].append(arm)
-    figure, axes = _axes("Speed against depth", width, 3 + sum(0.05 + _LINE * (name.count("\n") + 1) for name in lines))
+    figure, axes = _axes(title, width, 3 + sum(0.05 + _LINE * (name.count("\n") + 1) for name in lines))
     top = 0.0
     for name, line in lines.items():
-        speeds = [stats.speed(arm) for arm in line]
+        speeds = [stats.speed(arm, phase) for arm in line]
         values, ends = [s.value for s in speeds], [s.interval or (s.value, s.value) for s in speeds]
         errors = [[abs(end[side] - value) for value, end in zip(values, ends, strict=True)] for side in (0, 1)]
         axes.errorbar([arm.depth for arm in line], values, errors, label=name, marker="o", capsize=3)
         top = max(top, *values)
-    axes.set(xlabel="tokens already in the cache", ylabel="tokens/s", ylim=(0, 1.3 * top))
+    axes.set(xlabel="depth: tokens already in the KV cache", ylabel="tokens/s, with 95% intervals", ylim=(0, 1.3 * top))
     figure.legend(loc="outside lower left", frameon=False)
     return figure
 
@@ -180,11 +193,10 @@ def _drawn(draw: Callable[[float], Figure]) -> Chart:
 def of_record(record: Record) -> Charts:
     arms = [arm for arm in record.arms if arm.samples_ns]
     further = [_categories(a) for a in arms if a.is_ours and len(a.categories) > 1]
-    if len({arm.depth for arm in arms}) > 1:
-        further.append(_drawn(partial(_depths, record, arms)))
     steps = [_drawn(partial(_steps, arm)) for arm in arms if arm.is_ours and arm.split_steps]
     speedups = _speedups([_speedup_bar(record, pair) for pair in record.comparisons if not pair.reason])
-    return Charts(speedups + _speeds(record, "decode"), _speeds(record, "prefill") + further, steps)
+    later_phases = [chart for phase in PHASES[1:] for chart in _speeds(record, phase)]
+    return Charts(speedups + _speeds(record, "decode"), later_phases + further, steps)
 
 
 def _under(heading: str, bars: Sequence[_Bar]) -> list[_Bar]:

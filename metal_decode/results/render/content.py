@@ -112,6 +112,10 @@ def _facts(record: Record) -> list[str]:
 
 
 def _how_it_ran(arm: Arm) -> str:
+    if arm.checked or arm.unchecked:
+        parts = {"checked": arm.checked, "not checked": arm.unchecked}
+        lists = [f"{name}: {', '.join(items)}" for name, items in parts.items() if items]
+        return f"{arm.label}: {'; '.join(filter(None, [arm.detail, *lists]))}"
     settings = " ".join([arm.detail, *arm.other_settings]).strip()
     detail = f" ({settings})" if settings else ""
     text = f"{arm.label or arm.engine}: {arm.kernels} kernels{detail}, {arm.cache_type} cache"
@@ -141,7 +145,7 @@ def _overview(records: Sequence[Record], titles: Sequence[str]) -> Overview:
     rows = []
     for record, title in zip(records, titles, strict=True):
         for index in headline.leading_arms(record):
-            decode, prefill = (headline.worst(record, phase, index) for phase in PHASES)
+            decode, prefill = (headline.worst(record, phase, index) for phase in PHASES[:2])
             rows.append(tables.OverviewRow(title, record, record.arms[index], decode, prefill))
     title = f"{len(records)} runs" + (f" on {sanitize(records[0].host.chip)}" if _one_chip(records) else "")
     return Overview(title, sanitize(headline.of_records(records)), tables.across(rows))

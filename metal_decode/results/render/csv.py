@@ -3,10 +3,11 @@
 import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from itertools import zip_longest
 
 from metal_decode.results.comparison import PHASES
-from metal_decode.results.record import Arm, Comparison, Record
+from metal_decode.results.record import Arm, Comparison, Record, Reproducible
 from metal_decode.results.regression import Change, Gate
 from metal_decode.results.render import seal
 from metal_decode.results.render.tables import sanitize, verdict_text
@@ -20,8 +21,10 @@ _ARM_FIELDS = (
 _MORE_ARM_FIELDS = (
     *("streamed_bytes_per_token", "width"),
     *("draft", "plain_ms_per_token", "tokens_per_pass", "speedup_over_plain", "same_tokens"),
+    *("tokens_per_s_low", "tokens_per_s_high"),
+    *("concurrency", "cached_first_token_ms", "total_tokens_per_s", "longest_gap_ms", "cached_share"),
 )
-_PREFIXES = {"decode": "", "prefill": "prefill_"}
+_PREFIXES = {"decode": "", "prefill": "prefill_", "cached prefill": "cached_prefill_", "throughput": "throughput_"}
 
 _Row = dict[str, object]
 
@@ -39,7 +42,7 @@ def _interval(name: str, interval: tuple[float, float] | None) -> _Row:
 
 
 def _row(record: Record, arm: Arm, pairs: Sequence[Comparison | None], changes: Mapping[str, Change]) -> _Row:
-    """`pairs` has the decode and the prefill comparison. `changes` has the regression gate's result, by phase."""
+    """`pairs` has each phase's comparison. `changes` has the regression gate's result, by phase."""
     printed = {speed.test[:2]: speed.tokens_per_s for speed in arm.printed}
     row: _Row = {"model": record.model.name, "synthetic": record.model.synthetic, "chip": record.host.chip}
     row |= {name: getattr(arm, name) for name in _ARM_FIELDS}
@@ -69,15 +72,16 @@ def _row(record: Record, arm: Arm, pairs: Sequence[Comparison | None], changes: 
     row |= _interval("speedup_over_plain", arm.speedup_interval)
     for phase, prefix in _PREFIXES.items():
         row |= _interval(f"{prefix}gate_speedup", getattr(changes.get(phase), "interval", None))
+    row |= {f"reproducible_{field.name}": getattr(arm.reproducible, field.name, None) for field in fields(Reproducible)}
     row["device_time_source"] = arm.device_time_source
     return {name: _cell(value) for name, value in row.items()}
 
 
 def _rows(record: Record, changes: Sequence[Change]) -> Iterator[_Row]:
     for index, arm in enumerate(record.arms):
-        decodes, prefills = ([c for c in record.comparisons if (c.peer, c.phase) == (index, phase)] for phase in PHASES)
+        comparisons = ([c for c in record.comparisons if (c.peer, c.phase) == (index, phase)] for phase in PHASES)
         by_phase: dict[str, Change] = {change.phase: change for change in changes if change.arm == index}
-        for pairs in list(zip_longest(decodes, prefills)) or [(None, None)]:
+        for pairs in list(zip_longest(*comparisons)) or [(None,) * len(PHASES)]:
             yield _row(record, arm, pairs, by_phase)
 
 

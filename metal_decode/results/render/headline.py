@@ -7,7 +7,8 @@ from metal_decode.results import stats
 from metal_decode.results.comparison import PHASES, verdict_of
 from metal_decode.results.record import OURS, Arm, Comparison, Gains, Phase, Record
 
-_VERBS = {"decode": "decodes", "prefill": "prefills"}
+_VERBS = {"decode": "decodes", "prefill": "prefills", "cached prefill": "starts a later turn", "throughput": "serves"}
+_OBJECTS = {"prefill": "a prompt", "cached prefill": "of a conversation", "throughput": "all requests"}
 _VERDICTS = {
     "faster": "which is faster",
     "slower": "which is slower",
@@ -58,9 +59,9 @@ def _name(record: Record, arm: Arm) -> str:
 def _compared(record: Record, where: str, pairs: Sequence[Comparison]) -> str:
     pair = pairs[0]
     arm, peer = record.arms[pair.arm], record.arms[pair.peer]
-    speeds = (stats.speed(side, pair.phase).value for side in (arm, peer))
+    (ours, unit), (theirs, _) = (stats.figure(side, pair.phase) for side in (arm, peer))
     ratio = f"{pair.speedup:.2f} times as fast as {_name(record, peer)} {_interval(pair.interval)}"
-    remarks = ["at {:.1f} against {:.1f} tokens/s".format(*speeds), _VERDICTS[pair.verdict]]
+    remarks = [f"at {ours.value:.1f} against {theirs.value:.1f} {unit}", _VERDICTS[pair.verdict]]
     if peer.peer_model:
         remarks.append("as a ratio of files, " + ("not of engines" if peer.engine == OURS else "and of engines too"))
     if not pair.interleaved:
@@ -112,8 +113,7 @@ def of_record(record: Record) -> str:
         sentences.append(_single_decode(record, where, timed[0]))
     if speculating := [arm for arm in timed if arm.is_ours and arm.answers]:
         sentences.append(_speculating(record, "the prompts' answers" if sentences else where, speculating))
-    if pairs := _valid(record, "prefill"):
-        sentences.append(_compared(record, "a prompt", pairs))
+    sentences += [_compared(record, _OBJECTS[phase], pairs) for phase in PHASES[1:] if (pairs := _valid(record, phase))]
     return " ".join(sentences)
 
 
@@ -140,8 +140,8 @@ def _speedups_of(records: Sequence[Record], phase: Phase) -> str | None:
 
 
 def of_records(records: Sequence[Record]) -> str:
-    decode, prefill = (_speedups_of(records, phase) for phase in PHASES)
-    return " ".join(filter(None, [decode or _speeds_of(records), prefill]))
+    decode, *others = (_speedups_of(records, phase) for phase in PHASES)
+    return " ".join(filter(None, [decode or _speeds_of(records), *others]))
 
 
 def _speeds_of(records: Sequence[Record]) -> str:

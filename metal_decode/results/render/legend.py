@@ -18,6 +18,9 @@ _TERMS = {
     "of peak": "GB/s as a share of the chip's published memory bandwidth.",
     "orchestration": "The host's work to build and submit a step, as opposed to the kernels' arithmetic.",
     "tokens/pass": "Tokens generated per forward pass of the target model, accepted draft tokens included.",
+    "first token ms": "The mean time from sending a new prompt to the first text, by the client's clock.",
+    "warm first token": "The same time in the later turns of a conversation, whose start the server may have cached.",
+    "total tokens/s": "Throughput: the generated tokens of all streams, divided by the wall time, prefill included.",
     "KL": "The mean KL divergence from the reference kernels' predictions on the same file. 0 means identical.",
     "peak MB": (
         "Peak resident memory, or on a GPU MLX's peak plus the process's own. Resident memory counts mapped pages of "
@@ -29,8 +32,9 @@ _TERMS = {
 # The warning codes under each heading of the caveats.
 _KINDS = {
     "The comparison": "invalid not_interleaved too_few_rounds incomplete other_host skipped no_samples imprecise",
-    "The peer": "unpinned no_gpu unknown_instructions peer_bytes peer_args peer_model",
+    "The peer": "unpinned no_gpu unknown_instructions peer_bytes peer_args peer_model unchecked peer_failed",
     "The model": "synthetic zero_tensors requantized",
+    "Greedy text": "not_reproducible",
     "Speculation": "near_ties other_tokens draft_model draft_off",
     "The machine": "loaded_host swapping battery low_power thermal",
     "Noise": "high_cov outliers drift",

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from metal_decode.results.record import OURS, Arm, Comparison, Gains, Printed, Rank, Record
+from metal_decode.results.record import OURS, UNKNOWN, Arm, Comparison, Gains, Printed, Rank, Record
 
 if TYPE_CHECKING:
     from metal_decode.results.regression import Change, Gate
@@ -52,14 +52,16 @@ def _table(title: str, items: Sequence[_Item], columns: _Columns[_Item], notes: 
     return Table(title, list(filled), rows, [sanitize(note) for note in dict.fromkeys(notes)])
 
 
-def _device(arm: Arm) -> str:
-    return arm.device.upper() + (f", {arm.threads} thr" if arm.threads else "")
+def device_text(arm: Arm) -> str:
+    return ("unknown device" if arm.device == UNKNOWN else arm.device.upper()) + (
+        f", {arm.threads} thr" if arm.threads else ""
+    )
 
 
 def _decode(arms: Sequence[Arm]) -> Table:
     columns: _Columns[Arm] = {
         "arm": lambda a: a.title,
-        "device": _device,
+        "device": device_text,
         "tokens": lambda a: f"{a.n_gen} x {len(a.samples_ns)}",
         "ms/token": lambda a: show(a.ms_per_token, ".3f"),
         "tokens/s": lambda a: show(a.tokens_per_s, ".2f"),
@@ -70,7 +72,7 @@ def _decode(arms: Sequence[Arm]) -> Table:
         "of peak": lambda a: show_share(a.peak_bandwidth_share),
         "streamed MB": lambda a: show(a.streamed_bytes_per_token, ",.1f", 1e-6),
     }
-    return _table("Decode", [arm for arm in arms if arm.samples_ns and not arm.answers], columns)
+    return _table("Decode", [arm for arm in arms if arm.samples_ns and not (arm.answers or arm.requests)], columns)
 
 
 def _passes(arms: Sequence[Arm]) -> Table:
@@ -116,6 +118,32 @@ def _speculation(arms: Sequence[Arm]) -> list[Table]:
     return [_table("Speculation", overall, columns), _table("Speculation by category", categories, columns)]
 
 
+def _servers(arms: Sequence[Arm]) -> list[Table]:
+    def mean_prompt(arm: Arm) -> str:
+        counts = [request.prompt_tokens for request in arm.requests if request.prompt_tokens]
+        return show(sum(counts) / len(counts) if counts else None, ",.0f")
+
+    def same_text(when: str) -> Callable[[Arm], str]:
+        return lambda arm: {True: "yes", False: "NO", None: _ABSENT}[getattr(arm.reproducible, when)]
+
+    speeds: _Columns[Arm] = {
+        "arm": lambda a: a.title,
+        "requests": lambda a: len(a.requests),
+        "prompt tokens": mean_prompt,
+        "first token ms": lambda a: show(a.first_token_ms, ",.0f"),
+        "warm first token ms": lambda a: show(a.cached_first_token_ms, ",.0f"),
+        "cached": lambda a: show(a.cached_share if a.mode == "agent" else None, ".0%"),
+        "ms/token": lambda a: show(a.ms_per_token, ".2f"),
+        "total tokens/s": lambda a: show(a.total_tokens_per_s, ".1f"),
+        "longest gap ms": lambda a: show(a.longest_gap_ms, ",.0f"),
+    }
+    texts: _Columns[Arm] = {"server": lambda a: a.label + (f", draft {a.draft}" if a.draft else "")}
+    texts |= {f"same text when {when}": same_text(when) for when in ("repeated", "cached", "concurrent")}
+    served = sorted((arm for arm in arms if arm.requests), key=lambda arm: (arm.mode == "agent", arm.concurrency))
+    servers = {(arm.label, arm.draft): arm for arm in served if arm.reproducible}
+    return [_table("Servers", served, speeds), _table("Greedy text", list(servers.values()), texts)]
+
+
 def _prefill(arms: Sequence[Arm]) -> Table:
     columns: _Columns[Arm] = {
         "arm": lambda a: a.title,
@@ -129,7 +157,7 @@ def _prefill(arms: Sequence[Arm]) -> Table:
 def _printed(arms: Sequence[Arm]) -> Table:
     columns: _Columns[tuple[Arm, Printed]] = {
         "arm": lambda row: row[0].title,
-        "device": lambda row: _device(row[0]),
+        "device": lambda row: device_text(row[0]),
         "test": lambda row: row[1].test,
         "tokens/s": lambda row: f"{row[1].tokens_per_s:.2f} ± {row[1].deviation:.2f}",
     }
@@ -213,7 +241,8 @@ def _engines(record: Record) -> Table:
 
 def of_record(record: Record) -> list[Table]:
     arms = record.arms
-    tables = [_comparisons(record), _decode(arms), _passes(arms), *_speculation(arms), _prefill(arms), _printed(arms)]
+    tables = [_comparisons(record), _decode(arms), _passes(arms), *_speculation(arms), *_servers(arms)]
+    tables += [_prefill(arms), _printed(arms)]
     return [table for table in (*tables, _engines(record), _steps(arms), _ranks(arms)) if table.rows]
 
 

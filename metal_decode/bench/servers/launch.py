@@ -1,0 +1,120 @@
+"""Starts a server, waits until it answers, and always ends it."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+import httpx2
+
+from metal_decode.bench import process
+from metal_decode.bench.servers.client import Client, Endpoint, NotListening, ServerError, StillLoading
+from metal_decode.bench.servers.target import Target
+from metal_decode.errors import SetupError
+
+_POLL_S, _GRACE_S = 0.1, 5
+_WARM_UP = [{"role": "user", "content": "Count from one to twenty."}]
+_WARM_UP_TOKENS = 8
+_MAX_LOG_BYTES = 64 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    model: Path
+    threads: int
+    timeout_s: float  # For the start, and for each request.
+    model_names: Sequence[str] = ()  # The values of --server-model.
+
+
+@dataclass
+class Running:
+    endpoint: Endpoint
+    child: subprocess.Popen[str] | None = None
+    log_file: IO[bytes] | None = None
+    model: str = ""  # The name to ask for.
+    listed: list[str] = field(default_factory=list)  # The names in /v1/models.
+    counts_tokens: bool = False  # Whether its streams report `usage`.
+
+    def client(self) -> Client:
+        return Client(self.endpoint, self.model)
+
+    def log(self) -> str:
+        if not self.log_file:
+            return ""
+        size = os.fstat(descriptor := self.log_file.fileno()).st_size
+        return os.pread(descriptor, _MAX_LOG_BYTES, max(size - _MAX_LOG_BYTES, 0)).decode(errors="replace")
+
+    def require_alive(self) -> None:
+        if self.child and (status := self.child.poll()) is not None:
+            last_line = "".join(self.log().strip().splitlines()[-1:])
+            cause = process.Finished(status, "", "").failure + (f" ({last_line})" if last_line else "")
+            raise ServerError(f"it {cause}; run its command by hand to see why")
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def running(target: Target, launch: Launch, environment: Mapping[str, str] | None = None) -> Iterator[Running]:
+    """Yield the server once it has answered a warm-up request."""
+    with ExitStack() as cleanup:
+        url = target.url or httpx2.URL(f"http://127.0.0.1:{_free_port()}/v1/")
+        server = Running(Endpoint(url, target.key, launch.timeout_s))
+        if not target.url:
+            server.log_file = cleanup.enter_context(tempfile.TemporaryFile())
+            argv = target.argv(launch.model, url.port or 0, launch.threads)
+            streams = {"stdin": subprocess.DEVNULL, "stdout": server.log_file, "stderr": subprocess.STDOUT}
+            variables = {**os.environ, **target.environment, **(environment or {})}
+            try:
+                server.child = cleanup.enter_context(process.started(argv, env=variables, **streams))
+            except SetupError as error:
+                raise ServerError(str(error)) from None
+            cleanup.callback(process.terminate, server.child, _GRACE_S)
+        try:
+            asyncio.run(_wait_until_ready(server, target, launch))
+            yield server
+        except ServerError:
+            time.sleep(_POLL_S)  # A server's sockets close just before it exits.
+            server.require_alive()
+            raise
+
+
+async def _wait_until_ready(server: Running, target: Target, launch: Launch) -> None:
+    """Only a real answer shows that a server is ready: many listen, and list their models, before they load one."""
+    deadline_s = time.monotonic() + launch.timeout_s
+    async with server.client() as client:
+        while True:
+            try:
+                cards = (await client.get("models")).get("data")
+                cards = cards if isinstance(cards, list) else []
+                server.listed = [str(card["id"]) for card in cards if isinstance(card, dict) and "id" in card]
+                server.model = client.model = _model_name(server.listed, target, launch)
+                server.counts_tokens = bool((await client.ask(_WARM_UP, _WARM_UP_TOKENS)).usage.completion_tokens)
+                return
+            except (NotListening, StillLoading) as error:
+                server.require_alive()
+                if target.url and isinstance(error, NotListening):
+                    raise
+                if time.monotonic() > deadline_s:
+                    cause = f"it was not ready after {launch.timeout_s:g} s, as {str(error).rpartition('; ')[0]}"
+                    raise ServerError(f"{cause}; if it is only slow, raise --timeout") from None
+            await asyncio.sleep(_POLL_S)
+
+
+def _model_name(listed: Sequence[str], target: Target, launch: Launch) -> str:
+    """Choose the model to ask for. Ollama, LM Studio and mlx-lm list every model that they could load."""
+    wanted = [*launch.model_names, *target.argv(launch.model, 0, 0), launch.model.name, launch.model.stem]
+    if name := next((name for name in wanted if name in listed), None):
+        return name
+    if len(listed) > 1:
+        raise ServerError(f"it lists several models ({', '.join(listed)}); choose one with --server-model")
+    return [*listed, *launch.model_names, launch.model.name][0]
