@@ -10,10 +10,11 @@ import json
 import statistics
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.serving import ratio
+from metal_decode.results.stats import paired
 from tests.distributed.starting import together
 from tests.support import finish
 
@@ -23,15 +24,19 @@ WORK = ("-n", "16", "-r", "2", "--mode", "sync")
 def measure(model: str, rounds: int) -> dict[str, object]:
     records: list[dict[str, Any]] = []
 
-    def single_process(index: int) -> float:
+    def single_process() -> float:
         return json.loads(finish("bench", model, *WORK, "-t", "1", "--json")[1])["arms"][0]["ms_per_token"]
 
-    def two_ranks(index: int) -> float:
+    def two_ranks() -> float:
         with tempfile.TemporaryDirectory() as folder:
             records.append(together(Path(folder), 2, "bench", model, *WORK))
         return records[-1]["arms"][0]["ms_per_token"]
 
-    times = ratio(rounds, two_ranks, single_process)
+    split, single = dict[int, float](), dict[int, float]()
+    for index in range(rounds):
+        for times_ms, run in [(split, two_ranks), (single, single_process)][:: -1 if index % 2 else 1]:
+            times_ms[index] = run()
+    times = asdict(paired(single, split)) | {"old_ms": [*split.values()], "new_ms": [*single.values()]}
     arms = [record["arms"][0] for record in records]
     return {
         "commit": records[0]["host"]["commit"],

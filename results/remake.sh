@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Makes the records and reports in this folder again: `make results`. It takes about 80 minutes on two cores.
-# Arguments choose among the parts: speculation, steps, families, quality, serving, ranks, counts, and report, which is always made.
+# Makes the records and reports in this folder again: `make results`. It takes about two hours on two cores.
+# Arguments choose among the parts: speculation, steps, depth, families, quality, serving, soak, ranks, counts, and report,
+# which is always made. The part serving needs LLAMA_SERVER, the path of a llama-server that was built for this CPU.
 # It needs llama-quantize on the PATH, the test data, and 30 GB of disk. MODELS may name a folder that keeps the files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -79,8 +80,19 @@ quality() {
 }
 
 serving() {
-  keep_output serving/speed python -m benchmarks.serving "$real" "$data/text/alice.txt"
-  keep_output serving/soak python -m benchmarks.soak
+  local server draft
+  server="${LLAMA_SERVER:?must name a llama-server that was built for this CPU} -m {model} --port {port} -t {threads} -c 8192"
+  draft=$(metal-decode models pull smollm2)
+  measure servers-drafters compare "$real" --draft auto --draft smollm2 --rounds 6 \
+    --server "$server -fa on" --server "$server -fa off" --server "$server -fa on --spec-type ngram-mod" \
+    --server "$server -fa on --spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3" \
+    --server "$server -fa on --spec-type draft-simple -md $draft --spec-draft-p-min 0.75"
+  measure servers-concurrent compare "$real" --server "$server -fa on" --concurrency 4 -r 1 --rounds 6
+  measure servers-agent compare "$real" --server "$server -fa on" --mode agent -p 1024 -r 2 --rounds 4
+}
+
+depth() {
+  measure smollm2-depth compare smollm2 "${peer[@]}" -n 32 -r 1 -p 128 -d 0,500,1000,2000,4000,6000,8000 --rounds 4
 }
 
 counts() {
@@ -88,7 +100,7 @@ counts() {
   keep_output counts/apple-isa python -m benchmarks.apple_isa --json --kernel project --width 1 4 8
 }
 
-[ $# -gt 0 ] || set -- speculation steps families quality serving ranks counts
+[ $# -gt 0 ] || set -- speculation steps depth families quality serving soak ranks counts
 for part in "$@"; do
   case $part in
   speculation) speculation ;;
@@ -96,10 +108,12 @@ for part in "$@"; do
   families) families ;;
   quality) quality ;;
   serving) serving ;;
+  soak) keep_output serving/soak python -m benchmarks.soak ;;
+  depth) depth ;;
   ranks) keep_output ranks/openchat-shape python -m benchmarks.ranks ;;
   counts) counts ;;
   report) ;;
-  *) echo "error: there is no part $part; give speculation, steps, families, quality, serving, ranks, counts or report" >&2 && exit 2 ;;
+  *) echo "error: there is no part $part; see the list at the top of $0" >&2 && exit 2 ;;
   esac
 done
 

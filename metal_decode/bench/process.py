@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from metal_decode.errors import SetupError
 
 _Environment = Mapping[str, str] | None
@@ -56,18 +54,6 @@ def started(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen
             with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies.
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
-
-
-def terminate(child: subprocess.Popen[str], grace_s: float) -> None:
-    """Let a child from `started` clean up after SIGTERM. Then kill its descendants, even those that left its group."""
-    with suppress(psutil.Error):
-        descendants = psutil.Process(child.pid).children(recursive=True) if child.poll() is None else []
-        with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
-            os.killpg(child.pid, signal.SIGTERM)
-            child.wait(grace_s)
-        for descendant in descendants:
-            with suppress(psutil.Error):
-                descendant.kill()
 
 
 def timed_out(name: str, timeout_s: float) -> SetupError:

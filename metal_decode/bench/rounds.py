@@ -38,11 +38,6 @@ def unfinished(done: int, total: int, what: str) -> list[Notice]:
     return [Notice("incomplete", f"Only {done} of {total} {what} finished.")] if done < total else []
 
 
-def dropped(name: str, failure: str, when: str) -> Notice:
-    _log.info("The run goes on without %s, which failed.", name)
-    return Notice("peer_failed", f"{name} dropped out {when}: {failure}.")
-
-
 def interleave(
     model: ModelFacts, runners: Sequence[Runner], schedule: Schedule, watch: Watch, turn_timeout_s: float | None = None
 ) -> Iterator[Record]:
@@ -53,10 +48,9 @@ def interleave(
     together = [index for index, runner in enumerate(runners) if runner.request and turn_timeout_s]
     groups = [*filter(None, [together]), *([index] for index in range(len(runners)) if index not in together)]
     notices, arms, start_s = list[Notice](), [list[Arm]() for _ in runners], time.monotonic()
-    failed: set[int] = set()
     for number in count():
         step, of_total = -1 if number % 2 else 1, "" if schedule.is_open_ended else f" of {schedule.rounds}"
-        for position, group in enumerate(group[::step] for group in groups[::step] if failed.isdisjoint(group)):
+        for position, group in enumerate(group[::step] for group in groups[::step]):
             if schedule.delay_s and (number or position):
                 with progress.task(f"Waiting {schedule.delay_s:g} s", 1):
                     time.sleep(schedule.delay_s)
@@ -68,14 +62,10 @@ def interleave(
             for index, runner, measured in zip(group, members, measurements, strict=True):
                 new_arms = [_marked(arm, runner, number) for arm in measured.arms]
                 notices += measured.notices
-                if measured.failure:
-                    failed.add(index)
-                    arms[index] = [replace(arm, failure=measured.failure) for arm in arms[index] or new_arms]
-                    notices.append(dropped(runner.name, measured.failure, f"in round {number + 1}"))
-                else:
-                    arms[index] = _merge_rounds(arms[index], new_arms, runner.name) if number else new_arms
+                arms[index] = _merge_rounds(arms[index], new_arms, runner.name) if number else new_arms
         host, host_notices = watch.seen()
-        record = assess(model, host, chain.from_iterable(arms), notices + host_notices)
+        timed = (arm for arm in chain.from_iterable(arms) if arm.samples_ns or not arm.failure)
+        record = assess(model, host, timed, notices + host_notices)
         record, is_last = _with_status(record, schedule, number + 1, time.monotonic() - start_s, bool(together))
         yield record
         if is_last:
@@ -128,6 +118,7 @@ def _merge_rounds(earlier: Sequence[Arm], later: Sequence[Arm], name: str) -> li
             rounds=a.rounds + b.rounds,
             answers=a.answers + b.answers,
             requests=a.requests + b.requests,
+            failure=b.failure,
             steps=a.steps + b.steps,
             split_steps=a.split_steps + b.split_steps,
             peak_memory_bytes=max(a.peak_memory_bytes or 0, b.peak_memory_bytes or 0) or None,

@@ -103,7 +103,6 @@ def sweep_argv(workloads: Sequence[Workload]) -> list[str]:
 class Measurement:
     arms: list[Arm]
     notices: list[Notice] = field(default_factory=list)
-    failure: str | None = None  # Set by a peer that cannot go on. `arms` then has only those that it finished.
 
 
 class RandomTokens:

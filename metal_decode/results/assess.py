@@ -72,7 +72,7 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
     if arm.other_host:
         yield Notice("other_host", f"{arm.engine} ran on {arm.other_host}, not {host.chip}. Run both on one machine.")
     if arm.peer_args:
-        yield Notice("peer_args", f"The peer ran with {arm.peer_args}, and not with our usual settings. {_SAY_SO}")
+        yield Notice("peer_args", f"The user gave {arm.engine} these settings: {arm.peer_args}. {_SAY_SO}")
     if arm.peer_model:
         ratio = "files, not of engines" if arm.engine == OURS else "files as well as of engines"
         files = f"The peer ran {arm.peer_model.name} in place of {model.name}"

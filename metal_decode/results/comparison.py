@@ -9,7 +9,7 @@ from metal_decode.results import stats
 from metal_decode.results.record import OURS, UNKNOWN, Arm, Comparison, Host, Phase, Verdict
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
-_PROMPT_TOLERANCE = 0.2  # Of our prompt's length. Chat templates and prefix caches differ by a few tokens.
+_LENGTH_TOLERANCE = 0.2  # Of our length. Servers' templates, prefix caches and answers differ by a few tokens.
 _OFFLOADED_BATCH = 32  # Even with -ngl 0, llama.cpp runs batches of at least this many tokens on the GPU.
 
 
@@ -125,11 +125,14 @@ def _server_faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
         yield f"it is not known which file {peer.engine} ran"
     if peer.failure:
         yield f"{peer.engine} failed before the last round"
+    ours, theirs = (fmean(request.tokens for request in side.requests) for side in (arm, peer))
+    if phase == "throughput" and abs(theirs - ours) > _LENGTH_TOLERANCE * ours:
+        yield f"the answers differ in length ({ours:.0f} tokens against {theirs:.0f})"
     if phase != "decode":
         # A smaller count proves nothing: some servers report none, or leave cached tokens out of it.
         (length, cached), (peer_length, peer_cached) = _cold_prompt(arm), _cold_prompt(peer)
         prefilled, peer_prefilled = length - cached, peer_length - peer_cached
-        if max(peer_prefilled - prefilled, peer_cached - cached) > _PROMPT_TOLERANCE * length:
+        if max(peer_prefilled - prefilled, peer_cached - cached) > _LENGTH_TOLERANCE * length:
             counts = f"{prefilled:.0f} against {peer_prefilled:.0f}"
             yield f"the servers prefilled different numbers of tokens for the same new prompts ({counts})"
 

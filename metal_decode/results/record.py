@@ -173,7 +173,7 @@ class Arm:
     url: str | None = None  # Set if the server was already running.
     checked: list[str] = field(default_factory=list)  # What is known about a peer's set-up, such as "file".
     unchecked: list[str] = field(default_factory=list)
-    failure: str | None = None  # Why the server dropped out of the later rounds.
+    failure: str | None = None  # Why the arm dropped out of the later rounds.
 
     # Peers.
     build: str | None = None
@@ -187,7 +187,7 @@ class Arm:
     other_file: str | None = None  # The file that the peer ran, if it is not the record's.
     other_host: str | None = None  # The chip that the peer ran on, if it is not the record's.
     other_settings: list[str] = field(default_factory=list)  # Non-default settings that might slow the peer.
-    peer_args: str | None = None  # The user's --peer-args.
+    peer_args: str | None = None  # The user's --peer-args, or the options of a --server command.
     peer_model: ModelFacts | None = None  # The user's --peer-model, which this arm ran in place of the record's model.
     printed: list[Printed] = field(default_factory=list)  # Speeds from a table or CSV, in place of samples.
 
@@ -257,7 +257,7 @@ class Arm:
         parts = [self.label or self.engine, "" if self.answers else self.mode, self.draft and f"draft {self.draft}"]
         parts += [
             f"width {self.width}" if self.width != 1 else "",
-            f"concurrency {self.concurrency}" if self.requests else "",
+            f"concurrency {self.concurrency}" if self.concurrency else "",
         ]
         return ", ".join(filter(None, parts))
 

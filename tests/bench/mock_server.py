@@ -20,7 +20,7 @@ parser.add_argument("--chunk-s", type=float, default=0.002)
 parser.add_argument("--per-chunk", type=int, default=1)
 parser.add_argument("--no-usage", action="store_true")
 parser.add_argument("--varies", choices=["always", "cached", "concurrent"])
-parser.add_argument("--fault", choices=["hang", "die", "500", "event", "cut", "endless", "whole", "429"])
+parser.add_argument("--fault", choices=["hang", "die", "500", "event", "cut", "endless", "whole", "429", "long"])
 parser.add_argument("--from-start", type=int, default=1, help="The fault begins at this start of the server.")
 parser.add_argument("--folder", type=Path, help="Gets the ids of the processes, and the requests.")
 args = parser.parse_args()
@@ -51,8 +51,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.whole(503, {"error": {"message": "Loading model"}})
         if args.api_key and self.headers["authorization"] != f"Bearer {args.api_key}":
             return self.whole(401, {"error": {"message": f"{self.headers['authorization']} is wrong"}})
-        if fault == "500" or (fault == "429" and active):
-            return self.whole(int(fault), {"error": {"message": f"out of luck\nwith {args.api_key}"}})
+        if fault == "500" or (fault == "429" and active) or (fault == "long" and len(body["messages"]) > 2):
+            return self.whole(
+                429 if fault == "429" else 500, {"error": {"message": f"out of luck\nwith {args.api_key}"}}
+            )
         if args.folder:
             with (args.folder / "requests").open("a") as file:
                 print(json.dumps(body), file=file)
@@ -96,8 +98,6 @@ class Handler(BaseHTTPRequestHandler):
 if args.folder:
     helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
     with (args.folder / "pids").open("a") as pids:
-        print(os.getpid(), *([] if args.fault == "die" else [helper.pid]), file=pids)
-    if args.fault == "die":
-        helper.kill()
+        print(os.getpid(), helper.pid, file=pids)
     starts = len((args.folder / "pids").read_text().splitlines())
 ThreadingHTTPServer(("127.0.0.1", args.port), Handler).serve_forever()

@@ -25,6 +25,7 @@ from tests.support import cli, cli_json, refusal, tool, validate, warning_codes
 
 MOCK = shlex.join([sys.executable, str(Path(__file__).with_name("mock_server.py")), "--port", "{port}"])
 SMALL = ("-n", 4, "-r", 1, "-t", 1, "--rounds", 2)
+BOTH_MODES = ("--mode", "chat", "--mode", "agent", "-p", 8)
 KEY = "sk-Zx81secret"
 
 
@@ -76,8 +77,10 @@ def test_the_clock_runs_from_the_first_content_and_counts_tokens_and_not_chunks(
     assert ("token counts" in arm.unchecked) == bool(usage)
 
 
-@pytest.mark.parametrize(("finish", "reported", "expected"), [("stop", 4, 3), ("stop", 3, 3), ("length", 4, 4)])
-def test_an_end_token_that_has_no_text_is_not_timed(workload, finish, reported, expected):
+@pytest.mark.parametrize(
+    ("finish", "reported", "expected"), [("stop", 4, 3), ("stop", 3, 3), ("length", 4, 4), ("length", 900, 3)]
+)
+def test_an_end_token_and_an_impossible_count_are_not_timed(workload, finish, reported, expected):
     pieces = [(10, " one"), (20, " two"), (30, " three")]
     request = workload._request(0, client.Reply(0, pieces, "", finish, client.Usage(completion_tokens=reported)), 0)
     assert (request.tokens, request.timed_tokens) == (expected, expected - 1)
@@ -113,7 +116,9 @@ def test_cold_prompts_share_no_start_and_an_agents_turns_extend_the_last(workloa
 )
 def test_each_way_to_change_a_greedy_text_is_told_apart(workload, options, expected):
     with mock(options) as server:
-        found = tuple(asdict(ask(server, workload.reproducibility)).values())
+        same_text, error = ask(server, workload.reproducibility)
+    found = tuple(asdict(same_text).values())
+    assert bool(error) == ("429" in options)
     assert found[: 2 if "always" in options else 3] == expected[: 2 if "always" in options else 3]
 
 
@@ -139,10 +144,12 @@ def test_a_failing_server_is_named_with_its_cause_and_is_ended(workload, tmp_pat
 
 @pytest.mark.slow
 def test_a_server_with_several_models_is_asked_for_the_chosen_one():
-    with pytest.raises(client.ServerError, match=r"several models \(a, b\); choose one"), mock("--ids a,b"):
+    with pytest.raises(client.ServerError, match=r"other models \(a, b\); give one"), mock("--ids a,b"):
         pass
-    with mock("--ids a,b", names=["b"]) as server:
-        assert server.model == "b"
+    with mock("--ids a,b:latest", names=["b"]) as server:
+        assert server.model == "b:latest"
+    with mock("--ids=org/other -m org/wanted") as server:
+        assert (server.model, server.describe().other_file) == ("org/wanted", "wanted")
 
 
 @pytest.mark.slow
@@ -190,11 +197,15 @@ def test_llama_servers_device_comes_from_its_buffers(log, device, partly):
         f"sh -c 'server --port {{port}} --api-key \"{KEY}\"'",
         f"http://user:{KEY}@127.0.0.1:9/v1",
         f"{KEY}@localhost:9",
+        f"sh -c 'cd x;API_KEY={KEY}; export API_KEY; server {{port}}'",
+        f"{MOCK} --api-key {KEY} {KEY[::-1]} --no-auth -t 2",
+        f'{MOCK} --config \'{{"api_key": "{KEY}"}}\' --model-url https://u:{KEY[::-1]}@host/m',
+        f"env --api-key {KEY} {MOCK}",
     ],
 )
 def test_a_key_is_used_and_never_shown(value):
     (parsed,) = target.parse([value], None)
-    assert parsed.key == KEY
+    assert parsed.key == KEY and KEY[::-1] not in parsed.shown + parsed.label and "-t" not in parsed.secrets
     assert KEY not in parsed.shown + parsed.label + parsed.describe(Exception(f"{'x' * 395}{KEY} is bad; go"))
     assert KEY[:4] not in parsed.describe(Exception(f"{'x' * 395}{KEY} is bad; go"))
 
@@ -210,7 +221,7 @@ def test_placeholders_are_filled_after_splitting_and_commands_are_told_apart():
     )
     argv = drafting.argv(Path("/my {port} models/a; b.gguf"), 81, 2)
     assert argv[3:] == ["81", "-m", "/my {port} models/a; b.gguf", "-md", "/a/b.gguf", "--x", '{"k":1}']
-    assert (plain.label, drafting.label) == ("mock_server.py", 'mock_server.py -md b.gguf --x {"k":1}')
+    assert (plain.label, drafting.label) == ("mock_server.py", 'mock_server.py with -md b.gguf --x {"k":1}')
 
 
 @pytest.mark.parametrize(
@@ -243,9 +254,15 @@ def test_options_that_do_not_fit_a_server_are_refused(tiny, options, message):
     assert message in refusal("compare", tiny, *options)
 
 
-def served(first_ms, token_ms, engine="metal-decode", prompt=100, cached=0, **changes):
+def served(first_ms, token_ms, engine="metal-decode", prompt=100, cached=0, tokens=11, **changes):
     """Two rounds of two simultaneous requests, of 11 tokens each."""
-    counts = {"tokens": 11, "timed_tokens": 10, "prompt_tokens": prompt, "cached_tokens": cached, "longest_gap_ns": 5}
+    counts = {
+        "tokens": tokens,
+        "timed_tokens": 10,
+        "prompt_tokens": prompt,
+        "cached_tokens": cached,
+        "longest_gap_ns": 5,
+    }
     requests = [Request(turn=0, start_ns=0, first_token_ns=(first_ms + i) * 10**6, **counts) for i in (0, 0, 2, 2)]
     samples = {"samples_ns": [token_ms * 10**7] * 4, "rounds": [0, 0, 1, 1], "requests": requests}
     return replace(records.arm([1], engine, **changes), mode="chat", concurrency=2, n_gen=11, **samples)
@@ -274,6 +291,7 @@ def test_a_served_arms_figures_and_speedups_follow_from_its_requests(tmp_path):
         ({"prompt": 104, "cached": 3}, set()),
         ({"prompt": 130}, {"prefill", "throughput"}),
         ({"cached": 90}, {"prefill", "throughput"}),
+        ({"tokens": 20}, {"throughput"}),
         ({"device": "unknown", "threads": 1}, "all"),
         ({"unchecked": ["file"]}, "all"),
         ({"url": "http://127.0.0.1:1/v1/"}, "all"),
@@ -290,19 +308,27 @@ def test_a_server_gets_a_verdict_unless_the_pair_is_known_to_be_unfair(changes, 
 @pytest.mark.slow
 def test_a_failing_peer_costs_only_its_own_arm_and_no_key_is_kept(smollm2, tmp_path, native):
     good = f"{MOCK} -m {{model}} -t {{threads}} --api-key {KEY}"
-    late = f"{good} --fault 500 --from-start 3 --folder {tmp_path}"
+    late = f"{good} --fault long --from-start 3 --folder {tmp_path}"  # It fails on the agent's turns in round 2.
     with mock(f"--api-key {KEY}2") as running:
         url = f"{running.endpoint.url}?token={KEY}3"
         servers = [word for value in (good, late, f"{good} --fault die", url) for word in ("--server", value)]
-        result = cli("compare", smollm2, *servers, *SMALL, "--api-key", f"{KEY}2", "-o", tmp_path / "r.json")
+        result = cli(
+            "compare", smollm2, *servers, *SMALL, *BOTH_MODES, "--api-key", f"{KEY}2", "-o", tmp_path / "r.json"
+        )
     text = (tmp_path / "r.json").read_text()
     assert KEY not in text + result.output and str(tmp_path) not in text
     validate(record := json.loads(text))
-    assert [arm["rounds"] for arm in record["arms"]] == [[0, 1], [0, 1], [0], [0, 1]]
+    assert [arm["rounds"] for arm in record["arms"]] == [[0, 1], [0, 0, 1, 1]] * 2 + [
+        [0, 1],
+        [0, 0],
+        [0, 1],
+        [0, 0, 1, 1],
+    ]
     assert record["arms"][0]["reproducible"] == {"repeated": True, "cached": True, "concurrent": True}
     assert record["arms"][0]["checks"] and record["arms"][0]["requests"][0]["cached_tokens"] < 8
     reasons = [pair["reason"] for pair in record["comparisons"] if pair["phase"] == "decode"]
-    assert reasons[0] is None and "failed before the last round" in reasons[1] and "did not start" in reasons[2]
+    assert reasons[:3] == [None] * 3 and "failed before the last round" in reasons[3] and "did not start" in reasons[4]
+    assert record["arms"][0]["draft"] == "auto" and "peer_args" in warning_codes(record)
     assert sum(warning["code"] == "peer_failed" for warning in record["warnings"]) == 2
     assert nothing_runs(tmp_path)
     assert "nothing listens at 127.0.0.1" in refusal("compare", smollm2, "--server", url)

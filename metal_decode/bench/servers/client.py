@@ -115,8 +115,6 @@ class Client:
     async def get(self, path: str) -> dict[str, Any]:
         """Return the JSON object at an optional route, or an empty one if the server has no such route."""
         async with self._request("GET", path) as response:
-            if response.status_code == 503:
-                await _require_success(response)
             try:
                 return msgspec.json.decode(await response.aread(), type=dict) if response.is_success else {}
             except msgspec.DecodeError:

@@ -23,7 +23,8 @@ async def describe(target: Target, server: Running, launch: Launch) -> Arm:
     build = properties.get("build_info")
     arm = Arm(
         engine=target.name,
-        label=target.label,
+        label=target.name,
+        peer_args=target.settings or None,
         mode="chat",
         device=UNKNOWN,
         kernels=UNKNOWN,
@@ -64,12 +65,13 @@ def _is_file(text: str, model: Path) -> bool:
 
 def _other_file(target: Target, server: Running, properties: dict[str, Any], model: Path) -> str | None:
     """Return the name of the server's model file, if anything shows that it is not ours."""
-    for text in (properties.get("model_path"), target.value_of("-m", "--model"), server.model):
-        if not isinstance(text, str) or "{model}" in text:
-            continue
-        if _is_file(text, model):
+    in_command = target.value_of("-m", "--model")
+    if in_command and "{model}" not in in_command and not _is_file(in_command, model):
+        return Path(in_command).name
+    for text in (properties.get("model_path"), server.model):
+        if isinstance(text, str) and _is_file(text, model):
             return None
-        path = Path(text)
+        path = Path(str(text))
         if path.suffix.lower() == ".gguf" and (path.name != model.name or (path.is_absolute() and path.is_file())):
             return path.name
     return None

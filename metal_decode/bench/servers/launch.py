@@ -2,17 +2,20 @@
 
 import asyncio
 import os
+import secrets
+import signal
 import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 import httpx2
+import psutil
 
 from metal_decode.bench import process
 from metal_decode.bench.servers.client import Client, Endpoint, NotListening, ServerError, StillLoading
@@ -23,6 +26,7 @@ _POLL_S, _GRACE_S = 0.1, 5
 _WARM_UP = [{"role": "user", "content": "Count from one to twenty."}]
 _WARM_UP_TOKENS = 8
 _MAX_LOG_BYTES = 64 << 20
+_MARK = "METAL_DECODE_SERVER_ID"  # Every process that a server starts inherits this variable.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,12 +59,24 @@ class Running:
         if self.child and (status := self.child.poll()) is not None:
             last_line = "".join(self.log().strip().splitlines()[-1:])
             cause = process.Finished(status, "", "").failure + (f" ({last_line})" if last_line else "")
-            raise ServerError(f"it {cause}; run its command by hand to see why")
+            remedy = "run its command by hand to see why" if status else "keep it in the foreground, or give its URL"
+            raise ServerError(f"it {cause}; {remedy}")
 
 
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def _end(child: subprocess.Popen[str], mark: str) -> None:
+    """Let the server clean up after SIGTERM. Then kill all that it started, even daemons that left its group."""
+    with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+        os.killpg(child.pid, signal.SIGTERM)
+        child.wait(_GRACE_S)
+    for other in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if other.environ().get(_MARK) == mark:
+                other.kill()
 
 
 @contextmanager
@@ -74,11 +90,12 @@ def running(target: Target, launch: Launch, environment: Mapping[str, str] | Non
             argv = target.argv(launch.model, url.port or 0, launch.threads)
             streams = {"stdin": subprocess.DEVNULL, "stdout": server.log_file, "stderr": subprocess.STDOUT}
             variables = {**os.environ, **target.environment, **(environment or {})}
+            variables[_MARK] = mark = secrets.token_hex()
             try:
                 server.child = cleanup.enter_context(process.started(argv, env=variables, **streams))
             except SetupError as error:
                 raise ServerError(str(error)) from None
-            cleanup.callback(process.terminate, server.child, _GRACE_S)
+            cleanup.callback(_end, server.child, mark)
         try:
             asyncio.run(_wait_until_ready(server, target, launch))
             yield server
@@ -113,8 +130,10 @@ async def _wait_until_ready(server: Running, target: Target, launch: Launch) -> 
 def _model_name(listed: Sequence[str], target: Target, launch: Launch) -> str:
     """Choose the model to ask for. Ollama, LM Studio and mlx-lm list every model that they could load."""
     wanted = [*launch.model_names, *target.argv(launch.model, 0, 0), launch.model.name, launch.model.stem]
-    if name := next((name for name in wanted if name in listed), None):
+    if name := next((name for each in wanted for name in (each, f"{each}:latest") if name in listed), None):
         return name
-    if len(listed) > 1:
-        raise ServerError(f"it lists several models ({', '.join(listed)}); choose one with --server-model")
+    if (in_command := target.value_of("-m", "--model")) and "{model}" not in in_command:
+        return in_command
+    if len(listed) > 1 or (listed and target.url and launch.model_names):
+        raise ServerError(f"it lists other models ({', '.join(listed)}); give one of those with --server-model")
     return [*listed, *launch.model_names, launch.model.name][0]

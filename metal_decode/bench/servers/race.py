@@ -20,7 +20,7 @@ from metal_decode.bench import decode
 from metal_decode.bench.load_monitor import LoadMonitor
 from metal_decode.bench.peers.base import GPU_THREADS, Runner
 from metal_decode.bench.recording import HostWatch, facts_with_digest, stamped
-from metal_decode.bench.rounds import dropped, interleave
+from metal_decode.bench.rounds import interleave
 from metal_decode.bench.servers import inspection
 from metal_decode.bench.servers.client import ServerError
 from metal_decode.bench.servers.launch import Launch, Running, running
@@ -34,11 +34,13 @@ from metal_decode.engine.select_kernels import select_kernels
 from metal_decode.errors import CheckError, InputError, SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.model import COMPILED_TOKENS
-from metal_decode.results.record import OURS, Arm, Record, Reproducible
+from metal_decode.results.record import OURS, Arm, Record, Reproducible, ServedMode
 from metal_decode.utils import progress
 from metal_decode.utils.diagnostics import Notice
 
 _log = logging.getLogger(__name__)
+
+_Setting = tuple[ServedMode, int]  # A mode and a concurrency.
 
 TIMEOUT_S = 600.0
 _DEFAULT_PARALLEL = 4  # The default of `serve --parallel`.
@@ -83,10 +85,10 @@ class ServerRace:
         runners, (our_arm, notices) = [], self._self_test()
         for target, arm in [*self._our_servers(our_arm), *((target, None) for target in self._options.targets)]:
             try:
-                arm = self._inspect(target, arm)
-                runners.append(Runner(target.label, partial(self._run, target, arm, watch.monitor)))
+                arm = self._inspect(target, arm, notices)
+                runners.append(Runner(target.label, partial(self._run, target, arm, watch.monitor, {})))
             except ServerError as error:
-                notices.append(dropped(target.label, _failure(target, error), "before the first round"))
+                notices.append(_failed(target, error, "before the first round"))
         for record in interleave(facts, runners, schedule, watch):
             record = replace(record, warnings=[*notices, *record.warnings])
             yield stamped(record, "compare", checkpoint, [*self._argv(), *schedule.argv()])
@@ -111,14 +113,14 @@ class ServerRace:
             draft = os.fsdecode(drafter.path) if drafter.path else drafter.name
             words = (sys.executable, "-P", "-m", "metal_decode", *settings, "--draft", draft)
             environment = {"METAL_DECODE_API_KEY": key}
-            target = Target(name=OURS, label=OURS, words=words, environment=environment, key=key, secrets=(key,))
-            name, command = drafter.name if options.drafts else None, [OURS, *settings, "--draft", drafter.name]
-            yield target, replace(arm, draft=name, draft_sha256=drafter.sha256, command=command)
+            target = Target(name=OURS, words=words, environment=environment, key=key, secrets=(key,))
+            command = [OURS, *settings, "--draft", drafter.name]
+            yield target, replace(arm, draft=drafter.name, draft_sha256=drafter.sha256, command=command)
 
-    def _inspect(self, target: Target, arm: Arm | None) -> Arm:
+    def _inspect(self, target: Target, arm: Arm | None, notices: list[Notice]) -> Arm:
         """Start the server once without timing it, to learn its set-up and whether it repeats itself."""
 
-        async def reproducibility(server: Running) -> Reproducible:
+        async def reproducibility(server: Running) -> tuple[Reproducible, ServerError | None]:
             async with server.client() as client:
                 return await self._workload.reproducibility(client)
 
@@ -129,30 +131,43 @@ class ServerRace:
             running(target, self._launch, inspection.VERBOSE_LOG) as server,
         ):
             arm = arm or asyncio.run(inspection.describe(target, server, self._launch))
-            same_text = asyncio.run(reproducibility(server))
+            same_text, error = asyncio.run(reproducibility(server))
+        if error:
+            notices.append(_failed(target, error, "on concurrent requests, in the check of its greedy text"))
         if arm.is_ours and self._is_batch_invariant and False in vars(same_text).values():
             raise CheckError(
                 "our server changed a greedy answer, so nothing is timed; report this with `doctor --json`"
             )
         return replace(arm, reproducible=same_text)
 
-    def _run(self, target: Target, described: Arm, monitor: LoadMonitor, number: int) -> Measurement:
-        arms: list[Arm] = []
+    def _run(
+        self, target: Target, described: Arm, monitor: LoadMonitor, failures: dict[_Setting, str], number: int
+    ) -> Measurement:
+        """Time each setting that has not failed in any round. After a failure, the rest get a fresh process."""
+        workload, notices = self._workload, []
+        arms = {setting: workload.arm(described, *setting) for setting in workload.load.settings}
+        pending = [setting for setting in arms if setting not in failures]
 
         async def measure(server: Running) -> None:
             async with server.client() as client:
-                for mode, concurrency in self._options.load.settings:
-                    arms.append(await self._workload.measure(client, described, mode, concurrency, number))
+                while pending:
+                    arms[pending[0]] = await workload.measure(client, described, *pending[0], number)
+                    del pending[0]
 
-        try:
-            with running(target, self._launch) as server:
-                monitor.restart(server.child.pid if server.child else None)
-                asyncio.run(measure(server))
-                if server.child:  # A server that we did not start would count as another program.
-                    monitor.sample()
-        except ServerError as error:
-            return Measurement(arms, failure=_failure(target, error))
-        return Measurement(arms)
+        while pending:
+            server = None
+            try:
+                with running(target, self._launch) as server:
+                    monitor.restart(server.child.pid if server.child else None)
+                    asyncio.run(measure(server))
+                    if server.child:  # A server that we did not start would count as another program.
+                        monitor.sample()
+            except ServerError as error:
+                where = "the {} mode at concurrency {}".format(*pending[0]) if server else "its start"
+                notices.append(_failed(target, error, f"in round {number + 1}, in {where}"))
+                for _ in range(1 if server else len(pending)):
+                    failures[pending.pop(0)] = target.describe(error)
+        return Measurement([replace(arm, failure=failures.get(setting)) for setting, arm in arms.items()], notices)
 
     def _argv(self) -> list[str]:
         options, load = self._options, self._options.load
@@ -184,8 +199,9 @@ def _may_answer(target: Target) -> bool:
     return False
 
 
-def _failure(target: Target, error: ServerError) -> str:
+def _failed(target: Target, error: ServerError, when: str) -> Notice:
     """Describe a peer's failure. Our own server's failure ends the run, because nothing is left to compare with."""
     if target.name == OURS:
         raise SetupError(f"our own server failed: {target.describe(error)}") from None
-    return target.describe(error)
+    _log.info("%s failed %s, and the run goes on.", target.label, when)
+    return Notice("peer_failed", f"{target.label} failed {when}: {target.describe(error)}.")

@@ -1,11 +1,11 @@
 """A value of `--server`: a command that starts a server, or the URL of one that runs. Its keys stay secret."""
 
-import os
 import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 
 import httpx2
@@ -19,13 +19,14 @@ _URL = re.compile(r"https?://\S*|(?:\S*@)?(?:[\w.-]+|\[[\da-f:]+\]):\d+(?:[/?]\S
 _SECRET_NAME = r"(?:[\w-]*(?:key|keys|token|secret|password|auth)|-hft)"
 _EXAMPLE = '"llama-server -m {model} --port {port} -t {threads}"'
 _MAX_MESSAGE = 400
+_SHORT_SECRET = 6  # A shorter key is hidden only where it is a whole word.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
     name: str  # The program's name, or a URL's host and port.
-    label: str
     words: tuple[str, ...] = ()  # A command, with its placeholders.
+    arguments: tuple[str, ...] = ()  # The words after the program's name.
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
     url: httpx2.URL | None = None  # Without any user name or password.
     key: str | None = field(default=None, repr=False)
@@ -33,8 +34,22 @@ class Target:
 
     def redact(self, text: str) -> str:
         for secret in sorted(self.secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
+            pattern = re.escape(secret) if len(secret) >= _SHORT_SECRET else rf"(?<!\w){re.escape(secret)}(?!\w)"
+            text = re.sub(pattern, "***", text)
         return text
+
+    @property
+    def settings(self) -> str:
+        """The command's options, without those that give the model, the address, the threads and the key."""
+        words = (Path(word).name or word for word in map(self.redact, self.arguments))
+        options = re.split(r" (?=-\D)", " ".join(words))
+        return " ".join(
+            option for option in options if not re.search(r"\{(model|port|threads)\}|\*{3}|^--host", option)
+        )
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} with {self.settings}" if self.settings else self.name
 
     def describe(self, error: Exception) -> str:
         """Return an error's message on one line of bounded length, with its remedy and without secrets."""
@@ -52,7 +67,7 @@ class Target:
 
     def value_of(self, *options: str) -> str | None:
         """Return the last value that the command gives to one of these options."""
-        words = [part for word in self.words for part in (word.split("=", 1) if word.startswith("-") else [word])]
+        words = [part for word in self.arguments for part in (word.split("=", 1) if word.startswith("-") else [word])]
         return next((words[at + 1] for at in reversed(range(len(words) - 1)) if words[at] in options), None)
 
 
@@ -62,19 +77,7 @@ def parse(values: Sequence[str], key: str | None) -> list[Target]:
     targets = [replace(t, key=t.key or key, secrets=tuple(filter(None, [*t.secrets, t.key, key]))) for t in targets]
     if any(not re.fullmatch(r"[!-~]([ -~]*[!-~])?", target.key) for target in targets if target.key):
         raise InputError("an API key has a character that an HTTP header cannot hold; give it in plain ASCII")
-    labels = [_label(target, [other for other in targets if other.name == target.name]) for target in targets]
-    numbers = (f" #{labels[: i + 1].count(label)}" if labels.count(label) > 1 else "" for i, label in enumerate(labels))
-    return [replace(t, label=label + number) for t, label, number in zip(targets, labels, numbers, strict=True)]
-
-
-def _label(target: Target, namesakes: Sequence[Target]) -> str:
-    """Return the program's name, and the options that tell its command from the others that run this program."""
-
-    def options(words: Sequence[str]) -> list[str]:
-        return re.split(r" (?=-\D)", " ".join(Path(word).name or word for word in map(target.redact, words[1:])))
-
-    distinct = (option for option in options(target.words) if any(option not in options(t.words) for t in namesakes))
-    return " ".join(filter(None, [target.name, *distinct]))
+    return targets
 
 
 def _url(text: str) -> Target:
@@ -88,7 +91,7 @@ def _url(text: str) -> Target:
     base = url.copy_with(userinfo=b"", fragment=None, path=f"{path}/" if re.search(r"/v\d", path) else f"{path}/v1/")
     secrets = [value for name, value in url.params.multi_items() if re.fullmatch(_SECRET_NAME, name, re.IGNORECASE)]
     name = base.netloc.decode()
-    return Target(name=name, label=name, url=base, key=url.password or url.username or None, secrets=tuple(secrets))
+    return Target(name=name, url=base, key=url.password or url.username or None, secrets=tuple(secrets))
 
 
 def _command(text: str) -> Target:
@@ -104,18 +107,29 @@ def _command(text: str) -> Target:
         raise InputError("no shell runs a --server command; to set a variable, start it with `env NAME=VALUE`")
     if not shutil.which(words[0]):
         raise InputError(f"the --server program {words[0]} was not found, or is not executable; give its path")
-    # The second pattern finds options inside a word, as in `sh -c "..."`.
-    found = re.findall(rf"\0({_SECRET_NAME})[=\0]([^\0]+)", "\0" + "\0".join(words), re.IGNORECASE)
-    found += [m for w in words for m in re.findall(rf"\s({_SECRET_NAME})[=\s]+['\"]?([^\s'\"]+)", w, re.IGNORECASE)]
-    found = [(name, value) for name, value in found if not value.startswith("--")]
-    keys = (value.split(",")[0] for name, value in found if re.search(r"api.?key", name, re.IGNORECASE))
-    secrets = tuple(part for _, value in found for part in (value, *value.split(",")))
-    name = _program_name(words)
-    return Target(name=name, label=name, words=tuple(words), key=next(keys, None), secrets=secrets)
+    found = _secrets(words)
+    keys = (value for name, value in found if re.search(r"api.?key", name, re.IGNORECASE))
+    target = Target(name="", words=tuple(words), key=next(keys, None), secrets=tuple(value for _, value in found))
+    program = _program_index([target.redact(word) for word in words])
+    name = Path(words[program]).name
+    name = f"{OURS} serve" if name.replace("_", "-") == OURS else name
+    return replace(target, name=name, arguments=tuple(words[program + 1 + (name == f"{OURS} serve") :]))
 
 
-def _program_name(words: Sequence[str]) -> str:
-    """Skip launchers, so that `env A=1 python -m mlx_lm.server` is named mlx_lm.server."""
-    names = [os.path.basename(word) for word in words if not re.match(r"-|\w+=", word)]  # noqa: PTH119
-    name = next((n for n in names if not re.fullmatch(r"env|python[\d.]*|uvx?|run|nice|\S* .*", n)), names[0])
-    return f"{OURS} serve" if name.replace("_", "-") == OURS else name
+def _secrets(words: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the name and value of each secret, also inside a word that is a script, JSON or a URL."""
+    found: list[tuple[str, str]] = []
+    for at, word in enumerate(words):
+        if word.startswith("-") and re.fullmatch(_SECRET_NAME, word, re.IGNORECASE):  # vLLM takes several values.
+            values = takewhile(lambda value: not value.startswith("-") and not shutil.which(value), words[at + 2 :])
+            found += [(word, value) for value in (*words[at + 1 : at + 2], *values) if not re.match(r"--|-\w$", value)]
+        inner = rf"""(?<![\w-])({_SECRET_NAME})["']?(?:\s*[=:]\s*|\s+)(?:"([^"]+)"|'([^']+)'|([^\s"';&]+))"""
+        found += [(name, "".join(value)) for name, *value in re.findall(inner, word, re.IGNORECASE)]
+        found += [("password", password) for password in re.findall(r"://(?:[^\s/:@]*:)?([^\s/@]+)@", word)]
+    return [(name, part) for name, value in found for part in value.split(",") if part and "{port}" not in part]
+
+
+def _program_index(words: Sequence[str]) -> int:
+    """Skip launchers and their options, so that `env A=1 python -m mlx_lm.server` is named mlx_lm.server."""
+    skipped = re.compile(r"(.*/)?(env|python[\d.]*|uvx?|run|nice|taskset)|-.*|\w+=.*|[\d,-]+|.*\*{3}.*", re.DOTALL)
+    return next((at for at, word in enumerate(words) if not skipped.fullmatch(word)), 0)

@@ -4,7 +4,6 @@ import hashlib
 import random
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pydoc_data.topics import topics
@@ -117,6 +116,13 @@ class ServedWorkload:
         streams = await together(stream(first + 1 + n * self.load.requests) for n in range(concurrency))
         return [(0, cold), *(reply for replies in streams for reply in replies)]
 
+    def arm(self, server: Arm, mode: ServedMode, concurrency: int) -> Arm:
+        """Return the server's arm for this setting, with no samples yet."""
+        arm = replace(server, mode=mode, concurrency=concurrency, n_gen=self.load.max_tokens)
+        if mode == "agent":
+            return replace(arm, n_prompt=self._shared_tokens, prompts=self._manual_title)
+        return replace(arm, prompts=self._prompt_set.title)
+
     async def measure(self, client: Client, server: Arm, mode: ServedMode, concurrency: int, number: int) -> Arm:
         """Run one mode at one concurrency for round `number`. Each round and concurrency gets the next prompts."""
         sizes = {count: count * self.load.requests + (mode == "agent") for count in self.load.concurrency}
@@ -125,12 +131,7 @@ class ServedWorkload:
         start_ns = min(reply.start_ns for _, reply in replies)
         replies = [(turn, reply) for turn, reply in replies if reply.pieces]
         arm = replace(
-            server,
-            mode=mode,
-            concurrency=concurrency,
-            n_gen=self.load.max_tokens,
-            n_prompt=self._shared_tokens if mode == "agent" else 0,
-            prompts=self._manual_title if mode == "agent" else self._prompt_set.title,
+            self.arm(server, mode, concurrency),
             requests=[self._request(turn, reply, start_ns) for turn, reply in replies],
             samples_ns=[reply.pieces[-1][0] - reply.pieces[0][0] for _, reply in replies],
             rounds=[number] * len(replies),
@@ -140,9 +141,10 @@ class ServedWorkload:
         return arm
 
     def _request(self, turn: int, reply: Reply, start_ns: int) -> Request:
-        """A chunk may hold several tokens, so take the count from `usage`, or failing that from our tokenizer."""
+        """A chunk may hold several tokens, so take the count from a plausible `usage`, or else from our tokenizer."""
         counted = max(len(self._encode(reply.text)), 1)
-        tokens = max(reply.usage.completion_tokens or counted, 1)
+        reported = reply.usage.completion_tokens or 0
+        tokens = reported if 0 < reported <= max(self.load.max_tokens, counted) + 1 else counted
         if reply.finish_reason == "stop" and tokens == counted + 1:  # The server counts the end token.
             tokens = counted
         times_ns, details = [arrival_ns for arrival_ns, _ in reply.pieces], reply.usage.prompt_tokens_details
@@ -160,10 +162,11 @@ class ServedWorkload:
             cached_tokens=details.cached_tokens if details else None,
         )
 
-    async def reproducibility(self, client: Client) -> Reproducible:
+    async def reproducibility(self, client: Client) -> tuple[Reproducible, ServerError | None]:
         """Ask each prompt three times in a row, and then all of them again concurrently.
 
         The first answer is cold, and the second may use the prefix cache. The third meets the same cache as the second.
+        A failure on concurrent requests is returned, because the server can still be timed on single ones.
         """
         streams = max(2, *self.load.concurrency)
         prompts = [self._question("repeat", -1 - index) for index in range(max(streams, _REPEATED_PROMPTS))]
@@ -172,12 +175,14 @@ class ServedWorkload:
             return [(await client.ask(each, self.load.max_tokens)).text for each in messages]
 
         alone = [await texts([prompt] * 3) for prompt in prompts[:_REPEATED_PROMPTS]]
-        concurrent = None
-        with suppress(ServerError):  # A server that refuses concurrent requests can still be timed on single ones.
-            shares = await together(texts(prompts[start::streams]) for start in range(streams))
-            concurrent = all(shares[i % streams][i // streams] in answers for i, answers in enumerate(alone))
-        return Reproducible(
+        same_text = Reproducible(
             repeated=all(third == second for _, second, third in alone),
             cached=all(second == first for first, second, _ in alone),
-            concurrent=concurrent,
+            concurrent=None,
         )
+        try:
+            shares = await together(texts(prompts[start::streams]) for start in range(streams))
+        except ServerError as error:
+            return same_text, error
+        concurrent = all(shares[i % streams][i // streams] in answers for i, answers in enumerate(alone))
+        return replace(same_text, concurrent=concurrent), None

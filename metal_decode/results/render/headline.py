@@ -69,6 +69,8 @@ def _compared(record: Record, where: str, pairs: Sequence[Comparison]) -> str:
     text = f"{_name(record, arm)} {_VERBS[pair.phase]} {where} {ratio}, {', '.join(remarks)}"
     if len(pairs) > 1:
         text += f"; that is the least favourable of {len(pairs)} comparisons"
+    if pair.verdict == "faster" and (unclear := sum(other.verdict == "inconclusive" for other in pairs)):
+        text += f", and there is no clear difference in {unclear} of them"
     if (losses := sum(other.verdict == "slower" for other in pairs)) > 1:
         text += f", and {OURS} is slower in {losses} of them"
     return f"{text}{_left_out([record], pair.phase)}."

@@ -130,6 +130,7 @@ def _servers(arms: Sequence[Arm]) -> list[Table]:
         "arm": lambda a: a.title,
         "requests": lambda a: len(a.requests),
         "prompt tokens": mean_prompt,
+        "answer tokens": lambda a: show(sum(request.tokens for request in a.requests) / len(a.requests), ".0f"),
         "first token ms": lambda a: show(a.first_token_ms, ",.0f"),
         "warm first token ms": lambda a: show(a.cached_first_token_ms, ",.0f"),
         "cached": lambda a: show(a.cached_share if a.mode == "agent" else None, ".0%"),
