@@ -8,6 +8,9 @@ checkout=${LLAMA_CPP_CHECKOUT:-$HOME/repos/others/llama.cpp}
 checkout=${checkout/#\~\//$HOME/}
 bench=${LLAMA_BENCH:-$checkout/build/bin/llama-bench}
 bench=${bench/#\~\//$HOME/}
+if [ -z "${LLAMA_BENCH:-}${LLAMA_CPP_CHECKOUT:-}" ] && [ ! -x "$bench" ]; then
+  bench=$(command -v llama-bench || printf '%s' "$bench")
+fi
 model=${MODEL_PATH:-$HOME/.lmstudio/models/TheBloke/openchat-3.5-1210-GGUF/openchat-3.5-1210.Q4_K_S.gguf}
 model=${model/#\~\//$HOME/}
 n_gen=${LLAMA_REF_N_GEN:-32}
@@ -32,13 +35,60 @@ require_count() {
 # The distinct values of a key in llama-bench's JSON, which has one key on each line.
 values_of() { sed -n "s/^ *\"$1\": *\"\{0,1\}\([^\"]*[^\",]\)\"\{0,1\},\{0,1\}\$/\1/p" "$output" | sort -u | paste -s -d , -; }
 
+usage() {
+  cat <<USAGE
+Usage: $0 [-m MODEL] [LLAMA-BENCH OPTION]...
+
+Runs this command with llama.cpp's build ${pin:0:9}:
+  llama-bench -m MODEL -n 32 -r 5 -t 8 -ngl 99 -b 2048 -ub 512 -o json -oe md
+An option that you give replaces the same option above. Any other is added.
+
+LLAMA_BENCH or LLAMA_CPP_CHECKOUT says where llama-bench is, and MODEL_PATH is the default of -m.
+LLAMA_REF_ALLOW_UNPINNED=1 allows another build. README.md beside this script has the details.
+USAGE
+}
+
+# llama-bench would sweep over a repeated option, so a default is left out if the arguments have its option.
+given=' '
+models=()
+previous=
+for argument in "$@"; do
+  case $previous in -m | --model) models+=("$argument") ;; esac
+  previous=$argument
+  case ${argument//_/-} in
+    -h | --help) usage && exit ;;
+    --model | -hf | -hfr | --hf-repo) given="$given-m " ;;
+    --n-gen) given="$given-n " ;;
+    --repetitions) given="$given-r " ;;
+    --threads) given="$given-t " ;;
+    --n-gpu-layers) given="$given-ngl " ;;
+    --batch-size) given="$given-b " ;;
+    --ubatch-size) given="$given-ub " ;;
+    --output) given="$given-o " ;;
+    --output-err) given="$given-oe " ;;
+    -*) given="$given$argument " ;;
+  esac
+done
+is_given() { [ "${given#*" $1 "}" != "$given" ]; }
+is_given -m || models=("$model")
+add_defaults() {
+  while [ $# -gt 0 ]; do
+    is_given "$1" || command+=("$1" "$2")
+    shift 2
+  done
+}
+
 require_count LLAMA_REF_N_GEN "$n_gen"
 require_count LLAMA_REF_REPETITIONS "$repetitions"
 require_count LLAMA_REF_THREADS "$threads"
 command -v "$bench" >/dev/null ||
   fail "there is no llama-bench at $bench; build llama.cpp at ${pin:0:9}, and set LLAMA_CPP_CHECKOUT or LLAMA_BENCH"
-[ -f "$model" ] ||
-  fail "there is no model at $model; download openchat-3.5-1210.Q4_K_S.gguf from TheBloke/openchat-3.5-1210-GGUF, and set MODEL_PATH"
+# llama-bench splits -m at commas. Bash 3.2 takes an empty array for an unset one.
+IFS=, read -r -a models <<<"$(IFS=, && printf '%s' "${models[*]:-}")"
+for path in ${models[@]+"${models[@]}"}; do
+  [ -f "$path" ] ||
+    fail "there is no model at $path; download openchat-3.5-1210.Q4_K_S.gguf from TheBloke/openchat-3.5-1210-GGUF, or give a GGUF with -m"
+done
 
 # llama-bench has no --version, but it names its build even when it has nothing to run.
 probe=$("$bench" -m none -p 0 -n 0 2>&1) || true
@@ -62,10 +112,15 @@ if [ -e "$checkout/.git" ] && { [ -n "${LLAMA_CPP_CHECKOUT:-}" ] || [ "${bench#"
   fi
 fi
 
-command=("$bench" -m "$model" -n "$n_gen" -r "$repetitions" -t "$threads" -ngl 99 -b 2048 -ub 512 "$@" -o json -oe md)
+command=("$bench")
+add_defaults -m "$model" -n "$n_gen" -r "$repetitions" -t "$threads" -ngl 99 -b 2048 -ub 512
+[ $# = 0 ] || command+=("$@")
+add_defaults -o json -oe md
 say "command:$(printf ' %q' "${command[@]}")"
 say "commit: $commit"
-say "model: $model, $(wc -c <"$model" | tr -d ' ') bytes"
+for path in ${models[@]+"${models[@]}"}; do
+  say "model: $path, $(wc -c <"$path" | tr -d ' ') bytes"
+done
 
 output=$(mktemp "${TMPDIR:-/tmp}/llama-reference.XXXXXX")
 # However this script ends, llama-bench ends with it: an orphan would hold the GPU, and spoil the next timing.
@@ -89,11 +144,22 @@ cat "$output"
 backends=$(values_of backends)
 gpu=$(values_of gpu_info)
 threads=$(values_of n_threads)
+layers=$(values_of n_gpu_layers)
+if [ -z "$threads" ]; then
+  say "THREAD-COUNT ASYMMETRY: only -o json shows this script what ran. With a GPU, llama-bench still gets its -t CPU threads, and metal-decode orchestrates on 1."
+  exit
+fi
 say "back end: $backends (GPU: ${gpu:-none})"
+on_cpu="THREAD-COUNT ASYMMETRY: llama-bench computed on $threads CPU threads. metal-decode orchestrates a GPU on 1 thread; on a CPU, give it the same -t."
+if [ "$layers" = 0 ] || [ "$(values_of devices)" = none ]; then
+  say "NO GPU RAN THE LAYERS, as the arguments asked."
+  say "$on_cpu"
 # -ngl 99 succeeds, and is reported, even in a build with no GPU back end.
-if [ -z "$gpu" ]; then
-  say "WARNING: NO GPU RAN. -ngl 99 had no effect, so these are CPU figures. On a Mac, build with -DGGML_METAL=ON."
-  say "THREAD-COUNT ASYMMETRY: llama-bench computed on $threads CPU threads. metal-decode orchestrates a GPU on 1 thread; on a CPU, give it the same -t."
+elif [ -z "$gpu" ]; then
+  say "WARNING: NO GPU RAN. -ngl $layers had no effect, so these are CPU figures. On a Mac, build with -DGGML_METAL=ON."
+  say "$on_cpu"
 else
-  say "THREAD-COUNT ASYMMETRY: llama-bench had $threads CPU threads though -ngl 99 puts every layer on the GPU; metal-decode orchestrates on 1. That is not like for like. Run again with LLAMA_REF_THREADS=1 to see how much the extra threads help."
+  placement="-ngl $layers puts layers on the GPU"
+  [ "$layers" != 99 ] || placement="-ngl 99 puts every layer on the GPU"
+  say "THREAD-COUNT ASYMMETRY: llama-bench had $threads CPU threads though $placement; metal-decode orchestrates on 1. That is not like for like. Run again with -t 1 to see how much the extra threads help."
 fi

@@ -100,3 +100,18 @@ def test_llama_bench_ends_with_the_script(tiny, tmp_path):
         until((tmp_path / "pids").exists)
         process.terminate()
     assert_gone(tmp_path / "pids")
+
+
+def test_arguments_replace_the_defaults(tiny, tmp_path):
+    binary = fake_llama_bench(tmp_path, tiny, gpu=True, also='row |= dict(devices=given["-dev"])')
+    variables = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "LLAMA_BENCH": "",
+        "LLAMA_CPP_CHECKOUT": "",
+        "HOME": tmp_path,
+    }
+    errors = run_sh("-n", "4", "-m", str(tiny), "--ubatch-size", "8", "-dev", "none", **variables).stderr
+    expected = f"-r 5 -t 8 -ngl 99 -b 2048 -n 4 -m {tiny} --ubatch-size 8 -dev none -o json -oe md"
+    assert calls_of(binary) == [expected.split()]
+    assert "every layer on the GPU" not in errors and "NO GPU RAN" in errors
+    assert run_sh("--help", LLAMA_BENCH="/nowhere").stdout.startswith("Usage: ")
