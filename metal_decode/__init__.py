@@ -1,11 +1,13 @@
 """A GGUF decode engine on Apple MLX. Only `__version__` and the names in `__all__` are public."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from metal_decode.errors import CheckError, Error, InputError, ModelError, SetupError
 
 if TYPE_CHECKING:
-    from metal_decode.api import LLM, Generation, Sampling, benchmark, load
+    from metal_decode.api import LLM, Generation, Sampling, load
+    from metal_decode.bench_api import benchmark, compare, report
 
     __version__: str
 
@@ -19,7 +21,9 @@ __all__ = [
     "Sampling",
     "SetupError",
     "benchmark",
+    "compare",
     "load",
+    "report",
 ]
 
 
@@ -31,6 +35,5 @@ def __getattr__(name: str) -> Any:
         return metadata.version("metal-decode")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from metal_decode import api
-
-    return getattr(api, name)
+    module = "bench_api" if name in ("benchmark", "compare", "report") else "api"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

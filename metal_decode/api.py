@@ -1,16 +1,15 @@
-"""The public Python API. docs/python.md describes it."""
+"""The public Python API for running a model. docs/python.md describes it."""
 
 import gc
 import operator
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import mlx.core as mx
 import numpy as np
 
-from metal_decode import hub
 from metal_decode.chat.messages import Message
 from metal_decode.chat.output_parser import AssistantMessage
 from metal_decode.errors import InputError
@@ -20,8 +19,19 @@ from metal_decode.runtime.sampling import Sampling
 from metal_decode.serving.input_processor import ChatRequest, GenerationParams, InputProcessor
 from metal_decode.serving.session import Session
 from metal_decode.utils import files
+from metal_decode.utils.arguments import INTEGER, MAPPING, PATH, TEXT, TEXTS, checked, instance, list_of
 
 _GREEDY = Sampling()
+_checked = checked(
+    **dict.fromkeys(["model", "tokenizer", "draft", "template"], PATH),
+    **dict.fromkeys(["threads", "max_tokens", "logprobs"], INTEGER),
+    **dict.fromkeys(["kernels", "text"], TEXT),
+    prompt=TEXT | list_of("token ids", INTEGER),
+    tokens=list_of("token ids", INTEGER),
+    stop=TEXT | TEXTS,
+    sampling=instance("a Sampling", Sampling),
+    template_vars=MAPPING,
+)
 
 
 def _raise_closed() -> NoReturn:
@@ -116,19 +126,23 @@ class LLM:
     def context_length(self) -> int:
         return self._session.input_processor.context_length
 
+    @_checked
     def tokenize(self, text: str, *, add_bos: bool = True, special: bool = True) -> list[int]:
         return self._session.input_processor.tokenizer.encode(text, add_bos, special)
 
+    @_checked
     def detokenize(self, tokens: Sequence[int], *, special: bool = False) -> str:
         """Return the text of these ids. Control tokens are left out unless `special` is true."""
         ids = list(map(operator.index, tokens))
         decode_loop.require_ids(self._session.engine.checkpoint.config, ids)
         return self._session.input_processor.tokenizer.decode(ids, special)
 
+    @_checked
     def logits(self, prompt: str | Sequence[int]) -> np.ndarray:
         """The logits after each token of the prompt: float32, (tokens, vocabulary)."""
         return self._session.logits(prompt)
 
+    @_checked
     def generate(
         self,
         prompt: str | Sequence[int],
@@ -143,6 +157,7 @@ class LLM:
         params = GenerationParams(max_tokens, sampling, stop, logprobs, json_schema)
         return self._generation(*self._session.generate(prompt, params))
 
+    @_checked
     def chat(
         self,
         messages: Sequence[Message],
@@ -170,6 +185,7 @@ class LLM:
         return self._generation(state, texts, parser.message)
 
 
+@_checked
 def load(
     model: str | os.PathLike[str] | None = None,
     *,
@@ -185,42 +201,3 @@ def load(
     `template` is a Jinja file or the name of a built-in template, and replaces the model's chat template.
     """
     return LLM(Session(model, kernels, threads, files.expand_user(tokenizer) if tokenizer else None, draft, template))
-
-
-def benchmark(
-    model: str | os.PathLike[str] | None = None,
-    *,
-    n_gen: int = 32,
-    repetitions: int = 5,
-    n_prompt: int = 0,
-    depths: Sequence[int] = (0,),
-    widths: Sequence[int] = (1,),
-    modes: Sequence[Literal["sync", "pipelined", "speculative"]] = ("sync", "pipelined"),
-    kernels: str = "auto",
-    threads: int | None = None,
-    draft: str | os.PathLike[str] | None = None,
-    prompts: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
-    """Run what `metal-decode bench` runs, and return the record that its `--json` prints."""
-    from metal_decode.bench.runner import BenchmarkRun
-    from metal_decode.bench.sweep import Sweep
-    from metal_decode.results import storage
-
-    sweep = Sweep(
-        modes=modes,
-        n_gen=[operator.index(n_gen)],
-        repetitions=operator.index(repetitions),
-        n_prompt=[operator.index(n_prompt)],
-        depths=tuple(map(operator.index, depths)),
-        widths=tuple(dict.fromkeys(map(operator.index, widths))),
-        threads=[threads],
-        kernels=kernels,
-        drafts=(draft,) if draft else (),
-        prompts=files.expand_user(prompts) if prompts else None,
-    )
-    for name, condition in sweep.unused_options().items():
-        argument = "draft" if name == "drafts" else name
-        raise InputError(f"{argument} has no effect {condition}; change modes, or leave it out")
-    checkpoint = hub.open_checkpoint(model)
-    *_, record = BenchmarkRun(checkpoint, sweep.workloads(checkpoint)).bench()
-    return storage.to_data(record)

@@ -141,9 +141,10 @@ class _DepthBenchmark:
 
     def _arms_at_depth(self) -> Iterator[Arm]:
         workload = self._workload
-        arms = [arm for mode in workload.modes for arm in self._arms(mode)]
+        arms = [arm for mode in workload.modes if workload.n_gen for arm in self._arms(mode)]
         on_gpu = self._kernels.device == "gpu" and not isinstance(self._engine, PipelineEngine)
         serial = {width: self._serial_pass(width) for width in {arm.width for arm in arms} if on_gpu}
+        arms = arms or [replace(base_arm(self._engine), depth=self._depth)]  # With -n 0, only a prefill is timed.
         if workload.n_prompt:
             with progress.task(f"Timing prefill, depth {self._depth}", 1):
                 samples = workload.prefill_samples(self._depth, self._prefill_ns)
@@ -153,8 +154,10 @@ class _DepthBenchmark:
             return
         peak_memory_bytes = memory.peak_bytes(self._kernels.device)
         for arm in arms:
-            splits, source = serial[arm.width] if on_gpu else _split_on_cpu(arm.steps)
-            yield replace(arm, split_steps=splits, device_time_source=source, peak_memory_bytes=peak_memory_bytes)
+            if arm.steps:
+                splits, source = serial[arm.width] if on_gpu else _split_on_cpu(arm.steps)
+                arm = replace(arm, split_steps=splits, device_time_source=source)
+            yield replace(arm, peak_memory_bytes=peak_memory_bytes)
 
     def _arms(self, mode: Mode) -> list[Arm]:
         """Time one arm for each width. The widths take turns, so that drift affects them alike."""
@@ -166,7 +169,9 @@ class _DepthBenchmark:
         def warm_up_at(width: int) -> None:
             warm_ups.append(run(self._warm_up_tokens(width), width))
 
-        with progress.task(f"Timing {mode}, depth {self._depth}", workload.repetitions) as advance:
+        with progress.task(
+            f"Timing {'' if mode == 'sync' else mode + ' '}decoding, depth {self._depth}", workload.repetitions
+        ) as advance:
             counter_before_ns = self._gpu_counter_ns()
             for width in widths:
                 warm_up_at(width)

@@ -90,8 +90,10 @@ def describe(device: str, *threads: int) -> Host:
     chip = apple.chip() if apple.has_gpu() else machine.proc_field("cpuinfo", "model name") or platform.machine()
     release = f"macOS {version}" if (version := platform.mac_ver()[0]) else platform.system()
     versions = {name: metadata.version(name) for name in ("metal-decode", "mlx", "mlx-lm", "gguf", "numpy")}
+    family = None if apple.has_gpu() else machine.proc_field("cpuinfo", "cpu family")
     host = Host(
         chip=chip,
+        cpu_model=f"family {family}, model {machine.proc_field('cpuinfo', 'model')}" if family else None,
         system=f"{release} {platform.machine()}",
         cores=machine.cores(),
         memory_bytes=machine.memory_bytes(),

@@ -64,6 +64,11 @@ class LoadMonitor:
     def sample(self) -> None:
         self._seen |= {notice.code: notice for notice in self._conditions()}
 
+    def foreseen(self) -> list[Notice]:
+        """Return what disturbs the machine right now. It is kept out of `notices`, because nothing is being timed."""
+        self.restart()
+        return list(self._conditions())
+
     def _busy_cores(self) -> float:
         time.sleep(max(0.0, self._since_s + _MIN_INTERVAL_S - time.monotonic()))
         since_s, others_s = self._since_s, self._others_s

@@ -1,6 +1,7 @@
 """What a record says besides the timings: the model's files, the host, and the command that repeats the run."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -9,8 +10,12 @@ from metal_decode.bench.load_monitor import LoadMonitor
 from metal_decode.bench.workload import model_facts
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.hub import cache
-from metal_decode.results.record import Host, ModelFacts, Record
+from metal_decode.results.assess import advised
+from metal_decode.results.comparison import foreseen_faults
+from metal_decode.results.record import Arm, Host, ModelFacts, Record
 from metal_decode.utils.diagnostics import Notice
+
+_log = logging.getLogger(__name__)
 
 
 def facts_with_digest(checkpoint: Checkpoint) -> ModelFacts:
@@ -53,6 +58,15 @@ class HostWatch:
 
     def between_rounds(self) -> None:
         self._host = host.with_bandwidth_probe(self._host, self._device, *self._threads)
+
+    def warn_early(self, pairs: Iterable[tuple[Arm, Arm]]) -> None:
+        """Before the first round, log what will make a pair of our arm and a peer's invalid, or disturb the timings."""
+        messages = [notice.message for notice in self.monitor.foreseen()]
+        for ours, peer in pairs:
+            if faults := foreseen_faults(ours, peer, self._host):
+                messages.append(f"The comparison with {peer.label} will be invalid: {advised('; '.join(faults))}")
+        for message in dict.fromkeys(messages):
+            _log.warning("%s", message)
 
     def seen(self) -> tuple[Host, list[Notice]]:
         return self._host, self.monitor.notices

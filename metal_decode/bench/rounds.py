@@ -9,10 +9,12 @@ from typing import Protocol
 
 from metal_decode.bench import worker
 from metal_decode.bench.peers.base import Runner
-from metal_decode.bench.stopping import Schedule
+from metal_decode.bench.stopping import DEFAULT_MAX_TIME_S, Schedule
 from metal_decode.bench.workload import Measurement
 from metal_decode.errors import SetupError
+from metal_decode.results import stats
 from metal_decode.results.assess import assess
+from metal_decode.results.comparison import PHASES
 from metal_decode.results.record import Arm, Host, ModelFacts, Record
 from metal_decode.utils import progress
 from metal_decode.utils.diagnostics import Notice
@@ -66,11 +68,34 @@ def interleave(
         host, host_notices = watch.seen()
         timed = (arm for arm in chain.from_iterable(arms) if arm.samples_ns or not arm.failure)
         record = assess(model, host, timed, notices + host_notices)
-        record, is_last = _with_status(record, schedule, number + 1, time.monotonic() - start_s, bool(together))
+        seconds = time.monotonic() - start_s
+        record, is_last = _with_status(record, schedule, number + 1, seconds, bool(together))
+        if not is_last:
+            _log_progress(record, schedule, number + 1, seconds)
         yield record
         if is_last:
             return
         watch.between_rounds()
+
+
+def figures_of(arm: Arm) -> str:
+    phases = [phase for phase in PHASES if arm.samples(phase)]
+    figures = [(arm.test(phase), *stats.figure(arm, phase)) for phase in phases]
+    return f"{arm.series}: " + ", ".join(f"{test} {estimate.value:.2f} {unit}" for test, estimate, unit in figures)
+
+
+def _log_progress(record: Record, schedule: Schedule, rounds: int, seconds: float) -> None:
+    """Log the figures so far and the time left, with the reason beside each invalid comparison."""
+    left = progress.time_left(seconds, rounds, schedule.rounds)
+    if schedule.is_open_ended:
+        left = progress.time_left(seconds, seconds, schedule.max_time_s or DEFAULT_MAX_TIME_S).replace(
+            "about", "at most"
+        )
+    _log.info("After round %d, with %s:", rounds, left or "one more to go")
+    for index, arm in enumerate(record.arms):
+        pairs = [pair for pair in record.comparisons if (pair.peer, pair.phase) == (index, "decode")]
+        ratios = (f"invalid: {pair.reason}" if pair.reason else f"our speed-up is {pair.speedup:.2f}" for pair in pairs)
+        _log.info("  %s", "; ".join([figures_of(arm), *ratios]))
 
 
 def _run(runners: Sequence[Runner], number: int, turn_timeout_s: float | None) -> list[Measurement]:
@@ -82,7 +107,7 @@ def _run(runners: Sequence[Runner], number: int, turn_timeout_s: float | None) -
 
 def _marked(arm: Arm, runner: Runner, number: int) -> Arm:
     """Set the arm's round and its runner's marks. A label names the user's own arguments and file."""
-    arm = replace(arm, rounds=[number] * len(arm.samples_ns), **runner.marks)
+    arm = replace(arm, rounds=[number] * len(arm.samples_ns or arm.prefill_samples_ns), **runner.marks)
     suffixes = [f"with {arm.peer_args}" if arm.peer_args else "", f"on {arm.peer_model.name}" if arm.peer_model else ""]
     return replace(arm, label=" ".join(filter(None, [arm.label, *suffixes])))
 

@@ -16,9 +16,9 @@ from metal_decode.bench.load_monitor import LoadMonitor
 from metal_decode.bench.peers import PEERS, python_worker
 from metal_decode.bench.peers.base import GPU_THREADS, PeerContext, PeerOptions, Runner
 from metal_decode.bench.recording import HostWatch, facts_with_digest, stamped
-from metal_decode.bench.rounds import interleave, unfinished
+from metal_decode.bench.rounds import figures_of, interleave, unfinished
 from metal_decode.bench.stopping import Schedule
-from metal_decode.bench.workload import Measurement, Workload, sweep_argv
+from metal_decode.bench.workload import MODES, Measurement, Workload, sweep_argv
 from metal_decode.distributed import Cluster
 from metal_decode.engine import memory
 from metal_decode.engine.select_kernels import select_kernels
@@ -69,7 +69,7 @@ class BenchmarkRun:
         facts, host_facts = facts_with_digest(checkpoint), host.describe(self._device, *self._threads)
         monitor = LoadMonitor(max(self._threads) if self._device == "cpu" else 0)
         arms, notices = list[Arm](), list[Notice]()
-        argv = [*sweep_argv(self._workloads), *(["--distributed"] if self._cluster else [])]
+        argv = [*sweep_argv(self._workloads, MODES), *(["--distributed"] if self._cluster else [])]
 
         def record(measured: Measurement, n_done: int) -> Record:
             left = unfinished(n_done, len(workloads), "settings of -t, -n and -p")
@@ -80,7 +80,10 @@ class BenchmarkRun:
             for measured, is_complete in decode.measure_by_arm(checkpoint, workload, self._cluster):
                 if is_complete:
                     monitor.sample()
-                yield record(measured, number + 1 if is_complete else number)
+                so_far = record(measured, number + 1 if is_complete else number)
+                if not is_complete:
+                    _log.info("%s", figures_of(so_far.arms[-1]))
+                yield so_far
             gc.collect()  # Free the model before the probe.
             host_facts = host.with_bandwidth_probe(host_facts, self._device, *self._threads)
             yield record(measured, number + 1)
@@ -95,13 +98,14 @@ class BenchmarkRun:
         runners = [python_worker.runner(OURS, "decode", replace(context, workload=w)) for w in self._distinct_workloads]
         watch = HostWatch([checkpoint], self._device, self._threads)
         for record in interleave(facts_with_digest(checkpoint), runners, schedule, watch):
-            yield stamped(record, "bench", checkpoint, [*sweep_argv(self._workloads), *schedule.argv()])
+            yield stamped(record, "bench", checkpoint, [*sweep_argv(self._workloads, MODES), *schedule.argv()])
 
     def compare(self, peers: Sequence[str], schedule: Schedule, options: PeerOptions) -> Iterator[Record]:
         """Yield the record so far after each round. All but the last have an "incomplete" warning."""
         checkpoint, on_gpu = self._checkpoint, self._device == "gpu"
         threads = [workload.threads or (GPU_THREADS if on_gpu else machine.cores()) for workload in self._workloads]
-        argv = [*sweep_argv(self._workloads), *(arg for peer in peers for arg in ("--peer", peer))]
+        argv = sweep_argv(self._workloads, {PEERS[peer].mode for peer in peers})
+        argv += [arg for peer in peers for arg in ("--peer", peer)]
         argv += [*schedule.argv(), *options.argv()]
         peer_bytes = self._peer_needed_bytes(options)
         with tempfile.TemporaryDirectory() as folder:
@@ -120,10 +124,23 @@ class BenchmarkRun:
                 runners = runners if short_turns else _runners(contexts, peers, short_turns=False)
             facts = facts_with_digest(checkpoint)
             watch = HostWatch([checkpoint, *filter(None, [options.peer_model])], self._device, threads)
+            watch.warn_early(self._foreseen_pairs(runners))
             if reference:  # This is slow, so it waits until every peer has been found.
                 reference.compute(checkpoint)
             for record in interleave(facts, runners, schedule, watch, options.timeout_s if short_turns else None):
                 yield stamped(record, "compare", checkpoint, argv)
+
+    def _foreseen_pairs(self, runners: Sequence[Runner]) -> Iterator[tuple[Arm, Arm]]:
+        """Pair each peer with the runner of ours before it, as arms that hold only what is known of their set-up."""
+        ours = Arm(
+            engine=OURS, mode="sync", device=self._device, kernels="", threads=0, n_gen=0, depth=0, samples_ns=[]
+        )
+        for runner in runners:
+            arm = replace(ours, **{"cache_type": self._kv_type, "label": runner.name, **runner.marks, **runner.setup})
+            if runner.is_peer:
+                yield ours, replace(arm, threads=arm.threads or ours.threads)
+            else:
+                ours = arm
 
     def _peer_needed_bytes(self, options: PeerOptions) -> int:
         """Validate the peers' own file and settings as ours were, and return the memory that we would need for them."""

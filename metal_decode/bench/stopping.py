@@ -24,6 +24,8 @@ class Schedule:
     def __post_init__(self) -> None:
         if self.rounds < 1:
             raise InputError(f"--rounds is {self.rounds}; it must be at least 1")
+        if not (0 < (self.precision or 0.5) <= 1 and 0 < (self.max_time_s or 1) <= 1e6 and 0 <= self.delay_s <= 1e6):
+            raise InputError("a limit is out of range; give a precision up to 1, and times from 0 to a million seconds")
 
     @property
     def is_open_ended(self) -> bool:

@@ -52,11 +52,17 @@ class Sweep:
             base = replace(base, modes=self._step_modes, depths=self.depths, widths=self.widths)
             prompt_sizes = self.n_prompt
         first_arm = replace(base, modes=base.modes[:1], widths=base.widths[:1] if base.modes[0] == "sync" else (1,))
+        sizes = [(n_gen, n_prompt) for n_gen in self.n_gen or [base.n_gen] for n_prompt in prompt_sizes]
+        sizes = [pair for pair in sizes if any(pair)] or sizes  # As in llama-bench, -n 0 with -p 0 is no test.
         return [
-            replace(first_arm if index else base, threads=threads, n_gen=n_gen, n_prompt=n_prompt)
+            replace(
+                base if n_gen and n_prompt == prompt_sizes[0] else first_arm,
+                threads=threads,
+                n_gen=n_gen,
+                n_prompt=n_prompt,
+            )
             for threads in self.threads
-            for n_gen in self.n_gen or [base.n_gen]
-            for index, n_prompt in enumerate(prompt_sizes)
+            for n_gen, n_prompt in sizes
         ]
 
     def workloads(self, checkpoint: Checkpoint) -> list[Workload]:

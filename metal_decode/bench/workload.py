@@ -1,6 +1,6 @@
 """The workload that every engine runs in a benchmark, and the measurement that it returns."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -32,7 +32,9 @@ class Workload:
     reference_logits: ReferenceLogits | None = None  # Set to measure accuracy too.
 
     def __post_init__(self) -> None:
-        limits = [("-n", self.n_gen, 1), ("-r", self.repetitions, 1), ("-p", self.n_prompt, 0)]
+        if self.n_gen == self.n_prompt == 0:
+            raise InputError("-n and -p are both 0, so there is nothing to time; raise one of them")
+        limits = [("-n", self.n_gen, 0), ("-r", self.repetitions, 1), ("-p", self.n_prompt, 0)]
         limits += [*(("-d", depth, 0) for depth in self.depths), *(("--width", width, 1) for width in self.widths)]
         for option, value, minimum in limits:
             if value < minimum:
@@ -78,8 +80,8 @@ class Workload:
         return replace(self, prompt_set=prompt_set, reference_logits=None if number else self.reference_logits)
 
 
-def sweep_argv(workloads: Sequence[Workload]) -> list[str]:
-    """Return the command-line options that reproduce these workloads."""
+def sweep_argv(workloads: Sequence[Workload], default_modes: Collection[Mode] = ()) -> list[str]:
+    """Return the options that reproduce these workloads, in a command that runs `default_modes` without --mode."""
 
     def listed(option: str, values: Iterable[int | None]) -> list[str]:
         text = ",".join(str(value) for value in dict.fromkeys(values) if value is not None)
@@ -95,7 +97,8 @@ def sweep_argv(workloads: Sequence[Workload]) -> list[str]:
     argv += listed("-p", (w.n_prompt for w in stepped)) + listed("-d", stepped[0].depths if stepped else ())
     argv += listed("--width", first.widths) if first.widths != (1,) else []
     argv += [*listed("-t", (w.threads for w in workloads)), "--kernels", first.kernels]
-    argv += [arg for mode in first.modes for arg in ("--mode", mode)]
+    if prompt_sets or set(first.modes) != set(default_modes):
+        argv += [arg for mode in first.modes for arg in ("--mode", mode)]
     return argv + (["--mode", "speculative", *prompt_sets[0].argv()] if prompt_sets else [])
 
 

@@ -5,7 +5,19 @@ from typing import Any, NoReturn
 
 import click
 
-from metal_decode.cli import bench, compare, console, diagnostics, evaluate, generate, models, report, serve, streams
+from metal_decode.cli import (
+    bench,
+    compare,
+    console,
+    diagnostics,
+    evaluate,
+    generate,
+    models,
+    profile,
+    report,
+    serve,
+    streams,
+)
 from metal_decode.errors import Error, Terminated, first_line
 
 
@@ -57,7 +69,7 @@ for _command in (
     *(bench.bench, compare.compare, report.report),
     *(generate.generate, generate.chat, serve.serve, generate.tokenize),
     *(evaluate.verify, evaluate.perplexity),
-    *(diagnostics.inspect, diagnostics.doctor, diagnostics.profile),
+    *(diagnostics.inspect, diagnostics.doctor, profile.profile),
     models.models,
 ):
     main.add_command(_command)

@@ -5,9 +5,11 @@ import json
 import logging
 import shutil
 import sys
+import textwrap
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -56,10 +58,10 @@ class _LogHandler(logging.Handler):
 def _progress_bar(description: str, total: int) -> Iterator[progress.Advance]:
     """Draw a progress bar, only when it advances: a background redraw thread would disturb timings."""
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
     label = TextColumn("{task.description}", markup=False)
-    columns = [label, BarColumn(), TaskProgressColumn()] if total > 1 else [label]
+    columns = [label, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()] if total > 1 else [label]
     with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
         task, drawn_at = bar.add_task(sanitize(description), total=total), time.monotonic()
 
@@ -75,7 +77,8 @@ def _progress_bar(description: str, total: int) -> Iterator[progress.Advance]:
 
 @contextmanager
 def _progress_lines(description: str, total: int) -> Iterator[progress.Advance]:
-    done, printed_tenths, printed_at = 0, 0, time.monotonic()
+    done, printed_tenths = 0, 0
+    printed_at = started_at = time.monotonic()
     if total == 1:
         say(description)
 
@@ -84,7 +87,8 @@ def _progress_lines(description: str, total: int) -> Iterator[progress.Advance]:
         done += amount
         if 10 * done // total > printed_tenths and time.monotonic() - printed_at > _QUIET_S:
             printed_tenths, printed_at = 10 * done // total, time.monotonic()
-            say(f"{description}: {done / total:.0%}")
+            left = progress.time_left(printed_at - started_at, done, total)
+            say(f"{description}: {done / total:.0%}" + (f", {left}" if left else ""))
 
     yield advance
 
@@ -134,13 +138,31 @@ def show_lines(lines: Sequence[str]) -> None:
 
 
 def show_content(content: "ReportContent") -> None:
-    for index, section in enumerate(content.sections):
-        _show(f"\n{section.title}" if index else section.title, bold=True)
-        show_lines(section.facts)
-        for table in section.tables:
+    """Print each part's conclusion, and then its tables."""
+
+    def show_part(
+        title: str, headline: str, shown: Sequence[Table], statement: Callable[[], None] = lambda: None
+    ) -> None:
+        _show(title, bold=True)
+        _show(_wrapped(headline))
+        statement()
+        for table in shown:
             show_table(table)
-        _show(f"\n{section.headline}", bold=True)
-        _show(f"\n{section.thread_asymmetry}", **{"bold": True, "fg": "yellow"} if section.threads_differ else {})
-    for closing_table in (content.overview and content.overview.table, content.gate):
-        if closing_table:
-            show_table(closing_table)
+        _show("")
+
+    if content.title:
+        _show(f"{content.title}\n", bold=True)
+    if gate := content.gate:
+        show_part(gate.title, gate.headline, gate.tables)
+    if overview := content.overview:
+        show_part(overview.title, overview.headline, [overview.table])
+    for section in content.sections:
+        style = {"bold": True, "fg": "yellow"} if section.threads_differ else {}
+        statement = partial(_show, _wrapped(section.thread_asymmetry), **style)
+        show_part(section.title, section.headline, section.tables, statement)
+        show_lines([*section.facts, ""])
+    show_lines([f"{term}: {meaning}" for term, meaning in content.key])
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, shutil.get_terminal_size().columns) if streams.is_terminal(sys.stdout) else text

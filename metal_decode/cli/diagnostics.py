@@ -1,4 +1,4 @@
-"""The inspect, doctor and profile commands."""
+"""The inspect and doctor commands."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metal_decode.cli import console, options
-from metal_decode.cli.output_file import OutputFile
-from metal_decode.errors import CheckError, InputError, ModelError, UnsupportedError
-from metal_decode.results.render.tables import Table, show, show_share
+from metal_decode.errors import CheckError, ModelError, UnsupportedError
+from metal_decode.results.render.tables import Table
 
 if TYPE_CHECKING:
     from metal_decode.formats.checkpoint import Checkpoint
     from metal_decode.profiler.doctor import SetReport
-    from metal_decode.profiler.profile import Operation, Profile
 
 # The JSON keys of `inspect` are public, so these `Config` fields are shown under another name.
 _JSON_KEYS = {"hidden_size": "width", "intermediate_size": "ffn_width", "head_dim": "head_size"}
@@ -110,54 +108,3 @@ def doctor(as_json: bool) -> None:
             _show_kernel_set(set_report)
     if not report.passed:
         raise CheckError("some kernels failed; please report it with the output of `metal-decode doctor --json`")
-
-
-def _show_profile(result: "Profile") -> None:
-    def row(op: "Operation") -> list[str]:
-        speeds = show(op.gb_per_s, ".1f"), show_share(op.read_bandwidth_share)
-        return [op.name, op.type or "-", str(op.calls), f"{op.ms:.3f}", f"{op.share:.1%}", *speeds]
-
-    notes = [
-        f"A whole decode step, timed separately, takes {result.step_ms:.3f} ms. "
-        f"The remainder is {result.remainder_ms:+.3f} ms ({result.remainder_ms / result.step_ms:+.1%}).",
-        f"Each time is the mean of {result.steps} steps, without the slowest fifth.",
-        f"Read bandwidth: {show(result.host.read_gb_per_s, '.1f')} GB/s.",
-        result.method,
-    ]
-    headers = ["operation", "type", "calls", "ms", "share", "GB/s", "of read"]
-    console.show_lines([f"{result.ran}, on {result.host.chip}"])
-    console.show_table(Table(f"One step at depth {result.depth}", headers, list(map(row, result.operations)), notes))
-
-
-@click.command(cls=options.Command)
-@options.optional_model
-@click.option("-d", "--depth", default=0, help="Start with this many tokens in the KV cache.")
-@options.path("-o", "--output", help="Write a Perfetto trace to this file, or on a Mac a Metal capture to *.gputrace.")
-@options.force
-@options.tokenizer
-@options.engine
-@options.as_json
-def profile(model: str | None, depth: int, output: Path | None, force: bool, as_json: bool, **params: Any) -> None:
-    """Show where a decode step's time goes. Times are grouped by operation and tensor type."""
-    from metal_decode import hub
-    from metal_decode.kernels import apple
-    from metal_decode.profiler import gputrace
-    from metal_decode.profiler.profile import measure
-
-    is_capture = output is not None and output.suffix == gputrace.SUFFIX
-    if is_capture and not apple.has_gpu():
-        raise InputError("a Metal capture needs an Apple GPU; give -o a .json name, for a trace that Perfetto opens")
-    target = OutputFile(output, force, is_folder=is_capture) if output else None
-    checkpoint = hub.open_checkpoint(model, params["tokenizer"])
-    result, trace = measure(checkpoint, params["kernels"], params["threads"], depth)
-    if as_json:
-        console.show_json(result)
-    else:
-        _show_profile(result)
-    for warning in result.warnings:
-        console.warn(warning.message)
-    if target and is_capture:
-        gputrace.write(checkpoint, params["kernels"], depth, target.path.parent, target.claim)
-        target.require_requested_name()
-    elif target:
-        target.write(trace)

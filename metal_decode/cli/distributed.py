@@ -25,8 +25,8 @@ from metal_decode.kernels import apple
 from metal_decode.utils import progress
 
 _GRACE_S = 2.0
-# Ranks may differ in these parameters: the model is compared by content, and only rank 0 needs the API key.
-_UNCOMPARED_PARAMS = ("model", "models", "api_key")
+# Ranks may differ in these parameters: the model is compared by content, and only rank 0 uses the other two.
+_UNCOMPARED_PARAMS = ("model", "models", "api_key", "output")
 
 
 def _exit_now(status: int) -> NoReturn:

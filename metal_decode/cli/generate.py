@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from metal_decode.cli import console, options, streams
+from metal_decode.cli import console, options, saved_chat, streams
 from metal_decode.cli.output_file import OutputFile
 from metal_decode.cli.printer import Printer
 from metal_decode.errors import InputError, first_line
@@ -51,7 +51,7 @@ def _check_usage(params: dict[str, Any]) -> None:
         raise click.UsageError("the prompt is given twice, as an argument and with -p; quote one of several words")
     if params["tokens"] is not None and (params["chat"] or params["file"] or prompts):
         raise click.UsageError("-T bypasses the tokenizer, so it cannot go with a prompt, --file or --chat")
-    for name in ("system", "template", "template_var", "parse_special"):
+    for name in ("system", "load", "template", "template_var", "parse_special"):
         if options.is_given(name) and not params["chat"]:
             raise click.UsageError(f"--{name.replace('_', '-')} needs --chat")
 
@@ -64,8 +64,11 @@ _prompt = options.together(
 )
 _generation = options.together(
     click.option("--system", help="Start the chat with this system message."),
+    options.path("--load", help="Continue the chat that /save wrote to this file."),
     options.template,
-    click.option("-n", "--max-tokens", type=int, help="Stop after this many tokens."),
+    click.option("-n", "--max-tokens", type=int, help="Stop after this many tokens (-1: no limit)."),
+    options.flag("--ignore-eos", help="Go on past the end token, up to -n or the end of the context."),
+    options.context_size,
     options.repeatable("--stop", help="Stop at this string."),
     options.sampling,
     options.path("--json-schema", help="Constrain the output to the JSON schema in this file (structured output)."),
@@ -112,17 +115,22 @@ def _generate(model: str, as_json: bool, **params: Any) -> None:
         raise click.UsageError("--json and --trace need a prompt")
     schema = _read_schema(params["json_schema"]) if params["json_schema"] else None
     sampling = options.make_sampling(params)
-    generation = GenerationParams(params["max_tokens"], sampling, params["stop"], params["logprobs"], schema)
+    limit = (
+        None if params["max_tokens"] in (-1, -2) else params["max_tokens"]
+    )  # llama.cpp's two ways to say "no limit".
+    generation = GenerationParams(limit, sampling, params["stop"], params["logprobs"], schema, {}, params["ignore_eos"])
+    history = saved_chat.read(params["load"]) if params["load"] else []
     session = options.load_session(model, params)
     if not params["cluster"]:  # Under mlx.launch, stdin is always an open pipe.
         _warn_of_unread_stdin()
-    system = [] if params["system"] is None else [{"role": "system", "content": params["system"]}]
-    request = ChatRequest(system, template_vars=dict(params["template_var"]), parse_special=params["parse_special"])
+    if params["system"] is not None:
+        history = [{"role": "system", "content": params["system"]}, *saved_chat.without_system(history)]
+    request = ChatRequest(history, template_vars=dict(params["template_var"]), parse_special=params["parse_special"])
     parser = None
     if not params["chat"]:
         state, pieces = session.generate(ids or text or "", generation)
     elif text is not None:
-        request = replace(request, messages=[*system, {"role": "user", "content": text}])
+        request = replace(request, messages=[*history, {"role": "user", "content": text}])
         state, pieces, parser = session.chat(request, generation)
     else:
         from metal_decode.cli.repl import Conversation

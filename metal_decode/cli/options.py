@@ -1,6 +1,7 @@
 """Arguments and options that several commands share."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import fields
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from metal_decode.cli import console
+from metal_decode.cli import console, llama_flags
 from metal_decode.cli.param_types import DRAFT, FILE, MODEL, TEMPLATE, VARIABLE
 from metal_decode.errors import InputError
 from metal_decode.kernels import NAMES
+from metal_decode.utils.integers import parse_ranges
 
 if TYPE_CHECKING:
     from metal_decode.runtime.sampling import Sampling
@@ -22,9 +24,10 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Command(click.Command):
-    """A command that warns when a single-value option is repeated. click silently keeps the last value."""
+    """A command that also takes llama.cpp's flags, and warns when a single-value option is repeated."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        args = args if ctx.resilient_parsing else llama_flags.translate(self, args)
         remaining = super().parse_args(ctx, list(args))  # Parsing consumes the list.
         for option, count in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
             takes_one_value = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
@@ -61,10 +64,26 @@ def repeatable(*names: str, help: str, **attrs: Any) -> Decorator:
     return click.option(*names, multiple=True, help=f"{help} May be repeated.", **attrs)
 
 
+def _parse_sweep(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> tuple[int, ...]:
+    text = ",".join(values)
+    if re.search(r"\b0\d", text):
+        raise click.BadParameter("a comma separates the numbers of a list, so write 1000 and not 1,000")
+    try:
+        return tuple(dict.fromkeys(parse_ranges(text))) if values else ()
+    except ValueError:
+        raise click.BadParameter("give up to 1000 whole numbers, as in 0,512,2048 or 0-2048+512 or 1-8*2") from None
+
+
+def sweep(*names: str, default: int | None, help: str) -> Decorator:
+    defaults = [] if default is None else [str(default)]
+    return click.option(*names, metavar="N,...", default=defaults, multiple=True, callback=_parse_sweep, help=help)
+
+
 flag = partial(click.option, is_flag=True)
 path = partial(click.option, type=FILE)
 
 force = flag("--force", help="Replace an existing output file.")
+title = click.option("--title", metavar="TEXT", help="Give the report or the chart this title.")
 model = click.argument("model", type=MODEL)
 optional_model = click.argument("model", type=MODEL, required=False)
 as_json = flag("--json", "as_json", help="Print one JSON document, and nothing else, on stdout.")
@@ -72,6 +91,13 @@ tokenizer = path("--tokenizer", help="Use this tokenizer for a llama2.c checkpoi
 kernel_set = click.option("--kernels", type=click.Choice(NAMES), default="auto", help="Use this kernel set (backend).")
 threads = click.option("-t", "--threads", type=int, help="Use this many CPU threads (default: one per core).")
 engine = together(kernel_set, threads)
+context_size = click.option(
+    "-c",
+    "--ctx-size",
+    type=click.IntRange(min=0),
+    default=0,
+    help="Limit the context to this many tokens (0: the model's).",
+)
 draft = click.option(
     "--draft",
     default="auto",
@@ -129,5 +155,5 @@ def make_sampling(params: dict[str, Any]) -> "Sampling":
 def load_session(model: str, params: dict[str, Any]) -> "Session":
     from metal_decode.serving.session import Session
 
-    names = "kernels", "threads", "tokenizer", "draft", "template", "cluster"
+    names = "kernels", "threads", "tokenizer", "draft", "template", "cluster", "ctx_size"
     return Session(model, **{name: params[name] for name in names})

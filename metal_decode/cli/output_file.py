@@ -60,14 +60,15 @@ class OutputFile:
             self.path = self._requested.with_stem(f"{self._requested.stem}-{number}")
         return Path(os.path.realpath(self.path))  # Write through a symlink, not over it.
 
-    def update(self, text: str) -> None:
+    def update(self, content: str | bytes) -> None:
         """Save the result so far, atomically. Call `require_requested_name` after the last update."""
+        data = content.encode(errors="replace") if isinstance(content, str) else content
         if self.is_stream:
             with files.writing(self.path):
-                self.path.write_text(text, "utf-8", "replace")
+                self.path.write_bytes(data)
             return
         with files.scratch_beside(Path(os.path.realpath(self.path))) as scratch:
-            scratch.write_text(text, "utf-8", "replace")
+            scratch.write_bytes(data)
             files.flush(scratch)
             written_stamp = files.stamp(scratch)
             scratch.replace(self.claim())
@@ -78,6 +79,6 @@ class OutputFile:
         if self.path != self._requested:
             raise InputError(f"another program wrote {self._requested} meanwhile; find this result in {self.path}")
 
-    def write(self, text: str) -> None:
-        self.update(text)
+    def write(self, content: str | bytes) -> None:
+        self.update(content)
         self.require_requested_name()

@@ -14,6 +14,7 @@ from click.shell_completion import CompletionItem
 
 from metal_decode.chat.builtin_templates import BUILTIN_TEMPLATES
 from metal_decode.errors import Error
+from metal_decode.results.render import FORMATS
 from metal_decode.utils import files
 
 
@@ -81,5 +82,6 @@ class Between(click.FloatRange):
 FILE = _ExpandedPath()
 MODEL = _NameOrPath("MODEL", _model_names)
 DRAFT = _NameOrPath("DRAFTER", lambda: ["auto", "off", "lookup", *_model_names()])
+OUTPUT = _NameOrPath("FORMAT|FILE", lambda: ["json", "jsonl", *FORMATS])
 TEMPLATE = _NameOrPath("FILE|NAME", BUILTIN_TEMPLATES.keys)
 VARIABLE = _Variable()

@@ -1,77 +1,123 @@
 """Saves and shows the records of bench and compare, while they run and when they end."""
 
+import json
 import os
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from metal_decode.cli import console, report
+from metal_decode.cli import console, formats, options, streams
+from metal_decode.cli.formats import JSON_FORMATS
+from metal_decode.cli.llama_flags import FlagError
 from metal_decode.cli.output_file import OutputFile
 from metal_decode.errors import InputError, SetupError
 from metal_decode.results.record import Record
 from metal_decode.utils.diagnostics import Notice
 
 
-def _to_json(records: Sequence[Record], n_models: int) -> str:
-    from metal_decode.results import storage
+class RecordOutputs:
+    """The places that -o, -oe and --json name. The constructor checks them, so create it before any timing."""
 
-    if len(records) < n_models:
-        missing = Notice("incomplete", f"Only {len(records)} of {n_models} models have a record.")
-        records = [*records[:-1], replace(records[-1], warnings=[*records[-1].warnings, missing])]
-    return storage.list_to_json(records) if n_models > 1 else storage.to_json(records[0])
+    def __init__(self, params: dict[str, Any]) -> None:
+        destinations = [formats.destination(value, params["force"]) for value in dict.fromkeys(params["output"])]
+        printed = {each.format for each in destinations if not each.file} | ({"json"} if params["as_json"] else set())
+        if len(printed) > 1:
+            raise FlagError(
+                "-o and --json name two formats for stdout; keep one, and send the other to a file or to -oe"
+            )
+        self._stdout_format, self._title = next(iter(printed), None), params["title"]
+        self._stderr_format = None if params["output_err"] == "none" else params["output_err"]
+        self._files = {each.file: each.format or "json" for each in destinations if each.file}
+        self._cached: OutputFile | None = None
+        if self._stdout_format in JSON_FORMATS and {*self._files.values(), self._stderr_format} <= {
+            *JSON_FORMATS,
+            None,
+        }:
+            options.warn_if_given(["title"], "on a JSON record")
 
+    def keep_a_record(self) -> None:
+        """Save the record in the cache folder, unless -o names a file for it. A comparison takes long to repeat."""
+        from metal_decode.hub import cache
 
-def _show(records: Sequence[Record], n_models: int, as_json: bool) -> None:
-    from metal_decode.results.regression import has_other_install, judge
-    from metal_decode.results.render.content import content
+        if set(self._files.values()).isdisjoint(JSON_FORMATS):
+            name = f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
+            try:
+                self._cached = OutputFile(cache.directory() / "records" / name, force=None)
+                self._files[self._cached] = "json"
+            except (SetupError, InputError) as error:
+                console.warn(f"The record will not be saved: {error}, with -o.")
 
-    if as_json:
-        console.stdout.write(_to_json(records, n_models))
-    else:
-        gate = judge(records, None, report.TOLERANCE, strict=False) if has_other_install(records) else None
-        console.show_content(content(records, gate))
-    for record in records:
-        for warning in record.warnings:
-            console.warn(f"{record.model.name}: {warning.message}" if n_models > 1 else warning.message)
+    def run(self, series: Sequence[Iterable[Record]], rounds: int | None) -> None:
+        """Run the models. Each yields records, of which the latest counts. Results are shown even if saving fails.
 
-
-def save_and_show(
-    series: Sequence[Iterable[Record]], output: OutputFile | None, rounds: int | None, must_save: bool, as_json: bool
-) -> None:
-    """Run the models. Each yields records, of which the latest counts. Results are shown even if saving fails.
-
-    `rounds` is 0 for a run without rounds, and None if their number is open.
-    """
-    records: list[Record] = []
-    failure, finished, rounds_done = None, False, 0
-
-    def save(file: OutputFile) -> SetupError | None:
+        `rounds` is 0 for a run without rounds, and None if their number is open.
+        """
+        records: list[Record] = []
+        finished, rounds_done, n_models = False, 0, len(series)
+        # A pipe can be written only once, and drawing a report would disturb the timings.
+        growing = [file for file, name in self._files.items() if name in JSON_FORMATS and not file.is_stream]
         try:
-            file.update(_to_json(records, len(series)))
-        except SetupError as error:
-            return error
-        return None
+            for index, model_records in enumerate(series):
+                for rounds_done, record in enumerate(model_records, 1):  # noqa: B007 (used in the closing message)
+                    records[index:] = [record]
+                    self._save(growing, records, n_models)
+            finished = True
+        finally:
+            failures = self._save(self._files, records, n_models) if records else {}
+            if records and (finished or failures or not self._files):
+                self._show(records, n_models)
+            for file in self._files if records and (rounds != 0 or not finished) else ():
+                if file not in failures:
+                    is_record = self._files[file] in JSON_FORMATS
+                    saved = (
+                        _describe_saved(len(records), n_models, rounds_done, rounds) if is_record else "The report is"
+                    )
+                    console.say(f"{saved} in {file.path}")
+        for file in self._files:
+            if file is self._cached and file in failures:
+                console.warn(f"The record was not saved: {failures[file]}, with -o.")
+            elif file in failures:
+                raise failures[file]
+            file.require_requested_name()
 
-    try:
-        for index, model_records in enumerate(series):
-            for rounds_done, record in enumerate(model_records, 1):  # noqa: B007 (used in the closing message)
-                records[index:] = [record]
-                if output and not output.is_stream:
-                    failure = save(output)
-        finished = True
-    finally:
-        if records and output and (output.is_stream or not finished):  # A pipe is written only once, at the end.
-            failure = save(output)
-        if records and (finished or failure or not output):
-            _show(records, len(series), as_json)
-        if records and output and not failure and (rounds != 0 or not finished):
-            console.say(f"{_describe_saved(len(records), len(series), rounds_done, rounds)} in {output.path}")
-    if failure and must_save:
-        raise failure
-    if failure:
-        console.warn(f"The record was not saved: {failure}, with -o.")
-    elif output:
-        output.require_requested_name()
+    def _save(
+        self, files: Iterable[OutputFile], records: Sequence[Record], n_models: int
+    ) -> dict[OutputFile, SetupError]:
+        failures = {}
+        for file in files:
+            try:
+                file.update(self._content(records, n_models, self._files[file]))
+            except SetupError as error:
+                failures[file] = error
+        return failures
+
+    def _content(self, records: Sequence[Record], n_models: int, format_name: str) -> str | bytes:
+        from metal_decode.results import storage
+        from metal_decode.results.regression import gate_of
+
+        if len(records) < n_models:
+            missing = Notice("incomplete", f"Only {len(records)} of {n_models} models have a record.")
+            records = [*records[:-1], replace(records[-1], warnings=[*records[-1].warnings, missing])]
+        if format_name == "json":
+            return storage.list_to_json(records) if n_models > 1 else storage.to_json(records[0])
+        if format_name == "jsonl":
+            return "".join(json.dumps(storage.to_data(record), allow_nan=False) + "\n" for record in records)
+        return formats.rendered(records, format_name, gate_of(records), self._title)
+
+    def _show(self, records: Sequence[Record], n_models: int) -> None:
+        from metal_decode.results.regression import gate_of
+        from metal_decode.results.render.content import content
+
+        if self._stdout_format:
+            console.stdout.write(str(self._content(records, n_models, self._stdout_format)))
+        else:
+            console.show_content(content(records, gate_of(records), self._title))
+        if self._stderr_format:
+            streams.write_error(str(self._content(records, n_models, self._stderr_format)))
+        for record in records:
+            for warning in record.warnings:
+                console.warn(f"{record.model.name}: {warning.message}" if n_models > 1 else warning.message)
 
 
 def _describe_saved(n_saved: int, n_models: int, rounds_done: int, rounds: int | None) -> str:
@@ -79,15 +125,3 @@ def _describe_saved(n_saved: int, n_models: int, rounds_done: int, rounds: int |
         return f"The records so far, of {n_saved} of {n_models} models, are" if n_models > 1 else "The record so far is"
     of_model = f" of model {n_saved} of {n_models}, and those before," if n_models > 1 else ""
     return f"The record of {rounds_done}{f' of {rounds}' if rounds else ''} rounds{of_model} is"
-
-
-def default_output() -> OutputFile | None:
-    """Return a new file in the cache folder. A comparison takes long, so its record is saved even without -o."""
-    from metal_decode.hub import cache
-
-    name = f"compare-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"
-    try:
-        return OutputFile(cache.directory() / "records" / name, force=None)
-    except (SetupError, InputError) as error:
-        console.warn(f"The record will not be saved: {error}, with -o.")
-        return None

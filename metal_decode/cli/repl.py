@@ -1,6 +1,5 @@
 """The interactive chat in a terminal (REPL)."""
 
-import json
 import random
 import re
 import sys
@@ -15,7 +14,7 @@ from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from metal_decode.chat.messages import Message
-from metal_decode.cli import console, streams
+from metal_decode.cli import console, saved_chat, streams
 from metal_decode.cli.output_file import OutputFile
 from metal_decode.cli.printer import Printer
 from metal_decode.errors import ContextError, InputError, SetupError, Terminated
@@ -30,6 +29,7 @@ _HELP = (
     "/clear         Start again, with the same system message.",
     "/retry         Answer the last message again.",
     "/save [FILE]   Write the messages as JSON.",
+    "/load FILE     Continue a saved chat, in place of this one.",
     "/exit          End the conversation, as Ctrl-D does.",
     "Alt-Enter, or \\ and then Enter, starts a new line. A pasted block is one message.",
     "Ctrl-C stops an answer, or clears the line. A line that starts with a space is never a command.",
@@ -82,9 +82,13 @@ def _line_reader() -> Callable[[], str]:
 class Conversation:
     def __init__(self, session: Session, initial: ChatRequest, params: GenerationParams) -> None:
         self._session, self._initial, self._params = session, initial, params
-        self._messages: list[Message] = list(initial.messages)
-        self._retry_messages: list[Message] = []  # The chat up to the latest user message, even an unanswered one.
         self._saved: dict[Path, OutputFile] = {}
+        self._start_with(list(initial.messages))
+
+    def _start_with(self, messages: list[Message]) -> None:
+        self._messages = messages
+        end = max((index + 1 for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+        self._retry_messages = messages[:end]  # The chat up to the latest user message, even an unanswered one.
 
     def run(self) -> None:
         self._session.input_processor.chat_format  # noqa: B018 (report a broken template before any input)
@@ -119,12 +123,17 @@ class Conversation:
             case "/help" | "/?", None:
                 console.show_lines(_HELP)
             case "/clear", None:
-                self._messages, self._retry_messages = list(self._initial.messages), []
+                self._start_with(saved_chat.only_system(self._messages))
                 console.say("The conversation is cleared.")
             case "/retry", None:
                 self._retry()
             case "/save", name:
                 self._save(name or f"chat-{datetime.now():%Y%m%d-%H%M%S}.json")
+            case "/load", None:
+                raise InputError("/load has no file; give the name that /save wrote")
+            case "/load", name:
+                self._start_with(saved_chat.read(files.expand_user(name.strip("'\""))))
+                console.say(f"Loaded {len(self._messages)} messages.")
             case "/exit" | "/quit" | "/bye", None:
                 return False
             case _:
@@ -158,6 +167,6 @@ class Conversation:
     def _save(self, name: str) -> None:
         path = files.expand_user(name.strip("'\""))
         output = self._saved.pop(path, None) or OutputFile(path, force=None)
-        output.write(json.dumps(self._messages, ensure_ascii=False, indent=1) + "\n")
+        output.write(saved_chat.to_text(self._messages))
         self._saved[path] = output
         console.say(f"Saved {len(self._messages)} messages to {path}.")

@@ -19,6 +19,7 @@ from metal_decode.cli import console, options
     metavar="MIB",
     help="Limit the prefix cache to this many MiB (default: half of the memory for KV caches, up to 8192).",
 )
+@options.context_size
 @options.template
 @options.sampling
 @options.draft

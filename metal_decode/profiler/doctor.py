@@ -95,10 +95,18 @@ def _llama_bench() -> str:
     if not (binary := llama_bench.find()):
         return "not found"
     try:
-        commit = llama_bench.commit_of(binary)
+        commit, is_debug = llama_bench.identify(binary)
     except SetupError:
         return "found, but it does not run"
-    return f"found, build {commit} ({'' if is_pinned_commit(commit) else 'not '}the pinned build)"
+    missing = llama_bench.missing_instructions_of(binary, hub.find_openchat())
+    faults = [
+        "it is a debug build" if is_debug else "",
+        missing and f"it was built without this CPU's {', '.join(missing)}",
+    ]
+    text = f"found, build {commit} ({'' if is_pinned_commit(commit) else 'not '}the pinned build)"
+    if found := [str(fault) for fault in faults if fault]:
+        return f"{text}; compare will give it no verdict, because {' and '.join(found)}"
+    return text + ("; its instruction sets are not known yet" if missing is None else "")
 
 
 def _sets() -> Iterator[SetReport]:

@@ -1,9 +1,9 @@
-"""The `profile` command's measurement: the time that each operation takes in a decode step."""
+"""The `profile` command's measurement: the time that each operation takes in a forward pass."""
 
 import json
 import statistics
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -21,20 +21,22 @@ from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.model.sequence import TokenSequence
 from metal_decode.profiler import ops, timing
 from metal_decode.profiler.ops import Kind
+from metal_decode.profiler.summary import Operation, Profile, concluded
 from metal_decode.profiler.timing import ORCHESTRATION, Interval
 from metal_decode.results.record import Host
 from metal_decode.runtime import decode_loop
 from metal_decode.runtime.timer import StepTimer
 from metal_decode.utils import progress
-from metal_decode.utils.diagnostics import Check, Notice, Step
+from metal_decode.utils.diagnostics import Notice, Step
 
 _WARM_UP, _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 2, 5, 300, 6.0
-_TRACED_ROUNDS = 8
+_MIN_PREFILL_ROUNDS, _TRACED_ROUNDS = 2, 8
+_PROBES = 3  # Of the read bandwidth, on which the floor depends.
 _REMAINDER_LIMIT = 0.15
 _Item = TypeVar("_Item")
 
 BY_CLOCKS = (
-    "The rows come from the kernels' own clocks inside real decode steps. qkv, swiglu and output include their "
+    "The rows come from the kernels' own clocks inside real forward passes. qkv, swiglu and output include their "
     "RMSNorm, and attention includes RoPE. Orchestration is the time in which no kernel runs."
 )
 BY_CHAINS = (
@@ -44,29 +46,20 @@ BY_CHAINS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Operation:
-    name: str
-    type: str | None
-    calls: int
-    ms: float
-    share: float  # `ms` as a fraction of the profile's `step_ms`.
-    gb_per_s: float | None
-    read_bandwidth_share: float | None
+@dataclass(frozen=True)
+class _Pass:
+    """A forward pass to profile: a decode pass, or one chunk of a prefill."""
+
+    tokens: Sequence[int]
+    all_logits: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
-class Profile:
-    ran: str
-    depth: int
-    step_ms: float  # Measured on separate decode steps, with profiling off.
-    operations: list[Operation]
-    remainder_ms: float
-    steps: int
+@dataclass(frozen=True)
+class _Timed:
+    operations: list[ops.ProfiledOp]
+    step_ms: float
+    rounds: list[list[Interval]]
     method: str
-    host: Host
-    checks: list[Check]
-    warnings: list[Notice]
 
 
 def at_depth(
@@ -74,75 +67,101 @@ def at_depth(
 ) -> tuple[engine.Engine, TokenSequence]:
     loaded = engine.load(checkpoint, kernels, threads, depth + 1)
     sequence = loaded.model.sequence()
-    sequence.reserve(depth + 1)
-    if depth:
-        with progress.task(f"Filling the KV cache to depth {depth}", 1):
-            decode_loop.prefill(loaded.model, sequence, RandomTokens(checkpoint).take(depth))
+    _fill(loaded, sequence, depth, 1)
     return loaded, sequence
 
 
-def step(loaded: engine.Engine, sequence: TokenSequence) -> Step:
-    """Time one decode step in sync mode, then rewind the sequence."""
+def _fill(loaded: engine.Engine, sequence: TokenSequence, depth: int, room: int) -> None:
+    sequence.reserve(depth + room)
+    if missing := depth - sequence.length:
+        with progress.task(f"Filling the KV cache to depth {depth}", 1):
+            decode_loop.prefill(loaded.model, sequence, RandomTokens(loaded.checkpoint).take(missing))
+        sequence.snapshot()
+
+
+def step(loaded: engine.Engine, sequence: TokenSequence, tokens: Sequence[int] = (0,), all_logits: bool = True) -> Step:
+    """Time one forward pass that waits for its logits, then rewind the sequence."""
     depth, timer = sequence.length, StepTimer(loaded.kernels)
-    deque(decode_loop.sync_steps(loaded.model, sequence, [0], timer), maxlen=0)
+    deque(decode_loop.sync_steps(loaded.model, sequence, tokens, timer, len(tokens), all_logits), maxlen=0)
     sequence.rewind(depth)
     return timer.steps[0]
 
 
-def measure(checkpoint: Checkpoint, kernels: str, threads: int | None, depth: int) -> tuple[Profile, str]:
-    """Return the profile, and a trace of its first rounds in the JSON format that Perfetto opens."""
+def measure(
+    checkpoint: Checkpoint, kernels: str, threads: int | None, depths: Sequence[int], width: int = 1, n_prompt: int = 0
+) -> tuple[list[Profile], str]:
+    """Profile a decode pass, or with `n_prompt` a prefill, at each depth. Also return a trace that Perfetto opens."""
     if kernels == "reference":
         raise InputError("the reference kernels are for checking, and have no profile; choose other --kernels")
-    Workload(n_gen=1, depths=(depth,), modes=("sync",)).require_fit(checkpoint)
-    chosen = select_kernels(kernels, checkpoint, threads, depth + 1).kernels
+    if n_prompt and width != 1:
+        raise InputError("-p profiles a prefill, and --width a decode pass; give one of them")
+    workload = Workload(n_gen=1, n_prompt=n_prompt, depths=tuple(depths), widths=(width,), modes=("sync",))
+    workload.require_fit(checkpoint)
+    chosen = select_kernels(kernels, checkpoint, threads, workload.max_positions).kernels
     host_info = host.describe(chosen.device, chosen.threads)
-    loaded, sequence = at_depth(checkpoint, kernels, threads, depth)
-    checks = decode.run_self_test(loaded)
-    monitor = LoadMonitor(chosen.threads if chosen.device == "cpu" else 0)
-    step_ops = list(ops.step_ops(loaded, sequence))
-    steps_ns, rounds, method = _rounds(loaded, sequence, step_ops)
-    monitor.sample()
-    step_ms = statistics.fmean(_drop_slowest(sorted(steps_ns))) / 1e6
-    kept = _drop_slowest(sorted(rounds, key=lambda intervals: sum(interval.ns for interval in intervals)))
-    operations = _operations(step_ops, kept, step_ms, host_info)
-    remainder_ms = step_ms - sum(operation.ms for operation in operations)
-    warnings = [*loaded.notices, *monitor.notices]
-    if abs(remainder_ms) > _REMAINDER_LIMIT * step_ms:
-        gap = f"The sum of the rows differs from the step's time by {abs(remainder_ms) / step_ms:.0%}"
-        warnings.append(Notice("remainder", f"{gap}, so the rows are only a rough guide."))
-    profile = Profile(
-        ran=loaded.description,
-        depth=depth,
-        step_ms=step_ms,
-        operations=operations,
-        remainder_ms=remainder_ms,
-        steps=len(rounds),
-        method=method,
-        host=host_info,
-        checks=checks,
-        warnings=warnings,
-    )
-    return profile, _trace(loaded.description, rounds[:_TRACED_ROUNDS])
+    for _ in range(_PROBES - 1):
+        host_info = host.with_bandwidth_probe(host_info, chosen.device, chosen.threads)
+    loaded = engine.load(checkpoint, kernels, threads, workload.max_positions)
+    checks, sequence = decode.run_self_test(loaded, [width]), loaded.model.sequence()
+    tokens, size = RandomTokens(checkpoint).take(n_prompt or width), loaded.kernels.prefill_chunk
+    chunks = [_Pass(tokens[start : start + size], all_logits=False) for start in range(0, n_prompt, size)]
+    profiles, traced = [], list[list[Interval]]()
+    for depth in sorted(depths):
+        monitor = LoadMonitor(chosen.threads if chosen.device == "cpu" else 0)
+        timed = []
+        sequence.rewind(depth)  # The last depth's prefill may have gone past this one.
+        for index, forward_pass in enumerate(passes := chunks or [_Pass(tokens)]):
+            _fill(loaded, sequence, depth + index * size, len(forward_pass.tokens))
+            timed.append(_time(loaded, sequence, forward_pass, _SECONDS / len(passes)))
+        monitor.sample()
+        step_ms, operations = sum(each.step_ms for each in timed), _operations(timed, host_info)
+        remainder_ms, warnings = step_ms - sum(op.ms for op in operations), [*loaded.notices, *monitor.notices]
+        if abs(remainder_ms) > _REMAINDER_LIMIT * step_ms:
+            gap = f"The sum of the rows differs from the step's time by {abs(remainder_ms) / step_ms:.0%}"
+            warnings.append(Notice("remainder", f"{gap}, so the rows are only a rough guide."))
+        profile = Profile(
+            ran=loaded.description,
+            depth=depth,
+            width=width,
+            n_prompt=n_prompt,
+            step_ms=step_ms,
+            operations=operations,
+            remainder_ms=remainder_ms,
+            steps=min(len(each.rounds) for each in timed),
+            method=timed[0].method,
+            host=host_info,
+            checks=checks,
+            warnings=warnings,
+        )
+        profiles.append(concluded(profile))
+        traced += (intervals for each in timed for intervals in each.rounds[:_TRACED_ROUNDS])
+    return profiles, _trace(loaded.description, traced)
 
 
-def _rounds(
-    loaded: engine.Engine, sequence: TokenSequence, step_ops: Sequence[ops.ProfiledOp]
-) -> tuple[list[int], list[list[Interval]], str]:
-    """Alternate plain and profiled steps. Return the plain times, the profiled intervals, and the method used."""
+def _time(loaded: engine.Engine, sequence: TokenSequence, forward_pass: _Pass, seconds: float) -> _Timed:
+    """Alternate plain and profiled passes."""
+    tokens, all_logits = forward_pass.tokens, forward_pass.all_logits or len(forward_pass.tokens) == 1
+    step_ops = list(ops.step_ops(loaded, sequence, len(tokens), all_logits))
+    warm_ups, fewest = (_WARM_UP, _MIN_ROUNDS) if all_logits else (1, min(_MIN_ROUNDS, _MIN_PREFILL_ROUNDS))
     rounds: list[list[Interval]] = []
     steps_ns, chains, depth = [], None, sequence.length
-    deadline = time.monotonic() + _SECONDS
-    with progress.task("Profiling", 1):
-        while len(rounds) < _WARM_UP + _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.monotonic() < deadline):
-            plain_step = step(loaded, sequence)
-            intervals = timing.by_clocks(loaded, step_ops, lambda: mx.eval(loaded.model((sequence, [0]))))
+    deadline = time.monotonic() + seconds
+
+    def run() -> None:
+        mx.eval(loaded.model((sequence, tokens), all_logits=all_logits))
+
+    with progress.task(f"Profiling at depth {depth}", 1):
+        while len(rounds) < warm_ups + fewest or (len(rounds) < _MAX_ROUNDS and time.monotonic() < deadline):
+            plain_step = step(loaded, sequence, tokens, all_logits)
+            intervals = timing.by_clocks(loaded, step_ops, run)
             sequence.rewind(depth)
             if intervals is None:
                 chains = chains or timing.Chains(loaded, step_ops)
                 intervals = chains.intervals(plain_step.build_ns)
             steps_ns.append(plain_step.total_ns)
             rounds.append(intervals)
-    return steps_ns[_WARM_UP:], rounds[_WARM_UP:], BY_CHAINS if chains else BY_CLOCKS
+    step_ms = statistics.fmean(_drop_slowest(sorted(steps_ns[warm_ups:]))) / 1e6
+    return _Timed(step_ops, step_ms, rounds[warm_ups:], BY_CHAINS if chains else BY_CLOCKS)
 
 
 def _drop_slowest(fastest_first: list[_Item]) -> list[_Item]:
@@ -150,18 +169,20 @@ def _drop_slowest(fastest_first: list[_Item]) -> list[_Item]:
     return fastest_first[: len(fastest_first) - len(fastest_first) // 5]
 
 
-def _operations(
-    step_ops: Sequence[ops.ProfiledOp], rounds: Sequence[list[Interval]], step_ms: float, host_info: Host
-) -> list[Operation]:
-    calls = Counter([*(op.kind for op in step_ops), ORCHESTRATION])
-    sizes, totals_ns = Counter[Kind](), Counter[Kind]()
-    for op in step_ops:
-        sizes[op.kind] += op.bytes
-    for interval in chain.from_iterable(rounds):
-        totals_ns[interval.kind] += interval.ns
+def _operations(passes: Sequence[_Timed], host_info: Host) -> list[Operation]:
+    """Add up each kind of operation over the passes."""
+    calls, sizes, totals_ms = Counter([ORCHESTRATION]), Counter[Kind](), defaultdict[Kind, float](float)
+    for timed in passes:
+        for op in timed.operations:
+            calls[op.kind] += 1
+            sizes[op.kind] += op.bytes
+        kept = _drop_slowest(sorted(timed.rounds, key=lambda intervals: sum(interval.ns for interval in intervals)))
+        for interval in chain.from_iterable(kept):
+            totals_ms[interval.kind] += interval.ns / len(kept) / 1e6
+    step_ms = sum(timed.step_ms for timed in passes)
 
     def operation(kind: Kind) -> Operation:
-        ms, read = totals_ns[kind] / len(rounds) / 1e6, host_info.read_gb_per_s
+        ms, read = totals_ms[kind], host_info.read_gb_per_s
         speed = sizes[kind] / ms / 1e6 if ms > 0 and sizes[kind] else None
         return Operation(
             name=kind[0],
@@ -171,6 +192,7 @@ def _operations(
             share=ms / step_ms,
             gb_per_s=speed,
             read_bandwidth_share=speed / read if speed and read else None,
+            floor_ms=sizes[kind] / read / 1e6 if read else None,
         )
 
     return sorted(map(operation, calls), key=lambda row: -row.ms)

@@ -28,7 +28,7 @@ _ADVICE = {  # Keyed by a fragment of the reason why a comparison is invalid.
     "even with -ngl 0": "Give it -dev none.",
     "not known which file": "Put {model} in its command.",
     "compare did not start": "For a verdict, give --server a command.",
-    "built with are unknown": "Build llama-cli or llama-completion in the same folder: those print them.",
+    "built with are unknown": "Build llama-cli, llama-completion or llama-server in the same folder: those print them.",
 }
 
 
@@ -53,11 +53,23 @@ def assess(model: ModelFacts, host: Host, arms: Iterable[Arm], notices: Iterable
     )
 
 
+def advised(reason: str) -> str:
+    """End the reason for an invalid comparison as a sentence, and add what to do about it."""
+    return f"{reason}." + "".join(f" {text}" for fragment, text in _ADVICE.items() if fragment in reason)
+
+
+def warning_codes(record: Record, index: int) -> list[str]:
+    """Return the codes of the warnings about one arm, or about the whole run."""
+    arm, own_pairs = record.arms[index], [pair for pair in record.comparisons if pair.peer == index]
+    notices = [notice for notice in record.warnings if notice.code not in DERIVED - {"synthetic"}]
+    notices += [*_pair_warnings(record.arms, own_pairs), *_peer_warnings(arm, record.model, record.host)]
+    return list(dict.fromkeys(notice.code for notice in [*notices, *_arm_warnings(arm)]))
+
+
 def _pair_warnings(arms: Sequence[Arm], pairs: Sequence[Comparison]) -> Iterator[Notice]:
     for pair in pairs:
         if pair.reason:
-            advice = "".join(f" {text}" for fragment, text in _ADVICE.items() if fragment in pair.reason)
-            yield Notice("invalid", f"The comparison with {arms[pair.peer].title} is invalid: {pair.reason}.{advice}")
+            yield Notice("invalid", f"The comparison with {arms[pair.peer].title} is invalid: {advised(pair.reason)}")
         if not pair.interleaved:
             yield Notice(
                 "not_interleaved",
@@ -72,7 +84,7 @@ def _peer_warnings(arm: Arm, model: ModelFacts, host: Host) -> Iterator[Notice]:
     if arm.other_host:
         yield Notice("other_host", f"{arm.engine} ran on {arm.other_host}, not {host.chip}. Run both on one machine.")
     if arm.peer_args:
-        yield Notice("peer_args", f"The user gave {arm.engine} these settings: {arm.peer_args}. {_SAY_SO}")
+        yield Notice("peer_args", f"{arm.engine} ran with these settings: {arm.peer_args}. {_SAY_SO}")
     if arm.peer_model:
         ratio = "files, not of engines" if arm.engine == OURS else "files as well as of engines"
         files = f"The peer ran {arm.peer_model.name} in place of {model.name}"
@@ -160,10 +172,12 @@ def thread_statement(arms: Sequence[Arm]) -> str:
     main = [arm for arm in arms if _counts_for_threads(arm)]
     sentences = ["Thread-count asymmetry: " + "; ".join(dict.fromkeys(map(_thread_use, main))) + "."]
     if len({arm.engine for arm in main}) == 1:
-        sentences.append(
-            "No other engine ran. The reference command gives llama-bench 8 CPU threads (-t 8) though -ngl 99 puts "
-            "every layer on the GPU, while metal-decode drives a GPU from 1 thread: that is not like for like."
-        )
+        sentences.append("No other engine ran.")
+        if any(arm.device == "gpu" for arm in main):
+            sentences.append(
+                "The reference command gives llama-bench 8 CPU threads (-t 8) though -ngl 99 puts every layer on "
+                "the GPU, while metal-decode drives a GPU from 1 thread: that is not like for like."
+            )
     elif not threads_differ(arms):
         sweeps = len({arm.threads for arm in main}) > 1
         sentences.append(f"The counts are equal in {'each comparison' if sweeps else 'this run'}.")
@@ -171,7 +185,7 @@ def thread_statement(arms: Sequence[Arm]) -> str:
         is_known = not any("threads" in arm.unchecked for arm in main)
         sentences.append("That is not like for like." if is_known else "That is not known to be like for like.")
         if any(arm.device == "gpu" for arm in main):
-            sentences += list(_control_findings(arms)) or ["No -t 1 control arm ran, so the effect is unmeasured."]
+            sentences += list(_control_findings(arms)) or ["No control with -t 1 ran, so the effect is unmeasured."]
     return " ".join(sentences)
 
 

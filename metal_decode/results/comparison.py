@@ -7,6 +7,7 @@ from typing import get_args
 
 from metal_decode.results import stats
 from metal_decode.results.record import OURS, UNKNOWN, Arm, Comparison, Host, Phase, Verdict
+from metal_decode.utils.diagnostics import Check
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 _LENGTH_TOLERANCE = 0.2  # Of our length. Servers' templates, prefix caches and answers differ by a few tokens.
@@ -29,6 +30,12 @@ def verdict_of(estimate: stats.Estimate) -> Verdict:
 def comparisons(arms: Sequence[Arm], host: Host, loaded: bool) -> list[Comparison]:
     """`loaded` says whether other programs kept the host busy."""
     return [_compare(arms, ours, theirs, phase, host, loaded) for ours, theirs, phase in _pairs(arms)]
+
+
+def foreseen_faults(arm: Arm, peer: Arm, host: Host) -> list[str]:
+    """Return the faults that follow from two engines' set-up alone. The arms need no samples, and ours no checks."""
+    checked = replace(arm, checks=[Check("not run yet", 0.0, 0.0, True)])
+    return list(_faults(checked, peer, "decode", host, loaded=False))
 
 
 def _pairs(arms: Sequence[Arm]) -> Iterator[tuple[int, int, Phase]]:
@@ -118,11 +125,7 @@ def _cold_prompt(arm: Arm) -> tuple[float, float]:
     return fmean(request.prompt_tokens or 0 for request in cold), fmean(request.cached_tokens or 0 for request in cold)
 
 
-def _server_faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
-    if peer.url:
-        yield f"compare did not start {peer.engine}, so its file and settings are not known"
-    elif "file" in peer.unchecked:
-        yield f"it is not known which file {peer.engine} ran"
+def _request_faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
     if peer.failure:
         yield f"{peer.engine} failed before the last round"
     ours, theirs = (fmean(request.tokens for request in side.requests) for side in (arm, peer))
@@ -138,8 +141,12 @@ def _server_faults(arm: Arm, peer: Arm, phase: Phase) -> Iterator[str]:
 
 
 def _faults(arm: Arm, peer: Arm, phase: Phase, host: Host, loaded: bool) -> Iterator[str]:
+    if peer.url:
+        yield f"compare did not start {peer.engine}, so its file and settings are not known"
+    elif "file" in peer.unchecked:
+        yield f"it is not known which file {peer.engine} ran"
     if peer.requests:
-        yield from _server_faults(arm, peer, phase)
+        yield from _request_faults(arm, peer, phase)
     if peer.device not in (arm.device, UNKNOWN):
         yield f"{OURS} ran on the {arm.device.upper()} and {peer.engine} on the {peer.device.upper()}"
     if peer.partly_on_cpu:

@@ -35,6 +35,11 @@ class ParsedResults:
 def parse(text: str, source: str) -> ParsedResults:
     text = text.replace("\ufeff", "")  # Concatenated files have byte order marks in the middle.
     values, damage = _objects(text)
+    # The output of `report --json` has its records in a list, beside the gate.
+    lists = (
+        value["records"] if "gate" in value and type(value.get("records")) is list else [value] for value in values
+    )
+    values = [value for each in lists for value in each if isinstance(value, dict)]
     records = [_record(value, source) for value in values if "schema" in value]
     json_rows = [value for value in values if "schema" not in value and "build_commit" in value]
     rows = [_row(value | {"printed": None}, source) for value in json_rows]

@@ -3,6 +3,7 @@
 Saved records must open in every later release: add fields with defaults, and never change or remove one.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +13,7 @@ OURS = "metal-decode"
 PINNED_COMMIT = "b25346221dadb9101aa9dda55431dde4d3596943"
 
 UNKNOWN = "unknown"  # The device, kernels or cache type of a server that does not reveal them.
+_QUANTIZATION = re.compile(r"(?<![A-Z\d])(?:I?Q\d(?:_(?:[01K]|X{0,2}[SML]|NL))+|B?F16|F32|MXFP4)(?![A-Z\d])")
 
 ServedMode = Literal["chat", "agent"]
 Mode = Literal["sync", "pipelined", "speculative", ServedMode]
@@ -118,10 +120,19 @@ class ModelFacts:
     file_bytes: int | None = None
     sha256: str | None = None
 
+    @property
+    def quantization(self) -> str | None:
+        """The type in the file's name, such as Q4_K_S, or else the commonest type of its quantized tensors."""
+        if named := _QUANTIZATION.findall((self.file or "").upper()):
+            return named[-1]
+        counts = {name: count for name, count in self.tensor_types.items() if name != "F32"} or self.tensor_types
+        return max(counts, key=counts.__getitem__, default=None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Host:
     chip: str
+    cpu_model: str | None = None  # An x86 CPU's family and model. Virtual machines give many CPUs one name.
     system: str | None = None
     cores: int | None = None
     memory_bytes: int | None = None
@@ -132,6 +143,15 @@ class Host:
     peak_gb_per_s: float | None = None
     versions: dict[str, str] = field(default_factory=dict)
     commit: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.chip} ({self.cpu_model})" if self.cpu_model else self.chip
+
+    @property
+    def build(self) -> str | None:
+        """Our version and commit."""
+        return " ".join(filter(None, [self.versions.get(OURS), self.commit])) or None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,13 +273,22 @@ class Arm:
 
     @property
     def series(self) -> str:
-        """The title without the depth."""
-        parts = [self.label or self.engine, "" if self.answers else self.mode, self.draft and f"draft {self.draft}"]
+        """The title without the depth. The sync mode goes unnamed, because it is what llama-bench times."""
+        mode = "" if self.mode in ("sync", "speculative") else self.mode
+        parts = [self.label or self.engine, mode, self.draft and f"draft {self.draft}"]
         parts += [
             f"width {self.width}" if self.width != 1 else "",
             f"concurrency {self.concurrency}" if self.concurrency else "",
         ]
         return ", ".join(filter(None, parts))
+
+    def test(self, phase: Phase) -> str:
+        """Name the work as llama-bench does, such as tg32 @ d512. A server's phases keep plain names."""
+        if self.requests:
+            return {"prefill": "first token", "cached prefill": "warm first token"}.get(phase, phase)
+        return f"{'tg' if phase == 'decode' else 'pp'}{self.tokens(phase)}" + (
+            f" @ d{self.depth}" if self.depth else ""
+        )
 
     def samples(self, phase: Phase) -> list[int]:
         if self.requests and phase in ("prefill", "cached prefill"):

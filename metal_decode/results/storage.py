@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -82,10 +82,15 @@ def json_schema() -> dict[str, Any]:
 
 def load(paths: Sequence[Path]) -> list[Record]:
     """Load the files' records, add llama-bench's rows to them as arms, and derive every figure again."""
+    return from_texts((str(path), files.read_text(path)) for path in paths)
+
+
+def from_texts(texts: Iterable[tuple[str, str]]) -> list[Record]:
+    """Like `load`, for pairs of a source's name and its text."""
     records: list[Record] = []
     rows: list[_RowWithNotices] = []
-    for path in paths:
-        parsed = parsing.parse(files.read_text(path), str(path))
+    for source, text in texts:
+        parsed = parsing.parse(text, source)
         records += [replace(record, warnings=record.warnings + parsed.notices) for record in parsed.records]
         rows += [(row, parsed.notices) for row in parsed.rows]
     skipped = []

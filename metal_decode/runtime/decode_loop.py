@@ -76,12 +76,17 @@ def prefill_logits(model: Model, sequence: TokenSequence, tokens: Sequence[int])
 
 
 def sync_steps(
-    model: Model, sequence: TokenSequence, tokens: Sequence[int], timer: StepTimer | None = None, width: int = 1
+    model: Model,
+    sequence: TokenSequence,
+    tokens: Sequence[int],
+    timer: StepTimer | None = None,
+    width: int = 1,
+    all_logits: bool = True,
 ) -> Iterator[np.ndarray]:
     """Feed `tokens`, `width` at a time. Each forward pass finishes before the next starts."""
     timer = timer or StepTimer(model.kernels)
     for start in range(0, len(tokens), width):
-        logits = model((sequence, tokens[start : start + width]), all_logits=True)
+        logits = model((sequence, tokens[start : start + width]), all_logits=all_logits)
         timer.built()
         mx.async_eval(logits)
         timer.submitted()

@@ -63,7 +63,8 @@ class Server:
             processor.chat_format  # noqa: B018 (an unusable tokenizer or template fails at startup, not per request)
         except NoTemplateError as error:
             _log.warning("Only /v1/completions will work: %s.", error)
-        processor.context_length, budget = memory.plan_cache(session, settings.cache_bytes)
+        fitting, budget = memory.plan_cache(session, settings.cache_bytes)
+        processor.context_length = min(processor.context_length, fitting)
         if not engine.kernels.batch_invariant:
             _log.warning(
                 "The %s kernels are not batch-invariant, so batching or prefix caching may change a near-tie. "

@@ -46,8 +46,8 @@ def plan_cache(session: Session, idle_bytes: int | None) -> tuple[int, CacheBudg
     budget = min((budget for _, budget in fits), key=lambda option: option.total / option.size(context))
     if idle_bytes is not None:
         budget = replace(budget, idle=min(idle_bytes, budget.total))
-    if context < (full := engine.checkpoint.config.context_length):
-        _log.warning("Memory holds a context of %s tokens, less than the model's %s.", f"{context:,}", f"{full:,}")
+    if context < (full := session.input_processor.context_length):
+        _log.warning("Memory holds a context of %s tokens, less than the full %s.", f"{context:,}", f"{full:,}")
     message = "KV cache budget: %d MiB, of which the prefix cache may keep %d MiB between requests."
     _log.info(message, budget.total >> 20, budget.idle >> 20)
     return context, budget

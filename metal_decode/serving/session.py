@@ -12,6 +12,7 @@ from metal_decode.chat.output_parser import OutputParser
 from metal_decode.chat.template import read_template
 from metal_decode.distributed import Cluster
 from metal_decode.engine import draft_setup
+from metal_decode.errors import InputError
 from metal_decode.kernels.mlx_threads import claim_mlx
 from metal_decode.runtime import decode_loop, sampling
 from metal_decode.runtime.generation import Pieces, RequestState, generate
@@ -33,11 +34,16 @@ class Session:
         draft: str | os.PathLike[str],
         template: str | os.PathLike[str] | None = None,
         cluster: Cluster | None = None,
+        ctx_size: int = 0,
     ) -> None:
+        """A `ctx_size` of 0 means the model's own context length."""
         template_source = None if template is None else read_template(template)
         checkpoint = hub.open_checkpoint(model, tokenizer)
         draft_choice = draft_setup.resolve(draft, checkpoint)
         self.input_processor = InputProcessor(checkpoint, template_source)
+        if ctx_size > (limit := checkpoint.config.context_length):
+            raise InputError(f"-c is {ctx_size}, and the model's context holds {limit}; lower it, or give -c 0")
+        self.input_processor.context_length = ctx_size or limit
         self.engine = engine.log_summary((cluster or engine).load(checkpoint, kernels, threads))
         self.draft_setup = draft_setup.load(self.engine, draft_choice)
         _log.info("Speculation: %s", self.draft_setup.description)

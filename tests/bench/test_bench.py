@@ -72,7 +72,7 @@ def test_nothing_is_timed_on_kernels_that_fail_their_check(tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        (["-n", "0"], "-n is 0; it must be at least 1"),
+        (["-n", "0"], "nothing to time"),
         (["-r", "0"], "-r is 0; it must be at least 1"),
         (["--width", "0"], "--width is 0; it must be at least 1"),
         (["--width", "2", "--mode", "pipelined"], "only the sync mode"),
@@ -186,4 +186,4 @@ def test_passes_of_each_width_are_timed_on_every_kernel_set(tiny, kernel_set, mo
     assert record["arms"][2]["gb_per_s"] == pytest.approx(record["model"]["weight_bytes_per_token"] / 9e6)
     assert {(15, 3, 3), (17, 8, 8)} <= set(passes)
     table = render(parsing.parse(json.dumps(record), "it").records, "md")
-    assert "| metal-decode, sync, width 8, depth 9 | 9.000 | 4.50 (4.50 to 4.50) |" in table
+    assert "| metal-decode, width 8, depth 9 | 9.000 | 4.50 (4.50 to 4.50) |" in table

@@ -54,7 +54,7 @@ def test_the_context_comes_from_the_header_and_not_from_n(tmp_path):
         (["-T", "-1"], "id -1 is outside"),
         (["-T", "1,two"], "'two' is not a token id"),
         (["-T", ",".join("1" * 65)], "65 tokens and the model's context holds 64"),
-        (["-p", "a", "-n", "-1"], "limit is -1"),
+        (["-p", "a", "-n", "-3"], "limit is -3"),
         (["-p", "a", "--top-p", "2"], "out of range"),
         (["-p", "a", "--chat", "--template", "chatmm"], "no template chatmm"),
         (["-f", "/nowhere"], "cannot read /nowhere"),

@@ -94,6 +94,10 @@ def test_pastes_newlines_and_commands(terminal, tmp_path):
     chat.type("/clear\r", "cleared")
     chat.type("/retry\r", "no answer")
     assert chat.messages() == [system]
+    earlier = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (chat._folder / "earlier.json").write_text(json.dumps(earlier))
+    chat.type("/load earlier.json\r", "Loaded 2")
+    assert chat.messages() == earlier
     chat.process.send("\x04")
     assert chat.status() == 0
 

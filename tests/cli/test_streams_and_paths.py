@@ -113,7 +113,7 @@ def test_a_file_or_stdin_joins_the_prompt(tiny, tmp_path):
 
 def test_repeated_depths_accumulate(tiny):
     arms = cli_json("bench", tiny, "-n", 1, "-r", 1, "--mode", "sync", "-d", "4", "-d", "0,8")["arms"]
-    assert [each["depth"] for each in arms] == [4, 0, 8]
+    assert [each["depth"] for each in arms] == [0, 4, 8]
 
 
 @pytest.mark.parametrize(

@@ -155,3 +155,34 @@ def test_every_kind_of_layer_has_its_rows_and_only_chosen_experts_count(fast_set
     if (name, fast_set) == ("qwen35moe", "cpu"):
         (down,) = (row for row in rows if row["name"] == "ffn_down_exps")
         assert down["gb_per_s"] * down["ms"] * 1e6 == pytest.approx(3 * 2 * 64 * 34)  # Layers, chosen, rows, bytes.
+
+
+@pytest.mark.slow(except_ids="cpu")
+@pytest.mark.parametrize("family", ["mixtral", "gpt-oss", "qwen35"])
+@pytest.mark.parametrize("name", ["cpu", "mlx"])
+def test_a_prefill_and_a_wide_pass_are_profiled_at_each_depth(tmp_path, monkeypatch, native, name, family):
+    on(name, monkeypatch)
+    monkeypatch.setattr(engine.Engine, "self_test", lambda *given: [])
+    monkeypatch.setattr(type(FACTORIES[name]()), "prefill_chunk", 12)
+    path, passes, step = families.write(family, tmp_path / "m.gguf"), [], profile.step
+
+    def spy(loaded, sequence, tokens, all_logits):
+        passes.append((sequence.length, len(tokens)))
+        return step(loaded, sequence, tokens, all_logits)
+
+    monkeypatch.setattr(profile, "step", spy)
+    prefills, wide = cli_json("profile", path, "-p", 20, "-d", "0,5"), cli_json("profile", path, "--width", 4, "-d", 3)
+    assert list(dict.fromkeys(passes)) == [(0, 12), (12, 8), (5, 12), (17, 8), (3, 4)]
+    calls = [{op["name"]: op["calls"] for op in each["operations"]}["qkv"] for each in (*prefills, wide)]
+    assert calls[0] == calls[1] == 2 * calls[2]
+
+
+def test_a_profile_ends_with_its_floor_and_compares_with_a_baseline(native, mixed, tmp_path):
+    old = cli_json("profile", mixed)
+    size = cli_json("inspect", mixed)["weight_bytes_per_token"]
+    assert old["floor_ms"] == pytest.approx(size / old["host"]["read_gb_per_s"] / 1e6, rel=0.02)
+    next(op for op in old["operations"] if op["name"] == "swiglu")["ms"] += 1000
+    (path := tmp_path / "old.json").write_text(json.dumps(old))
+    conclusion = cli("profile", mixed, "--baseline", path).stdout.splitlines()[-1]
+    assert "the floor for this decode step" in conclusion and "largest change is in swiglu (Q4_K), -" in conclusion
+    assert "only a decode step at depth 0" in refusal("profile", mixed, "--baseline", path, "-d", 5)

@@ -9,6 +9,12 @@ from tests.models import write_gguf
 from tests.released import surface
 
 (RELEASE,) = (json.loads(path.read_text()) for path in Path(__file__).parent.glob("*.json"))
+# Each of these has its upgrade step in CHANGELOG.md.
+ANNOUNCED = {
+    f"/csv lost {phase}{name}"
+    for phase in ("", "prefill_")
+    for name in ("speedup", "speedup_low", "speedup_high", "verdict")
+}
 
 
 def breaks(old, new, path=""):
@@ -28,7 +34,8 @@ def breaks(old, new, path=""):
 @pytest.mark.parametrize("part", surface.PARTS)
 def test_the_released_surface_is_kept(part, tmp_path, monkeypatch):
     monkeypatch.setattr("metal_decode.profiler.profile._SECONDS", 0)
-    assert list(breaks(RELEASE[part], surface.PARTS[part](write_gguf(tmp_path / "tiny.gguf")))) == []
+    found = breaks(RELEASE[part], surface.PARTS[part](write_gguf(tmp_path / "tiny.gguf")))
+    assert set(found) - ANNOUNCED == set()
 
 
 @pytest.mark.parametrize(

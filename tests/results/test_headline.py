@@ -35,7 +35,7 @@ def test_the_one_thread_control_counts_when_it_beats_us():
 @pytest.mark.slow
 def test_the_overviews_table_and_first_chart_show_the_loss():
     assert "| 0.61 (0.61 to 0.61) | slower |" in render([MIXED, MIXED], "md")
-    assert "prefill, against llama-bench, sync: slower" in render([MIXED, MIXED], "html").partition("</svg>")[0]
+    assert "prefill, against llama-bench, slower" in render([MIXED, MIXED], "html").partition("</svg>")[0]
 
 
 def test_the_overviews_title_stays_text():

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from metal_decode.results.assess import assess
-from metal_decode.results.render import charts, render
+from metal_decode.results.render import render
 from metal_decode.utils.diagnostics import Notice
 from tests.records import HOST, OPENCHAT, arm, record
 
@@ -59,25 +59,15 @@ def test_caveats_are_grouped_and_give_the_reader_no_orders():
     stored = [Notice("battery", "This Mac is on battery power. Plug it in."), Notice("new", "It is odd. Mend it.")]
     text = render([assess(replace(OPENCHAT, synthetic=True), HOST, [arm(noisy[0]), peer], stored)], "md")
     caveats = text[text.index("### Caveats") : text.index("### What ran")]
-    kinds = ["The comparison", "The peer", "The model", "The machine", "Noise", "Our engine"]
+    kinds = ["The comparison", "The other engine", "The model", "The machine", "Noise", "Our engine"]
     assert re.findall(r"^\*\*(.*)\*\*$", caveats, re.MULTILINE) == kinds
-    assert caveats.count("varied by more than 5% in 2 of 2 arms") == 1
+    assert caveats.count("varied by more than 5% in 2 of 2 timings") == 1
     assert not re.search(r"(?i)\b(say so|run again|close|plug|mend|build it|raise|use)\b", caveats)
 
 
 def test_a_run_that_got_faster_is_not_told_to_cool_down():
     rising = [17.0, 17.3, 17.6, 18.0, 18.3, 18.6]
     assert ["cool" in record(arm(times)).warnings[0].message for times in (rising, rising[::-1])] == [True, False]
-
-
-@pytest.mark.parametrize("width", [3.9, 9.0])
-def test_each_value_sits_on_its_bar_however_wide_the_interval(width):
-    result = record(arm([10, 19]), arm([20, 21], "peer"))
-    (axes,) = charts._bars("title", "unit", [charts._bar(result, each, "decode") for each in result.arms], width).axes
-    axes.figure.draw_without_rendering()
-    values = [text for text in axes.texts if re.fullmatch(r"[\d.]+", text.get_text())]
-    for text, bar in zip(values, axes.patches, strict=True):
-        assert all(bar.get_window_extent().contains(*corner) for corner in text.get_window_extent().corners())
 
 
 @pytest.mark.slow
@@ -94,13 +84,10 @@ def test_several_records_open_with_one_table_and_chart_under_headings_that_diffe
     assert all(speed in "".join(ElementTree.fromstring(speeds).itertext()) for speed in ("100", "200", "32.79"))
 
 
-def test_a_csv_row_says_when_and_what_and_has_codes_for_warnings():
-    result = compared(
-        created="2026-01-01", model=replace(OPENCHAT, sha256="ab" * 32), host=replace(HOST, commit="c0ffee")
-    )
+def test_a_csv_row_says_when_and_what():
+    result = compared(created="2026-01-01", model=replace(OPENCHAT, sha256="ab" * 32))
     row = next(csv.DictReader(io.StringIO(render([result], "csv"))))
-    expected = {"date": "2026-01-01", "commit": "c0ffee", "sha256": "ab" * 32, "rounds": "3", "warnings": "high_cov"}
-    assert {key: row[key] for key in expected} == expected
+    assert (row["date"], row["sha256"], row["rounds"]) == ("2026-01-01", "ab" * 32, "3")
 
 
 def test_a_sentence_tells_of_a_loss_of_what_it_leaves_out_and_never_quotes_a_peers_speed_as_ours():
@@ -112,4 +99,4 @@ def test_a_sentence_tells_of_a_loss_of_what_it_leaves_out_and_never_quotes_a_pee
     assert "1 invalid comparison is left out" in sentence(lost)
     assert all(part in sentence(lost, invalid) for part in ("1 of 2 runs", " 0.50 ", "2 invalid comparisons"))
     assert ("100.00" in sentence(invalid, invalid), "500" in sentence(invalid, invalid)) == (True, False)
-    assert "the first of 2 arms" in sentence(record(ours, arm([20, 20], depth=9)))
+    assert "the first of 2 settings" in sentence(record(ours, arm([20, 20], depth=9)))

@@ -137,7 +137,7 @@ def test_a_pasted_table_is_shown_with_no_verdict(tmp_path):
         "> | llama 7B Q4_0 | 3.56 GiB | 6.74 B | CUDA | 99 | tg 128 @ d512 | 80.10 ± 0.40 |\n"
     )
     result = cli("report", ours(tmp_path), tmp_path / "pasted").stdout
-    assert "| llama-bench, sync, depth 512 | GPU | tg128 | 80.10 ± 0.40 |" in result
+    assert "| llama-bench, depth 512 | GPU | tg128 | 80.10 ± 0.40 |" in result
     assert "-o json" in result
     assert "speed-up" not in result
 

@@ -138,3 +138,28 @@ def test_strict_fails_on_a_model_that_has_no_old_install_beside_it(tmp_path):
     twins = record(arm(QUIET), arm(QUIET, control=True, build="abc", label="old"))
     (tmp_path / "both.json").write_text(storage.list_to_json([twins, record(arm(QUIET))]))
     assert "has no --peer metal-decode" in refusal("report", tmp_path / "both.json", "--strict")
+
+
+@pytest.mark.parametrize(
+    ("changes", "outcome"),
+    [
+        ({"mean_kl": 5e-3, "peak_memory_bytes": 11 * 10**8}, "passed"),
+        ({"mean_kl": 0.9}, "less accurate"),
+        ({"mean_kl": 0.03, "kl_positions": 16}, "passed"),
+        ({"peak_memory_bytes": 4 * 10**9}, "more memory"),
+    ],
+)
+def test_the_gate_opens_the_report_and_also_judges_accuracy_and_memory(tmp_path, changes, outcome):
+    old = arm(QUIET, mean_kl=2.7e-3, kl_positions=128, peak_memory_bytes=10**9)
+    new_path = saved(tmp_path, replace(record(replace(old, **changes)), host=replace(HOST, commit="new123")))
+    old_path = saved(tmp_path, replace(record(old), host=replace(HOST, commit="old456")), "old.json")
+    text = cli("report", new_path, "--baseline", old_path, status=int(outcome != "passed")).stdout
+    title, _, headline, *_ = text.splitlines()
+    assert title == f"## Gate: {outcome}" and "new123" in headline and "old456" in headline
+    twins = saved(tmp_path, record(replace(old, **changes), replace(old, control=True, build="abc")))
+    assert json.loads(cli("report", twins, "--json").stdout)["gate"]["outcome"] == outcome
+
+
+def test_a_baseline_of_other_work_is_told_by_the_one_setting_that_differs(tmp_path):
+    new, old = saved(tmp_path, record(arm(QUIET))), saved(tmp_path, record(arm(QUIET, n_gen=16)), "old.json")
+    assert "other work: -n is 32 here and 16 there;" in refusal("report", new, "--baseline", old)

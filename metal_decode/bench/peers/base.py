@@ -66,6 +66,7 @@ class Runner:
     request: Callable[[int], WorkerRequest] | None = None  # Set if `run` only starts a worker, which can take turns.
     is_peer: bool = False
     marks: Mapping[str, Any] = field(default_factory=dict)  # Fields to set on each arm that the runner measures.
+    setup: Mapping[str, Any] = field(default_factory=dict)  # The fields of its arms that are known before it runs.
 
 
 def locate(program: Path) -> Path:

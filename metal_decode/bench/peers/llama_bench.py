@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from metal_decode.bench import host, process
@@ -37,6 +38,7 @@ class _Build:
     binary: Path
     commit: str
     missing_instructions: list[str] | None
+    is_debug: bool
     # The flash attention settings that the build reported when run without -fa. Empty until that run.
     default_flash_attention: set[bool | None] = field(default_factory=set)
 
@@ -60,11 +62,11 @@ def find() -> Path | None:
     return next((Path(path) for path in paths if path), None)
 
 
-def commit_of(binary: Path) -> str:
-    """llama-bench has no --version, but it prints its build even when it has nothing to run."""
+def identify(binary: Path) -> tuple[str, bool]:
+    """Return the build's commit, and whether it is a debug build. llama-bench prints both even with nothing to run."""
     finished = process.run([*_tool(binary, "bench"), "-m", "none", "-p", "0", "-n", "0"], _PROBE_TIMEOUT_S)
     if match := re.search(r"^build: (\w+)", finished.stdout, re.MULTILINE):
-        return match[1]
+        return match[1], llama_bench_json.warns_of_debug_build(finished.stderr)
     raise SetupError(f"{binary} did not name its build and {finished.failure}; check that it is a working llama-bench")
 
 
@@ -111,8 +113,24 @@ def runners(context: PeerContext) -> list[Runner]:
         for n_threads, flash_attention, control in variants:
             argv = command(build.binary, context, n_threads, flash_attention)
             name = _label(build, bool(flash_attention), control)
-            result.append(Runner(name, partial(_run, argv, build, context, flash_attention, control), (name, *argv)))
+            run = partial(_run, argv, build, context, flash_attention, control)
+            result.append(Runner(name, run, (name, *argv), setup=_setup(argv, build, context)))
     return result
+
+
+def _setup(argv: Sequence[str], build: _Build, context: PeerContext) -> dict[str, object]:
+    """Return what the command and the build show of llama-bench's arms. Only a run shows whether it finds a GPU."""
+    given = {_SHORT_NAMES.get(flag, flag): value for flag, value in pairwise(argv)}
+    on_cpu = not context.on_gpu or given["-ngl"] == "0" or "none" in (given.get("-dev"), given.get("--device"))
+    return {
+        "engine": "llama-bench",
+        "command": argv,
+        "device": "cpu" if on_cpu else "gpu",
+        "threads": int(given["-t"]) if given["-t"].isdecimal() else context.workload.threads,
+        "cache_type": "/".join(dict.fromkeys([given["-ctk"], given["-ctv"]])),
+        "missing_instructions": build.missing_instructions,
+        "debug_build": build.is_debug,
+    }
 
 
 def _label(build: _Build, flash_attention: bool | None, control: bool) -> str:
@@ -125,23 +143,27 @@ def _inspect(binary: Path | None, context: PeerContext) -> _Build:
             f"llama-bench was not found; build llama.cpp at {PINNED_COMMIT[:9]}, then set LLAMA_BENCH to the binary "
             "or LLAMA_CPP_CHECKOUT to the checkout (or choose another --peer)"
         )
-    commit = commit_of(binary)
+    commit, is_debug = identify(binary)
     if context.options.require_pin and not is_pinned_commit(commit):
         raise SetupError(
             f"{binary} is build {commit}, not the pinned {PINNED_COMMIT[:9]}; build that, or drop --require-pin"
         )
-    return _Build(binary, commit, _missing_instructions(binary, context))
+    return _Build(binary, commit, missing_instructions_of(binary, context.checkpoint.paths[0]), is_debug)
 
 
-def _missing_instructions(binary: Path, context: PeerContext) -> list[str] | None:
-    """llama-bench never prints its instruction sets. llama-completion and llama-cli do, once they load a model."""
+def missing_instructions_of(binary: Path, model: Path | None) -> list[str] | None:
+    """llama-bench never prints its instruction sets, so ask another tool of the same build.
+
+    llama-completion and llama-cli print them once they load a model. llama-server does so before it fails to find one.
+    """
     if not host.vector_instructions():
         return []
     # Each tool has its own options for exiting without input and for showing its log.
-    for name, options in {"completion": ["-no-cnv"], "cli": ["-st", "-v"]}.items():
-        argv = [*_tool(binary, name), "-m", str(context.checkpoint.paths[0]), "-n", "0", "-p", "a", "-c", "64"]
+    briefly = ["-m", str(model), "-n", "0", "-p", "a", "-c", "64", "--no-warmup"]
+    tools = {"completion": [*briefly, "-no-cnv"], "cli": [*briefly, "-st", "-v"]} if model else {}
+    for name, options in (tools | {"server": ["-m", os.devnull, "--host", "127.0.0.1", "--port", "0", "-v"]}).items():
         with suppress(SetupError):
-            finished = process.run([*argv, "--no-warmup", *options], _PROBE_TIMEOUT_S)
+            finished = process.run([*_tool(binary, name), *options], _PROBE_TIMEOUT_S)
             if match := re.search(r"system_info:.*", finished.stderr + finished.stdout):
                 return missing_instructions(match[0])
     return None
@@ -162,7 +184,7 @@ def _without_commas(shards: Sequence[Path]) -> Iterator[Path]:
 
 def _missing_tests(arms: Sequence[Arm], workload: Workload) -> list[Notice]:
     """A wrapper script may exit with status 0 although llama-bench failed partway."""
-    phases = PHASES[: 2 if workload.n_prompt else 1]
+    phases = [phase for phase, tokens in zip(PHASES, (workload.n_gen, workload.n_prompt), strict=False) if tokens]
     return [
         Notice("incomplete", f"llama-bench gave no {phase} test at depth {depth}.")
         for depth in workload.depths

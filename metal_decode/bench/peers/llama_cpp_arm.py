@@ -122,9 +122,9 @@ def _arms(model: Any, checkpoint: Checkpoint, workload: Workload, flash_attentio
         context.time_ns(start, tokens.take(depth - start), _BATCH)
         context.save(depth)
         warm_up(depth)
-        samples = [repetition_ns(depth, workload.n_gen, 1) for _ in range(workload.repetitions)]
-        context.argmax(-1)  # Raises if the logits are not finite.
+        samples = [repetition_ns(depth, workload.n_gen, 1) for _ in range(workload.repetitions) if workload.n_gen]
         prefills = workload.prefill_samples(depth, partial(repetition_ns, depth, workload.n_prompt, _BATCH))
+        context.argmax(-1)  # Raises if the logits are not finite.
         yield replace(arm, depth=depth, samples_ns=samples, prefill_samples_ns=prefills)
     llama_cpp.llama_free(context.handle)
 

@@ -161,14 +161,14 @@ class _MlxLmTimer:
 
     def time(self, workload: Workload) -> tuple[list[int], list[int]]:
         """Return the time of each decode repetition, and of each prefill."""
-        warm_up = partial(self.decode_ns, min(2, workload.n_gen))
+        warm_up = partial(self.decode_ns, min(2, workload.n_gen) or 1)
 
         def repetition_ns(run: Callable[[int], int], count: int) -> int:
             turns.wait(warm_up)
             return run(count)
 
         warm_up()
-        samples = [repetition_ns(self.decode_ns, workload.n_gen) for _ in range(workload.repetitions)]
+        samples = [repetition_ns(self.decode_ns, workload.n_gen) for _ in range(workload.repetitions) if workload.n_gen]
         time_prefill = partial(repetition_ns, self.prefill_ns, workload.n_prompt)
         return samples, workload.prefill_samples(self._depth, time_prefill)
 

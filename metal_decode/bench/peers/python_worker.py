@@ -1,15 +1,17 @@
 """Runners for the engines that are Python packages. Each engine is measured by its own module, in a worker process."""
 
+import sys
 from dataclasses import replace
 from importlib.util import find_spec
 
-from metal_decode.bench import worker
-from metal_decode.bench.peers.base import PeerContext, Runner
+from metal_decode.bench import process, worker
+from metal_decode.bench.peers.base import PeerContext, Runner, missing_instructions
 from metal_decode.bench.workload import Measurement
 from metal_decode.errors import InputError, SetupError
 from metal_decode.formats.tensor_map import tensor_refs
 from metal_decode.results.record import OURS
 
+_PROBE_TIMEOUT_S = 120
 _MLX_LM_FAMILIES = "llama", "qwen2", "qwen3"
 
 
@@ -21,7 +23,7 @@ def runner(name: str, module: str, context: PeerContext) -> Runner:
     def run(number: int) -> Measurement:
         return worker.run(name, request(number), context.options.timeout_s)
 
-    return Runner(name, run, (module, context.workload), request)
+    return Runner(name, run, (module, context.workload), request, setup={"threads": context.workload.threads})
 
 
 def ours(context: PeerContext) -> Runner:
@@ -35,7 +37,21 @@ def llama_cpp_python(context: PeerContext) -> list[Runner]:
     # With short turns, each setting gets its own process, so that both keep step with our engine.
     settings = [(False,), (True,)] if context.short_turns else [(False, True)]
     contexts = (replace(context, workload=replace(context.workload, flash_attention=each)) for each in settings)
-    return [runner("llama-cpp-python", "peers.llama_cpp_arm", each) for each in contexts]
+    runners, setup = (runner("llama-cpp-python", "peers.llama_cpp_arm", each) for each in contexts), _llama_cpp_setup()
+    return [replace(each, setup={**each.setup, **setup}) for each in runners]
+
+
+def _llama_cpp_setup() -> dict[str, object]:
+    """Ask the library in another process, because loading it would start its back ends in ours."""
+    script = "import llama_cpp as l; print(l.llama_supports_gpu_offload(), l.llama_print_system_info().decode())"
+    finished, setup = (
+        process.run([sys.executable, "-P", "-c", script], _PROBE_TIMEOUT_S),
+        {"engine": "llama-cpp-python"},
+    )
+    if finished.status:  # The first round reports why.
+        return {**setup}
+    device = "gpu" if finished.stdout.startswith("True") else "cpu"
+    return {**setup, "device": device, "missing_instructions": missing_instructions(finished.stdout)}
 
 
 def mlx_lm(context: PeerContext) -> list[Runner]:
@@ -47,4 +63,5 @@ def mlx_lm(context: PeerContext) -> list[Runner]:
         raise InputError("the mlx-lm peer cannot load a fused QKV tensor; choose another --peer")
     if context.checkpoint.transforms:
         raise InputError("the mlx-lm peer cannot load scaled or rotated weights; choose another --peer")
-    return [runner("mlx-lm", "peers.mlx_lm_arm", replace(context, workload=replace(context.workload, threads=1)))]
+    single = runner("mlx-lm", "peers.mlx_lm_arm", replace(context, workload=replace(context.workload, threads=1)))
+    return [replace(single, setup={**single.setup, "engine": "mlx-lm"})]

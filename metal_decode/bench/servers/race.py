@@ -62,6 +62,9 @@ class ServerRace:
     """The constructor validates the options against the model, before any server starts."""
 
     def __init__(self, checkpoint: Checkpoint, options: RaceOptions) -> None:
+        with suppress(RuntimeError):  # It is raised if no loop runs.
+            asyncio.get_running_loop()
+            raise InputError("servers cannot be timed inside an event loop; call compare through asyncio.to_thread")
         self._checkpoint, self._options = checkpoint, options
         drafts, max_tokens = options.drafts or ("auto",), options.load.max_tokens
         self._prompt_set = dataset.prepare(checkpoint, options.prompts, drafts, max_tokens)
@@ -82,13 +85,15 @@ class ServerRace:
         checkpoint = self._checkpoint
         facts = facts_with_digest(checkpoint)
         watch = HostWatch([checkpoint], self._device, [self._launch.threads], samples_turns=False)
-        runners, (our_arm, notices) = [], self._self_test()
+        runners, peer_arms, (our_arm, notices) = [], [], self._self_test()
         for target, arm in [*self._our_servers(our_arm), *((target, None) for target in self._options.targets)]:
             try:
                 arm = self._inspect(target, arm, notices)
                 runners.append(Runner(target.label, partial(self._run, target, arm, watch.monitor, {})))
+                peer_arms += [] if arm.is_ours else [replace(arm, label=target.label)]
             except ServerError as error:
                 notices.append(_failed(target, error, "before the first round"))
+        watch.warn_early((replace(our_arm, mode="chat"), peer) for peer in peer_arms)
         for record in interleave(facts, runners, schedule, watch):
             record = replace(record, warnings=[*notices, *record.warnings])
             yield stamped(record, "compare", checkpoint, [*self._argv(), *schedule.argv()])

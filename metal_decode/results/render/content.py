@@ -9,6 +9,7 @@ from metal_decode.results.assess import threads_differ
 from metal_decode.results.comparison import PHASES
 from metal_decode.results.record import Arm, Record
 from metal_decode.results.regression import Gate
+from metal_decode.results.render import gate as gate_view
 from metal_decode.results.render import headline, legend, tables
 from metal_decode.results.render.tables import Table, sanitize, show
 
@@ -36,8 +37,9 @@ class Overview:
 
 @dataclass(frozen=True)
 class ReportContent:
+    title: str | None  # The user's own.
+    gate: gate_view.GateSection | None
     overview: Overview | None  # None if there is only one record.
-    gate: Table | None
     sections: list[Section]
     key: list[tuple[str, str]]
 
@@ -56,7 +58,7 @@ _FACETS: tuple[Callable[[Record], str], ...] = (
     lambda r: _listed("prefill of", [arm.n_prompt for arm in r.arms if arm.n_prompt]),
     lambda r: _listed("-t", [arm.threads for arm in r.arms]),
     lambda r: _listed("kernels", [arm.kernels for arm in r.arms if arm.is_ours]),
-    lambda r: _listed("mode", [arm.mode for arm in r.arms]),
+    lambda r: _listed("mode", [arm.mode for arm in r.arms], "sync"),
     lambda r: _listed("-n", [arm.n_gen for arm in r.arms if arm.n_gen]),
     lambda r: f"file {r.model.sha256[:8]}" if r.model.sha256 else "",
     lambda r: f"commit {r.host.commit}" if r.host.commit else "",
@@ -65,13 +67,13 @@ _FACETS: tuple[Callable[[Record], str], ...] = (
 
 
 def _one_chip(records: Sequence[Record]) -> bool:
-    return len({record.host.chip for record in records}) == 1
+    return len({record.host.name for record in records}) == 1
 
 
 def headings(records: Sequence[Record]) -> list[str]:
     """Name each record by its model. Where names collide, append the settings that differ, or failing that a number."""
     has_chip = len(records) == 1 or not _one_chip(records)
-    names = [headline.model_name(record) + (f" on {record.host.chip}" if has_chip else "") for record in records]
+    names = [headline.model_name(record) + (f" on {record.host.name}" if has_chip else "") for record in records]
     for facet in _FACETS:
         pairs = list(zip(names, map(facet, records), strict=True))
         n_variants = Counter(name for name, _ in set(pairs))
@@ -89,7 +91,7 @@ def _facts(record: Record) -> list[str]:
     ]
     read_interval = " (95% interval {:.1f} to {:.1f})".format(*host.read_interval) if host.read_interval else ""
     about_host = [
-        host.chip,
+        host.name,
         host.cores and f"{host.cores} cores",
         host.memory_bytes and f"{host.memory_bytes / 2**30:.0f} GiB",
         host.system,
@@ -147,15 +149,17 @@ def _overview(records: Sequence[Record], titles: Sequence[str]) -> Overview:
         for index in headline.leading_arms(record):
             decode, prefill = (headline.worst(record, phase, index) for phase in PHASES[:2])
             rows.append(tables.OverviewRow(title, record, record.arms[index], decode, prefill))
-    title = f"{len(records)} runs" + (f" on {sanitize(records[0].host.chip)}" if _one_chip(records) else "")
+    title = f"{len(records)} runs" + (f" on {sanitize(records[0].host.name)}" if _one_chip(records) else "")
     return Overview(title, sanitize(headline.of_records(records)), tables.across(rows))
 
 
-def content(records: Sequence[Record], gate: Gate | None = None) -> ReportContent:
+def content(records: Sequence[Record], gate: Gate | None = None, title: str | None = None) -> ReportContent:
     titles = headings(records)
-    sections = [_section(record, title) for record, title in zip(records, titles, strict=True)]
+    sections = [_section(record, heading) for record, heading in zip(records, titles, strict=True)]
     overview = _overview(records, titles) if len(records) > 1 else None
-    gate_table = tables.of_gate(gate) if gate else None
-    shown = [gate_table, overview and overview.table, *(table for section in sections for table in section.tables)]
-    key = legend.key(header for table in shown if table for header in table.headers)
-    return ReportContent(overview, gate_table, sections, key)
+    gate_section = gate_view.section(gate) if gate else None
+    shown = [*(gate_section.tables if gate_section else []), *([overview.table] if overview else [])]
+    shown += (table for section in sections for table in section.tables)
+    names = (arm.series for record in records for arm in record.arms)
+    key = legend.key([*(header for table in shown for header in table.headers), *names])
+    return ReportContent(title and sanitize(title), gate_section, overview, sections, key)

@@ -1,11 +1,13 @@
 """The sentences that open a report: the least favourable results of decoding, speculation and prefill."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
 from metal_decode.results import stats
 from metal_decode.results.comparison import PHASES, verdict_of
 from metal_decode.results.record import OURS, Arm, Comparison, Gains, Phase, Record
+from metal_decode.results.render.tables import device_text
 
 _VERBS = {"decode": "decodes", "prefill": "prefills", "cached prefill": "starts a later turn", "throughput": "serves"}
 _OBJECTS = {"prefill": "a prompt", "cached prefill": "of a conversation", "throughput": "all requests"}
@@ -41,8 +43,34 @@ def leading_arms(record: Record) -> list[int]:
     return [index for index, arm in enumerate(record.arms) if arm.is_ours] or list(range(len(record.arms)))
 
 
+def parameters_text(count: int) -> str:
+    return f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.2f} M"
+
+
 def model_name(record: Record) -> str:
-    return record.model.name + (" (synthetic weights)" if record.model.synthetic else "")
+    """Return the model's name, with its size and type where the name lacks them."""
+    model, name = record.model, record.model.name.upper()
+    has_size = re.search(r"\d[BM](?![A-Z])", name)
+    size = "" if has_size or not model.parameters else parameters_text(model.parameters)
+    kind = "" if (model.quantization or "") in name else model.quantization
+    details = ", ".join(filter(None, [size, kind, "synthetic weights" if model.synthetic else ""]))
+    return f"{model.name} ({details})" if details else model.name
+
+
+def _where(record: Record, arm: Arm) -> str:
+    depth = "" if arm.answers or arm.requests else f" at depth {arm.depth}"
+    return f"{model_name(record)}{depth} on the {arm.device.upper()}"
+
+
+def _figures(arms: Sequence[Arm]) -> str:
+    """Give each arm's ms/token, GB/s, CoV and threads in one sentence."""
+
+    def of_arm(arm: Arm) -> str:
+        parts = [f"{arm.ms_per_token:.2f} ms/token", f"{arm.gb_per_s:.1f} GB/s" if arm.gb_per_s else ""]
+        parts += ["" if arm.cov is None else f"CoV {arm.cov:.1%}", device_text(arm)]
+        return f"{arm.label or arm.engine}: {', '.join(filter(None, parts))}"
+
+    return "; ".join(map(of_arm, arms)) + "."
 
 
 def _left_out(records: Sequence[Record], phase: Phase) -> str:
@@ -50,23 +78,22 @@ def _left_out(records: Sequence[Record], phase: Phase) -> str:
     return f"; {count} invalid comparison{' is' if count == 1 else 's are'} left out" if count else ""
 
 
-def _name(record: Record, arm: Arm) -> str:
-    alone = sum(other.is_ours == arm.is_ours and other.label == arm.label for other in record.arms) == 1
+def _name(arm: Arm) -> str:
     name = arm.label or arm.engine
-    return name if alone and not arm.draft else f"{name} ({arm.title.removeprefix(f'{name}, ')})"
+    return name if arm.series == name else f"{name} ({arm.series.removeprefix(f'{name}, ')})"
 
 
 def _compared(record: Record, where: str, pairs: Sequence[Comparison]) -> str:
     pair = pairs[0]
     arm, peer = record.arms[pair.arm], record.arms[pair.peer]
     (ours, unit), (theirs, _) = (stats.figure(side, pair.phase) for side in (arm, peer))
-    ratio = f"{pair.speedup:.2f} times as fast as {_name(record, peer)} {_interval(pair.interval)}"
+    ratio = f"{pair.speedup:.2f} times as fast as {_name(peer)} {_interval(pair.interval)}"
     remarks = [f"at {ours.value:.1f} against {theirs.value:.1f} {unit}", _VERDICTS[pair.verdict]]
     if peer.peer_model:
         remarks.append("as a ratio of files, " + ("not of engines" if peer.engine == OURS else "and of engines too"))
     if not pair.interleaved:
         remarks.append("in runs that were not interleaved")
-    text = f"{_name(record, arm)} {_VERBS[pair.phase]} {where} {ratio}, {', '.join(remarks)}"
+    text = f"{_name(arm)} {_VERBS[pair.phase]} {where} {ratio}, {', '.join(remarks)}"
     if len(pairs) > 1:
         text += f"; that is the least favourable of {len(pairs)} comparisons"
     if pair.verdict == "faster" and (unclear := sum(other.verdict == "inconclusive" for other in pairs)):
@@ -85,38 +112,48 @@ def _gain(gains: Arm | Gains) -> str:
 def _speculating(record: Record, where: str, arms: Sequence[Arm]) -> str:
     """Describe the drafter that gains least."""
     arm = min(arms, key=lambda arm: arm.speedup_over_plain or 0)
-    text = f"{_name(record, arm)} decodes {where} {_gain(arm)}"
+    text = f"{_name(arm)} decodes {where} {_gain(arm)}"
     if len(arms) > 1:
-        text += f"; that is the smallest gain of {len(arms)} speculative arms"
+        text += f"; that is the smallest gain of {len(arms)} drafters"
     if len(arm.categories) > 1:
         name, gains = min(arm.categories.items(), key=lambda item: item[1].speedup_over_plain)
         text += f". In its worst category, {name}, it is {_gain(gains)}"
     return f"{text}."
 
 
-def _single_decode(record: Record, where: str, arm: Arm) -> str:
-    estimate = stats.speed(arm)
-    text = f"{_name(record, arm)} decodes {where} at {estimate.value:.2f} tokens/s {_interval(estimate.interval)}"
-    if (count := sum(bool(record.arms[index].samples_ns) for index in leading_arms(record))) > 1:
-        text += f", in the first of {count} arms"
-    if any(pair.phase == "decode" for pair in record.comparisons):
-        text += "; no comparison with a peer is valid"
+def _alone(record: Record, where: str, arm: Arm, phase: Phase) -> str:
+    estimate, unit = stats.figure(arm, phase)
+    text = f"{_name(arm)} {_VERBS[phase]} {where} at {estimate.value:.2f} {unit} {_interval(estimate.interval)}"
+    if (count := sum(bool(record.arms[index].samples(phase)) for index in leading_arms(record))) > 1:
+        text += f", in the first of {count} settings"
+    if reasons := [pair.reason for pair in record.comparisons if pair.phase == phase and pair.reason]:
+        text += f"; no comparison is valid, because {reasons[0]}" if phase == "decode" else "; no comparison is valid"
     return f"{text}."
 
 
 def of_record(record: Record) -> str:
     timed, sentences = [arm for arm in record.arms if arm.samples_ns], []
-    where = f"{model_name(record)} on the {(timed or record.arms)[0].device.upper()}"
     if pairs := _valid(record, "decode"):
-        sentences.append(_compared(record, where, pairs))
-    elif not timed:
-        sentences.append(f"There are no decode samples for {record.model.name}, so there is no interval.")
-    elif not timed[0].answers or record.comparisons:
-        sentences.append(_single_decode(record, where, timed[0]))
+        arm, peer = record.arms[pairs[0].arm], record.arms[pairs[0].peer]
+        sentences += [_compared(record, _where(record, arm), pairs), _figures([arm, peer])]
+    elif timed and (not timed[0].answers or record.comparisons):
+        sentences += [_alone(record, _where(record, timed[0]), timed[0], "decode"), _figures(timed[:1])]
     if speculating := [arm for arm in timed if arm.is_ours and arm.answers]:
-        sentences.append(_speculating(record, "the prompts' answers" if sentences else where, speculating))
-    sentences += [_compared(record, _OBJECTS[phase], pairs) for phase in PHASES[1:] if (pairs := _valid(record, phase))]
-    return " ".join(sentences)
+        sentences.append(
+            _speculating(record, "the prompts' answers" if sentences else _where(record, timed[0]), speculating)
+        )
+    for phase in PHASES[1:]:
+        pairs = _valid(record, phase)
+        if (
+            arm_of_phase := record.arms[pairs[0].arm]
+            if pairs
+            else next((a for a in record.arms if a.samples(phase)), None)
+        ):
+            where = _OBJECTS[phase] if arm_of_phase.requests else f"{arm_of_phase.n_prompt} tokens"
+            where += f" at depth {arm_of_phase.depth}" if sentences and arm_of_phase.depth else ""
+            where += "" if sentences else f" of {_where(record, arm_of_phase)}"
+            sentences.append(_compared(record, where, pairs) if pairs else _alone(record, where, arm_of_phase, phase))
+    return " ".join(sentences) or f"There are no samples for {record.model.name}, so there is no interval."
 
 
 def _range(estimates: Sequence[stats.Estimate]) -> str:
@@ -135,7 +172,7 @@ def _speedups_of(records: Sequence[Record], phase: Phase) -> str | None:
     counts = Counter(pair.verdict for _, pair in runs)
     return (
         f"In the {len(runs)} of {len(records)} runs with a valid comparison of {phase}{weights}, "
-        f"{OURS} {_VERBS[phase]} {'from ' if len(runs) > 1 else ''}{ends} times as fast as the closest peer: "
+        f"{OURS} {_VERBS[phase]} {'from ' if len(runs) > 1 else ''}{ends} times as fast as the closest rival: "
         f"it is faster in {counts['faster']}, slower in {counts['slower']}, "
         f"and not clearly different in {counts['inconclusive']}{_left_out(records, phase)}."
     )

@@ -6,22 +6,26 @@ from collections.abc import Iterable, Sequence
 from metal_decode.results.record import Record
 from metal_decode.utils.diagnostics import Notice
 
-# A term is explained if it appears in any column header.
+# A term is explained if it appears in any column header, or in the name of a row.
 _TERMS = {
-    "arm": "One engine at one setting. Sync mode waits for each step; pipelined mode queues the next step ahead.",
+    "test": "As in llama-bench: tgN decodes N tokens, ppN prefills N, and @ dN starts with N tokens in the KV cache.",
+    "pipelined": "Greedy generation, which queues each step ahead. Other rows wait for each step, like llama-bench.",
+    "width": "The tokens in each forward pass, as when a batch or draft tokens are decoded.",
+    "draft": "The drafter of speculative decoding. lookup is prompt lookup (n-gram), and auto uses it where it pays.",
+    "control": "llama-bench on one thread, which shows how much its other threads help.",
     "interval": "The 95% confidence interval. A verdict names a winner only if the ratio's interval excludes 1.",
-    "speed-up": "The peer's time divided by ours, for the same work.",
+    "speed-up": "The other engine's time for the same work, divided by metal-decode's. Above 1, metal-decode wins.",
     "CoV": "Coefficient of variation: the standard deviation of the times divided by their mean.",
     "GB/s": "The file's weight bytes per step, divided by the step's time. The byte count is the same for all engines.",
     "GMAC/s": "Billions of multiply-adds a second.",
-    "of read": "GB/s as a share of this machine's measured memory read bandwidth.",
-    "of peak": "GB/s as a share of the chip's published memory bandwidth.",
+    "share of memory bandwidth": "GB/s divided by the rate at which this machine was measured to read memory.",
+    "share of peak bandwidth": "GB/s divided by the chip's published memory bandwidth.",
     "orchestration": "The host's work to build and submit a step, as opposed to the kernels' arithmetic.",
     "tokens/pass": "Tokens generated per forward pass of the target model, accepted draft tokens included.",
     "first token ms": "The mean time from sending a new prompt to the first text, by the client's clock.",
     "warm first token": "The same time in the later turns of a conversation, whose start the server may have cached.",
     "total tokens/s": "Throughput: the generated tokens of all streams, divided by the wall time, prefill included.",
-    "KL": "The mean KL divergence from the reference kernels' predictions on the same file. 0 means identical.",
+    "KL": "The mean KL divergence from exact float32 arithmetic on the same file. 0 means identical.",
     "peak MB": (
         "Peak resident memory, or on a GPU MLX's peak plus the process's own. Resident memory counts mapped pages of "
         "the file, which the system could reclaim, and may miss GPU buffers, so compare engines with care."
@@ -32,7 +36,7 @@ _TERMS = {
 # The warning codes under each heading of the caveats.
 _KINDS = {
     "The comparison": "invalid not_interleaved too_few_rounds incomplete other_host skipped no_samples imprecise",
-    "The peer": "unpinned no_gpu unknown_instructions peer_bytes peer_args peer_model unchecked peer_failed",
+    "The other engine": "unpinned no_gpu unknown_instructions peer_bytes peer_args peer_model unchecked peer_failed",
     "The model": "synthetic zero_tensors requantized",
     "Greedy text": "not_reproducible",
     "Speculation": "near_ties other_tokens draft_model draft_off",
@@ -57,7 +61,7 @@ _NOISE = {
 
 def key(headers: Iterable[str]) -> list[tuple[str, str]]:
     text = "\n".join(headers)
-    return [(term, meaning) for term, meaning in _TERMS.items() if term in text]
+    return [(term, meaning) for term, meaning in _TERMS.items() if re.search(rf"\b{term}", text)]
 
 
 def _fact(notice: Notice) -> str:
@@ -69,7 +73,7 @@ def _fact(notice: Notice) -> str:
 def _noise(record: Record, notices: Sequence[Notice]) -> list[str]:
     timed = sum(bool(arm.samples_ns) for arm in record.arms)
     counts = {text: sum(notice.code == code for notice in notices) for code, text in _NOISE.items()}
-    lines = [f"{text} in {count} of {timed} arms." for text, count in counts.items() if count]
+    lines = [f"{text} in {count} of {timed} timings." for text, count in counts.items() if count]
     return [*lines, "The intervals include this noise, so rely on them rather than on any single time."]
 
 

@@ -13,29 +13,28 @@ from metal_decode.results.render.tables import Table
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     return _MARKUP.sub(lambda match: {"<": "&lt;", ">": "&gt;"}.get(match[0], "\\" + match[0]), text)
 
 
-def _row(cells: Sequence[str]) -> str:
-    return "| " + " | ".join(map(_escape, cells)) + " |"
+def row(cells: Sequence[str]) -> str:
+    return "| " + " | ".join(map(escape, cells)) + " |"
 
 
 def _table(table: Table) -> Iterator[str]:
     rule = "| --- |" + " ---: |" * (len(table.headers) - 1)
-    yield f"### {_escape(table.title)}"
-    yield "\n".join([_row(table.headers), rule, *map(_row, table.rows)])
-    yield from map(_escape, table.notes)
+    yield f"### {escape(table.title)}"
+    yield "\n".join([row(table.headers), rule, *map(row, table.rows)])
+    yield from map(escape, table.notes)
 
 
 def _list(lines: Iterable[str]) -> str:
-    return "\n".join(f"- {_escape(line)}" for line in lines)
+    return "\n".join(f"- {escape(line)}" for line in lines)
 
 
-def _section(section: Section, gate: Sequence[str], key: Sequence[str]) -> Iterator[str]:
-    yield from (f"## {_escape(section.title)}", _escape(section.headline))
-    yield ("> **{}**" if section.threads_differ else "{}").format(_escape(section.thread_asymmetry))
-    yield from gate
+def _section(section: Section, key: Sequence[str]) -> Iterator[str]:
+    yield from (f"## {escape(section.title)}", escape(section.headline))
+    yield ("> **{}**" if section.threads_differ else "{}").format(escape(section.thread_asymmetry))
     for table in section.tables:
         yield from _table(table)
     yield from key
@@ -48,13 +47,15 @@ def _section(section: Section, gate: Sequence[str], key: Sequence[str]) -> Itera
         yield "\n".join(["```", *(f"$ {command}" for command in section.commands), "```"])
 
 
-def render(records: Sequence[Record], gate: Gate | None) -> str:
-    report, blocks = content(records, gate), []
-    gate_table = list(_table(report.gate)) if report.gate else []
+def render(records: Sequence[Record], gate: Gate | None, title: str | None) -> str:
+    report = content(records, gate, title)
+    blocks = [f"# {escape(report.title)}"] if report.title else []
+    if report.gate:
+        blocks += [f"## {report.gate.title}", escape(report.gate.headline)]
+        blocks += (block for table in report.gate.tables for block in _table(table))
     key = ["### Key", "\n".join(f"- **{term}**: {meaning}" for term, meaning in report.key)]
     if overview := report.overview:
-        blocks += [f"## {_escape(overview.title)}", _escape(overview.headline), *_table(overview.table)]
-        blocks += gate_table + key
-        gate_table, key = [], []  # Only a report without an overview has these in its section.
-    blocks += (block for section in report.sections for block in _section(section, gate_table, key))
+        blocks += [f"## {escape(overview.title)}", escape(overview.headline), *_table(overview.table), *key]
+        key = []  # Only a report without an overview has the key in its section.
+    blocks += (block for section in report.sections for block in _section(section, key))
     return seal.sealed("\n\n".join(blocks) + "\n\n")

@@ -4,17 +4,14 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from metal_decode.results.record import OURS, UNKNOWN, Arm, Comparison, Gains, Printed, Rank, Record
 
-if TYPE_CHECKING:
-    from metal_decode.results.regression import Change, Gate
-
 _Item = TypeVar("_Item")
-_Columns = dict[str, Callable[[_Item], object]]  # Maps each header to the function that gives an item's cell.
+Columns = dict[str, Callable[[_Item], object]]  # Maps each header to the function that gives an item's cell.
 _GainsRow = tuple[Arm, str, Arm | Gains]  # An arm, a category of prompts, and its figures in that category.
-_ABSENT = "-"
+ABSENT = "-"
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ def sanitize(text: object) -> str:
 
 
 def show(value: float | None, spec: str, scale: float = 1.0) -> str:
-    return _ABSENT if value is None else format(value * scale, spec)
+    return ABSENT if value is None else format(value * scale, spec)
 
 
 def show_share(share: float | None) -> str:
@@ -39,40 +36,41 @@ def show_share(share: float | None) -> str:
     return "fits in cache" if share and share > 1 else show(share, ".0%")
 
 
-def _within(value: float | None, interval: tuple[float, float] | None, scale: float = 1.0) -> str:
+def with_interval(value: float | None, interval: tuple[float, float] | None, scale: float = 1.0) -> str:
     ends = " ({:.2f} to {:.2f})".format(*(scale * end for end in interval)) if interval else ""
     return show(value, ".2f", scale) + ends
 
 
-def _table(title: str, items: Sequence[_Item], columns: _Columns[_Item], notes: Sequence[str] = ()) -> Table:
+def build(title: str, items: Sequence[_Item], columns: Columns[_Item], notes: Sequence[str] = ()) -> Table:
     """Build a table with one row for each item. Empty columns are left out."""
     cells = {header: [sanitize(cell(item)) for item in items] for header, cell in columns.items()}
-    filled = {header: column for header, column in cells.items() if set(column) != {_ABSENT}}
+    filled = {header: column for header, column in cells.items() if set(column) != {ABSENT}}
     rows = [list(row) for row in zip(*filled.values(), strict=True)]
     return Table(title, list(filled), rows, [sanitize(note) for note in dict.fromkeys(notes)])
 
 
 def device_text(arm: Arm) -> str:
     return ("unknown device" if arm.device == UNKNOWN else arm.device.upper()) + (
-        f", {arm.threads} thr" if arm.threads else ""
+        f", {arm.threads} thread{'s' * (arm.threads > 1)}" if arm.threads else ""
     )
 
 
 def _decode(arms: Sequence[Arm]) -> Table:
-    columns: _Columns[Arm] = {
-        "arm": lambda a: a.title,
+    columns: Columns[Arm] = {
+        "engine": lambda a: a.series,
+        "test": lambda a: a.test("decode"),
         "device": device_text,
-        "tokens": lambda a: f"{a.n_gen} x {len(a.samples_ns)}",
+        "repetitions": lambda a: len(a.samples_ns),
         "ms/token": lambda a: show(a.ms_per_token, ".3f"),
         "tokens/s": lambda a: show(a.tokens_per_s, ".2f"),
         "CoV": lambda a: show(a.cov, ".2%"),
         "GB/s": lambda a: show(a.gb_per_s, ".1f"),
         "GMAC/s": lambda a: show(a.gmac_per_s, ".1f"),
-        "of read": lambda a: show_share(a.read_bandwidth_share),
-        "of peak": lambda a: show_share(a.peak_bandwidth_share),
-        "streamed MB": lambda a: show(a.streamed_bytes_per_token, ",.1f", 1e-6),
+        "share of memory bandwidth": lambda a: show_share(a.read_bandwidth_share),
+        "share of peak bandwidth": lambda a: show_share(a.peak_bandwidth_share),
+        "MB read per token": lambda a: show(a.streamed_bytes_per_token, ",.1f", 1e-6),
     }
-    return _table("Decode", [arm for arm in arms if arm.samples_ns and not (arm.answers or arm.requests)], columns)
+    return build("Decode", [arm for arm in arms if arm.samples_ns and not (arm.answers or arm.requests)], columns)
 
 
 def _passes(arms: Sequence[Arm]) -> Table:
@@ -85,27 +83,27 @@ def _passes(arms: Sequence[Arm]) -> Table:
         alike = (a for a in arms if setting(a) == setting(arm) and a.width == 1)
         single = next((a for a in alike if a.n_gen + -a.n_gen % arm.width == arm.n_gen), None)
         if not (single and single.samples_ns and single.rounds == arm.rounds):
-            return _ABSENT
+            return ABSENT
         ratio = stats.paired_speedup(single, arm, "decode")  # The widths take turns, so repetitions pair up too.
-        return _within(ratio.value, ratio.interval, arm.width)
+        return with_interval(ratio.value, ratio.interval, arm.width)
 
-    columns: _Columns[Arm] = {
-        "arm": lambda a: a.title,
+    columns: Columns[Arm] = {
+        "engine": lambda a: a.title,
         "ms/pass": lambda a: show(a.ms_per_token, ".3f", a.width),
         "in single steps (95% interval)": cost,
     }
-    return _table("Passes", [arm for arm in arms if arm.width > 1 and arm.samples_ns], columns)
+    return build("Passes", [arm for arm in arms if arm.width > 1 and arm.samples_ns], columns)
 
 
 def _speculation(arms: Sequence[Arm]) -> list[Table]:
-    columns: _Columns[_GainsRow] = {
-        "arm": lambda row: row[0].title,
+    columns: Columns[_GainsRow] = {
+        "engine": lambda row: row[0].title,
         "category": lambda row: row[1],
-        "answers": lambda row: sum(row[1] in (_ABSENT, answer.category) for answer in row[0].answers),
+        "answers": lambda row: sum(row[1] in (ABSENT, answer.category) for answer in row[0].answers),
         "plain ms/token": lambda row: show(row[2].plain_ms_per_token, ".3f"),
         "ms/token": lambda row: show(row[2].ms_per_token, ".3f"),
         "tokens/pass": lambda row: show(row[2].tokens_per_pass, ".2f"),
-        "over plain (95% interval)": lambda row: _within(row[2].speedup_over_plain, row[2].speedup_interval),
+        "over plain (95% interval)": lambda row: with_interval(row[2].speedup_over_plain, row[2].speedup_interval),
         "same tokens": lambda row: "yes" if row[2].same_tokens else "NO",
     }
     categories: list[_GainsRow] = [
@@ -114,8 +112,8 @@ def _speculation(arms: Sequence[Arm]) -> list[Table]:
         for name, gains in arm.categories.items()
         if len(arm.categories) > 1 and (arm.is_ours or arm.draft != "off")
     ]
-    overall: list[_GainsRow] = [(arm, _ABSENT, arm) for arm in arms if arm.answers]
-    return [_table("Speculation", overall, columns), _table("Speculation by category", categories, columns)]
+    overall: list[_GainsRow] = [(arm, ABSENT, arm) for arm in arms if arm.answers]
+    return [build("Speculation", overall, columns), build("Speculation by category", categories, columns)]
 
 
 def _servers(arms: Sequence[Arm]) -> list[Table]:
@@ -124,10 +122,10 @@ def _servers(arms: Sequence[Arm]) -> list[Table]:
         return show(sum(counts) / len(counts) if counts else None, ",.0f")
 
     def same_text(when: str) -> Callable[[Arm], str]:
-        return lambda arm: {True: "yes", False: "NO", None: _ABSENT}[getattr(arm.reproducible, when)]
+        return lambda arm: {True: "yes", False: "NO", None: ABSENT}[getattr(arm.reproducible, when)]
 
-    speeds: _Columns[Arm] = {
-        "arm": lambda a: a.title,
+    speeds: Columns[Arm] = {
+        "engine": lambda a: a.title,
         "requests": lambda a: len(a.requests),
         "prompt tokens": mean_prompt,
         "answer tokens": lambda a: show(sum(request.tokens for request in a.requests) / len(a.requests), ".0f"),
@@ -138,38 +136,39 @@ def _servers(arms: Sequence[Arm]) -> list[Table]:
         "total tokens/s": lambda a: show(a.total_tokens_per_s, ".1f"),
         "longest gap ms": lambda a: show(a.longest_gap_ms, ",.0f"),
     }
-    texts: _Columns[Arm] = {"server": lambda a: a.label + (f", draft {a.draft}" if a.draft else "")}
+    texts: Columns[Arm] = {"server": lambda a: a.label + (f", draft {a.draft}" if a.draft else "")}
     texts |= {f"same text when {when}": same_text(when) for when in ("repeated", "cached", "concurrent")}
     served = sorted((arm for arm in arms if arm.requests), key=lambda arm: (arm.mode == "agent", arm.concurrency))
     servers = {(arm.label, arm.draft): arm for arm in served if arm.reproducible}
-    return [_table("Servers", served, speeds), _table("Greedy text", list(servers.values()), texts)]
+    return [build("Servers", served, speeds), build("Greedy text", list(servers.values()), texts)]
 
 
 def _prefill(arms: Sequence[Arm]) -> Table:
-    columns: _Columns[Arm] = {
-        "arm": lambda a: a.title,
-        "prompt": lambda a: f"{a.n_prompt} x {len(a.prefill_samples_ns)}",
+    columns: Columns[Arm] = {
+        "engine": lambda a: a.series,
+        "test": lambda a: a.test("prefill"),
+        "repetitions": lambda a: len(a.prefill_samples_ns),
         "tokens/s": lambda a: show(a.prefill_tokens_per_s, ".1f"),
         "ms to first token": lambda a: show(a.first_token_ms, ".1f"),
     }
-    return _table("Prefill", [arm for arm in arms if arm.prefill_samples_ns], columns)
+    return build("Prefill", [arm for arm in arms if arm.prefill_samples_ns], columns)
 
 
 def _printed(arms: Sequence[Arm]) -> Table:
-    columns: _Columns[tuple[Arm, Printed]] = {
-        "arm": lambda row: row[0].title,
+    columns: Columns[tuple[Arm, Printed]] = {
+        "engine": lambda row: row[0].title,
         "device": lambda row: device_text(row[0]),
         "test": lambda row: row[1].test,
         "tokens/s": lambda row: f"{row[1].tokens_per_s:.2f} ± {row[1].deviation:.2f}",
     }
-    return _table("As llama-bench printed it", [(arm, test) for arm in arms for test in arm.printed], columns)
+    return build("As llama-bench printed it", [(arm, test) for arm in arms for test in arm.printed], columns)
 
 
 def _steps(arms: Sequence[Arm]) -> Table:
     ours = [arm for arm in arms if arm.is_ours and arm.steps]
     device = "GPU" if all(arm.device == "gpu" for arm in ours) else "CPU kernels"
-    columns: _Columns[Arm] = {
-        "arm": lambda a: a.title,
+    columns: Columns[Arm] = {
+        "engine": lambda a: a.title,
         "p50 ms": lambda a: show(a.step_p50_ms, ".3f"),
         "p99 ms": lambda a: show(a.step_p99_ms, ".3f"),
         "step CoV": lambda a: show(a.step_cov, ".2%"),
@@ -179,7 +178,7 @@ def _steps(arms: Sequence[Arm]) -> Table:
         "KV MB": lambda a: show(a.kv_bytes_per_token, ",.1f", 1e-6),
         "peak MB": lambda a: show(a.peak_memory_bytes, ",.0f", 1e-6),
     }
-    return _table("Each step", ours, columns, _device_time_notes(ours))
+    return build("Each step", ours, columns, _device_time_notes(ours))
 
 
 def _device_time_notes(arms: Iterable[Arm]) -> list[str]:
@@ -187,8 +186,8 @@ def _device_time_notes(arms: Iterable[Arm]) -> list[str]:
 
 
 def _ranks(arms: Sequence[Arm]) -> Table:
-    columns: _Columns[tuple[Arm, int, Rank]] = {
-        "arm": lambda row: row[0].title,
+    columns: Columns[tuple[Arm, int, Rank]] = {
+        "engine": lambda row: row[0].title,
         "rank": lambda row: row[1],
         "layers": lambda row: row[2].layers,
         "kernels": lambda row: row[2].kernels,
@@ -197,47 +196,46 @@ def _ranks(arms: Sequence[Arm]) -> Table:
         "ms on the wire, for all": lambda row: show(row[0].wire_ms if row[1] == 0 else None, ".3f"),
     }
     rows = [(arm, number, rank) for arm in arms for number, rank in enumerate(arm.ranks)]
-    return _table("Ranks", rows, columns, _device_time_notes(arm for arm in arms if arm.ranks))
+    return build("Ranks", rows, columns, _device_time_notes(arm for arm in arms if arm.ranks))
 
 
 def verdict_text(pair: Comparison) -> str:
-    return pair.verdict + ("" if pair.interleaved else " (not interleaved)")
+    return pair.verdict + ("" if pair.interleaved or pair.reason else " (not interleaved)")
 
 
 def _comparisons(record: Record) -> Table:
     def valid(cell: Callable[[Comparison], str]) -> Callable[[Comparison], str]:
-        return lambda pair: _ABSENT if pair.verdict == "invalid" else cell(pair)
+        return lambda pair: ABSENT if pair.verdict == "invalid" else cell(pair)
 
     def ours(figure: Callable[[Arm], float | None]) -> Callable[[Comparison], str]:
         return valid(lambda pair: show(figure(record.arms[pair.arm]) if pair.phase == "decode" else None, ".3f"))
 
-    columns: _Columns[Comparison] = {
-        "against": lambda c: record.arms[c.peer].title,
-        "our draft": lambda c: record.arms[c.arm].draft or _ABSENT,
-        "phase": lambda c: c.phase,
+    columns: Columns[Comparison] = {
+        "against": lambda c: record.arms[c.peer].series,
+        "our draft": lambda c: record.arms[c.arm].draft or ABSENT,
+        "test": lambda c: record.arms[c.peer].test(c.phase),
         "speed-up": valid(lambda c: f"{c.speedup:.3f}x"),
-        "95% interval": valid(lambda c: "{:.3f} to {:.3f}".format(*c.interval) if c.interval else _ABSENT),
+        "95% interval": valid(lambda c: "{:.3f} to {:.3f}".format(*c.interval) if c.interval else ABSENT),
         "verdict": verdict_text,
+        "reason": lambda c: c.reason or ABSENT,
         "our device ms": ours(lambda a: a.device_ms),
         "our orchestration ms": ours(lambda a: a.orchestration_ms),
     }
     split = (record.arms[c.arm] for c in record.comparisons if c.phase == "decode" and c.verdict != "invalid")
-    return _table("metal-decode against each peer", record.comparisons, columns, _device_time_notes(split))
+    return build("metal-decode against the other engines", record.comparisons, columns, _device_time_notes(split))
 
 
 def _engines(record: Record) -> Table:
     arms, our_build = record.arms, record.host.commit or record.host.versions.get(OURS)
-    columns: _Columns[Arm] = {
-        "arm": lambda a: a.title,
-        "build": lambda a: a.build or (a.engine == OURS and our_build) or _ABSENT,
+    columns: Columns[Arm] = {
+        "engine": lambda a: a.title,
+        "build": lambda a: a.build or (a.engine == OURS and our_build) or ABSENT,
         "tokens/s": lambda a: show(a.tokens_per_s, ".2f"),
-        "KL from reference": lambda a: (
-            _ABSENT if a.mean_kl is None else f"{a.mean_kl:.1e} ({a.kl_positions} positions)"
-        ),
+        "KL from reference": lambda a: ABSENT if a.mean_kl is None else f"{a.mean_kl:.1e} ({a.kl_positions} positions)",
         "peak MB": lambda a: show(a.peak_memory_bytes, ",.0f", 1e-6),
     }
     has_peer = any(not arm.is_ours and (arm.mean_kl is not None or arm.peak_memory_bytes) for arm in arms)
-    return _table("Speed, accuracy and memory", [arm for arm in arms if has_peer and arm.samples_ns], columns)
+    return build("Speed, accuracy and memory", [arm for arm in arms if has_peer and arm.samples_ns], columns)
 
 
 def of_record(record: Record) -> list[Table]:
@@ -261,42 +259,20 @@ def across(runs: Sequence[OverviewRow]) -> Table:
     from metal_decode.results import stats
 
     def speed(arm: Arm) -> str:
-        return _within(*astuple(stats.speed(arm))) if arm.samples_ns else _ABSENT
+        return with_interval(*astuple(stats.speed(arm))) if arm.samples_ns else ABSENT
 
-    columns: _Columns[OverviewRow] = {
+    columns: Columns[OverviewRow] = {
         "run": lambda run: run.heading,
-        "arm": lambda run: run.arm.title,
+        "engine": lambda run: run.arm.title,
         "tokens/s (95% interval)": lambda run: speed(run.arm),
         "prefill tokens/s": lambda run: show(run.arm.prefill_tokens_per_s, ".1f"),
         "peak MB": lambda run: show(run.arm.peak_memory_bytes, ",.0f", 1e-6),
-        "closest peer": lambda run: run.record.arms[run.decode.peer].title if run.decode else _ABSENT,
-        "speed-up": lambda run: _within(run.decode.speedup, run.decode.interval) if run.decode else _ABSENT,
-        "verdict": lambda run: verdict_text(run.decode) if run.decode else _ABSENT,
-        "prefill speed-up": lambda run: _within(run.prefill.speedup, run.prefill.interval) if run.prefill else _ABSENT,
-        "prefill verdict": lambda run: verdict_text(run.prefill) if run.prefill else _ABSENT,
+        "closest rival": lambda run: run.record.arms[run.decode.peer].title if run.decode else ABSENT,
+        "speed-up": lambda run: with_interval(run.decode.speedup, run.decode.interval) if run.decode else ABSENT,
+        "verdict": lambda run: verdict_text(run.decode) if run.decode else ABSENT,
+        "prefill speed-up": lambda run: (
+            with_interval(run.prefill.speedup, run.prefill.interval) if run.prefill else ABSENT
+        ),
+        "prefill verdict": lambda run: verdict_text(run.prefill) if run.prefill else ABSENT,
     }
-    return _table("All runs", runs, columns)
-
-
-_ONE_PROCESS = (
-    "A record of one process leaves out the noise between processes, so these intervals are too narrow. "
-    "Make both records with `bench --rounds`."
-)
-
-
-def of_gate(gate: "Gate") -> Table:
-    columns: _Columns[Change] = {
-        "timing": lambda c: c.title,
-        "speed, new over old (95% interval)": lambda c: _within(c.speedup, c.interval),
-        "smallest slowdown it could show": lambda c: show(c.smallest_slowdown, ".1%"),
-        "outcome": lambda c: c.outcome,
-        "reason": lambda c: c.reason or _ABSENT,
-    }
-    meaning = {
-        "passed": "every interval rules out a larger slowdown",
-        "cannot tell": "a larger slowdown is not ruled out",
-        "slower": "a timing is significantly slower, by more than the tolerance",
-    }[gate.outcome]
-    note = f"Against {gate.against}, with a tolerance of {gate.tolerance:.1%}: {meaning}."
-    is_narrow = any(change.one_process for change in gate.changes)
-    return _table(f"Gate: {gate.outcome}", gate.changes, columns, [note, _ONE_PROCESS] if is_narrow else [note])
+    return build("All runs", runs, columns)
