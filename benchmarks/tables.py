@@ -5,7 +5,9 @@ In that page, each table stands under a comment such as `<!-- table: profile -->
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,11 @@ PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "results"
 Rows = Iterator[Sequence[object]]  # The header, then the body.
 
 _PROMPT_SETS = {"speculation-built-in": "Built in, model-written", "speculation-spec-bench": "Spec-Bench"}
+_LOADS = {
+    "servers-concurrent": "Four questions at once, against `-fa on`",
+    "servers-agent": "An agent, against `-fa on`",
+    "servers-agent-drafting": "An agent, against `-fa off` with `ngram-simple`",
+}
 _FAMILIES = {
     "qwen3moe-shape": "Qwen3-30B-A3B, 12 of 48 layers",
     "qwen35-shape": "Qwen3.5-4B",
@@ -124,16 +131,73 @@ def widths() -> Rows:
         yield arm.width, f"{arm.ms_per_token * arm.width:.1f}", cost
 
 
-def serving() -> Rows:
-    yield "Speed of", "Compared with", "Rounds", "Ratio (95% interval)"
-    rows = {
-        "one_stream_draft_auto": ("One stream", "`generate`"),
-        "one_stream_draft_off": ("One stream, `--draft off`", "`generate --draft off`"),
-        "four_streams": ("Four streams together, `--draft off`, prefill included", "One such stream"),
-        "second_question": ("The first token of a second question about a 2,000-token document", "The first question"),
-    }
-    for key, ratio in _json("serving/speed").items():
-        yield *rows[key], len(ratio["new_ms"]), _ratio(ratio["value"], ratio["interval"])
+def _pair(record: Record, phase: Phase, arm: int, peer: int) -> str:
+    (pair,) = (pair for pair in record.comparisons if (pair.phase, pair.arm, pair.peer) == (phase, arm, peer))
+    assert not pair.reason
+    return _ratio(pair.speedup, pair.interval)
+
+
+def depth() -> Rows:
+    yield "Depth", "Our decoding", "llama.cpp's", "Decode speed-up", "Our prefill", "llama.cpp's", "Prefill speed-up"
+    record = _record("smollm2-depth")
+    for index, arm in enumerate(record.arms):
+        if arm.is_ours:
+            cells: list[object] = [f"{arm.depth:,}"]
+            for phase in ("decode", "prefill"):
+                pair = _least_favourable(record, phase, index)
+                cells += (f"{stats.speed(side, phase).value:.1f}" for side in (arm, record.arms[pair.peer]))
+                cells.append(_ratio(pair.speedup, pair.interval))
+            yield cells
+
+
+def _server_name(arm: Arm) -> str:
+    return f"`serve --draft {arm.draft}`" if arm.is_ours else f"`llama-server {arm.peer_args}`".replace("-c 8192 ", "")
+
+
+def servers_drafters() -> Rows:
+    yield (
+        "Server",
+        "First token, ms",
+        "ms/token",
+        "First-token speed-up of `auto`",
+        "Decode speed-up of `auto`",
+        "Decode speed-up of `smollm2`",
+    )
+    record = _record("servers-drafters")
+    for index, arm in enumerate(record.arms):
+        wanted: list[tuple[Phase, int]] = [("prefill", 0), ("decode", 0), ("decode", 1)]
+        ratios = ("" if arm.is_ours else _pair(record, phase, ours, index) for phase, ours in wanted)
+        yield _server_name(arm), f"{arm.first_token_ms:,.0f}", f"{arm.ms_per_token:.1f}", *ratios
+
+
+def servers_load() -> Rows:
+    yield "Work", "Figure", "`serve`", "llama-server", "Speed-up (95% interval)"
+    names = {"prefill": "First token, ms", "cached prefill": "Warm first token, ms", "throughput": "Total tokens/s"}
+    for name, work in _LOADS.items():
+        record = _record(name)
+        for pair in record.comparisons:
+            values = (
+                arm.ms_per_token if pair.phase == "decode" else stats.figure(arm, pair.phase)[0].value
+                for arm in record.arms
+            )
+            yield (
+                work,
+                names.get(pair.phase, "ms/token"),
+                *(f"{value:,.1f}" for value in values),
+                _pair(record, pair.phase, 0, 1),
+            )
+        yield work, "Longest gap, ms", *(f"{arm.longest_gap_ms:,.1f}" for arm in record.arms), ""
+
+
+def servers_text() -> Rows:
+    yield "Server", "Checks", "Changed when repeated", "Changed when cached", "Changed when concurrent"
+    checks = defaultdict(list)
+    for name in ("servers-drafters", *_LOADS):
+        for arm in _record(name).arms:
+            assert arm.reproducible
+            checks[_server_name(arm)].append(astuple(arm.reproducible))
+    for server, found in checks.items():
+        yield server, len(found), *(column.count(False) for column in zip(*found, strict=True))
 
 
 def soak() -> Rows:

@@ -80,15 +80,16 @@ quality() {
 }
 
 serving() {
-  local server draft
+  local server draft ngram="--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
   server="${LLAMA_SERVER:?must name a llama-server that was built for this CPU} -m {model} --port {port} -t {threads} -c 8192"
   draft=$(metal-decode models pull smollm2)
   measure servers-drafters compare "$real" --draft auto --draft smollm2 --rounds 6 \
     --server "$server -fa on" --server "$server -fa off" --server "$server -fa on --spec-type ngram-mod" \
-    --server "$server -fa on --spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3" \
+    --server "$server -fa on $ngram" \
     --server "$server -fa on --spec-type draft-simple -md $draft --spec-draft-p-min 0.75"
   measure servers-concurrent compare "$real" --server "$server -fa on" --concurrency 4 -r 1 --rounds 6
   measure servers-agent compare "$real" --server "$server -fa on" --mode agent -p 1024 -r 2 --rounds 4
+  measure servers-agent-drafting compare "$real" --server "$server -fa off $ngram" --mode agent -p 1024 -r 2 --rounds 4
 }
 
 depth() {
@@ -120,8 +121,6 @@ done
 metal-decode report results/*.json -o results/report.md
 metal-decode report results/*.json -o results/report.html
 metal-decode report results/{openchat-shape,smollm2-1.7b}{,-prefill}.json results/smollm2{-1.7b-IQ4_XS,-1.7b-Q3_K_M,}.json \
-  -o "$scratch/headline.html"
-# The README's chart is that page's first.
-awk '/<svg/ { sub(/.*<svg/, "<svg"); on = 1 } on { print } /<\/svg>/ { exit }' "$scratch/headline.html" |
-  sed 's|</svg>.*|</svg>|' >results/chart.svg
+  -o results/chart.svg --force
+metal-decode report results/smollm2-depth.json -o results/depth.svg --force
 python -m benchmarks.tables
