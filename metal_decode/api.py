@@ -23,7 +23,7 @@ from metal_decode.utils.arguments import INTEGER, MAPPING, PATH, TEXT, TEXTS, ch
 
 _GREEDY = Sampling()
 _checked = checked(
-    **dict.fromkeys(["model", "tokenizer", "draft", "template"], PATH),
+    **dict.fromkeys(["model", "tokenizer", "template"], PATH),
     **dict.fromkeys(["threads", "max_tokens", "logprobs"], INTEGER),
     **dict.fromkeys(["kernels", "text"], TEXT),
     prompt=TEXT | list_of("token ids", INTEGER),

@@ -194,7 +194,7 @@ def test_each_drafter_meets_the_peers_best_arm(tmp_path):
     pairs = [(pair.arm, pair.peer, round(pair.speedup, 6), pair.verdict) for pair in made.comparisons]
     assert pairs == [(0, 4, 1.5, "faster"), (1, 4, 3.0, "faster"), (2, 4, 9.0, "invalid")]
     rows = csv.DictReader(io.StringIO(cli("report", saved(tmp_path, made), "--format", "csv").stdout))
-    assert [row["our_draft"] for row in rows if row["verdict"]] == ["lookup", "junior", "loose"]
+    assert [row["our_draft"] for row in rows if row["metal_decode_verdict"]] == ["lookup", "junior", "loose"]
 
 
 def test_a_record_whose_answers_do_not_match_its_times_is_damaged(tmp_path):

@@ -89,7 +89,8 @@ def dots(title: str, unit: str, rows: Sequence[Row], width: float, line_at: floa
     ends = _ends(rows)
     if line_at:
         # The line leaves gaps for the names.
-        axes.vlines(line_at, [y - _BAR / 2 for y in ys], [y + _BAR / 2 + _GAP / 2 for y in ys], color=HOST, zorder=1)
+        for y in ys:
+            axes.vlines(line_at, y - _BAR / 2, y + _BAR / 2 + _GAP / 2, color=HOST, zorder=1)
         ends.append(line_at)
     span = max(ends) / min(ends)
     margin = max(span**0.04, 1.02)
