@@ -94,8 +94,9 @@ def _flash_attention(use: _Use) -> list[str]:
     return ["--flash-attention"] if {"1", "on", ""} & set(use.value.split(",")) else []
 
 
-def _seed(use: _Use) -> list[str]:
-    return [] if use.value == "-1" else ["--seed", use.value]
+def _unless_auto(option: str) -> _Action:
+    """In llama.cpp, a value of -1 asks for the default."""
+    return lambda use: [] if use.value == "-1" else [option, use.value]
 
 
 _CHUNKS = "metal-decode prefills in fixed chunks, of 128 tokens on the cpu kernels and 512 on the others"
@@ -117,12 +118,12 @@ _RULES = (
     _Rule("-no-cnv --no-conversation", _refused("chat always applies the chat template; use generate"), None),
     _Rule("-st --single-turn --no-display-prompt --no-escape", _already_so, None, _GENERATORS),
     _Rule("-e --escape", _refused("a prompt is taken as it is; let the shell write escapes, as in $'a\\nb'"), None),
-    _Rule("-s", _seed, commands=(*_GENERATORS, "serve")),
+    _Rule("-s --seed", _unless_auto("--seed"), commands=(*_GENERATORS, "serve")),
     _Rule("--temperature", _becomes("--temp"), commands=(*_GENERATORS, "serve")),
     _Rule("--chat-template --chat-template-file", _becomes("--template"), commands=(*_GENERATORS, "serve")),
     _Rule("--jinja", _already_so, None, (*_GENERATORS, "serve")),
     _Rule("-md --model-draft", _becomes("--draft"), commands=(*_GENERATORS, *_BENCHMARKS, "serve")),
-    _Rule("-np", _becomes("--parallel"), commands=["serve"]),
+    _Rule("-np --parallel", _unless_auto("--parallel"), commands=["serve"]),
     _Rule("-cram", _becomes("--cache-ram"), commands=["serve"]),
     _Rule("-cb --cont-batching --no-webui", _already_so, None, ["serve"]),
     _Rule("-a --alias", _ignored("the server answers to any model name"), commands=["serve"]),
@@ -136,6 +137,7 @@ _RULES = (
     _Rule("--mlock --mmap --no-mmap", _ignored("each kernel set has its own way to hold the weights"), r"[01]"),
     _Rule("-mmp -lm --load-mode", _ignored("each kernel set has its own way to hold the weights")),
     _Rule("-C --cpu-mask --cpu-strict --poll --prio --numa", _refused("threads have no such setting; use only -t")),
+    _Rule("-co --color", _ignored("metal-decode does not colour the text"), _SWITCH, _GENERATORS),
     _Rule("-v --verbose", _ignored("metal-decode has one level of logging"), None),
     _Rule("-dev --device -sm --split-mode -mg --main-gpu -ts --tensor-split", _refused(_ONE_DEVICE)),
     _Rule("-ot --override-tensor -ncmoe --n-cpu-moe", _refused(_ONE_DEVICE)),
@@ -158,7 +160,7 @@ def translate(command: click.Command, args: Sequence[str]) -> list[str]:
         word = rest.pop(0)
         flag, equals, attached = word.partition("=") if word.startswith("--") else (word, "", "")
         rule = next((r for r in _RULES if flag in r.flags.split() and name in (r.commands or [name])), None)
-        if flag in takes_value:
+        if flag in takes_value and not (rule and rule.commands):
             ours += [word, *([rest.pop(0)] if takes_value[flag] and rest and not equals else [])]
         elif flag in _MODEL_FLAGS and arguments & {"model", "models"}:
             value = attached or _value(flag, _ANY, rest)

@@ -1,6 +1,5 @@
 """Saves and shows the records of bench and compare, while they run and when they end."""
 
-import json
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -29,6 +28,9 @@ class RecordOutputs:
         self._stdout_format, self._title = next(iter(printed), None), params["title"]
         self._stderr_format = None if params["output_err"] == "none" else params["output_err"]
         self._files = {each.file: each.format or "json" for each in destinations if each.file}
+        for unnamed in (each.file.path for each in destinations if each.file and not each.format):
+            if unnamed.suffix:
+                console.warn(f"{unnamed.suffix} is not a format's suffix, so {unnamed.name} gets the JSON record.")
         self._cached: OutputFile | None = None
         if self._stdout_format in JSON_FORMATS and {*self._files.values(), self._stderr_format} <= {
             *JSON_FORMATS,
@@ -102,7 +104,7 @@ class RecordOutputs:
         if format_name == "json":
             return storage.list_to_json(records) if n_models > 1 else storage.to_json(records[0])
         if format_name == "jsonl":
-            return "".join(json.dumps(storage.to_data(record), allow_nan=False) + "\n" for record in records)
+            return storage.to_json_lines(records)
         return formats.rendered(records, format_name, gate_of(records), self._title)
 
     def _show(self, records: Sequence[Record], n_models: int) -> None:

@@ -94,11 +94,14 @@ def report(paths: tuple[Path, ...], fmt: str | None, output: str | None, baselin
 
     A record of `compare --peer metal-decode` needs no --baseline: --strict and --tolerance judge it against that peer.
     """
+    from metal_decode.results import storage
     from metal_decode.results.regression import gate_of, judge
 
     target = formats.destination(output, params["force"]) if output else formats.Destination(None, None)
     if not target.file and (fmt == "png" or (fmt and target.format not in (None, fmt))):
         raise FlagError(f"--format {fmt} cannot be printed here; give -o a file's name")
+    if fmt and target.file and target.format not in (None, fmt, "md" if fmt == "short" else None):
+        console.warn(f"{target.file.path.name} gets the format {fmt}, although its suffix names another.")
     fmt = fmt or target.format
     if not fmt and target.file and (suffix := target.file.path.suffix):
         console.warn(f"{suffix} is not a report's suffix, so the report is Markdown. Choose with --format.")
@@ -117,7 +120,7 @@ def report(paths: tuple[Path, ...], fmt: str | None, output: str | None, baselin
     options.warn_if_given(["chart"] if fmt not in render.CHART_FORMATS else [], "except on an svg or a png")
     options.warn_if_given(["title"] if fmt in formats.JSON_FORMATS else [], "on JSON")
     if fmt in formats.JSON_FORMATS:
-        content: str | bytes = _as_json(records, gate)
+        content: str | bytes = _as_json(records, gate) if fmt == "json" else storage.to_json_lines(records)
     else:
         content = formats.rendered(records, fmt or "md", gate, params["title"], params["chart"])
     if target.file:

@@ -75,6 +75,10 @@ def list_to_json(records: Sequence[Record]) -> str:
     return "[\n" + ",\n".join(to_json(record).rstrip() for record in records) + "\n]\n"
 
 
+def to_json_lines(records: Sequence[Record]) -> str:
+    return "".join(json.dumps(to_data(record), allow_nan=False) + "\n" for record in records)
+
+
 def json_schema() -> dict[str, Any]:
     """Return the expected content of record.schema.json."""
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Record)}

@@ -115,7 +115,7 @@ fi
 command=("$bench")
 add_defaults -m "$model" -n "$n_gen" -r "$repetitions" -t "$threads" -ngl 99 -b 2048 -ub 512
 [ $# = 0 ] || command+=("$@")
-add_defaults -o json -oe md
+is_given -o || add_defaults -o json -oe md
 say "command:$(printf ' %q' "${command[@]}")"
 say "commit: $commit"
 for path in ${models[@]+"${models[@]}"}; do

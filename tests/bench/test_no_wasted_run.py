@@ -67,3 +67,9 @@ def test_python_runs_a_comparison(tiny, tmp_path):
 def test_a_wrong_argument_is_an_input_error(tiny, call, named):
     with pytest.raises(metal_decode.InputError, match=named):
         call(tiny)
+
+
+def test_an_arm_without_the_builds_default_flash_attention_says_so(tiny, tmp_path):
+    binary = fake_llama_bench(tmp_path, tiny, commit="abcdef1", flash=-1)
+    record = metal_decode.compare(tiny, llama_bench=binary, n_gen=2, repetitions=1, threads=1, rounds=2)
+    assert [arm["label"].endswith(" -fa 0") for arm in record["arms"][1:]] == [False, True]

@@ -34,6 +34,9 @@ def test_a_files_suffix_chooses_its_format(tiny, tmp_path):
     result = cli("bench", tiny, *QUICK, *(word for name in starts for word in ("-o", tmp_path / name)), "-o", "csv")
     assert all((tmp_path / name).read_text().startswith(start) for name, start in starts.items())
     assert result.stdout == (tmp_path / "r.csv").read_text() == cli("report", tmp_path / "r.jsonl", "-o", "csv").stdout
+    lines = cli("report", tmp_path / "r.json", tmp_path / "r", "-o", "jsonl").stdout.splitlines()
+    assert [json.loads(line)["schema"] for line in lines] == [1, 1]
+    assert "gets the JSON record" in cli("bench", tiny, *QUICK, "-o", tmp_path / "r.pdf").stderr
     assert "two formats" in cli("bench", tiny, "-o", "md", "--json", status=2).stderr
 
 
@@ -72,6 +75,7 @@ def test_a_range_without_an_end_is_refused(tiny, text):
         ("generate", "-hf a/b:Q4_0 -p -ngl -s -1 -ctk f16 -fa", "a/b:Q4_0 -p -ngl"),
         ("generate", "M -n5 -- -fa", "M -n5 -- -fa"),
         ("serve", "--model=M -np 2 -c 512 --jinja -fa on", "M --parallel 2 -c 512"),
+        ("serve", "M -np -1 --seed -1 --seed=5 --parallel 3", "M --seed 5 --parallel 3"),
         ("bench", "-m A,B -m C --n-depth 5", "A B C --depth 5"),
         ("compare", "M -fa 0,1 --peer-args -fa", "M --flash-attention --peer-args -fa"),
     ],

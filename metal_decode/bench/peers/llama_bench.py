@@ -211,10 +211,11 @@ def _run(
         raise SetupError(str(error)) from None
     model_as_run = replace(model_facts(context.checkpoint), file=model.name)
     missing = build.missing_instructions
+    suffix = " -fa 0" if flash_attention is False and build.default_flash_attention else ""  # It is not the default.
     arms = [
         replace(
             arm,
-            label=_label(build, arm.flash_attention, control),
+            label=_label(build, arm.flash_attention, control) + suffix,
             control=control,
             command=argv,
             debug_build=arm.debug_build or llama_bench_json.warns_of_debug_build(finished.stderr),

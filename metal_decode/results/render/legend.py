@@ -74,13 +74,16 @@ def _noise(record: Record, notices: Sequence[Notice]) -> list[str]:
     timed = sum(bool(arm.samples_ns) for arm in record.arms)
     counts = {text: sum(notice.code == code for notice in notices) for code, text in _NOISE.items()}
     lines = [f"{text} in {count} of {timed} timings." for text, count in counts.items() if count]
+    if not any(arm.tokens_per_s_low for arm in record.arms):
+        return lines
     return [*lines, "The intervals include this noise, so rely on them rather than on any single time."]
 
 
 def caveats(record: Record) -> list[tuple[str, list[str]]]:
     kinds = {code: kind for kind, codes in _KINDS.items() for code in codes.split()}
     groups: dict[str, list[Notice]] = {kind: [] for kind in (*_KINDS, "Our engine")}
-    for notice in record.warnings:
+    is_cpu_run = all(arm.device == "cpu" for arm in record.arms) and any(arm.is_ours for arm in record.arms)
+    for notice in (notice for notice in record.warnings if not (is_cpu_run and notice.code == "no_gpu")):
         groups[kinds.get(notice.code, "Our engine")].append(notice)
     return [
         (kind, _noise(record, notices) if kind == "Noise" else list(dict.fromkeys(map(_fact, notices))))

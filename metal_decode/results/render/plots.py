@@ -68,7 +68,11 @@ def _rows(title: str, unit: str, rows: Sequence[Row], width: float, as_bars: boo
             axes.barh(middle, value, _BAR, color=row.colour, xerr=errors, ecolor=INK, capsize=3)
         else:
             axes.errorbar(value, middle, xerr=errors, color=row.colour, marker="o", capsize=4, linewidth=2)
-    axes.set(ylim=(bottom, 0), yticks=[], xlabel=f"{unit}, with 95% intervals")
+    axes.set(
+        ylim=(bottom, 0),
+        yticks=[],
+        xlabel=unit + (", with 95% intervals" if any(row.estimate.interval for row in rows) else ""),
+    )
     axes.spines["left"].set_visible(False)
     return figure, axes, ys
 

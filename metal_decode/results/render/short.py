@@ -76,9 +76,11 @@ def render(records: Sequence[Record], gate: Gate | None, title: str | None) -> s
         opening[:0] = [f"**{report.gate.title}.**", escape(report.gate.headline)]
     table = build("", [test for record in records for test in _tests(record)], _COLUMNS)
     lines = [row(table.headers), "| --- |" + " ---: |" * (len(table.headers) - 1), *map(row, table.rows)]
-    closing = [section.thread_asymmetry for section in report.sections]
-    caveats = (line for section in report.sections for _, texts in section.caveats for line in texts)
-    closing += [line for line in caveats if " is invalid: " not in line]  # The table has those.
+    closing = []
+    for section in report.sections:
+        caveats = (line for _, texts in section.caveats for line in texts if " is invalid: " not in line)
+        text = " ".join([section.thread_asymmetry, *caveats])  # The table has the reasons for invalid pairs.
+        closing.append(f"In the run of {section.title}: {text}" if report.overview else text)
     closing += [f"The build of {OURS} is {record.host.build}." for record in records if record.host.build]
     blocks = [" ".join(opening), "\n".join(lines) if table.rows else "", escape(" ".join(dict.fromkeys(closing)))]
     return seal.sealed("\n\n".join(filter(None, blocks)) + "\n")
