@@ -186,3 +186,13 @@ def test_a_profile_ends_with_its_floor_and_compares_with_a_baseline(native, mixe
     conclusion = cli("profile", mixed, "--baseline", path).stdout.splitlines()[-1]
     assert "the floor for this decode step" in conclusion and "largest change is in swiglu (Q4_K), -" in conclusion
     assert "only a decode step at depth 0" in refusal("profile", mixed, "--baseline", path, "-d", 5)
+
+
+@pytest.mark.slow
+@pytest.mark.metal
+@pytest.mark.parametrize("work", [("--width", 2), ("-p", 9)])
+def test_the_metal_kernels_have_a_profile_of_several_tokens(mixed, emulated_gpu, monkeypatch, work):
+    on("metal", monkeypatch)
+    monkeypatch.setattr(engine.Engine, "self_test", lambda *given: [])
+    rows = cli_json("profile", mixed, *work)["operations"]
+    assert {(row["name"], row["type"]): row["calls"] for row in rows} == CALLS | {("attention", "f16"): 2}
