@@ -40,15 +40,12 @@ def is_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) != click.core.ParameterSource.DEFAULT
 
 
-def given_flags(names: Sequence[str]) -> list[str]:
-    """Return the flag of each of these options that is on the command line."""
-    ctx, typed = click.get_current_context(), click.core.ParameterSource.COMMANDLINE
-    return [p.opts[0] for p in ctx.command.params if p.name in names and ctx.get_parameter_source(p.name) == typed]
-
-
 def warn_if_given(names: Sequence[str], reason: str) -> None:
-    for name in given_flags(names):
-        console.warn(f"{name} has no effect {reason}.")
+    """Warn of each of these options that is on the command line. A value from the environment gets no warning."""
+    ctx = click.get_current_context()
+    for option in ctx.command.params:
+        if option.name in names and ctx.get_parameter_source(option.name) == click.core.ParameterSource.COMMANDLINE:
+            console.warn(f"{option.opts[0]} has no effect {reason}.")
 
 
 def together(*decorators: Decorator) -> Decorator:

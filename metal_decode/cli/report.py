@@ -34,7 +34,7 @@ def _enforce(gate: "Gate", baseline: Path | None) -> None:
     remedy = "find the cause, or accept it with a new baseline"
     if gate.outcome == "slower":
         raise CheckError(f"significantly slower than {baseline or '--peer metal-decode'}; {remedy}")
-    if limit := next((limit for limit in gate.limits if limit.outcome == gate.outcome != "passed"), None):
+    if limit := gate.exceeded:
         growth = f"grew from {amount(limit, limit.old)} to {amount(limit, limit.new)}"
         raise CheckError(f"the {figure_name(limit)} of {limit.title} {growth}; {remedy}")
     if gate.outcome == "cannot tell":
@@ -107,9 +107,10 @@ def report(paths: tuple[Path, ...], fmt: str | None, output: str | None, baselin
         console.warn(f"{suffix} is not a report's suffix, so the report is Markdown. Choose with --format.")
     records = _load(paths)
     is_enforced = bool(baseline or params["strict"] or options.is_given("tolerance"))
-    gate = gate_of(records)
     if is_enforced:
         gate = judge(records, _load([baseline]) if baseline else None, params["tolerance"], params["strict"])
+    else:
+        gate = gate_of(records)
     if gate is None:
         if params["strict"]:
             raise InputError("--strict has nothing to judge; add --baseline, or give a record of --peer metal-decode")

@@ -15,8 +15,7 @@ from metal_decode.results.comparison import PHASES, verdict_of
 from metal_decode.results.record import OURS, Arm, Phase, Record, Verdict
 
 Outcome = Literal["passed", "cannot tell", "slower", "more memory", "less accurate"]
-FAILURES: tuple[Outcome, ...] = ("less accurate", "slower", "more memory")
-_WORST_FIRST: tuple[Outcome, ...] = (*FAILURES, "cannot tell", "passed")
+_WORST_FIRST: tuple[Outcome, ...] = ("less accurate", "slower", "more memory", "cannot tell", "passed")
 TOLERANCE = 0.03
 # A limit is a factor of the old value, plus a margin. One position can dominate a mean KL divergence, so its margin is
 # wider if the positions differ. A GPU's peak includes MLX's buffer pool, which varies more than resident memory.
@@ -70,6 +69,11 @@ class Gate:
     new_build: str
     changes: list[Change]
     limits: list[Limit]
+
+    @property
+    def exceeded(self) -> Limit | None:
+        """The limit that decided the outcome, if one did."""
+        return next((limit for limit in self.limits if limit.outcome == self.outcome != "passed"), None)
 
 
 @dataclass(frozen=True)

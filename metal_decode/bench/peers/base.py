@@ -14,6 +14,7 @@ from metal_decode.bench.workload import Measurement, Workload
 from metal_decode.errors import InputError
 from metal_decode.formats.checkpoint import Checkpoint
 
+PROBE_TIMEOUT_S = 120  # For a run that only asks a peer about its build.
 GPU_THREADS = 8  # The -t that reference/llama_reference/run.sh gives llama-bench.
 
 

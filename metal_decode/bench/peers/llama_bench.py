@@ -14,7 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from metal_decode.bench import host, process
-from metal_decode.bench.peers.base import PeerContext, Runner, locate, missing_instructions
+from metal_decode.bench.peers.base import PROBE_TIMEOUT_S, PeerContext, Runner, locate, missing_instructions
 from metal_decode.bench.workload import Measurement, Workload, model_facts
 from metal_decode.errors import InputError, SetupError
 from metal_decode.results import llama_bench_json, parsing
@@ -25,7 +25,6 @@ from metal_decode.utils.diagnostics import Notice
 
 _log = logging.getLogger(__name__)
 _DEFAULT_CHECKOUT = "~/repos/others/llama.cpp"
-_PROBE_TIMEOUT_S = 120
 _MULTI_COMMAND = "llama"  # llama.cpp's installer ships this one program, with each tool as a subcommand.
 _WORKLOAD_FLAGS = {"--model": "-m", "--n-gen": "-n", "--n-prompt": "-p", "--n-depth": "-d", "--repetitions": "-r"}
 _WORKLOAD_FLAGS |= {"--output": "-o", "-pg": "-pg"}
@@ -64,7 +63,7 @@ def find() -> Path | None:
 
 def identify(binary: Path) -> tuple[str, bool]:
     """Return the build's commit, and whether it is a debug build. llama-bench prints both even with nothing to run."""
-    finished = process.run([*_tool(binary, "bench"), "-m", "none", "-p", "0", "-n", "0"], _PROBE_TIMEOUT_S)
+    finished = process.run([*_tool(binary, "bench"), "-m", "none", "-p", "0", "-n", "0"], PROBE_TIMEOUT_S)
     if match := re.search(r"^build: (\w+)", finished.stdout, re.MULTILINE):
         return match[1], llama_bench_json.warns_of_debug_build(finished.stderr)
     raise SetupError(f"{binary} did not name its build and {finished.failure}; check that it is a working llama-bench")
@@ -163,7 +162,7 @@ def missing_instructions_of(binary: Path, model: Path | None) -> list[str] | Non
     tools = {"completion": [*briefly, "-no-cnv"], "cli": [*briefly, "-st", "-v"]} if model else {}
     for name, options in (tools | {"server": ["-m", os.devnull, "--host", "127.0.0.1", "--port", "0", "-v"]}).items():
         with suppress(SetupError):
-            finished = process.run([*_tool(binary, name), *options], _PROBE_TIMEOUT_S)
+            finished = process.run([*_tool(binary, name), *options], PROBE_TIMEOUT_S)
             if match := re.search(r"system_info:.*", finished.stderr + finished.stdout):
                 return missing_instructions(match[0])
     return None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from metal_decode.bench import process
 from metal_decode.bench.peers import python_worker
-from metal_decode.bench.peers.base import PeerContext, Runner, locate
+from metal_decode.bench.peers.base import PROBE_TIMEOUT_S, PeerContext, Runner, locate
 from metal_decode.bench.workload import Measurement, Workload, sweep_argv
 from metal_decode.errors import InputError, SetupError
 from metal_decode.results import parsing
@@ -17,7 +17,6 @@ from metal_decode.results.assess import DERIVED
 from metal_decode.results.record import OURS, Arm
 from metal_decode.utils.diagnostics import Notice
 
-_PROBE_TIMEOUT_S = 120
 _HOST_WARNINGS = ("loaded_host", "swapping", "battery", "low_power", "thermal")  # Our own LoadMonitor reports these.
 
 
@@ -43,7 +42,7 @@ def _other_install(python: Path, context: PeerContext) -> Runner:
     if not (python.is_file() and os.access(python, os.X_OK)):
         raise InputError(f"--peer-python {python} is not a program; give the bin/python of another install's venv")
     workload = context.workload
-    usage = _run_cli(python, ["bench", "--help"], _PROBE_TIMEOUT_S)
+    usage = _run_cli(python, ["bench", "--help"], PROBE_TIMEOUT_S)
     if usage.status or "--repetitions" not in usage.stdout:
         raise SetupError(f"{python} does not run metal-decode: it {usage.failure}; install a release there")
     if unknown := [arg for arg in sweep_argv([workload]) if arg.startswith("--") and arg not in usage.stdout]:

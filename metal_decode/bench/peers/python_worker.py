@@ -5,13 +5,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from metal_decode.bench import process, worker
-from metal_decode.bench.peers.base import PeerContext, Runner, missing_instructions
+from metal_decode.bench.peers.base import PROBE_TIMEOUT_S, PeerContext, Runner, missing_instructions
 from metal_decode.bench.workload import Measurement
 from metal_decode.errors import InputError, SetupError
 from metal_decode.formats.tensor_map import tensor_refs
 from metal_decode.results.record import OURS
 
-_PROBE_TIMEOUT_S = 120
 _MLX_LM_FAMILIES = "llama", "qwen2", "qwen3"
 
 
@@ -44,14 +43,12 @@ def llama_cpp_python(context: PeerContext) -> list[Runner]:
 def _llama_cpp_setup() -> dict[str, object]:
     """Ask the library in another process, because loading it would start its back ends in ours."""
     script = "import llama_cpp as l; print(l.llama_supports_gpu_offload(), l.llama_print_system_info().decode())"
-    finished, setup = (
-        process.run([sys.executable, "-P", "-c", script], _PROBE_TIMEOUT_S),
-        {"engine": "llama-cpp-python"},
-    )
+    finished = process.run([sys.executable, "-P", "-c", script], PROBE_TIMEOUT_S)
+    setup: dict[str, object] = {"engine": "llama-cpp-python"}
     if finished.status:  # The first round reports why.
-        return {**setup}
+        return setup
     device = "gpu" if finished.stdout.startswith("True") else "cpu"
-    return {**setup, "device": device, "missing_instructions": missing_instructions(finished.stdout)}
+    return setup | {"device": device, "missing_instructions": missing_instructions(finished.stdout)}
 
 
 def mlx_lm(context: PeerContext) -> list[Runner]:

@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -43,7 +43,6 @@ class Running:
     child: subprocess.Popen[str] | None = None
     log_file: IO[bytes] | None = None
     model: str = ""  # The name to ask for.
-    listed: list[str] = field(default_factory=list)  # The names in /v1/models.
     counts_tokens: bool = False  # Whether its streams report `usage`.
 
     def client(self) -> Client:
@@ -113,8 +112,8 @@ async def _wait_until_ready(server: Running, target: Target, launch: Launch) -> 
             try:
                 cards = (await client.get("models")).get("data")
                 cards = cards if isinstance(cards, list) else []
-                server.listed = [str(card["id"]) for card in cards if isinstance(card, dict) and "id" in card]
-                server.model = client.model = _model_name(server.listed, target, launch)
+                listed = [str(card["id"]) for card in cards if isinstance(card, dict) and "id" in card]
+                server.model = client.model = _model_name(listed, target, launch)
                 server.counts_tokens = bool((await client.ask(_WARM_UP, _WARM_UP_TOKENS)).usage.completion_tokens)
                 return
             except (NotListening, StillLoading) as error:

@@ -55,7 +55,7 @@ def section(gate: Gate) -> GateSection:
     tables = [build("Speed", gate.changes, timings, notes), build("Accuracy and memory", gate.limits, limits)]
     builds = f"The new build is {gate.new_build}, and the old one, from {gate.against}, is {gate.old_build}."
     meaning = _MEANINGS[gate.outcome].format(tolerance=gate.tolerance)
-    if worse := next((limit for limit in gate.limits if limit.outcome == gate.outcome != "passed"), None):
+    if worse := gate.exceeded:
         meaning += f", from {amount(worse, worse.old)} to {amount(worse, worse.new)}"
     headline = f"{meaning}. {builds}"
     return GateSection(f"Gate: {gate.outcome}", sanitize(headline), [table for table in tables if table.rows])

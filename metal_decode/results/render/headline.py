@@ -144,11 +144,8 @@ def of_record(record: Record) -> str:
         )
     for phase in PHASES[1:]:
         pairs = _valid(record, phase)
-        if (
-            arm_of_phase := record.arms[pairs[0].arm]
-            if pairs
-            else next((a for a in record.arms if a.samples(phase)), None)
-        ):
+        candidates = [record.arms[pair.arm] for pair in pairs] or [a for a in record.arms if a.samples(phase)]
+        if arm_of_phase := next(iter(candidates), None):
             where = _OBJECTS[phase] if arm_of_phase.requests else f"{arm_of_phase.n_prompt} tokens"
             where += f" at depth {arm_of_phase.depth}" if sentences and arm_of_phase.depth else ""
             where += "" if sentences else f" of {_where(record, arm_of_phase)}"

@@ -17,14 +17,18 @@ def escape(text: str) -> str:
     return _MARKUP.sub(lambda match: {"<": "&lt;", ">": "&gt;"}.get(match[0], "\\" + match[0]), text)
 
 
-def row(cells: Sequence[str]) -> str:
+def _row(cells: Sequence[str]) -> str:
     return "| " + " | ".join(map(escape, cells)) + " |"
 
 
-def _table(table: Table) -> Iterator[str]:
+def grid(table: Table) -> str:
     rule = "| --- |" + " ---: |" * (len(table.headers) - 1)
+    return "\n".join([_row(table.headers), rule, *map(_row, table.rows)])
+
+
+def _table(table: Table) -> Iterator[str]:
     yield f"### {escape(table.title)}"
-    yield "\n".join([row(table.headers), rule, *map(row, table.rows)])
+    yield grid(table)
     yield from map(escape, table.notes)
 
 

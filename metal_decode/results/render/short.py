@@ -9,7 +9,7 @@ from metal_decode.results.record import OURS, Arm, Comparison, Phase, Record
 from metal_decode.results.regression import Gate
 from metal_decode.results.render import headline, seal
 from metal_decode.results.render.content import content
-from metal_decode.results.render.markdown import escape, row
+from metal_decode.results.render.markdown import escape, grid
 from metal_decode.results.render.tables import ABSENT, Columns, build, show, verdict_text, with_interval
 
 
@@ -75,12 +75,11 @@ def render(records: Sequence[Record], gate: Gate | None, title: str | None) -> s
     if report.gate:
         opening[:0] = [f"**{report.gate.title}.**", escape(report.gate.headline)]
     table = build("", [test for record in records for test in _tests(record)], _COLUMNS)
-    lines = [row(table.headers), "| --- |" + " ---: |" * (len(table.headers) - 1), *map(row, table.rows)]
     closing = []
     for section in report.sections:
         caveats = (line for _, texts in section.caveats for line in texts if " is invalid: " not in line)
         text = " ".join([section.thread_asymmetry, *caveats])  # The table has the reasons for invalid pairs.
         closing.append(f"In the run of {section.title}: {text}" if report.overview else text)
     closing += [f"The build of {OURS} is {record.host.build}." for record in records if record.host.build]
-    blocks = [" ".join(opening), "\n".join(lines) if table.rows else "", escape(" ".join(dict.fromkeys(closing)))]
+    blocks = [" ".join(opening), grid(table) if table.rows else "", escape(" ".join(dict.fromkeys(closing)))]
     return seal.sealed("\n\n".join(filter(None, blocks)) + "\n")
