@@ -17,7 +17,7 @@ STEP_MODES = ("sync", "pipelined", "speculative")
 def workload_options(modes: Sequence[str]) -> options.Decorator:
     return options.together(
         click.argument("models", metavar="[MODEL]...", type=MODEL, nargs=-1),
-        options.sweep("-n", "--n-gen", default=32, help="Decode this many tokens at a time (0: only prefill)."),
+        options.sweep("-n", "--n-gen", default=32, help="Decode this many tokens per repetition (0: none)."),
         click.option("-r", "--repetitions", default=5, help="Repeat each timing this many times."),
         options.sweep("-p", "--n-prompt", default=0, help="Also time a prefill of this many tokens."),
         options.sweep("-d", "--depth", "depths", default=0, help="Start with this many tokens in the KV cache."),

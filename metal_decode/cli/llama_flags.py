@@ -105,7 +105,7 @@ _RULES = (
     _Rule("--n-depth", _becomes("--depth"), commands=(*_BENCHMARKS, "profile")),
     _Rule("-pg", _refused("prefill and decoding are timed apart; use -p PP -n TG, and -d for the depth")),
     _Rule("--progress", _already_so, None, _BENCHMARKS),
-    _Rule("--no-warmup", _ignored("a benchmark always warms up, and other commands never do"), None),
+    _Rule("--no-warmup", _ignored("every timing has a warm-up, and generation has none"), None),
     _Rule("--predict --n-predict", _becomes("--max-tokens"), commands=_GENERATORS),
     _Rule("-n --predict --n-predict", _refused("each request sets its own limit; send max_tokens"), commands=["serve"]),
     _Rule("-r --reverse-prompt", _becomes("--stop"), commands=_GENERATORS),

@@ -76,6 +76,7 @@ def _fill(loaded: engine.Engine, sequence: TokenSequence, depth: int, room: int)
     if missing := depth - sequence.length:
         with progress.task(f"Filling the KV cache to depth {depth}", 1):
             decode_loop.prefill(loaded.model, sequence, RandomTokens(loaded.checkpoint).take(missing))
+    if depth:  # Sliding windows and recurrent states can undo a long pass only from a snapshot.
         sequence.snapshot()
 
 
