@@ -63,14 +63,14 @@ def test_a_file_that_appears_during_a_benchmark_is_kept(tiny, tmp_path, monkeypa
     ("sweep", "finished"), [(("-n", "2,3"), [(2, 0)]), (("-n", "2", "-d", "0,1,3"), [(2, 0), (2, 1)])]
 )
 def test_an_interrupted_sweep_keeps_its_finished_arms(tiny, tmp_path, monkeypatch, sweep, finished):
-    at_depth = decode._DepthBenchmark
+    fill_to = decode._DepthBenchmark._fill_to
 
-    def until_interrupted(loaded, workload, depth):
-        if 3 in (workload.n_gen, depth):
+    def until_interrupted(benchmark, depth):
+        if 3 in (benchmark._workload.n_gen, depth):
             raise KeyboardInterrupt
-        return at_depth(loaded, workload, depth)
+        fill_to(benchmark, depth)
 
-    monkeypatch.setattr(decode, "_DepthBenchmark", until_interrupted)
+    monkeypatch.setattr(decode._DepthBenchmark, "_fill_to", until_interrupted)
     cli("bench", tiny, *sweep, *BRIEF, "-o", tmp_path / "out.json", status=130)
     saved = json.loads((tmp_path / "out.json").read_text())
     for record in (saved, cli_json("bench", tiny, *sweep, *BRIEF, status=130)):
