@@ -27,16 +27,23 @@ target_include_directories(_native SYSTEM PRIVATE "${MLX_PACKAGE}/include")
 target_link_libraries(_native PRIVATE "${MLX_PACKAGE}/lib/libmlx.so" Threads::Threads)
 
 # The inner loops are compiled once for each instruction set, and one is chosen at run time.
-function(add_instruction_set name)
+function(add_instruction_set name header)
   add_library(${name} OBJECT ${SOURCES}/isa.cpp)
-  target_compile_definitions(${name} PRIVATE ISA=${name})
+  target_compile_definitions(${name} PRIVATE ISA=${name} MD_SIMD_HEADER="${header}")
   target_compile_options(${name} PRIVATE -O3 -Wall -Wno-psabi ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-add_instruction_set(portable)
+add_instruction_set(portable simd_portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  set(AVX2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 simd_avx2.h ${AVX2})
+  # GCC 12 wrongly warns of uninitialized values in its own AVX-512 headers.
+  set(AVX512 ${AVX2} -mavx512f -mavx512bw -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_instruction_set(avx512 simd_avx512.h ${AVX512})
+  add_instruction_set(avx512_vnni simd_avx512.h ${AVX512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_instruction_set(neon simd_neon.h -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION metal_decode/kernels/cpu)

@@ -31,7 +31,7 @@ void Ops::softcap(const float* x, float limit, size_t count, float* out) {
 
 uint64_t Ops::read(const uint8_t* bytes, size_t count) {
   std::atomic<uint64_t> sum = 0;
-  in_chunks(pool_, count, 1 << 20, [&](size_t at, size_t size) { sum += isa.read(bytes + at, size); });
+  in_chunks(pool_, count, 1 << 22, [&](size_t at, size_t size) { sum += isa.read(bytes + at, size); });
   return sum;
 }
 

@@ -9,37 +9,37 @@ namespace {
 
 struct F32 {
   static constexpr int kBytes = 4;
-  MD_INLINE F32x8 load8(const uint8_t* p) { return load<F32x8>(p); }
+  MD_INLINE F32xN load_vector(const uint8_t* p) { return load<F32xN>(p); }
   MD_INLINE float load1(const uint8_t* p) { return load<float>(p); }
 };
 
 struct F16 {
   static constexpr int kBytes = 2;
-  MD_INLINE F32x8 load8(const uint8_t* p) { return load_f16(p); }
+  MD_INLINE F32xN load_vector(const uint8_t* p) { return load_f16(p); }
   MD_INLINE float load1(const uint8_t* p) { return half_to_float(load<uint16_t>(p)); }
 };
 
 struct BF16 {
   static constexpr int kBytes = 2;
-  MD_INLINE F32x8 load8(const uint8_t* p) { return F32x8(U32x8(widen_u16(p)) << 16); }
+  MD_INLINE F32xN load_vector(const uint8_t* p) { return F32xN(U32xN(widen_u16(p)) << 16); }
   MD_INLINE float load1(const uint8_t* p) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(p)) << 16); }
 };
 
 // The dot products of one row, of any length, with `Tokens` tokens.
 template <class Type, int Tokens> MD_INLINE void dots(const uint8_t* row, int n_cols, const float* x, float* out) {
-  F32x8 sums[Tokens][2] = {};
+  F32xN sums[Tokens][kParts] = {};
   int at = 0;
   for (; at + 16 <= n_cols; at += 16) {
     __builtin_prefetch(row + at * Type::kBytes + 2048);  // Hardware prefetchers stop at the edge of each 4 KB page.
-    MD_UNROLL for (int i = 0; i < 2; i++) {
-      const F32x8 weights = Type::load8(row + (at + 8 * i) * Type::kBytes);
+    MD_UNROLL for (int i = 0; i < kParts; i++) {
+      const F32xN weights = Type::load_vector(row + (at + kLanes * i) * Type::kBytes);
       MD_UNROLL for (int t = 0; t < Tokens; t++) {
-        sums[t][i] = multiply_add(weights, load<F32x8>(x + t * n_cols + at + 8 * i), sums[t][i]);
+        sums[t][i] = multiply_add(weights, load<F32xN>(x + t * n_cols + at + kLanes * i), sums[t][i]);
       }
     }
   }
   MD_UNROLL for (int t = 0; t < Tokens; t++) {
-    float sum = reduce_sum(sums[t][0] + sums[t][1]);
+    float sum = reduce<F32x4, 16>(sums[t], kSum);
     for (int i = at; i < n_cols; i++) sum += Type::load1(row + i * Type::kBytes) * x[t * n_cols + i];
     out[t * kStripRows] = sum;
   }
@@ -56,10 +56,12 @@ template <class Type> struct FloatFormat {
     for (size_t r = 0; r < kStripRows; r++) dots<Type, Tokens>(strip + r * n_cols * kBytes, n_cols, x, out + r);
   }
 
-  static void multiply(const uint8_t* strip, const Activations& x, float* out) {
-    static constexpr decltype(&tile<1>) kByCount[] = {tile<1>, tile<2>, tile<3>, tile<4>};
+  static void multiply(Strips strips, const Activations& x, float* out) {
+    for (int s = 0; s < strips.count; s++, out += x.tokens * kStripRows)
     for (int t = 0; t < x.tokens; t += 4) {
-      kByCount[min(4, x.tokens - t) - 1](strip, x.n_cols, x.values + size_t(t) * x.n_cols, out + t * kStripRows);
+      with_count<4>(x.tokens - t, [&]<int Tokens> {
+        tile<Tokens>(strips.first + s * strips.stride, x.n_cols, x.values + size_t(t) * x.n_cols, out + t * kStripRows);
+      });
     }
   }
 

@@ -8,38 +8,41 @@
 namespace md {
 namespace {
 
-template <int Vectors> void update_columns(const DeltaHead& head, size_t column) {
+// Updates the columns that `Count` values of type V hold. V is a vector, or a float for the last few columns.
+template <class V, int Count> void update_columns(const DeltaHead& head, size_t column) {
+  constexpr size_t kWidth = sizeof(V) / sizeof(float), kColumns = Count * kWidth;
   const size_t dim = head.head_dim;
   const float* from = head.before + column * dim;
   float* to = head.after + column * dim;
   for (size_t t = 0; t < size_t(head.tokens); t++, from = to) {
     const float *q = head.q + t * dim, *k = head.k + t * dim, *v = head.v + t * dim + column;
     const float decay = head.gates[2 * t], beta = head.gates[2 * t + 1];
-    F32x8 delta[Vectors] = {}, output[Vectors] = {};
+    V delta[Count] = {}, output[Count] = {};
     for (size_t row = 0; row < dim; row++) {
-      if (t == 0)
-        __builtin_prefetch(to + row * 8 * Vectors, 1), __builtin_prefetch(to + row * 8 * Vectors + 4 * Vectors, 1);
-      MD_UNROLL for (int i = 0; i < Vectors; i++) {
-        delta[i] = multiply_add(load<F32x8>(from + (row * Vectors + i) * 8), splat(k[row]), delta[i]);
+      for (size_t at = 0; t == 0 && at < kColumns; at += 16) __builtin_prefetch(to + row * kColumns + at, 1);
+      const V key = k[row] - V{};
+      MD_UNROLL for (int i = 0; i < Count; i++) {
+        delta[i] = multiply_add(load<V>(from + row * kColumns + i * kWidth), key, delta[i]);
       }
     }
-    MD_UNROLL for (int i = 0; i < Vectors; i++) delta[i] = (load<F32x8>(v + 8 * i) - delta[i] * decay) * beta;
+    MD_UNROLL for (int i = 0; i < Count; i++) delta[i] = (load<V>(v + i * kWidth) - delta[i] * decay) * beta;
     for (size_t row = 0; row < dim; row++) {
-      const F32x8 key = splat(k[row]), query = splat(q[row]);
-      MD_UNROLL for (int i = 0; i < Vectors; i++) {
-        const F32x8 next = multiply_add(delta[i], key, load<F32x8>(from + (row * Vectors + i) * 8) * decay);
-        store(to + (row * Vectors + i) * 8, next);
+      const V key = k[row] - V{}, query = q[row] - V{};
+      MD_UNROLL for (int i = 0; i < Count; i++) {
+        const V next = multiply_add(delta[i], key, load<V>(from + row * kColumns + i * kWidth) * decay);
+        store(to + row * kColumns + i * kWidth, next);
         output[i] = multiply_add(next, query, output[i]);
       }
     }
-    MD_UNROLL for (int i = 0; i < Vectors; i++) store(head.out + t * dim + column + 8 * i, output[i]);
+    MD_UNROLL for (int i = 0; i < Count; i++) store(head.out + t * dim + column + i * kWidth, output[i]);
   }
 }
 
 void gated_delta_update(const DeltaHead& head) {
   int column = 0;
-  for (; column + 32 <= head.head_dim; column += 32) update_columns<4>(head, column);
-  for (; column < head.head_dim; column += 8) update_columns<1>(head, column);
+  for (; column + 4 * kLanes <= head.head_dim; column += 4 * kLanes) update_columns<F32xN, 4>(head, column);
+  for (; column + kLanes <= head.head_dim; column += kLanes) update_columns<F32xN, 1>(head, column);
+  for (; column < head.head_dim; column++) update_columns<float, 1>(head, column);
 }
 
 }  // namespace

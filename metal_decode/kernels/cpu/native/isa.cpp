@@ -20,51 +20,54 @@ void quantize(const Activations& x, int token) {
   for (size_t at = 0; at < size_t(x.n_cols); at += kGroup) {
     Q8Activations& panel = x.panels[at / kPanel * x.tokens + token];
     const int g = at % kPanel / kGroup;
-    F32x8 values[4], magnitudes{}, non_finite{};
-    MD_UNROLL for (int i = 0; i < 4; i++) {
-      values[i] = load<F32x8>(x.values + size_t(token) * x.n_cols + at + 8 * i);
-      magnitudes = max(magnitudes, F32x8(I32x8(values[i]) & 0x7fffffff));
-      non_finite += values[i] * 0.0f;  // A NaN or an infinity must reach the logits, where it is noticed.
+    F32xN values[2 * kParts];
+    U32xN magnitudes{};  // As integers, NaNs and infinities are larger than any number.
+    MD_UNROLL for (int i = 0; i < 2 * kParts; i++) {
+      values[i] = load<F32xN>(x.values + size_t(token) * x.n_cols + at + kLanes * i);
+      magnitudes = max(magnitudes, U32xN(values[i]) & 0x7fffffff);
     }
-    const float amax = reduce_max(magnitudes), scale = amax / 127 + reduce_sum(non_finite);
+    const float amax = __builtin_bit_cast(float, reduce<U32x4, kLanes>(&magnitudes, kMax));
+    const float scale = amax / 127 + amax * 0;  // A NaN or an infinity must reach the logits, where it is noticed.
     const float inverse = amax > 1e-30f ? 127 / amax : 0;
-    I32x8 quants[4];
-    MD_UNROLL for (int i = 0; i < 4; i++) quants[i] = nearest(values[i] * inverse);
-    store(panel.quants + g * kGroup, narrow(quants));
+    I32xN quants[2 * kParts];
+    U32xN halves[2] = {};
+    MD_UNROLL for (int i = 0; i < 2 * kParts; i++) halves[i / kParts] += U32xN(quants[i] = nearest(values[i] * inverse));
+    store_i8(panel.quants + g * kGroup, quants);
     panel.scales[g] = scale;
-    panel.half_sums[2 * g] = scale * reduce_sum(to_float(quants[0]) + to_float(quants[1]));
-    panel.half_sums[2 * g + 1] = scale * reduce_sum(to_float(quants[2]) + to_float(quants[3]));
+    const uint32_t sums[2] = {reduce<U32x4, kLanes>(&halves[0], kSum), reduce<U32x4, kLanes>(&halves[1], kSum)};
+    MD_UNROLL for (int i = 0; i < 2; i++) panel.half_sums[2 * g + i] = scale * int32_t(sums[i]);
     panel.sums[g] = panel.half_sums[2 * g] + panel.half_sums[2 * g + 1];
+    panel.sums_times_minus_128[g] = (sums[0] + sums[1]) * -128;
   }
 }
 
-// out = f(a, b), eight values at a time. The remainder is padded to eight, so rounding does not depend on the index.
+// out = f(a, b), a vector at a time. The remainder is padded to a vector, so rounding does not depend on the index.
 template <class F> MD_INLINE void map_vectors(const float* a, const float* b, int count, float* out, F f) {
   int i = 0;
-  for (; i + 8 <= count; i += 8) store(out + i, f(load<F32x8>(a + i), b ? load<F32x8>(b + i) : splat(1)));
+  for (; i + kLanes <= count; i += kLanes) store(out + i, f(load<F32xN>(a + i), b ? load<F32xN>(b + i) : splat(1.0f)));
   if (i == count) return;
-  F32x8 tail_a{}, tail_b = splat(1);
+  F32xN tail_a{}, tail_b = splat(1.0f);
   for (int j = i; j < count; j++) tail_a[j - i] = a[j], tail_b[j - i] = b ? b[j] : 1;
-  const F32x8 last = f(tail_a, tail_b);
+  const F32xN last = f(tail_a, tail_b);
   for (int j = i; j < count; j++) out[j] = last[j - i];
 }
 
 void activate(Activation kind, const float* gate, const float* up, int count, float* out) {
-  map_vectors(gate, up, count, out, [kind](F32x8 g, F32x8 u) {
-    F32x8 z = g;
+  map_vectors(gate, up, count, out, [kind](F32xN g, F32xN u) {
+    F32xN z = g;
     if (kind == Activation::kGelu) z = g * (1.5957691f + 0.07135482f * g * g);  // 1 + tanh(z) is 2 sigmoid(2 z).
-    if (kind == Activation::kSigmoid) g = splat(1);
+    if (kind == Activation::kSigmoid) g = splat(1.0f);
     if (kind == Activation::kSwigluOai) {
-      g = min(splat(7), g), z = g * 1.702f;
-      u = min(splat(7), max(splat(-7), u)) + 1.0f;
+      g = min(splat(7.0f), g), z = g * 1.702f;
+      u = min(splat(7.0f), max(splat(-7.0f), u)) + 1.0f;
     }
     return g / (1.0f + exp(-z)) * u;
   });
 }
 
 void softcap(const float* x, float limit, int count, float* out) {
-  map_vectors(x, nullptr, count, out, [limit](F32x8 value, F32x8) {
-    const F32x8 e = exp(value * (-2 / limit));
+  map_vectors(x, nullptr, count, out, [limit](F32xN value, F32xN) {
+    const F32xN e = exp(value * (-2 / limit));
     return (1.0f - e) / (1.0f + e) * limit + value * 0.0f;  // The last term turns an infinity into a NaN.
   });
 }
@@ -73,12 +76,19 @@ void store_f16(const float* x, int count, uint16_t* out, int stride) {
   for (int i = 0; i < count; i++) out[i * stride] = float_to_half(x[i]);
 }
 
-// With no work between the loads, hardware prefetching is faster than software prefetching.
+// Reads as the matrix products do: several streams at once.
 uint64_t read(const uint8_t* bytes, size_t count) {
-  U32x8 sum{};
-  for (size_t at = 0; at + 64 <= count; at += 64) sum += load<U32x8>(bytes + at) + load<U32x8>(bytes + at + 32);
+  U32xN sum{};
+  const auto add_line = [&](size_t at) MD_LAMBDA {
+    MD_UNROLL for (int i = 0; i < kParts; i++) sum += load<U32xN>(bytes + at + i * sizeof sum);
+  };
+  const size_t stream_bytes = count / (64 * kStreams) * 64;
+  for (size_t at = 0; at < stream_bytes; at += 64) {
+    MD_UNROLL for (int s = 0; s < kStreams; s++) add_line(at + s * stream_bytes);
+  }
+  for (size_t at = kStreams * stream_bytes; at + 64 <= count; at += 64) add_line(at);
   uint64_t total = 0;
-  for (int i = 0; i < 8; i++) total += sum[i];
+  for (int i = 0; i < kLanes; i++) total += sum[i];
   return total;
 }
 

@@ -13,10 +13,15 @@ constexpr int kGroup = 32;      // Activations are quantized to 8 bits, with one
 constexpr int kPanel = 256;     // A matrix product works on one panel, of this many columns, at a time.
 constexpr int kStripRows = 16;  // Matrices are kept in strips of this many rows, padded with zeros.
 
+// A core reads memory fastest as several long sequential streams. So a matrix's strips are dealt out in turn to this
+// many separate regions, and are multiplied this many at a time.
+constexpr int kStreams = 4;
+
 // One panel of one token's activations: value = scale * quant. The sums add up each group, and each half of a group.
 struct alignas(64) Q8Activations {
   int8_t quants[kPanel];
   float scales[kPanel / kGroup], sums[kPanel / kGroup], half_sums[2 * kPanel / kGroup];
+  uint32_t sums_times_minus_128[kPanel / kGroup];  // Of the quants, without the scale.
 };
 
 // The input of a matrix product: `tokens` rows of `n_cols` values.
@@ -26,13 +31,20 @@ struct Activations {
   Q8Activations* panels;  // (panels, tokens). Read by quantized weights.
 };
 
+// Up to kStreams consecutive strips of a matrix, which are `stride` bytes apart.
+struct Strips {
+  const uint8_t* first;
+  size_t stride;
+  int count;
+};
+
 struct Format {
   const char* name;
   int block_values, block_bytes;
   // Packs `count` <= kStripRows of the file's rows into a strip, which always has room for kStripRows rows.
   void (*pack)(const uint8_t* rows, int count, int n_cols, uint8_t* strip);
-  // out[token * kStripRows + row] = strip[row] . x[token]. `out` is aligned to 64 bytes.
-  void (*multiply)(const uint8_t* strip, const Activations& x, float* out);
+  // `out` is (strips, tokens, kStripRows), and is aligned to 64 bytes.
+  void (*multiply)(Strips strips, const Activations& x, float* out);
   void (*dequantize)(const uint8_t* strip, int row, int n_cols, float* out);
 };
 
@@ -76,9 +88,6 @@ struct Isa {
   uint64_t (*read)(const uint8_t* bytes, size_t count);  // Touches every byte, to measure bandwidth.
 };
 
-extern const Isa portable;
-#ifdef __x86_64__
-extern const Isa avx2;
-#endif
+extern const Isa portable, avx2, avx512, avx512_vnni, neon;  // A build has those of its architecture.
 
 }  // namespace md

@@ -1,5 +1,6 @@
 // The operations built on matrix products: embedding, linear layers, the MLP and mixture-of-experts (MoE) routing.
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "ops.h"
@@ -8,10 +9,29 @@ namespace md {
 namespace {
 
 // The size of a work item. Large items stream from memory best, but the last one keeps all other threads waiting.
+// An item has all kStreams streams, unless that would leave a thread fewer than four items.
 int strips_per_item(const Projection& p, size_t experts, size_t inputs, int threads) {
-  const size_t row_bytes = p.matrices[0].row_bytes, tokens = divide_up(inputs, experts);
-  const size_t item_bytes = experts * p.rows * row_bytes / (32 * threads * tokens);
-  return divide_up(std::clamp<size_t>(item_bytes, 32 << 10, 256 << 10), kStripRows * row_bytes);
+  const size_t strip_bytes = kStripRows * p.matrices[0].row_bytes, tokens = divide_up(inputs, experts);
+  const size_t thread_strips = experts * p.rows / (kStripRows * threads);
+  if (thread_strips < 4 * kStreams) return thread_strips < 8 ? 1 : 2;
+  const size_t item_bytes = std::clamp<size_t>(thread_strips * strip_bytes / (32 * tokens), 32 << 10, 256 << 10);
+  return divide_up(item_bytes, kStreams * strip_bytes) * kStreams;
+}
+
+// Writes the sums of `rows` rows, which are (strips, tokens, kStripRows), to each token's row of `out`. A token's row
+// has `stride` values. `residual` is laid out like `out`, and is added unless it is null.
+void store_sums(const float* sums, int rows, std::span<const int> tokens, size_t stride, const float* residual,
+                float* out) {
+  for (size_t t = 0; t < tokens.size(); t++) {
+    for (int top = 0; top < rows; top += kStripRows) {
+      const size_t at = tokens[t] * stride + top;
+      const float* __restrict from = sums + top * tokens.size() + t * kStripRows;
+      const int count = std::min(kStripRows, rows - top);
+      if (residual) for (int r = 0; r < count; r++) out[at + r] = from[r] + residual[at + r];
+      else if (count == kStripRows) std::memcpy(out + at, from, kStripRows * sizeof *from);
+      else std::copy_n(from, count, out + at);
+    }
+  }
 }
 
 }  // namespace
@@ -65,19 +85,12 @@ void Ops::multiply(const Projection& p, const float* residual, float* out) {
     const Matrix* m = p.matrices.data();
     size_t column = 0;
     item %= items;
-    for (; item >= divide_up(m->strips(), item_strips); m++)
-      item -= divide_up(m->strips(), item_strips), column += m->rows;
-    float* sums = per_thread_[thread].get<float>(size_t(batch.x.tokens) * kStripRows);
-    for (int strip = item * item_strips; strip < std::min((item + 1) * item_strips, m->strips()); strip++) {
-      m->format->multiply(m->strip(strip, batch.expert), batch.x, sums);
-      const int top = strip * kStripRows, rows = std::min(kStripRows, m->rows - top);
-      for (int t = 0; t < batch.x.tokens; t++) {
-        const size_t at = size_t(batch.assignments[t]) * p.rows + column + top;
-        const float* result = sums + t * kStripRows;
-        if (residual) for (int r = 0; r < rows; r++) out[at + r] = result[r] + residual[at + r];
-        else std::copy_n(result, rows, out + at);
-      }
-    }
+    for (; item >= divide_up(m->strips(), item_strips); m++) item -= divide_up(m->strips(), item_strips), column += m->rows;
+    const int first = item * item_strips, last = std::min(first + item_strips, m->strips()), top = first * kStripRows;
+    float* sums = per_thread_[thread].get<float>(size_t(item_strips) * batch.x.tokens * kStripRows);
+    m->multiply(first, last, batch.expert, batch.x, sums);
+    store_sums(sums, std::min(item_strips * kStripRows, m->rows - top), batch.outputs(), p.rows,
+               residual ? residual + column + top : nullptr, out + column + top);
   });
 }
 
@@ -115,31 +128,27 @@ void Ops::glu(const float* x, int count, const Glu& glu, Route route, float* out
   const Timed timed{*this, glu.gate_up};
   const Projection& p = *glu.gate_up;
   prepare_inputs(x, count, glu.norm, p, route, route.top_k);
-  const int total_strips = p.matrices[0].strips(), n_cols = p.matrices[0].rows;
-  const int item_strips = strips_per_item(p, expert_batches_.size(), assignments_.size(), pool_.threads()),
-            items = divide_up(total_strips, item_strips);
+  const int strips = p.matrices[0].strips(), n_cols = p.matrices[0].rows;
+  const int item_strips = strips_per_item(p, expert_batches_.size(), assignments_.size(), pool_.threads());
+  const int items = divide_up(strips, item_strips);
   pool_.for_each(items * int(expert_batches_.size()), [&](int item, int thread) {
     const ExpertBatch& batch = expert_batches_[item / items];
-    const int first = item % items * item_strips, n_strips = std::min(item_strips, total_strips - first),
-              size = batch.x.tokens * kStripRows;
-    float* sums = per_thread_[thread].get<float>(2 * size_t(n_strips) * size);
-    for (int i = 0; i < 2 * n_strips; i++) {
-      const Matrix& m = p.matrices[i / n_strips];
-      const int top = (first + i % n_strips) * kStripRows;
-      float* to = sums + size_t(i) * size;
-      m.format->multiply(m.strip(top / kStripRows, batch.expert), batch.x, to);
-      if (!glu.bias) continue;
-      const float* bias = glu.bias + (2 * batch.expert + i / n_strips) * n_cols + top;
-      for (int at = 0; at < size; at += kStripRows) {
-        for (int r = 0; r < std::min(kStripRows, n_cols - top); r++) to[at + r] += bias[r];
+    const int first = item % items * item_strips, last = std::min(first + item_strips, strips), top = first * kStripRows;
+    const int rows = std::min(item_strips * kStripRows, n_cols - top), tokens = batch.x.tokens;
+    const size_t size = size_t(last - first) * tokens * kStripRows;
+    float* sums = per_thread_[thread].get<float>(2 * size);  // The gate's, then the up projection's.
+    for (int i = 0; i < 2; i++) {
+      float* to = sums + i * size;
+      p.matrices[i].multiply(first, last, batch.expert, batch.x, to);
+      for (int row = 0; glu.bias && row < rows; row += kStripRows) {
+        const float* bias = glu.bias + (2 * batch.expert + i) * n_cols + top + row;
+        for (int t = 0; t < tokens; t++, to += kStripRows) {
+          for (int r = 0; r < std::min(kStripRows, rows - row); r++) to[r] += bias[r];
+        }
       }
     }
-    isa.activate(glu.activation, sums, sums + size_t(n_strips) * size, n_strips * size, sums);
-    for (int top = first * kStripRows; top < (first + n_strips) * kStripRows; top += kStripRows) {
-      for (int t = 0; t < batch.x.tokens; t++, sums += kStripRows) {
-        std::copy_n(sums, std::min(kStripRows, n_cols - top), out + size_t(batch.assignments[t]) * n_cols + top);
-      }
-    }
+    isa.activate(glu.activation, sums, sums + size, size, sums);
+    store_sums(sums, rows, batch.outputs(), n_cols, nullptr, out + top);
   });
 }
 

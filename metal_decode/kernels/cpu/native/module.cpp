@@ -2,30 +2,26 @@
 #include <nanobind/stl/tuple.h>
 
 #include <utility>
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
 
 #include "bindings.h"
+#include "cpu_features.h"
 
 namespace md {
 namespace {
 
-std::vector<const Isa*> supported_isas() {
-#ifdef __x86_64__
-  unsigned a, b, c, d;  // In older versions of clang, __builtin_cpu_supports does not know F16C.
-  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {&avx2, &portable};
+#if defined(__x86_64__)
+constexpr const Isa* kIsas[] = {&avx512_vnni, &avx512, &avx2, &portable};
+#elif defined(__aarch64__)
+constexpr const Isa* kIsas[] = {&neon, &portable};
+#else
+constexpr const Isa* kIsas[] = {&portable};
 #endif
-  return {&portable};
-}
 
 class Kernels {
  public:
   Kernels(const std::string& isa, int threads) {
-    const auto isas = supported_isas();
-    const auto match = std::ranges::find(isas, isa, [](auto* entry) { return std::string(entry->name); });
-    require(match != isas.end(), "this CPU lacks that instruction set");
+    require(std::ranges::count(supported_instruction_sets(), isa), "this CPU lacks that instruction set");
+    const auto match = std::ranges::find(kIsas, isa, [](auto* entry) { return std::string(entry->name); });
     require(threads > 0 && threads <= 1024, "the thread count is not from 1 to 1024");
     device_ = std::make_shared<Device>(**match, threads);
   }
@@ -41,7 +37,7 @@ class Kernels {
       require(format->name && n_cols % format->block_values == 0, "the type is unknown, or does not fit the columns");
       require(rows > 0 && rows <= (1 << 30) - p->rows, "the row count is out of range");
       Matrix m{format, nullptr, rows, size_t(n_cols) / format->block_values * format->block_bytes};
-      m.data = arena_.allocate(size_t(experts) * m.strips() * kStripRows * m.row_bytes);
+      m.data = arena_.allocate(size_t(experts) * kStreams * m.stream_bytes());
       p->matrices.push_back(m);
       p->rows += rows;
     }
@@ -94,10 +90,9 @@ class Kernels {
 
 NB_MODULE(_native, m) {
   using namespace md;
-  std::vector<std::string> isas, types;
-  for (const Isa* isa : supported_isas()) isas.push_back(isa->name);
+  std::vector<std::string> types;
   for (const Format* format = portable.formats; format->name; format++) types.push_back(format->name);
-  m.attr("INSTRUCTION_SETS") = isas;  // Fastest first.
+  m.attr("INSTRUCTION_SETS") = supported_instruction_sets();  // Fastest first.
   m.attr("TYPES") = types;
   m.attr("STRIP_ROWS") = kStripRows;
   m.attr("KEY_BLOCK") = kKeyBlock;

@@ -25,8 +25,16 @@ struct Matrix {
   size_t row_bytes;
 
   int strips() const { return divide_up(rows, kStripRows); }
+  size_t stream_bytes() const { return size_t(divide_up(strips(), kStreams)) * kStripRows * row_bytes; }
   uint8_t* strip(size_t index, size_t expert = 0) const {
-    return data.get() + (expert * strips() + index) * kStripRows * row_bytes;
+    return data.get() + (expert * kStreams + index % kStreams) * stream_bytes() + index / kStreams * kStripRows * row_bytes;
+  }
+  // Multiplies strips [first, last) of an expert. `out` is (strips, tokens, kStripRows).
+  void multiply(int first, int last, size_t expert, const Activations& x, float* out) const {
+    for (int count; first < last; first += count, out += size_t(count) * x.tokens * kStripRows) {
+      count = std::min(last - first, kStreams - first % kStreams);
+      format->multiply({strip(first, expert), stream_bytes(), count}, x, out);
+    }
   }
 };
 
@@ -158,6 +166,7 @@ class Ops {
     Activations x;
     size_t expert;
     const int* assignments;
+    std::span<const int> outputs() const { return {assignments, size_t(x.tokens)}; }
   };
 
   void prepare_inputs(const float* x, int count, Norm norm, const Projection& p, Route route, int repeats);
