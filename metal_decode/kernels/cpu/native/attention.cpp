@@ -8,6 +8,16 @@ namespace {
 
 constexpr int kItemQueries = 32;  // During prefill, this many queries share each read of a KV tile.
 
+// Rotates each pair (firsts[i * Step], seconds[i * Step]).
+template <int Step>
+void rotate(float* firsts, float* seconds, const float* __restrict cos, const float* __restrict sin, size_t pairs) {
+  for (size_t i = 0; i < pairs; i++) {
+    const float first = firsts[i * Step], second = seconds[i * Step];
+    firsts[i * Step] = first * cos[i] - second * sin[i];
+    seconds[i * Step] = first * sin[i] + second * cos[i];
+  }
+}
+
 // Merges one query's partial results from `count` consecutive KV tiles, and its attention sink if it has one.
 void merge_partials(const float* partials, int count, size_t dim, const float* sink, float* out) {
   const size_t stride = dim + 2;
@@ -25,21 +35,24 @@ void merge_partials(const float* partials, int count, size_t dim, const float* s
 
 }  // namespace
 
-// Applies bias, QK-norm and RoPE in place, and writes K and V to the KV cache. Each work item is one KV head.
+// Applies bias, QK-norm and RoPE in place, and writes K and V to the KV cache. A work item is one KV head's part
+// of one block of keys.
 void Ops::rope_and_store_kv(float* qkv, const Attention& a, const SeqSlice& seq) {
   const size_t dim = a.head_dim, pairs = a.pairs, n_rep = a.heads / a.kv_heads, stride = a.qkv->rows;
-  const size_t step = a.neox ? 1 : 2, partner = a.neox ? pairs : 1;
   float* rotations = shared_.get<float>(seq.count * 2 * pairs);  // For each token: cosines, then sines.
   pool_.for_each(seq.count, [&](int t, int) {
     float* cos = rotations + t * 2 * pairs;
     for (size_t i = 0; i < pairs; i++) sincosf((seq.start + t) * a.frequencies[i], cos + pairs + i, cos + i);
     for (size_t i = 0; i < 2 * pairs; i++) cos[i] *= a.attn_factor;
   });
-  pool_.for_each(a.kv_heads, [&](int kv_head, int thread) {
+  const int skipped = seq.start % kKeyBlock;
+  pool_.for_each(divide_up(skipped + seq.count, kKeyBlock) * a.kv_heads, [&](int item, int thread) {
+    const int kv_head = item % a.kv_heads, first = item / a.kv_heads * kKeyBlock - skipped;
     float* normed = per_thread_[thread].get<float>(dim);
-    for (size_t t = 0; t < size_t(seq.count); t++) {
+    for (size_t t = std::max(first, 0); t < size_t(std::min(first + kKeyBlock, seq.count)); t++) {
       const auto biased = [&](size_t head) {
         float* values = qkv + t * stride + head * dim;
+        for (size_t i = 0; i < dim; i += 16) __builtin_prefetch(values + dim + i, 1);  // The next head's.
         for (size_t i = 0; a.bias && i < dim; i++) values[i] += a.bias[head * dim + i];
         return values;
       };
@@ -47,11 +60,8 @@ void Ops::rope_and_store_kv(float* qkv, const Attention& a, const SeqSlice& seq)
         const float *cos = rotations + t * 2 * pairs, *sin = cos + pairs;
         if (norm.weight) isa.rms_norm(head, norm.weight, dim, norm.epsilon, head);
         for (size_t i = 0; i < dim; i++) head[i] *= scale;
-        for (size_t i = 0; i < pairs; i++) {
-          const float first = head[i * step], second = head[i * step + partner];
-          head[i * step] = first * cos[i] - second * sin[i];
-          head[i * step + partner] = first * sin[i] + second * cos[i];
-        }
+        if (a.neox) rotate<1>(head, head + pairs, cos, sin, pairs);
+        else rotate<2>(head, head + 1, cos, sin, pairs);
       };
       const size_t position = seq.start + t;
       const float gain = a.q_scale_growth ? 1 + a.q_scale_growth * std::log1p(float(position / a.q_scale_period)) : 1;
@@ -83,7 +93,9 @@ void Ops::attend(const float* qkv, const Attention& a, const SeqSlice& seq, floa
   const auto attend_tile = [&](size_t head, int first, int last, int s, float* partials) {
     const int from = (base + s) * kKvTilePositions;
     const uint16_t* keys = seq.cache + (head * seq.capacity + from % seq.capacity) * dim;
-    KvTile tile{0, int(dim), keys, keys + size_t(a.kv_heads) * seq.capacity * dim};
+    const size_t next = s + 1 < kv_tiles ? head * seq.capacity + (from + kKvTilePositions) % seq.capacity
+                                         : (head + 1) * seq.capacity + base * kKvTilePositions % seq.capacity;
+    KvTile tile{0, int(dim), keys, keys + size_t(a.kv_heads) * seq.capacity * dim, seq.cache + next * dim};
     for (int query = first; query < last; query++) {
       if (end(query) <= from || begin(query) >= from + kKvTilePositions) continue;
       tile.q[tile.queries] = qkv + at(head, query, stride);

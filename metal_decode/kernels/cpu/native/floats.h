@@ -25,24 +25,45 @@ struct BF16 {
   MD_INLINE float load1(const uint8_t* p) { return __builtin_bit_cast(float, uint32_t(load<uint16_t>(p)) << 16); }
 };
 
-// The dot products of one row, of any length, with `Tokens` tokens.
-template <class Type, int Tokens> MD_INLINE void dots(const uint8_t* row, int n_cols, const float* x, float* out) {
-  F32xN sums[Tokens][kParts] = {};
-  int at = 0;
-  for (; at + 16 <= n_cols; at += 16) {
-    __builtin_prefetch(row + at * Type::kBytes + 2048);  // Hardware prefetchers stop at the edge of each 4 KB page.
-    MD_UNROLL for (int i = 0; i < kParts; i++) {
-      const F32xN weights = Type::load_vector(row + (at + kLanes * i) * Type::kBytes);
+// A dot product is accumulated in 16 lanes, of which lane i takes every 16th column from column i on.
+using LaneSums = F32xN[kParts];
+
+// Accumulates columns [from, to) of `Rows` rows, which are `row_stride` bytes apart, times `Tokens` tokens.
+template <class Type, int Rows, int Tokens>
+MD_INLINE void add_columns(const uint8_t* rows, size_t row_stride, const float* x, size_t n_cols, size_t from, size_t to,
+                           LaneSums (&totals)[Rows][Tokens]) {
+  LaneSums sums[Rows][Tokens];
+  const auto each = [](auto body) MD_LAMBDA {
+    _Pragma("GCC unroll 32") for (int i = 0; i < Rows * Tokens * kParts; i++) body(i / kParts / Tokens, i / kParts % Tokens, i % kParts);
+  };
+  each([&](int r, int t, int h) MD_LAMBDA { sums[r][t][h] = from ? totals[r][t][h] : F32xN{}; });
+  for (size_t at = from; at < to; at += 16) {
+    MD_UNROLL for (int h = 0; h < kParts; h++) {
+      F32xN weights[Rows];
+      MD_UNROLL for (int r = 0; r < Rows; r++)
+        weights[r] = Type::load_vector(rows + r * row_stride + (at + h * kLanes) * Type::kBytes);
       MD_UNROLL for (int t = 0; t < Tokens; t++) {
-        sums[t][i] = multiply_add(weights, load<F32xN>(x + t * n_cols + at + kLanes * i), sums[t][i]);
+        F32xN values = load<F32xN>(x + t * n_cols + at + h * kLanes);
+        if (Rows > 1) pin(values);
+        MD_UNROLL for (int r = 0; r < Rows; r++) sums[r][t][h] = multiply_add(weights[r], values, sums[r][t][h]);
       }
     }
   }
-  MD_UNROLL for (int t = 0; t < Tokens; t++) {
-    float sum = reduce<F32x4, 16>(sums[t], kSum);
-    for (int i = at; i < n_cols; i++) sum += Type::load1(row + i * Type::kBytes) * x[t * n_cols + i];
-    out[t * kStripRows] = sum;
-  }
+  each([&](int r, int t, int h) MD_LAMBDA { totals[r][t][h] = sums[r][t][h]; });
+}
+
+// Adds up the lanes, and then the columns past the last multiple of 16.
+template <class Type> MD_INLINE float finish_dot(const LaneSums& sums, const uint8_t* row, const float* x, int n_cols) {
+  float sum = reduce<F32x4, 16>(sums, kSum);
+  for (int i = n_cols / 16 * 16; i < n_cols; i++) sum += Type::load1(row + i * Type::kBytes) * x[i];
+  return sum;
+}
+
+MD_INLINE float dot(const float* a, const float* b, int count) {
+  const uint8_t* row = reinterpret_cast<const uint8_t*>(a);
+  LaneSums sums[1][1];
+  add_columns<F32>(row, 0, b, count, 0, count / 16 * 16, sums);
+  return finish_dot<F32>(sums[0][0], row, b, count);
 }
 
 template <class Type> struct FloatFormat {
@@ -52,16 +73,35 @@ template <class Type> struct FloatFormat {
     memcpy(strip, rows, size_t(count) * n_cols * kBytes);
   }
 
-  template <int Tokens> static void tile(const uint8_t* strip, int n_cols, const float* x, float* out) {
-    for (size_t r = 0; r < kStripRows; r++) dots<Type, Tokens>(strip + r * n_cols * kBytes, n_cols, x, out + r);
+  // Multiplies one strip by `Tokens` tokens. It takes rows from several parts of the strip at once, as separate streams.
+  // With `IsBlocked`, the strip is in the cache, and all its rows take turns on a few columns that stay in L1.
+  template <int Tokens, bool IsBlocked>
+  MD_NOINLINE static void multiply_strip(const uint8_t* strip, int n_cols, const float* x, float* out) {
+    constexpr int kRows = vectors_for(Tokens * kParts, kStreams), kApart = kStripRows / kRows;
+    const size_t row_bytes = size_t(n_cols) * kBytes, end = n_cols / 16 * 16, step = IsBlocked ? 2 * kPanel : end;
+    LaneSums sums[kApart][kRows][Tokens];
+    size_t from = 0;
+    do {
+      for (int r = 0; r < kApart; r++) {
+        add_columns<Type, kRows, Tokens>(strip + r * row_bytes, kApart * row_bytes, x, n_cols, from, min(from + step, end), sums[r]);
+      }
+    } while ((from += step) < end);
+    for (int r = 0; r < kStripRows; r++) {
+      for (int t = 0; t < Tokens; t++) {
+        out[t * kStripRows + r] = finish_dot<Type>(sums[r % kApart][r / kApart][t], strip + r * row_bytes, x + size_t(t) * n_cols, n_cols);
+      }
+    }
   }
 
   static void multiply(Strips strips, const Activations& x, float* out) {
-    for (int s = 0; s < strips.count; s++, out += x.tokens * kStripRows)
-    for (int t = 0; t < x.tokens; t += 4) {
-      with_count<4>(x.tokens - t, [&]<int Tokens> {
-        tile<Tokens>(strips.first + s * strips.stride, x.n_cols, x.values + size_t(t) * x.n_cols, out + t * kStripRows);
-      });
+    constexpr int kTokens = kParts == 1 ? 6 : 3;
+    for (int s = 0; s < strips.count; s++, strips.first += strips.stride) {
+      for (int t = 0, count; t < x.tokens; t += count, out += count * kStripRows) {
+        const float* values = x.values + size_t(t) * x.n_cols;
+        count = t ? kTokens : (x.tokens - 1) % kTokens + 1;
+        if (t) multiply_strip<kTokens, true>(strips.first, x.n_cols, values, out);
+        else with_count<kTokens>(count, [&]<int Tokens> { multiply_strip<Tokens, false>(strips.first, x.n_cols, values, out); });
+      }
     }
   }
 

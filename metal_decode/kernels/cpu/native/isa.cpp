@@ -10,9 +10,7 @@ namespace md {
 namespace {
 
 void rms_norm(const float* x, const float* weight, int n_cols, float epsilon, float* out) {
-  float squares;
-  dots<F32, 1>(reinterpret_cast<const uint8_t*>(x), n_cols, x, &squares);
-  const float scale = 1 / __builtin_sqrtf(squares / n_cols + epsilon);
+  const float scale = 1 / __builtin_sqrtf(dot(x, x, n_cols) / n_cols + epsilon);
   for (int i = 0; i < n_cols; i++) out[i] = x[i] * scale * weight[i];
 }
 
@@ -73,7 +71,18 @@ void softcap(const float* x, float limit, int count, float* out) {
 }
 
 void store_f16(const float* x, int count, uint16_t* out, int stride) {
-  for (int i = 0; i < count; i++) out[i * stride] = float_to_half(x[i]);
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    uint16_t halves[kLanes];
+    store_halves(stride == 1 ? out + i : halves, load<F32xN>(x + i));
+    if (stride == 1) continue;
+    MD_UNROLL for (int lane = 0; lane < kLanes; lane++) out[(i + lane) * stride] = halves[lane];
+  }
+  for (; i < count; i++) {
+    uint16_t halves[kLanes];
+    store_halves(halves, splat(x[i]));
+    out[i * stride] = halves[0];
+  }
 }
 
 // Reads as the matrix products do: several streams at once.

@@ -57,6 +57,7 @@ constexpr int kTileQueries = 4;
 struct KvTile {
   int queries, head_dim;
   const uint16_t *keys, *values;
+  const uint16_t* next_keys;  // Only prefetched: the keys that this thread is likely to read next.
   const float* q[kTileQueries];  // Already scaled.
   int begins[kTileQueries], ends[kTileQueries];  // Query i sees [begins[i], ends[i]), never empty. Both ascend.
   // Each query's partial result: the sum of exp(score - max) * value; then the max; then the sum of exp(score - max).

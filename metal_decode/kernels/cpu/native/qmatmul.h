@@ -12,13 +12,8 @@ namespace {
 
 // The partial sums of this many tokens fill half of the registers. Eight tokens already keep the multipliers busy.
 constexpr int kTokensAtOnce = kRegisters / 2 / kParts < 8 ? kRegisters / 2 / kParts : 8;
-constexpr int kPrefillTokens = 32;  // From this many tokens on, it pays to unpack each block before multiplying it.
 
 using Sums = F32xN[kParts];  // One token's sums for the 16 rows of a strip.
-
-template <int Bytes> MD_INLINE void prefetch(const void* from, size_t offset) {
-  MD_UNROLL for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(static_cast<const char*>(from) + offset + at);
-}
 
 template <class D, class Block>
 MD_INLINE void unpack_multipliers(const Block& block, typename D::Multiplier (*out)[kParts]) {
@@ -171,6 +166,8 @@ template <class Block> struct StripFormat {
   using Prepared = Unpacked<Block::kGroups, Block::kSubBlock, Block::kBits>;
   static constexpr int kValues = Block::kGroups * kGroup, kBytes = sizeof(Block) / kStripRows;
   static constexpr int kPanelBlocks = kPanel / kValues, kPanelBytes = kPanelBlocks * sizeof(Block);
+  // From this many tokens on, it pays to unpack each block first. Q8_0 has little to unpack.
+  static constexpr int kPrefillTokens = kBytes > kValues ? 32 : 16;
 
   static void pack(const uint8_t* rows, int count, int n_cols, uint8_t* strip) {
     const size_t blocks = n_cols / kValues;
@@ -181,11 +178,12 @@ template <class Block> struct StripFormat {
 
   // Unpacks one strip's panel, and multiplies it by the tokens. It prefetches the strip's next panel meanwhile.
   static void prefill_panel(const uint8_t* panel, int groups, const Q8Activations* x, int tokens, Sums* out) {
-    constexpr int kRoundBytes = kPanelBytes / (kPrefillTokens / kTokensAtOnce);
+    const int round_bytes = max(kPanelBytes / (tokens / kTokensAtOnce), 256);
     Prepared unpacked[kPanelBlocks];
     for (int b = 0; b < groups / Block::kGroups; b++) unpacked[b].unpack(reinterpret_cast<const Block*>(panel)[b]);
-    for (int t = 0; t < tokens; t += kTokensAtOnce) {
-      if (t < kPrefillTokens) prefetch<kRoundBytes>(panel + kPanelBytes, t / kTokensAtOnce * kRoundBytes);
+    for (int t = 0, fetched = 0; t < tokens; t += kTokensAtOnce) {
+      for (const int end = min(fetched + round_bytes, kPanelBytes); fetched < end; fetched += 64)
+        prefetch<64>(panel + kPanelBytes, fetched);
       add_unpacked_panel(unpacked, groups, x + t, out + t);
     }
   }

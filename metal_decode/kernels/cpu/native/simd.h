@@ -1,7 +1,7 @@
 // The vector operations that the kernels are written over. MD_SIMD_HEADER names the file of one instruction set, which
 // defines these:
 //   kRegisters                    the number of vector registers, which sets the kernels' tile sizes
-//   half_to_float, float_to_half  one float16
+//   half_to_float, store_halves   convert one float16, and store a vector as float16s
 //   load_f16, widen_u16, widen_u8 load one value into each lane
 //   multiply_add(a, b, c)         a * b + c, fused
 //   shuffle_bytes(x, index)       x[index] within each 16 bytes, for indices below 16.
@@ -27,6 +27,16 @@ MD_INLINE F32xN byte_to_float(U8xN four, int i) { return to_float(I32xN(U32xN(fo
 
 // Stops the compiler from keeping loaded values for later use, which would spill registers.
 MD_INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
+
+template <int Bytes> MD_INLINE void prefetch(const void* from, size_t offset) {
+  MD_UNROLL for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(static_cast<const char*>(from) + offset + at);
+}
+
+// How many vectors each of `count` rows of a tile may accumulate: a power of two up to `most`, such that all the sums
+// fill at most three quarters of the registers.
+constexpr int vectors_for(int count, int most) {
+  return most == 1 || count * most <= kRegisters * 3 / 4 ? most : vectors_for(count, most / 2);
+}
 
 // Calls body<count>(), for a count from 1 to Max.
 template <int Max, class Body> MD_INLINE void with_count(int count, const Body& body) {

@@ -12,7 +12,7 @@ namespace {
 constexpr int kRegisters = 16;
 
 MD_INLINE float half_to_float(uint16_t h) { return _cvtsh_ss(h); }
-MD_INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+MD_INLINE void store_halves(void* p, F32xN x) { store(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 MD_INLINE F32xN load_f16(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 MD_INLINE I32xN widen_u16(const void* p) { return I32xN(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
 MD_INLINE I32xN widen_u8(const void* p) { return I32xN(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }

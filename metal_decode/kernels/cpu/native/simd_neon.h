@@ -12,10 +12,7 @@ namespace {
 constexpr int kRegisters = 32;
 
 MD_INLINE float half_to_float(uint16_t h) { return load<__fp16>(&h); }
-MD_INLINE uint16_t float_to_half(float x) {
-  const __fp16 h = x;
-  return load<uint16_t>(&h);
-}
+MD_INLINE void store_halves(void* p, F32xN x) { store(p, vcvt_f16_f32(float32x4_t(x))); }
 MD_INLINE F32xN load_f16(const void* p) { return F32xN(vcvt_f32_f16(load<float16x4_t>(p))); }
 MD_INLINE I32xN widen_u16(const void* p) { return I32xN(vmovl_u16(load<uint16x4_t>(p))); }
 MD_INLINE I32xN widen_u8(const void* p) {

@@ -20,6 +20,9 @@ MD_INLINE uint16_t float_to_half(float x) {
   if (rest < 0x38800000) return sign | uint32_t(__builtin_rintf(__builtin_fabsf(x) * 0x1p24f));  // Subnormal.
   return sign | (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13;  // To nearest, ties to even.
 }
+MD_INLINE void store_halves(void* p, F32xN x) {
+  for (int i = 0; i < 4; i++) store(static_cast<char*>(p) + 2 * i, float_to_half(x[i]));
+}
 MD_INLINE I32xN widen_u16(const void* p) { MD_LANES(I32xN, 4, load<uint16_t>(static_cast<const char*>(p) + 2 * i)); }
 MD_INLINE I32xN widen_u8(const void* p) { MD_LANES(I32xN, 4, static_cast<const uint8_t*>(p)[i]); }
 MD_INLINE F32xN halves_to_floats(U32xN h) {
