@@ -15,6 +15,7 @@ from metal_decode.errors import SetupError
 from metal_decode.kernels import cpu
 from tests import models
 from tests.msl import compiler, mac
+from tests.sets import instruction_sets
 from tests.support import ROOT, data_file, run_tool, unavailable
 
 
@@ -27,6 +28,12 @@ def pytest_configure(config):
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="Also run the tests that are marked slow.")
+
+
+def pytest_generate_tests(metafunc):
+    """A test with the argument `instruction_set` runs on each set that this CPU has."""
+    if "instruction_set" in metafunc.fixturenames:
+        metafunc.parametrize("instruction_set", instruction_sets())
 
 
 def _is_slow(item):
@@ -63,7 +70,7 @@ def _own_environment(tmp_path_factory):
         patch.setenv("METAL_DECODE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("MLX_ENABLE_TF32", "0")
         patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
-        for name in ("MODEL_PATH", "LLAMA_BENCH", "LLAMA_CPP_CHECKOUT"):
+        for name in ("MODEL_PATH", "LLAMA_BENCH", "LLAMA_CPP_CHECKOUT", "METAL_DECODE_CPU_ISA"):
             patch.delenv(name, raising=False)
         yield
 

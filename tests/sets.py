@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 
 from metal_decode import hub
+from metal_decode.errors import SetupError
+from metal_decode.kernels import cpu
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.kernels.metal import MetalKernels
@@ -43,3 +45,11 @@ def greedy_ids(model, prompt, count, growth=GROWTH):
 
 
 batch_at = Batch.of_positions
+
+
+def instruction_sets():
+    """This CPU's, the best first. Without the cpu kernels, the tests that use the names are skipped."""
+    try:
+        return cpu.native().INSTRUCTION_SETS
+    except SetupError:
+        return ["portable"]

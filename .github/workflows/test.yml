@@ -42,8 +42,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - name: Install the Metal emulator's compiler
-        run: sudo apt-get update && sudo apt-get install -y clang-19 libclang-rt-19-dev
+      - name: Install what emulates Metal, NEON and AVX-512
+        run: sudo apt-get update && sudo apt-get install -y clang-19 libclang-rt-19-dev g++-aarch64-linux-gnu qemu-user libsimde-dev
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: tools

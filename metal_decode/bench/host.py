@@ -23,13 +23,22 @@ from metal_decode.utils import machine
 
 _log = logging.getLogger(__name__)
 _READ_BYTES = 1 << 30  # Much larger than any last-level cache.
-_VECTOR_FLAGS = ("avx", "avx2", "fma", "f16c", "avx512f")
+# Linux's name for each vector extension, and llama.cpp's.
+_VECTOR_FLAGS = {
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "fma": "FMA",
+    "f16c": "F16C",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "asimddp": "DOTPROD",
+}
 
 
 def vector_instructions() -> list[str]:
-    """List an x86 CPU's vector extensions, by llama.cpp's names. Arm needs none listed: every build has NEON."""
-    flags = (machine.proc_field("cpuinfo", "flags") or "").split()
-    return [flag.upper().replace("512F", "512") for flag in _VECTOR_FLAGS if flag in flags]
+    """List the CPU's vector extensions that our `cpu` kernels use, by llama.cpp's names."""
+    flags = (machine.proc_field("cpuinfo", "flags") or machine.proc_field("cpuinfo", "Features") or "").split()
+    return [name for flag, name in _VECTOR_FLAGS.items() if flag in flags]
 
 
 def read_gb_per_s(device: str, threads: int) -> float:

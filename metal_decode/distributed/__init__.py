@@ -14,6 +14,7 @@ from metal_decode.engine import memory
 from metal_decode.errors import SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.layers import DeltaNetSpec
+from metal_decode.kernels.cpu import ISA_VARIABLE
 from metal_decode.utils import progress
 from metal_decode.utils.diagnostics import Check, Notice
 
@@ -78,6 +79,11 @@ class Cluster:
                 raise SetupError(
                     f"rank {rank} would run the {stage.kernels} kernels on its {stage.device.upper()}, and rank 0 "
                     f"{first.kernels} on its {first.device.upper()}; use similar machines, or choose --kernels"
+                )
+            if stage.fuses_multiply_add != first.fuses_multiply_add:
+                raise SetupError(
+                    f"rank {rank} would run the {stage.detail} kernels, which round unlike rank 0's {first.detail}; "
+                    f"use similar machines, or set {ISA_VARIABLE}=portable on every rank"
                 )
             notices += [Notice(n.code, f"Rank {rank}: {n.message}") for n in stage.notices if n not in local.notices]
         specs = (attn.spec for attn in checkpoint.tensor_map.stateful_attention)

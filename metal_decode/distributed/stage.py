@@ -41,12 +41,21 @@ class StageInfo(msgspec.Struct):
     threads: int
     needed_bytes: int  # Memory needed with an empty KV cache.
     notices: tuple[Notice, ...]
+    fuses_multiply_add: bool
 
     @classmethod
     def of(cls, loaded: Engine) -> "StageInfo":
         kernels = loaded.kernels
         needed_bytes = memory.needed_bytes(loaded.part or loaded.checkpoint, kernels, 0)
-        return cls(kernels.name, kernels.device, loaded.detail, kernels.threads, needed_bytes, loaded.notices)
+        return cls(
+            kernels.name,
+            kernels.device,
+            loaded.detail,
+            kernels.threads,
+            needed_bytes,
+            loaded.notices,
+            kernels.fuses_multiply_add,
+        )
 
 
 def time_on_device(kernels: Kernels, build: Callable[[], mx.array]) -> tuple[mx.array, int]:

@@ -31,10 +31,9 @@ def test_activations_are_not_rounded_for_float_weights(kind):
     assert relative_error(got, x @ tensor.dequantize().T) < 1e-5
 
 
-@pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
 @pytest.mark.parametrize("kind", sorted(TYPES - set(FLOAT_TYPES)))
 @pytest.mark.parametrize("extreme", [False, True])
-def test_products_are_exact_when_activations_need_no_rounding(native, instruction_set, kind, extreme):
+def test_products_are_exact_when_activations_need_no_rounding(instruction_set, kind, extreme):
     """So that an error cannot hide in the rounding's tolerance. The extreme case would overflow a 16-bit sum."""
     tensor, random = random_tensor("w", kind, (19, 768)), np.random.default_rng(0)
     integers = np.full((5, 24, 32), 127) if extreme else random.integers(-127, 128, (5, 24, 32))
@@ -43,7 +42,7 @@ def test_products_are_exact_when_activations_need_no_rounding(native, instructio
         blocks = tensor.data.reshape(19 * 3, -1)
         blocks[:, {"Q2_K": slice(80), "Q3_K": slice(96), "Q6_K": slice(192)}.get(kind, slice(16, None))] = 0xFF
     x = (integers * 2.0 ** random.integers(-3, 3, (5, 24, 1))).reshape(5, 768).astype(np.float32)
-    kernels = CpuKernels(2, native.INSTRUCTION_SETS[instruction_set])
+    kernels = CpuKernels(2, instruction_set)
     got = kernels.out_proj_add(mx.array(x), OutProj(kernels.load(tensor)), mx.zeros((5, 19)))
     assert relative_error(got, x.astype(np.float64) @ tensor.dequantize().T) < 1e-5
 
@@ -89,9 +88,8 @@ def test_native_code_refuses_sizes_that_do_not_fit():
             kernels.attention(x, attn, [state], batch_at(start, 2))
 
 
-@pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
-def test_tiny_values_survive_rounding_and_the_cache(native, instruction_set):
-    kernels, x = CpuKernels(1, native.INSTRUCTION_SETS[instruction_set]), mx.ones((1, 64))
+def test_tiny_values_survive_rounding_and_the_cache(instruction_set):
+    kernels, x = CpuKernels(1, instruction_set), mx.ones((1, 64))
     tensor = random_tensor("w", "Q8_0", (128, 64))
     matrix, product = kernels.load(tensor), tensor.dequantize().sum(axis=1)
     assert relative_error(matrix(x * 1e-20)[0], product * 1e-20) < 1e-5
@@ -107,9 +105,8 @@ def test_tiny_values_survive_rounding_and_the_cache(native, instruction_set):
     assert relative_error(values, product[96:112] * 2e-5) < 2e-3
 
 
-@pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
-def test_swiglu_is_as_exact_as_float32(native, instruction_set):
-    kernels = CpuKernels(1, native.INSTRUCTION_SETS[instruction_set])
+def test_swiglu_is_as_exact_as_float32(instruction_set):
+    kernels = CpuKernels(1, instruction_set)
     gates = np.linspace(-80, 80, 999, dtype=np.float32)
     matrix = kernels.load(Tensor.of("gate", gates[:, None]), Tensor.of("up", np.ones((999, 1))))
     got = kernels.glu(mx.ones((1, 1)), Mlp(Norm(mx.ones(1), 0.0), matrix, None))[0]

@@ -18,10 +18,12 @@ from metal_decode.kernels import cpu
 from metal_decode.model import Model
 from metal_decode.runtime import decode_loop
 from tests.models import BLOCKY, random_blocks
+from tests.sets import instruction_sets
 
 pytestmark = pytest.mark.usefixtures("native")
 LENGTH = 290  # Past one span of attention, and one growth of the cache.
 TEXTS = np.random.default_rng(0).integers(0, 37, (3, LENGTH)).tolist()
+BEST, *OTHER_SETS = instruction_sets()
 SHAPES = [
     {"heads": 4, "kv_heads": 4},
     {"architecture": "qwen2", "heads": 8, "kv_heads": 1, "head_dim": 96},
@@ -36,8 +38,8 @@ def some_rows(name, kind, shape):
 
 
 @lru_cache(1)  # The examples of one test share the models, and the next test drops them.
-def prepared(kind, instruction_set):
-    """Models of 1, 2 and 3 threads; and each text's logits from single steps."""
+def prepared(kind, name):
+    """Models of 1, 2 and 3 threads; and each text's logits from single steps, on the best set that rounds alike."""
     config = replace(BLOCKY, intermediate_size=256, vocab_size=37, **SHAPES[sorted(READABLE_TYPES).index(kind) % 3])
     tensor_map, make = tensor_map_of(config), random_tensor if kind in FLOAT_TYPES else some_rows
     tensors = {
@@ -46,31 +48,27 @@ def prepared(kind, instruction_set):
         else random_tensor(slot.name, "F32", slot.shape)
         for slot in tensor_refs(tensor_map)
     }
-    checkpoint, name = (
-        Checkpoint("random", (), config, tensor_map, tensors),
-        cpu.native().INSTRUCTION_SETS[instruction_set],
-    )
+    checkpoint = Checkpoint("random", (), config, tensor_map, tensors)
     models = [Model.load(checkpoint, cpu.CpuKernels(threads, name)) for threads in (1, 2, 3)]
-    return models, [
-        np.concatenate(list(decode_loop.sync_steps(models[0], models[0].sequence(), text))) for text in TEXTS
-    ]
+    first = Model.load(checkpoint, cpu.CpuKernels(1, name if name == "portable" else BEST))
+    return models, [np.concatenate(list(decode_loop.sync_steps(first, first.sequence(), text))) for text in TEXTS]
 
 
 widths = st.integers(1, 9) | st.integers(0, 140)
 
 
-@pytest.mark.slow(except_ids="^(Q4_K|Q8_0|F16)-0")
+@pytest.mark.slow(except_ids=f"^(Q4_K|Q8_0|F16)-{BEST}$")
 @pytest.mark.parametrize(
-    ("kind", "instruction_set"),
+    ("kind", "name"),
     [
-        *((kind, 0) for kind in sorted(READABLE_TYPES)),
-        *((kind, -1) for kind in ("F16", "Q8_0", "Q5_1", "Q4_K", "Q6_K")),
+        *((kind, BEST) for kind in sorted(READABLE_TYPES)),
+        *((kind, name) for name in OTHER_SETS for kind in ("F16", "Q8_0", "Q5_1", "Q4_K", "Q6_K")),
     ],
 )
 @settings(max_examples=6, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(threads=st.integers(0, 2), passes=st.lists(st.tuples(widths, widths, widths), min_size=3, max_size=8))
-def test_any_way_of_sharing_passes_gives_the_bits_of_single_steps(kind, instruction_set, threads, passes):
-    models, expected = prepared(kind, instruction_set)
+def test_any_way_of_sharing_passes_gives_the_bits_of_single_steps(kind, name, threads, passes):
+    models, expected = prepared(kind, name)
     sequences = [models[threads].sequence() for _ in TEXTS]
     for sizes in [*passes, (LENGTH - 20,) * 3, (3, 8, LENGTH), (LENGTH,) * 3]:
         slices = [slice(each.length, each.length + size) for each, size in zip(sequences, sizes, strict=True)]

@@ -96,10 +96,9 @@ RAGGED += [
 ]
 
 
-@pytest.mark.parametrize("instruction_set", [0, -1], ids=["best", "portable"])
 @pytest.mark.parametrize(("config", "kind"), RAGGED, ids=[kind for _, kind in RAGGED])
 def test_cpu_kernels_take_ragged_shapes(native, instruction_set, config, kind):
-    kernels = FACTORIES["cpu"](threads=3, instruction_set=native.INSTRUCTION_SETS[instruction_set])
+    kernels = FACTORIES["cpu"](threads=3, instruction_set=instruction_set)
     checkpoint = random_checkpoint(replace(config, layers=1), lambda name: kind)
     assert failures(checkpoint, kernels, passes=(257, 1, 7, 1)) == []
 

@@ -1,6 +1,7 @@
 """The `cpu` kernel set: multithreaded, batch-invariant C++ kernels (in native/) that read GGUF's quantized blocks."""
 
 import copy
+import os
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Self, cast
 import mlx.core as mx
 import numpy as np
 
-from metal_decode.errors import SetupError, first_line
+from metal_decode.errors import InputError, SetupError, first_line
 from metal_decode.formats import layers
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import Activation, AttentionSpec
@@ -23,6 +24,7 @@ from metal_decode.kernels.ops import Attention, DeltaNet, Mlp, MlpBlock, Norm, O
 from metal_decode.kernels.state import LayerState
 from metal_decode.utils import machine
 
+ISA_VARIABLE = "METAL_DECODE_CPU_ISA"
 _Q8_0_BYTES_PER_VALUE = 34 / 32
 _MAX_QUEUED_TOKENS = 16
 _LOADING_THREADS = 8
@@ -66,6 +68,7 @@ class CpuKernels(Kernels):
         self.threads = threads
         self.detail = instruction_set or module.INSTRUCTION_SETS[0]
         self.batching_is_faster = self.detail != "portable"  # The portable kernels are compute-bound.
+        self.fuses_multiply_add = self.detail != "portable"
         self._types = frozenset(module.TYPES)
         self._norm_linear: Callable[[Matrix, mx.array, mx.array, float], mx.array] = module.PackedMatrix.norm_linear
         self._bound: dict[int, Bound] = {}
@@ -77,7 +80,13 @@ class CpuKernels(Kernels):
 
     @classmethod
     def create(cls, threads: int | None) -> Self:
-        return cls(threads or machine.cores())
+        name, supported = os.environ.get(ISA_VARIABLE), native().INSTRUCTION_SETS
+        if name and name not in supported:
+            raise InputError(
+                f"{ISA_VARIABLE} is {name!r}, which is not an instruction set of this CPU; "
+                f"unset it, or choose one of {', '.join(supported)}"
+            )
+        return cls(threads or machine.cores(), name)
 
     def load(self, *tensors: Tensor) -> PackedMatrix:
         kinds = [tensor.type if tensor.type in self._types else "Q8_0" for tensor in tensors]

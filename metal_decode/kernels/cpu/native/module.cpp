@@ -37,7 +37,7 @@ class Kernels {
       require(format->name && n_cols % format->block_values == 0, "the type is unknown, or does not fit the columns");
       require(rows > 0 && rows <= (1 << 30) - p->rows, "the row count is out of range");
       Matrix m{format, nullptr, rows, size_t(n_cols) / format->block_values * format->block_bytes};
-      m.data = arena_.allocate(size_t(experts) * kStreams * m.stream_bytes());
+      m.data = arena_.allocate(experts * m.expert_bytes());
       p->matrices.push_back(m);
       p->rows += rows;
     }

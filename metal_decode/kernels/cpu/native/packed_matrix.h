@@ -50,11 +50,7 @@ struct PackedMatrix {
     require(top >= 0 && top % kStripRows == 0, "the rows do not start a strip");
     require(bytes.size() % m.row_bytes == 0 && top + rows <= size_t(m.rows), "the bytes do not fit the shape");
     const nb::gil_scoped_release unlocked;
-    for (size_t r = 0; r < rows; r += kStripRows) {
-      const int count = std::min<size_t>(kStripRows, rows - r);
-      m.format->pack(bytes.data() + r * m.row_bytes, count, projection->n_cols,
-                     m.strip((top + r) / kStripRows, expert));
-    }
+    m.pack(bytes.data(), int(rows), projection->n_cols, top, expert);
   }
 };
 

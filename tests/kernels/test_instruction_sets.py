@@ -1,0 +1,91 @@
+"""Every instruction set gives the bits of AVX2. The sets that this CPU may lack are emulated, by tests/kernels/isa/."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from metal_decode.errors import InputError
+from metal_decode.formats.checkpoint import FLOAT_TYPES
+from metal_decode.formats.synthetic import TYPES, random_tensor
+from metal_decode.kernels.cpu import CpuKernels
+from metal_decode.utils import machine
+from tests.kernels.isa import build
+from tests.support import relative_error
+
+ROWS, TOKENS = 261, 45  # Whole groups of four strips, and a strip of five rows.
+WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, TOKENS)
+OTHER_SETS = [name for name in build.SETS if name != "avx2"]
+
+
+@cache
+def operands(kind):
+    """The activations need no rounding. The largest integers meet in the first rows and tokens, to overflow any sum."""
+    n_cols = 531 if kind in FLOAT_TYPES else 512 if kind.endswith(("_K", "_XS")) else 288
+    tensor, random = random_tensor("w", kind, (ROWS, n_cols)), np.random.default_rng(0)
+    if kind in FLOAT_TYPES:
+        return tensor, random.standard_normal((TOKENS, n_cols), np.float32)
+    blocks = tensor.data.reshape(ROWS, n_cols // (256 if n_cols == 512 else 32), -1)
+    integers = {"Q2_K": slice(80), "Q3_K": slice(108), "Q6_K": slice(208)}.get(kind, slice(4, None))
+    for row, byte in enumerate((0xFF, 0x00, 0x80, 0x7F, 0x77)):
+        blocks[row, :, integers] = byte
+    quants = random.integers(-127, 128, (TOKENS, n_cols // 32, 32))
+    quants[..., 0], quants[0], quants[1] = 127, 127, -127
+    x = quants * 2.0 ** random.integers(-3, 3, (TOKENS, n_cols // 32, 1))
+    return tensor, x.reshape(TOKENS, n_cols).astype(np.float32)
+
+
+def products(name, kind):
+    tensor, x = operands(kind)
+    output = build.run(
+        name, "products", kind, *tensor.shape, TOKENS, *WIDTHS, stdin=tensor.data.tobytes() + x.tobytes()
+    )
+    weights, results = np.split(np.frombuffer(output, np.float32), [tensor.size])
+    return weights.reshape(tensor.shape), results.reshape(len(WIDTHS), TOKENS, ROWS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHER_SETS)
+@pytest.mark.parametrize("kind", sorted(TYPES))
+def test_products_are_exact_and_have_the_bits_of_avx2_at_every_width(name, kind):
+    (tensor, x), (weights, results) = operands(kind), products(name, kind)
+    assert relative_error(weights, tensor.dequantize()) < 1e-6
+    assert relative_error(results[0], x.astype(np.float64) @ tensor.dequantize().T) < 1e-5
+    avx2_weights, avx2_results = products("avx2", kind)
+    assert np.array_equal(weights, avx2_weights)
+    assert (results == avx2_results[0]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHER_SETS)
+@pytest.mark.parametrize(("head_dim", "queries_per_kv_head"), [(6, 3), (64, 1), (88, 2)])
+def test_logits_have_the_bits_of_avx2_at_any_width_and_thread_count(name, head_dim, queries_per_kv_head):
+    def logits(name, threads, *widths):
+        output = build.run(name, "logits", head_dim, queries_per_kv_head, threads, *widths)
+        return np.frombuffer(output, np.float32).reshape(len(widths), -1)
+
+    (expected,) = logits("avx2", 1, 1)
+    assert len(np.unique(expected)) > 0.9 * len(expected)
+    assert (logits(name, 1, 1, 7) == expected).all()
+    assert (logits(name, 3, 100) == expected).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cpu", "expected"), [("neoverse-n1", ["neon", "portable"]), ("cortex-a72", ["portable"])])
+def test_neon_is_chosen_only_with_the_dot_product_extension(cpu, expected):
+    assert build.run("neon", "detect", qemu_cpu=cpu).decode().split() == expected
+
+
+def test_the_best_set_that_linux_reports_is_chosen(native):
+    flags = set((machine.proc_field("cpuinfo", "flags") or machine.proc_field("cpuinfo", "Features")).split())
+    needs = {"avx512_vnni": {"avx512bw", "avx512_vnni"}, "avx512": {"avx512bw"}, "avx2": {"avx2"}, "neon": {"asimddp"}}
+    expected = [*(name for name in needs if needs[name] <= flags), "portable"]
+    assert (native.INSTRUCTION_SETS, CpuKernels.create(1).detail) == (expected, expected[0])
+
+
+def test_the_environment_can_choose_a_set_that_the_cpu_has(native, monkeypatch):
+    monkeypatch.setenv("METAL_DECODE_CPU_ISA", "portable")
+    assert CpuKernels.create(1).detail == "portable"
+    monkeypatch.setenv("METAL_DECODE_CPU_ISA", "sve")
+    with pytest.raises(InputError, match=f"'sve'.*{native.INSTRUCTION_SETS[0]}"):
+        CpuKernels.create(1)
