@@ -44,11 +44,11 @@ $(BIN)/pip:
 	@$(PYTHON) -m venv $(VENV) || { echo "error: $(PYTHON) cannot make a virtual environment; on Debian or Ubuntu, install python3-venv" >&2; exit 1; }
 
 $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Installing metal-decode into $(VENV). pip downloads the packages, and on Linux then compiles the C++ kernels for about two minutes."
+	@echo "Installing metal-decode into $(VENV). pip downloads the packages, and on Linux then compiles the C++ kernels for a minute or two."
 	$(BIN)/python -m pip install --editable .
 	@touch $@
 
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
-	@echo "Installing metal-decode and its test tools into $(VENV). pip downloads the packages, and on Linux then compiles the C++ kernels for about two minutes."
+	@echo "Installing metal-decode and its test tools into $(VENV). pip downloads the packages, and on Linux then compiles the C++ kernels for a minute or two."
 	$(BIN)/python -m pip install --editable '.[dev]'
 	@touch $@ $(VENV)/.installed

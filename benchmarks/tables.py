@@ -37,6 +37,7 @@ _FAMILIES = {
     "smollm2-1.7b-IQ4_XS": "SmolLM2-1.7B, IQ4_XS",
     "smollm2-1.7b-Q3_K_M": "SmolLM2-1.7B, Q3_K_M",
 }
+_TYPES = ("Q2_K", "Q4_0", "Q4_1", "IQ4_NL", "Q5_0", "Q5_1", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16")
 
 
 def _record(name: str) -> Record:
@@ -95,12 +96,20 @@ def against_llama_cpp() -> Rows:
     yield "`smollm2`, against our own engine", "Decode", "", "", _speedup(_record("smollm2-itself"))
 
 
-def families() -> Rows:
+def _decode_and_prefill(models: dict[str, str]) -> Rows:
     yield "Model", "File", "Ours, ms/token", "llama.cpp, ms/token", "Decode speed-up", "Prefill speed-up"
-    for name, model in _FAMILIES.items():
+    for name, model in models.items():
         record = _record(name)
         times = (f"{record.arms[index].ms_per_token:.1f}" for index in (0, _least_favourable(record).peer))
         yield model, _mb(record.model.file_bytes), *times, _speedup(record), _speedup(record, "prefill")
+
+
+def families() -> Rows:
+    return _decode_and_prefill(_FAMILIES)
+
+
+def types() -> Rows:
+    return _decode_and_prefill({f"smollm2-1.7b-{kind}": f"SmolLM2-1.7B, {kind}" for kind in _TYPES})
 
 
 def speculation() -> Rows:

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Makes the records and reports in this folder again: `make results`. It takes about two hours on two cores.
-# Arguments choose among the parts: speculation, steps, depth, families, quality, serving, soak, ranks, counts, and report,
-# which is always made. The part serving needs LLAMA_SERVER, the path of a llama-server that was built for this CPU.
-# It needs llama-quantize on the PATH, the test data, and 30 GB of disk. MODELS may name a folder that keeps the files.
+# Arguments choose among the parts: speculation, steps, depth, families, types, quality, serving, soak, ranks, counts, and
+# report, which is always made. The part serving needs LLAMA_SERVER, the path of a llama-server built for this CPU.
+# It needs llama-quantize on the PATH, the test data, and 45 GB of disk. MODELS may name a folder that keeps the files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -12,9 +12,10 @@ models=${MODELS:-$scratch}
 data=${METAL_DECODE_TEST_DATA:-../shared/data}
 peer=(--peer llama-cpp-python)
 types=(Q8_0 Q4_K_M Q4_K_S Q4_0)
+other_types=(Q2_K Q4_0 Q4_1 IQ4_NL Q5_0 Q5_1 Q5_K_S Q6_K Q8_0 F16 BF16)
 real=$models/smollm2-1.7b-Q4_K_S.gguf
 
-for type in "${types[@]}" IQ4_XS Q3_K_M; do
+for type in "${types[@]}" "${other_types[@]}" IQ4_XS Q3_K_M; do
   [ -e "$models/smollm2-1.7b-$type.gguf" ] && continue
   [ -e "$scratch/f16.gguf" ] || python - "$scratch/f16.gguf" <<'PYTHON'
 import sys
@@ -68,6 +69,12 @@ families() {
   done
 }
 
+every_type() {
+  for type in "${other_types[@]}"; do
+    measure "smollm2-1.7b-$type" compare "$models/smollm2-1.7b-$type.gguf" "${peer[@]}" -n 16 -r 1 -p 64 --rounds 4
+  done
+}
+
 quality() {
   local files=()
   for type in "${types[@]}"; do
@@ -101,12 +108,13 @@ counts() {
   keep_output counts/apple-isa python -m benchmarks.apple_isa --json --kernel project --width 1 4 8
 }
 
-[ $# -gt 0 ] || set -- speculation steps depth families quality serving soak ranks counts
+[ $# -gt 0 ] || set -- speculation steps depth families types quality serving soak ranks counts
 for part in "$@"; do
   case $part in
   speculation) speculation ;;
   steps) steps ;;
   families) families ;;
+  types) every_type ;;
   quality) quality ;;
   serving) serving ;;
   soak) keep_output serving/soak python -m benchmarks.soak ;;

@@ -9,7 +9,7 @@ from metal_decode.engine import memory, selftest
 from metal_decode.engine.autotune.result_cache import PassTimings
 from metal_decode.engine.memory import require_memory
 from metal_decode.engine.select_kernels import select_kernels
-from metal_decode.engine.selftest.ops import PASSES, check_operations
+from metal_decode.engine.selftest.ops import check_operations
 from metal_decode.errors import CheckError, InputError
 from metal_decode.formats import zeros
 from metal_decode.formats.checkpoint import Checkpoint
@@ -65,7 +65,7 @@ class Engine:
         """Check each operation on the loaded weights, and a tiny model's decode steps, against `reference`."""
         if max(widths, default=1) > (limit := self.kernels.prefill_chunk) and self.checkpoint.tensor_map.window:
             raise InputError(f"a model with a window takes at most {limit} tokens in a pass here; lower --width")
-        passes = tuple(dict.fromkeys([*PASSES, *widths]))
+        passes = tuple(dict.fromkeys([*self.kernels.checked_passes, *widths]))
         checks = check_operations(self.checkpoint, self.kernels, self.model.weights, passes, self.part)
         checks.append(selftest.check_steps(self.kernels, self.checkpoint))
         try:

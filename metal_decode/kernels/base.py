@@ -19,6 +19,7 @@ from metal_decode.kernels.state import LayerState
 class Kernels(Ops, ABC):
     name: str
     detail = ""  # Anything else that a benchmark record should say about how this set runs.
+    checked_passes = (13, 3, 1)  # Token counts that take each code path: a long prompt, a short one, and a decode step.
     fuses_multiply_add = True  # The portable `cpu` kernels do not, so they round unlike the other instruction sets.
     device: Literal["cpu", "gpu"] = "cpu"
     threads = 1  # The CPU threads that compute. On a GPU, this counts the one thread that submits the work.

@@ -118,18 +118,28 @@ def test_a_model_that_fits_only_in_parts_runs(path, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("what", ["file", "missing", "option", "command", "version", "rounding"])
+def test_the_portable_kernels_do_not_mix_with_the_other_instruction_sets(path, tmp_path):
+    command = ["generate", path, "a", "-n", "2", "--distributed"]
+    portable = [patched("import os", "os.environ['METAL_DECODE_CPU_ISA'] = 'portable'"), *command]
+    with ranks(tmp_path, command, portable) as processes:
+        (status, output, errors), _ = map(ended, processes)
+    assert (status, output) == (1, "")
+    assert errors[-1].startswith("error: rank 1 would run the portable kernels, which round unlike rank 0's")
+    with ranks(tmp_path, portable, portable) as processes:
+        assert [ended(each)[0] for each in processes] == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("what", ["file", "missing", "option", "command", "version"])
 def test_a_mismatch_is_one_line(path, endless, tmp_path, what):
     command = ["generate", path, "a", "-n", "2", "--distributed"]
     older = patched("from importlib import metadata", "metadata.version = lambda name: '0.0'")
-    portable = patched("import os", "os.environ['METAL_DECODE_CPU_ISA'] = 'portable'")
     other, named = {
         "file": ([command[0], endless, *command[2:]], "rank 2 has another model file (endless.gguf"),
         "missing": ([command[0], "gone.gguf", *command[2:]], "rank 2: "),
         "option": ([*command, "--temp", "1"], "rank 2 was given other options than rank 0 (--temp)"),
         "command": (["verify", path, "--distributed"], "the command"),
         "version": ([older, *command], "rank 2 runs version metal-decode 0.0"),
-        "rounding": ([portable, *command], "rank 2 would run the portable kernels, which round unlike rank 0's"),
     }[what]
     with ranks(tmp_path, command, command, other) as processes:
         statuses, outputs, errors = zip(*map(ended, processes), strict=True)

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from metal_decode.engine import selftest
 from metal_decode.errors import CheckError
 from metal_decode.formats.checkpoint import FLOAT_TYPES, Tensor
 from metal_decode.formats.layers import Attention, Mlp, MlpBlock, Norm, OutProj
@@ -120,3 +121,12 @@ def test_a_swiglu_gives_the_same_bits_inside_the_next_product_as_on_its_own():
     assert np.array_equal(
         kernels.out_proj_add(kernels.glu(x, mlp), mlp.down, x), kernels.mlp_block(x, MlpBlock((mlp,)))
     )
+
+
+def test_the_self_test_reaches_the_prefill_kernels():
+    class WrongInPrefill(CpuKernels):
+        def norm_linear(self, x, matrix, norm):
+            return super().norm_linear(x, matrix, norm) * (1.1 if len(x) >= 32 else 1)
+
+    assert all(check.passed for check in selftest.check_type(CpuKernels(1), "Q8_0"))
+    assert not all(check.passed for check in selftest.check_type(WrongInPrefill(1), "Q8_0"))

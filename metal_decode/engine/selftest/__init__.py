@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from metal_decode.engine.selftest import tiny_model
-from metal_decode.engine.selftest.ops import PASSES, check_operations, measure
+from metal_decode.engine.selftest.ops import check_operations, measure
 from metal_decode.errors import CheckError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.config import Config
@@ -51,7 +51,7 @@ def hybrid() -> Checkpoint:
     return random_checkpoint(config, mixed_type, tensor_map=tensor_map_of(config, keys=keys))
 
 
-def check_type(kernels: Kernels, kind: str, passes: tuple[int, ...] = PASSES) -> list[Check]:
+def check_type(kernels: Kernels, kind: str, passes: tuple[int, ...] = ()) -> list[Check]:
     checkpoint = random_checkpoint(SMALL, lambda name: kind)
     return check_operations(checkpoint, kernels, load_weights(checkpoint, kernels), passes)
 

@@ -20,8 +20,6 @@ from metal_decode.kernels.reference import ReferenceKernels
 from metal_decode.model.weights import Weights
 from metal_decode.utils.diagnostics import Check
 
-# Token counts that take each code path of every kernel set: a long prompt, a short one, and a decode step.
-PASSES = (13, 3, 1)
 _SAMPLED_ROWS = 512
 _BLOCK_OPS = ("attention_block", "mlp_block")
 
@@ -40,7 +38,7 @@ def check_operations(
     checkpoint: Checkpoint,
     kernels: Kernels,
     weights: Weights,
-    passes: tuple[int, ...] = PASSES,
+    passes: tuple[int, ...] = (),
     loaded: Checkpoint | None = None,
 ) -> list[Check]:
     """Check each operation once for each combination of tensor types and shapes that it meets in this model.
@@ -50,7 +48,7 @@ def check_operations(
     matrices = by_group((loaded or checkpoint).tensor_map, weights)
     calls = [call for call in record_forward(checkpoint) if all(ref.group in matrices for ref in call.matrices)]
     with apple.exact_float32():
-        return list(_Checker(calls, kernels, matrices, passes).run())
+        return list(_Checker(calls, kernels, matrices, passes or kernels.checked_passes).run())
 
 
 class _Checker:

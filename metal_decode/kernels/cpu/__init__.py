@@ -60,6 +60,7 @@ class CpuKernels(Kernels):
     materializes_scores = False
     batch_invariant = True
     prefill_chunk = 128  # Enough tokens to amortize unpacking a block. More would only cost memory.
+    checked_passes = (32, 7, 1)  # From 32 tokens on, every type has its own kernel for prefill.
     tolerance = 3e-2  # Rounding activations to 8 bits gives each product a relative error of about 6e-3.
     kl_limit = 7e-3
 

@@ -30,7 +30,8 @@ template <class Result, class Half, class Whole, class Convert> static Result by
 #undef _mm512_cvtps_ph
 #define _mm512_cvtph_ps(x) by_halves<__m512, __m128i>(x, [](__m128i half) { return _mm256_cvtph_ps(half); })
 #define _mm512_cvtps_ph(x, mode) by_halves<__m256i, __m256>(x, [](__m256 half) { return _mm256_cvtps_ph(half, mode); })
-#define _mm512_cvtepu16_epi32(x) by_halves<__m512i, __m128i>(x, [](__m128i half) { return _mm256_cvtepu16_epi32(half); })
+#define _mm512_cvtepu16_epi32(x) \
+  by_halves<__m512i, __m128i>(x, [](__m128i half) { return _mm256_cvtepu16_epi32(half); })
 #define _mm512_cvtepu8_epi32(x) \
   by_halves<__m512i, int64_t>(x, [](int64_t half) { return _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(half)); })
 

@@ -69,7 +69,8 @@ MD_INLINE void pv_accumulate(const KvTile& tile, const Scores* weights, int from
     const uint16_t *values = tile.values + from * dim + d, *ahead = tile.next_keys + from * dim + d * (end - from);
     F32xN sums[Queries][Vectors];
     MD_UNROLL for (int i = 0; i < Queries; i++) {
-      MD_UNROLL for (int v = 0; v < Vectors; v++) sums[i][v] = from == tile.begins[0] ? F32xN{} : load<F32xN>(tile.out[i] + d + kLanes * v);
+      MD_UNROLL for (int v = 0; v < Vectors; v++)
+        sums[i][v] = from == tile.begins[0] ? F32xN{} : load<F32xN>(tile.out[i] + d + kLanes * v);
     }
     _Pragma("GCC unroll 2") for (size_t p = from; p < size_t(end); p++, values += dim, ahead += kLanes * Vectors) {
       prefetch<2 * kLanes * Vectors>(ahead, 0);
@@ -86,7 +87,7 @@ MD_INLINE void pv_accumulate(const KvTile& tile, const Scores* weights, int from
 }
 
 template <int Queries> MD_NOINLINE void attend_queries(const KvTile& tile) {
-  constexpr int kVectors = vectors_for(Queries, 8), kBlocks = kVectors <= kParts ? 1 : kVectors / kParts > 4 ? 4 : kVectors / kParts;
+  constexpr int kVectors = vectors_for(Queries, 8), kBlocks = vectors_for(Queries * kParts, 4);
   const int dim = tile.head_dim, first = tile.begins[0] / kKeyBlock * kKeyBlock, max_end = tile.ends[Queries - 1];
   alignas(64) Scores scores[Queries];
   qk_dot<Queries, kBlocks>(tile, first, max_end, scores);
@@ -98,7 +99,8 @@ template <int Queries> MD_NOINLINE void attend_queries(const KvTile& tile) {
   for (int d = dim / kLanes * kLanes; d < dim; d++) {
     for (int i = 0; i < Queries; i++) {
       float sum = 0;
-      for (int p = tile.begins[0]; p < max_end; p++) sum = multiply_add(half_to_float(tile.values[p * dim + d]), scores[i][p], sum);
+      for (int p = tile.begins[0]; p < max_end; p++)
+        sum = multiply_add(half_to_float(tile.values[p * dim + d]), scores[i][p], sum);
       tile.out[i][d] = sum;
     }
   }

@@ -30,11 +30,13 @@ using LaneSums = F32xN[kParts];
 
 // Accumulates columns [from, to) of `Rows` rows, which are `row_stride` bytes apart, times `Tokens` tokens.
 template <class Type, int Rows, int Tokens>
-MD_INLINE void add_columns(const uint8_t* rows, size_t row_stride, const float* x, size_t n_cols, size_t from, size_t to,
-                           LaneSums (&totals)[Rows][Tokens]) {
+MD_INLINE void add_columns(const uint8_t* rows, size_t row_stride, const float* x, size_t n_cols, size_t from,
+                           size_t to, LaneSums (&totals)[Rows][Tokens]) {
   LaneSums sums[Rows][Tokens];
   const auto each = [](auto body) MD_LAMBDA {
-    _Pragma("GCC unroll 32") for (int i = 0; i < Rows * Tokens * kParts; i++) body(i / kParts / Tokens, i / kParts % Tokens, i % kParts);
+    MD_UNROLL for (int i = 0; i < Rows * Tokens; i++) {
+      MD_UNROLL for (int h = 0; h < kParts; h++) body(i / Tokens, i % Tokens, h);
+    }
   };
   each([&](int r, int t, int h) MD_LAMBDA { sums[r][t][h] = from ? totals[r][t][h] : F32xN{}; });
   for (size_t at = from; at < to; at += 16) {
@@ -73,7 +75,7 @@ template <class Type> struct FloatFormat {
     memcpy(strip, rows, size_t(count) * n_cols * kBytes);
   }
 
-  // Multiplies one strip by `Tokens` tokens. It takes rows from several parts of the strip at once, as separate streams.
+  // Multiplies one strip by `Tokens` tokens. It reads several rows at once, far enough apart to be separate streams.
   // With `IsBlocked`, the strip is in the cache, and all its rows take turns on a few columns that stay in L1.
   template <int Tokens, bool IsBlocked>
   MD_NOINLINE static void multiply_strip(const uint8_t* strip, int n_cols, const float* x, float* out) {
@@ -82,26 +84,27 @@ template <class Type> struct FloatFormat {
     LaneSums sums[kApart][kRows][Tokens];
     size_t from = 0;
     do {
-      for (int r = 0; r < kApart; r++) {
-        add_columns<Type, kRows, Tokens>(strip + r * row_bytes, kApart * row_bytes, x, n_cols, from, min(from + step, end), sums[r]);
-      }
+      const size_t to = min(from + step, end);
+      for (int r = 0; r < kApart; r++)
+        add_columns<Type, kRows, Tokens>(strip + r * row_bytes, kApart * row_bytes, x, n_cols, from, to, sums[r]);
     } while ((from += step) < end);
     for (int r = 0; r < kStripRows; r++) {
       for (int t = 0; t < Tokens; t++) {
-        out[t * kStripRows + r] = finish_dot<Type>(sums[r % kApart][r / kApart][t], strip + r * row_bytes, x + size_t(t) * n_cols, n_cols);
+        const LaneSums& lanes = sums[r % kApart][r / kApart][t];
+        out[t * kStripRows + r] = finish_dot<Type>(lanes, strip + r * row_bytes, x + size_t(t) * n_cols, n_cols);
       }
     }
   }
 
   static void multiply(Strips strips, const Activations& x, float* out) {
     constexpr int kTokens = kParts == 1 ? 6 : 3;
-    for (int s = 0; s < strips.count; s++, strips.first += strips.stride) {
-      for (int t = 0, count; t < x.tokens; t += count, out += count * kStripRows) {
-        const float* values = x.values + size_t(t) * x.n_cols;
-        count = t ? kTokens : (x.tokens - 1) % kTokens + 1;
-        if (t) multiply_strip<kTokens, true>(strips.first, x.n_cols, values, out);
-        else with_count<kTokens>(count, [&]<int Tokens> { multiply_strip<Tokens, false>(strips.first, x.n_cols, values, out); });
-      }
+    const int first_count = (x.tokens - 1) % kTokens + 1;  // These tokens bring the strip into the cache.
+    for (int s = 0; s < strips.count; s++, strips.first += strips.stride, out += x.tokens * kStripRows) {
+      with_count<kTokens>(first_count, [&]<int Tokens> {
+        multiply_strip<Tokens, false>(strips.first, x.n_cols, x.values, out);
+      });
+      for (size_t t = first_count; t < size_t(x.tokens); t += kTokens)
+        multiply_strip<kTokens, true>(strips.first, x.n_cols, x.values + t * x.n_cols, out + t * kStripRows);
     }
   }
 

@@ -29,7 +29,10 @@ void quantize(const Activations& x, int token) {
     const float inverse = amax > 1e-30f ? 127 / amax : 0;
     I32xN quants[2 * kParts];
     U32xN halves[2] = {};
-    MD_UNROLL for (int i = 0; i < 2 * kParts; i++) halves[i / kParts] += U32xN(quants[i] = nearest(values[i] * inverse));
+    MD_UNROLL for (int i = 0; i < 2 * kParts; i++) {
+      quants[i] = nearest(values[i] * inverse);
+      halves[i / kParts] += U32xN(quants[i]);
+    }
     store_i8(panel.quants + g * kGroup, quants);
     panel.scales[g] = scale;
     const uint32_t sums[2] = {reduce<U32x4, kLanes>(&halves[0], kSum), reduce<U32x4, kLanes>(&halves[1], kSum)};

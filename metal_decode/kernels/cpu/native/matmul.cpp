@@ -11,7 +11,7 @@ namespace {
 // The size of a work item. Large items stream from memory best, but the last one keeps all other threads waiting.
 // An item has all kStreams streams, unless that would leave a thread fewer than four items.
 int strips_per_item(const Projection& p, size_t experts, size_t inputs, int threads) {
-  const size_t strip_bytes = kStripRows * p.matrices[0].row_bytes, tokens = divide_up(inputs, experts);
+  const size_t strip_bytes = p.matrices[0].strip_bytes(), tokens = divide_up(inputs, experts);
   const size_t thread_strips = experts * p.rows / (kStripRows * threads);
   if (thread_strips < 4 * kStreams) return thread_strips < 8 ? 1 : 2;
   const size_t item_bytes = std::clamp<size_t>(thread_strips * strip_bytes / (32 * tokens), 32 << 10, 256 << 10);
@@ -85,7 +85,8 @@ void Ops::multiply(const Projection& p, const float* residual, float* out) {
     const Matrix* m = p.matrices.data();
     size_t column = 0;
     item %= items;
-    for (; item >= divide_up(m->strips(), item_strips); m++) item -= divide_up(m->strips(), item_strips), column += m->rows;
+    for (; item >= divide_up(m->strips(), item_strips); m++)
+      item -= divide_up(m->strips(), item_strips), column += m->rows;
     const int first = item * item_strips, last = std::min(first + item_strips, m->strips()), top = first * kStripRows;
     float* sums = per_thread_[thread].get<float>(size_t(item_strips) * batch.x.tokens * kStripRows);
     m->multiply(first, last, batch.expert, batch.x, sums);
@@ -133,8 +134,9 @@ void Ops::glu(const float* x, int count, const Glu& glu, Route route, float* out
   const int items = divide_up(strips, item_strips);
   pool_.for_each(items * int(expert_batches_.size()), [&](int item, int thread) {
     const ExpertBatch& batch = expert_batches_[item / items];
-    const int first = item % items * item_strips, last = std::min(first + item_strips, strips), top = first * kStripRows;
-    const int rows = std::min(item_strips * kStripRows, n_cols - top), tokens = batch.x.tokens;
+    const int first = item % items * item_strips, last = std::min(first + item_strips, strips);
+    const int top = first * kStripRows, rows = std::min(item_strips * kStripRows, n_cols - top);
+    const int tokens = batch.x.tokens;
     const size_t size = size_t(last - first) * tokens * kStripRows;
     float* sums = per_thread_[thread].get<float>(2 * size);  // The gate's, then the up projection's.
     for (int i = 0; i < 2; i++) {

@@ -25,15 +25,16 @@ struct Matrix {
   size_t row_bytes;
 
   int strips() const { return divide_up(rows, kStripRows); }
-  size_t stream_bytes() const { return size_t(divide_up(strips(), kStreams)) * kStripRows * row_bytes; }
-  size_t expert_bytes() const { return kStreams * stream_bytes(); }
+  size_t strip_bytes() const { return kStripRows * row_bytes; }
+  size_t stream_bytes() const { return divide_up(strips(), kStreams) * strip_bytes(); }
+  size_t expert_bytes() const { return std::min(strips(), kStreams) * stream_bytes(); }
   uint8_t* strip(size_t index, size_t expert = 0) const {
-    return data.get() + (expert * kStreams + index % kStreams) * stream_bytes() + index / kStreams * kStripRows * row_bytes;
+    return data.get() + expert * expert_bytes() + index % kStreams * stream_bytes() + index / kStreams * strip_bytes();
   }
   // Packs `count` of the file's rows into an expert, from row `top` on, which starts a strip.
   void pack(const uint8_t* from, int count, int n_cols, int top, size_t expert) const {
-    for (int r = 0; r < count; r += kStripRows)
-      format->pack(from + r * row_bytes, std::min(kStripRows, count - r), n_cols, strip((top + r) / kStripRows, expert));
+    for (int r = 0; r < count; r += kStripRows, from += strip_bytes())
+      format->pack(from, std::min(kStripRows, count - r), n_cols, strip((top + r) / kStripRows, expert));
   }
   // Multiplies strips [first, last) of an expert. `out` is (strips, tokens, kStripRows).
   void multiply(int first, int last, size_t expert, const Activations& x, float* out) const {

@@ -76,7 +76,8 @@ MD_INLINE void add_group(const Block& block, int g, const typename D::Multiplier
         if (q % kRun == 0) partial = D::start(weights[h], four, x[t], x_group);
         else if constexpr (kRun > 1) D::add(partial, weights[h], four);
         if (q % kRun < kRun - 1) continue;
-        const auto by = Block::kGroups > 1 ? multipliers[g * (kGroup / Block::kSubBlock) + 4 * q / Block::kSubBlock][h] : D::one();
+        const int sub = g * (kGroup / Block::kSubBlock) + 4 * q / Block::kSubBlock;
+        const auto by = Block::kGroups > 1 ? multipliers[sub][h] : D::one();
         totals[t][h] = q < kRun ? D::scale(partial, by) : D::scale_add(partial, by, totals[t][h]);
         pin(totals[t][h]);
       }
@@ -87,7 +88,8 @@ MD_INLINE void add_group(const Block& block, int g, const typename D::Multiplier
       F32xN scale = splat(x[t].scales[x_group]);
       if constexpr (Block::kGroups == 1) scale *= block.scale(h);
       F32xN sum = multiply_add(D::rounded(totals[t][h]), scale, sums[t][h]);
-      if constexpr (Block::kGroups == 1 && Block::kBits < 8) sum = multiply_add(-block.minimum(0, h), splat(x[t].sums[x_group]), sum);
+      if constexpr (Block::kGroups == 1 && Block::kBits < 8)
+        sum = multiply_add(-block.minimum(0, h), splat(x[t].sums[x_group]), sum);
       pin(sum);
       sums[t][h] = sum;
     }
@@ -112,14 +114,16 @@ MD_INLINE void finish_block(const Block& block, const Q8Activations* x, const Su
   }
   MD_UNROLL for (int h = 0; h < kParts; h++) {
     const F32xN scale = block.scale(h), minimum_scale = -block.minimum_scale(h);
-    MD_UNROLL for (int t = 0; t < Tokens; t++) out[t][h] += multiply_add(scale, sums[t][h], minimum_scale * minimums[t][h]);
+    MD_UNROLL for (int t = 0; t < Tokens; t++)
+      out[t][h] += multiply_add(scale, sums[t][h], minimum_scale * minimums[t][h]);
   }
 }
 
 // Decoding spends its time here. It accumulates a panel of `groups` groups for each strip. The strips take turns group
 // by group, so that all their streams are in flight at once. `out` has `stride` sums for each strip.
 template <int Tokens, class Block>
-MD_NOINLINE void add_panels(const Strips& strips, int groups, const Q8Activations* __restrict x, Sums* __restrict out, size_t stride) {
+MD_NOINLINE void add_panels(const Strips& strips, int groups, const Q8Activations* __restrict x, Sums* __restrict out,
+                            size_t stride) {
   using D = Dot<Block::kBits>;
   const int count = strips.count;
   const uint8_t* first = strips.first;
@@ -129,7 +133,8 @@ MD_NOINLINE void add_panels(const Strips& strips, int groups, const Q8Activation
   Sums sums[kStreams][Tokens];
   if constexpr (Block::kGroups > 1) {
     MD_KEEP_LOOP for (int s = 0; s < count; s++) {
-      prefetch<offsetof(Block, quads)>(blocks(s), 0);  // Touching lines out of order confuses the hardware prefetcher.
+      // The hardware prefetcher follows the streams faster than software could, if their lines are touched in order.
+      prefetch<offsetof(Block, quads)>(blocks(s), 0);
       unpack_multipliers<D>(*blocks(s), multipliers[s]);
       MD_UNROLL for (int i = 0; i < Tokens * kParts; i++) sums[s][i / kParts][i % kParts] = F32xN{};
     }
@@ -148,7 +153,8 @@ MD_NOINLINE void add_panels(const Strips& strips, int groups, const Q8Activation
 
 // Prefill spends its time here. It accumulates one strip's unpacked panel, and prefetches later tokens' activations.
 template <class Block>
-MD_NOINLINE void add_unpacked_panel(const Block* __restrict blocks, int groups, const Q8Activations* __restrict x, Sums* __restrict out) {
+MD_NOINLINE void add_unpacked_panel(const Block* __restrict blocks, int groups, const Q8Activations* __restrict x,
+                                    Sums* __restrict out) {
   constexpr int kTokens = kTokensAtOnce, kBytes = kTokens * sizeof *x / 8;
   Sums sums[kTokens] = {};
   if (Block::kGroups == 1) memcpy(sums, out, sizeof sums);
@@ -199,7 +205,7 @@ template <class Block> struct StripFormat {
         prefill_panel(strips.first + s * strips.stride, groups, panel, prefilled, out + s * x.tokens);
       }
       for (int t = prefilled, n_tokens; t < x.tokens; t += n_tokens) {
-        // Split five or six tokens evenly: the first call then keeps pace with memory, and the second is not tiny.
+        // Split a few more tokens than fit evenly: the first call keeps pace with memory, and the last is not tiny.
         const int rest = x.tokens - t;
         n_tokens = rest <= kTokensAtOnce ? rest : min(kTokensAtOnce, (rest + 1) / 2);
         with_count<kTokensAtOnce>(n_tokens, [&]<int Tokens> {

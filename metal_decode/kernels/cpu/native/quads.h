@@ -54,7 +54,9 @@ template <int Bits> struct Quads {
 
   MD_METHOD U8xN operator()(int q, int h) const {
     U8xN quad{};
-    for_each_piece(q, [&](int word, int at, int low, uint8_t mask) MD_LAMBDA { quad |= bits(words(word, h), at, low, mask); });
+    for_each_piece(q, [&](int word, int at, int low, uint8_t mask) MD_LAMBDA {
+      quad |= bits(words(word, h), at, low, mask);
+    });
     return quad;
   }
 };

@@ -15,7 +15,7 @@ namespace md {
 namespace {
 
 // Four of the file's bytes, shifted right. The bits above a field are left for the caller to mask.
-MD_INLINE uint32_t four_bytes(const uint8_t* bytes, int q, int shift = 0) { return load<uint32_t>(bytes + 4 * q) >> shift; }
+MD_INLINE uint32_t four_bytes(const uint8_t* bytes, int q, int shift) { return load<uint32_t>(bytes + 4 * q) >> shift; }
 // Quad q of 16 bytes whose low nibbles are values 0-15 and whose high nibbles are values 16-31.
 MD_INLINE uint32_t nibble_quad(const uint8_t* bytes, int q) { return four_bytes(bytes, q % 4, q / 4 * 4); }
 // In each byte, the lowest `count` bits of `low`, and above them those of `high`.
@@ -129,7 +129,8 @@ struct Q2_K {
 
   void pack(int row, const uint8_t* block) {
     fields.pack(row, block), d.pack(row, block + 80), dmin.pack(row, block + 82);
-    for (int g = 0; g < 8; g++) quads[g].pack(row, [=](int q) { return four_bytes(block + 16 + g / 4 * 32, q, g % 4 * 2); });
+    for (int g = 0; g < 8; g++)
+      quads[g].pack(row, [=](int q) { return four_bytes(block + 16 + g / 4 * 32, q, g % 4 * 2); });
   }
   MD_METHOD U8xN quad(int g, int q, int h) const { return quads[g](q, h); }
   MD_METHOD U8xN multipliers(int sub, int h) const { return fields(sub / 4, h) & 15; }
@@ -149,7 +150,9 @@ struct Q3_K {
   void pack(int row, const uint8_t* block) {
     fields.pack(row, block + 96), d.pack(row, block + 108);
     for (int g = 0; g < 8; g++) {
-      quads[g].pack(row, [=](int q) { return join(four_bytes(block + 32 + g / 4 * 32, q, g % 4 * 2), 2, four_bytes(block, q, g)); });
+      quads[g].pack(row, [=](int q) {
+        return join(four_bytes(block + 32 + g / 4 * 32, q, g % 4 * 2), 2, four_bytes(block, q, g));
+      });
     }
   }
   MD_METHOD U8xN quad(int g, int q, int h) const { return quads[g](q, h); }

@@ -10,7 +10,7 @@
 #define MD_METHOD inline __attribute__((always_inline))
 #define MD_LAMBDA __attribute__((always_inline))
 #define MD_NOINLINE __attribute__((noinline))
-#define MD_UNROLL _Pragma("GCC unroll 16")
+#define MD_UNROLL _Pragma("GCC unroll 32")
 #define MD_KEEP_LOOP _Pragma("GCC unroll 1")
 
 namespace md {
