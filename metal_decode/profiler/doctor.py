@@ -120,7 +120,7 @@ def _sets() -> Iterator[SetReport]:
     except SetupError as error:
         yield SetReport("cpu", "cpu", "", [], [], str(error))
         return
-    yield _examine_set(cpu.CpuKernels(machine.cores()), types)
+    yield _examine_set(cpu.CpuKernels.create(None), types)
 
 
 def _examine_set(kernels: Kernels, types: tuple[str, ...]) -> SetReport:

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -11,11 +12,11 @@ from metal_decode.formats.synthetic import TYPES, random_tensor
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.utils import machine
 from tests.kernels.isa import build
-from tests.support import relative_error
+from tests.support import cli_json, relative_error
 
 ROWS, TOKENS = 261, 45  # Whole groups of four strips, and a strip of five rows.
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, TOKENS)
-OTHER_SETS = [name for name in build.SETS if name != "avx2"]
+OTHER_SETS = [name for name in build.SETS if name not in ("avx2", "portable")]
 
 
 @cache
@@ -47,18 +48,27 @@ def products(name, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_SETS)
 @pytest.mark.parametrize("kind", sorted(TYPES))
-def test_products_are_exact_and_have_the_bits_of_avx2_at_every_width(name, kind):
+def test_products_are_right_and_have_the_bits_of_avx2_at_every_width(name, kind):
     (tensor, x), (weights, results) = operands(kind), products(name, kind)
     assert relative_error(weights, tensor.dequantize()) < 1e-6
-    assert relative_error(results[0], x.astype(np.float64) @ tensor.dequantize().T) < 1e-5
+    values = tensor.dequantize().astype(np.float64)
+    assert (np.abs(results[0] - x @ values.T) <= 1e-6 * np.abs(x) @ np.abs(values).T).all()
     avx2_weights, avx2_results = products("avx2", kind)
     assert np.array_equal(weights, avx2_weights)
-    assert (results == avx2_results[0]).all()
+    assert (results.view(np.uint32) == avx2_results[0].view(np.uint32)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", sorted(TYPES))
+def test_the_portable_kernels_have_the_same_bits_on_an_arm_without_dot_products_as_here(native, kind):
+    tensor, x = operands(kind)
+    here = np.array(CpuKernels(1, "portable").load(tensor)(mx.array(x)))
+    assert (products("portable", kind)[1].view(np.uint32) == here.view(np.uint32)).all()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_SETS)
-@pytest.mark.parametrize(("head_dim", "queries_per_kv_head"), [(6, 3), (64, 1), (88, 2)])
+@pytest.mark.parametrize(("head_dim", "queries_per_kv_head"), [(6, 3), (8, 1), (64, 1), (88, 2)])
 def test_logits_have_the_bits_of_avx2_at_any_width_and_thread_count(name, head_dim, queries_per_kv_head):
     def logits(name, threads, *widths):
         output = build.run(name, "logits", head_dim, queries_per_kv_head, threads, *widths)
@@ -83,9 +93,11 @@ def test_the_best_set_that_linux_reports_is_chosen(native):
     assert (native.INSTRUCTION_SETS, CpuKernels.create(1).detail) == (expected, expected[0])
 
 
+@pytest.mark.slow
 def test_the_environment_can_choose_a_set_that_the_cpu_has(native, monkeypatch):
     monkeypatch.setenv("METAL_DECODE_CPU_ISA", "portable")
     assert CpuKernels.create(1).detail == "portable"
+    assert [report["detail"] for report in cli_json("doctor")["kernels"] if report["name"] == "cpu"] == ["portable"]
     monkeypatch.setenv("METAL_DECODE_CPU_ISA", "sve")
     with pytest.raises(InputError, match=f"'sve'.*{native.INSTRUCTION_SETS[0]}"):
         CpuKernels.create(1)

@@ -20,6 +20,7 @@ SETS = {
     "avx512": ("x86_64", "simd_avx512_emulated.h", _AVX2),
     "avx512_vnni": ("x86_64", "simd_avx512_emulated.h", (*_AVX2, "-DMD_EMULATES_VNNI")),
     "neon": ("aarch64", "simd_neon.h", ("-march=armv8.2-a+dotprod",)),
+    "portable": ("aarch64", "simd_portable.h", ()),
 }
 
 
@@ -47,17 +48,23 @@ def _build(name):
     is_simde = "emulated" in header
     if is_simde and not Path("/usr/include/simde").exists():
         unavailable("emulating AVX-512 needs libsimde-dev")
-    options = ("-O1" if is_simde else "-O3", f"-DISA={name}", f'-DMD_SIMD_HEADER="{header}"', *flags)
+    options = (
+        "-O1" if is_simde or name == "portable" else "-O3",
+        f"-DISA={name}",
+        f'-DMD_SIMD_HEADER="{header}"',
+        *flags,
+    )
     kernels = _compile(architecture, f"{name}.o", *options, "-c", _NATIVE / "isa.cpp")
     included = (f"--include={_NATIVE / source}.cpp" for source in _OPERATIONS)
     rest = _compile(architecture, f"{architecture}.o", "-O2", *included, "-c", HERE / "driver.cpp")
     return _compile(architecture, name, "-static", f"-Wl,--defsym=tested_isa=_ZN2md{len(name)}{name}E", rest, kernels)
 
 
-def run(name, *arguments, stdin=b"", qemu_cpu="neoverse-n1"):
+def run(name, *arguments, stdin=b"", qemu_cpu=None):
     """Run the driver, and return its output."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("the instruction sets are emulated on x86-64 Linux")
-    emulator = [tool("qemu-aarch64"), "-cpu", qemu_cpu] if name == "neon" else []
+    qemu_cpu = qemu_cpu or {"neon": "neoverse-n1", "portable": "cortex-a72"}.get(name)
+    emulator = [tool("qemu-aarch64"), "-cpu", qemu_cpu] if qemu_cpu else []
     command = [*emulator, _build(name), *map(str, arguments)]
     return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=True).stdout

@@ -102,6 +102,7 @@ void logits(int head_dim, int n_rep, int threads, const std::vector<int>& widths
                  .has_v = true, .qkv = w.matrix((heads + 2 * kKvHeads) * head_dim, kHidden), .norm = w.norm(kHidden)};
   Attention sliding = full;
   sliding.neox = true, sliding.window = 21, sliding.sinks = w.vector(heads, 0);
+  sliding.q_scale_growth = 0.1f, sliding.q_scale_period = 1;
   sliding.q_norm = w.norm(head_dim), sliding.k_norm = w.norm(head_dim);
   const OutProj o_proj{w.matrix(kHidden, heads * head_dim)}, ssm_out{w.matrix(kHidden, state_dim)};
   const DeltaNet net{1, 1, state_dim, 2, w.vector(2 * 3 * state_dim, 0.5f), w.vector(1, -0.5f), w.vector(1, 0),

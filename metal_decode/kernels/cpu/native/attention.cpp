@@ -64,7 +64,7 @@ void Ops::rope_and_store_kv(float* qkv, const Attention& a, const SeqSlice& seq)
         else rotate<2>(head, head + 1, cos, sin, pairs);
       };
       const size_t position = seq.start + t;
-      const float gain = a.q_scale_growth ? 1 + a.q_scale_growth * std::log1p(float(position / a.q_scale_period)) : 1;
+      const float gain = a.q_scale_growth ? 1 + a.q_scale_growth * same_log1p(position / a.q_scale_period) : 1;
       for (size_t i = 0; i < n_rep; i++) norm_and_rope(biased(kv_head * n_rep + i), a.q_norm, a.scale * gain);
       if (!a.has_k) continue;
       const size_t slot = size_t(kv_head) * seq.capacity + position % seq.capacity, lane = slot % kKeyBlock;

@@ -33,7 +33,7 @@ void Ops::gated_delta_update(const float* rows, int count, const DeltaNet& net, 
     for (size_t t = 0; t < tokens; t++) {
       const float* beta = rows + t * stride + channels + net.out_dim() + head;
       const float alpha = beta[net.value_heads] + net.dt_bias[head];
-      gates[2 * t] = std::exp(net.ssm_a[head] * (alpha > 20 ? alpha : std::log1p(std::exp(alpha))));
+      gates[2 * t] = std::exp(net.ssm_a[head] * (alpha > 20 ? alpha : same_log1p(std::exp(alpha))));
       gates[2 * t + 1] = 1 / (1 + std::exp(-*beta));
     }
     const auto head_at = [&](size_t index) { return convolved + index * tokens * dim; };

@@ -1,7 +1,7 @@
 // The single-threaded inner loops, as a table that isa.cpp fills once for each instruction set.
 //
-// The loops are batch-invariant: each output is accumulated in one SIMD lane, in an order that does not depend on the
-// other tokens. Multiply-adds are explicit, so the compiler cannot change the rounding.
+// The loops are batch-invariant: each output is accumulated in an order that does not depend on the other tokens.
+// They are compiled with -ffp-contract=off, so only explicit multiply-adds are fused.
 #pragma once
 
 #include <cstddef>

@@ -2,6 +2,7 @@
 // Each output is computed by one thread in a fixed order, so results do not depend on the thread count.
 #pragma once
 
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <span>
@@ -16,6 +17,9 @@
 namespace md {
 
 inline int divide_up(size_t a, size_t b) { return int((a + b - 1) / b); }
+
+// glibc's log1pf rounds differently on x86 and on Arm. Its log1p for doubles, rounded to a float, is the same on both.
+inline float same_log1p(double x) { return float(std::log1p(x)); }
 
 // A packed matrix, or in an MoE layer a stack of one matrix per expert.
 struct Matrix {

@@ -1,4 +1,4 @@
-// Python's `Matrix` for the cpu kernels: the file's bytes, packed into strips of 16 rows with one SIMD lane per row.
+// Python's `Matrix` for the cpu kernels: the file's bytes, packed into strips of 16 rows.
 #pragma once
 
 #include <nanobind/nanobind.h>
