@@ -222,6 +222,7 @@ class Network(Generic[M, V]):
     output: M  # The LM head. With tied embeddings, it is the same object as `embed`.
     embed_scale: float = 1.0
     per_layer_embeddings: PerLayerEmbeddings[M, V] | None = None
+    logit_scale: float = 1.0  # Multiplies the logits.
     logit_softcap: float | None = None
     rope_factors: tuple[V, ...] = ()  # Listed only for validation: each layer's frequencies already include them.
     skipped: frozenset[str] = frozenset()  # Tensors of the file that the tree does not name, such as MTP blocks.

@@ -1,5 +1,6 @@
-"""Converts a Llama, Mistral or Qwen safetensors model to GGUF, as llama.cpp's convert_hf_to_gguf.py would."""
+"""Converts a Llama, Mistral, Qwen or Granite safetensors model to GGUF, as llama.cpp's convert_hf_to_gguf.py would."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,21 @@ from metal_decode.hub.convert_vocabulary import add_vocabulary
 from metal_decode.hub.source import SafetensorsModel
 
 _FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_FAMILIES |= {"granite": "granite", "granitemoe": "granitemoe", "granitemoeshared": "granitemoe"}
+# Granite's own GGUF keys, and their names in config.json. As in transformers, a scale defaults to 1.
+_GRANITE_SCALES = {
+    "embedding_scale": "embedding_multiplier",
+    "attention.scale": "attention_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+_GRANITE_EXPERTS = {
+    "expert_count": ("num_local_experts", 8),
+    "expert_used_count": ("num_experts_per_tok", 2),
+    "expert_shared_feed_forward_length": ("shared_intermediate_size", 0),
+}
+# Granite keeps an MLP's gate and up matrices in one tensor. These are that tensor's name, and the GGUF names' suffix.
+_GATE_AND_UP = {"block_sparse_moe.input_linear.weight": "exps", "shared_mlp.input_linear.weight": "shexp"}
 _REMEDY = "convert it with llama.cpp's convert_hf_to_gguf.py, or download a GGUF"
 _MAX_LAYERS = 4096
 _MAX_MAGNITUDE = {"F32": float(np.finfo(np.float32).max), "F16": 65504.0, "Q8_0": 127 * 65504.0}
@@ -80,6 +96,16 @@ def _config(source: SafetensorsModel, hf: dict[str, Any]) -> Config:
     return config
 
 
+def _granite_keys(config: Config, hf: dict[str, Any]) -> dict[str, float | int]:
+    """The metadata that a Granite has beyond `config`. Other families have none."""
+    if not config.architecture.startswith("granite"):
+        return {}
+    keys: dict[str, float | int] = {key: float(hf.get(name, 1)) for key, name in _GRANITE_SCALES.items()}
+    if config.architecture == "granitemoe":
+        keys |= {key: int(hf.get(name, default)) for key, (name, default) in _GRANITE_EXPERTS.items()}
+    return keys
+
+
 def _llama3_factors(config: Config, rope: dict[str, Any]) -> np.ndarray:
     """Llama 3's RoPE scaling: keep the high frequencies, divide the low ones by `factor`, and blend those between."""
     frequencies = config.rope_base ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
@@ -99,7 +125,11 @@ def _lazy_weights(source: SafetensorsModel, config: Config) -> dict[str, mx.arra
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"{path} is damaged ({first_line(error)}); delete it, and download it again") from None
         for name, array in arrays.items():
-            if not name.endswith("rotary_emb.inv_freq"):
+            in_layer = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
+            if in_layer and (suffix := _GATE_AND_UP.get(in_layer[2])):
+                for part, matrix in zip(("gate", "up"), mx.split(array, 2, axis=-2), strict=True):
+                    weights[f"blk.{in_layer[1]}.ffn_{part}_{suffix}.weight"] = matrix
+            elif not name.endswith("rotary_emb.inv_freq"):
                 weights[names.get_name(name, try_suffixes=(".weight", ".bias")) or name] = array
     return weights
 
@@ -109,19 +139,19 @@ def read(source: SafetensorsModel) -> tuple[Config, dict[str, mx.array]]:
     hf = source.json("config.json")
     with _config_errors(source):
         config, rope = _config(source, hf), _rope(hf)
-        weights = _lazy_weights(source, config)
+        weights, keys = _lazy_weights(source, config), _granite_keys(config, hf)
         if rope["rope_type"] == "llama3":
             weights[ROPE_FACTORS] = mx.array(_llama3_factors(config, rope))
     if tied := bool(hf.get("tie_word_embeddings")):
         weights.pop(OUTPUT, None)
-    refs = {ref.name: ref for ref in tensor_refs(tensor_map_of(config, tied=tied))}
+    refs = {ref.name: ref for ref in tensor_refs(tensor_map_of(config, tied, keys))}
     for name in sorted(weights.keys() | {name for name, ref in refs.items() if not ref.optional}):
         if name not in weights or name not in refs or weights[name].shape != refs[name].shape:
             raise ModelError(f"{source.origin}: the tensor {name} is missing, unknown or misshapen; {_REMEDY}")
         if not mx.issubdtype(weights[name].dtype, mx.floating):
             raise ModelError(f"{source.origin}: the tensor {name} is quantized already; {_REMEDY}")
-        # Hugging Face's RoPE pairs the two halves of a head, but GGUF's llama pairs adjacent elements.
-        if config.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+        # Hugging Face's RoPE pairs the two halves of a head, but GGUF's Llama and Granite pair adjacent elements.
+        if config.architecture.startswith(("llama", "granite")) and name.split(".")[-2] in ("attn_q", "attn_k"):
             shape = weights[name].shape
             weights[name] = weights[name].reshape(-1, 2, config.head_dim // 2, *shape[1:]).swapaxes(1, 2).reshape(shape)
     return config, {name: weights[name] for name in refs if name in weights}
@@ -136,7 +166,10 @@ def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
         cache.require_space(path.parent, n_weights * block_bytes // block_size, source.title)
         writer = gguf_writer.start(path, source.title, config, gguf.LlamaFileType[f"MOSTLY_{kind}"])
         with _config_errors(source):
-            if (rope := _rope(source.json("config.json")))["rope_type"] == "linear":
+            for key, value in _granite_keys(config, hf := source.json("config.json")).items():
+                add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
+                add(f"{config.architecture}.{key}", value)
+            if (rope := _rope(hf))["rope_type"] == "linear":
                 writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
                 writer.add_rope_scaling_factor(float(rope["factor"]))
             add_vocabulary(writer, source, config.vocab_size)
@@ -156,5 +189,9 @@ def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
             return Tensor.of(name, values, kind)
 
         shapes = {name: array.shape for name, array in weights.items()}
-        task = f"Converting {source.title}"
-        gguf_writer.finish(writer, shapes, lambda name: "F16" if shapes[name][1] % block_size else kind, convert, task)
+
+        def type_of(name: str) -> str:
+            is_router = name.endswith("ffn_gate_inp.weight")  # Rounding a router would change which experts it picks.
+            return "F32" if is_router else "F16" if shapes[name][-1] % block_size else kind
+
+        gguf_writer.finish(writer, shapes, type_of, convert, f"Converting {source.title}")

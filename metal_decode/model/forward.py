@@ -46,4 +46,6 @@ def run_layers(ops: Ops, layers: Sequence[Layer], x: mx.array, batch: Batch, cac
 
 def lm_head(ops: Ops, weights: Weights, x: mx.array) -> mx.array:
     logits = ops.norm_linear(x, weights.output, weights.output_norm)  # Woutput rmsnorm(x)
+    if weights.logit_scale != 1:
+        logits = logits * weights.logit_scale
     return ops.softcap(logits, weights.logit_softcap) if weights.logit_softcap else logits

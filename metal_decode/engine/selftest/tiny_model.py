@@ -139,6 +139,7 @@ def of(checkpoint: Checkpoint) -> Checkpoint:
         output=output,
         embed_scale=min(full.embed_scale, 3.0),
         per_layer_embeddings=per_layer,
+        logit_scale=1.0 if full.logit_scale == 1 else 0.8,
         logit_softcap=full.logit_softcap and 8.0,
     )
     config = replace(checkpoint.config, hidden_size=_HIDDEN, layers=len(layers), vocab_size=_VOCABULARY)

@@ -7,7 +7,7 @@ import numpy as np
 
 from metal_decode.formats.config import Config
 from metal_decode.formats.metadata import Metadata
-from metal_decode.formats.models import gemma3, gemma4, gpt_oss, llama, mistral3, phi3, qwen2, qwen3, qwen35
+from metal_decode.formats.models import gemma3, gemma4, gpt_oss, granite, llama, mistral3, phi3, qwen2, qwen3, qwen35
 from metal_decode.formats.models.hparams import OUTPUT, ModelHeader
 from metal_decode.formats.tensor_map import TensorMap
 
@@ -21,6 +21,8 @@ ARCHITECTURES: dict[str, Callable[[ModelHeader], TensorMap]] = {
     "gemma3": gemma3.build,
     "gemma4": gemma4.build,
     "gpt-oss": gpt_oss.build,
+    "granite": granite.build,
+    "granitemoe": granite.build,
     "mistral3": mistral3.build,
     "phi3": phi3.build,
 }
