@@ -17,6 +17,8 @@ from metal_decode.formats.tensor_map import TensorMap, matrices, shapes
 _RANDOM_BLOCKS = {
     **{"Q2_K": (80, 13.9, 1.5), "Q3_K": (108, 43.3, None), "Q4_K": (0, 258.0, 7.5), "Q5_K": (0, 527.0, 15.5)},
     **{"Q6_K": (208, 1366.0, None), "IQ4_NL": (0, 67.4, None), "IQ4_XS": (0, 1246.0, None), "MXFP4": (0, 5.85, None)},
+    **{"IQ1_S": (0, 7.2, None), "IQ1_M": (48, 7.2, None), "IQ2_XXS": (0, 53.1, None), "IQ2_XS": (0, 55.7, None)},
+    **{"IQ2_S": (0, 56.5, None), "IQ3_XXS": (0, 142.0, None), "IQ3_S": (0, 140.0, None)},
 }
 TYPES = frozenset({*FLOAT_TYPES, "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", *_RANDOM_BLOCKS})
 
@@ -36,6 +38,9 @@ def random_tensor(name: str, kind: str, shape: tuple[int, ...], seed: int = 0) -
     scales = random.uniform(0.75, 1.25, (count, 1)) * std / unit_std
     if kind == "MXFP4":
         scale_bytes = np.rint(np.log2(scales) + 128).astype(np.uint8)
+    elif kind == "IQ1_M":  # Its float16 scale is spread over the top nibbles of four uint16s.
+        nibbles = scales.astype(np.float16).view(np.uint16) >> np.arange(0, 16, 4, dtype=np.uint16) & 15
+        scale_bytes = (blocks[:, scale_offset:].view(np.uint16) & 0xFFF | nibbles << 12).view(np.uint8)
     else:
         scale_bytes = (scales * ([1.0, dmin_ratio] if dmin_ratio else [1.0])).astype(np.float16).view(np.uint8)
     blocks[:, scale_offset : scale_offset + scale_bytes.shape[1]] = scale_bytes

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import gguf
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from metal_decode.errors import InputError
 from metal_decode.formats.checkpoint import FLOAT_TYPES
 from metal_decode.formats.synthetic import TYPES, random_tensor
+from metal_decode.kernels import codebooks
 from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.utils import machine
 from tests.kernels.isa import build
@@ -22,12 +24,13 @@ OTHER_SETS = [name for name in build.SETS if name not in ("avx2", "portable")]
 @cache
 def operands(kind):
     """The activations need no rounding. The largest integers meet in the first rows and tokens, to overflow any sum."""
-    n_cols = 531 if kind in FLOAT_TYPES else 512 if kind.endswith(("_K", "_XS")) else 288
+    block_values = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+    n_cols = 531 if kind in FLOAT_TYPES else 512 if block_values == 256 else 288
     tensor, random = random_tensor("w", kind, (ROWS, n_cols)), np.random.default_rng(0)
     if kind in FLOAT_TYPES:
         return tensor, random.standard_normal((TOKENS, n_cols), np.float32)
-    blocks = tensor.data.reshape(ROWS, n_cols // (256 if n_cols == 512 else 32), -1)
-    integers = {"Q2_K": slice(80), "Q3_K": slice(108), "Q6_K": slice(208)}.get(kind, slice(4, None))
+    blocks = tensor.data.reshape(ROWS, n_cols // block_values, -1)
+    integers = {"Q2_K": slice(80), "Q3_K": slice(108), "Q6_K": slice(208), "IQ1_M": slice(54)}.get(kind, slice(4, None))
     for row, byte in enumerate((0xFF, 0x00, 0x80, 0x7F, 0x77)):
         blocks[row, :, integers] = byte
     quants = random.integers(-127, 128, (TOKENS, n_cols // 32, 32))
@@ -38,9 +41,8 @@ def operands(kind):
 
 def products(name, kind):
     tensor, x = operands(kind)
-    output = build.run(
-        name, "products", kind, *tensor.shape, TOKENS, *WIDTHS, stdin=tensor.data.tobytes() + x.tobytes()
-    )
+    stdin = b"".join(part.tobytes() for part in (codebooks.ranks(kind), tensor.data, x))
+    output = build.run(name, "products", kind, *tensor.shape, TOKENS, *WIDTHS, stdin=stdin)
     weights, results = np.split(np.frombuffer(output, np.float32), [tensor.size])
     return weights.reshape(tensor.shape), results.reshape(len(WIDTHS), TOKENS, ROWS)
 

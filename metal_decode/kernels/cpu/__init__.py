@@ -15,6 +15,7 @@ from metal_decode.errors import InputError, SetupError, first_line
 from metal_decode.formats import layers
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import Activation, AttentionSpec
+from metal_decode.kernels import codebooks
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.cpu.binding import Bound, Native, PackedMatrix, native
@@ -92,8 +93,10 @@ class CpuKernels(Kernels):
     def load(self, *tensors: Tensor) -> PackedMatrix:
         kinds = [tensor.type if tensor.type in self._types else "Q8_0" for tensor in tensors]
         row_counts = [tensor.shape[-2] for tensor in tensors]
-        types_and_rows = list(zip(kinds, row_counts, strict=True))
-        weights = self._native.allocate(tensors[0].experts, tensors[0].shape[-1], types_and_rows)
+        matrices = [
+            (kind, rows, codebooks.ranks(kind).view(np.uint8)) for kind, rows in zip(kinds, row_counts, strict=True)
+        ]
+        weights = self._native.allocate(tensors[0].experts, tensors[0].shape[-1], matrices)
         strip = native().STRIP_ROWS
         bands = [
             (index, expert, top, min(rows, row_counts[index] - top))

@@ -1,6 +1,6 @@
 // Runs the cpu kernels' operations on one instruction set, without Python or MLX. It writes float32s to stdout.
 //   driver detect
-//   driver products TYPE ROWS COLUMNS TOKENS WIDTH...   stdin has the file's rows, and then the tokens' activations
+//   driver products TYPE ROWS COLUMNS TOKENS WIDTH...   stdin has any codebook, the file's rows, and the activations
 //   driver logits HEAD_DIM QUERIES_PER_KV_HEAD THREADS WIDTH...
 // Each WIDTH repeats the work in passes of that many tokens.
 #include <cstdio>
@@ -33,6 +33,7 @@ template <class Rows> void add_matrix(Projection& p, const std::string& type, in
   const Format* format = tested_isa.formats;
   while (type != format->name) format++;
   Matrix m{format, nullptr, rows, size_t(p.n_cols) / format->block_values * format->block_bytes};
+  m.codebook = read<uint32_t>(format->codebook_entries);
   m.data = arena.allocate(p.experts * m.expert_bytes());
   for (int expert = 0; expert < p.experts; expert++) {
     const std::vector<uint8_t> bytes = rows_of(rows * m.row_bytes);

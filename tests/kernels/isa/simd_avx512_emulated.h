@@ -14,6 +14,9 @@ template <auto Intrinsic, class... Arguments> static __attribute__((noinline)) a
 #define _mm512_cvtsepi32_epi8 outlined<simde_mm512_cvtsepi32_epi8>
 #define _mm512_dpbusd_epi32 outlined<simde_mm512_dpbusd_epi32>
 #define _mm512_fmadd_ps outlined<simde_mm512_fmadd_ps>
+#define _mm512_castsi256_si512 outlined<simde_mm512_castsi256_si512>
+#undef _mm512_inserti64x4
+#define _mm512_inserti64x4 simde_mm512_inserti64x4
 #define _mm512_madd_epi16 outlined<simde_mm512_madd_epi16>
 #define _mm512_maddubs_epi16 outlined<simde_mm512_maddubs_epi16>
 #define _mm512_mask_sub_epi8 outlined<simde_mm512_mask_sub_epi8>

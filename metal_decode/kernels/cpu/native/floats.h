@@ -69,7 +69,7 @@ MD_INLINE float dot(const float* a, const float* b, int count) {
 }
 
 template <class Type> struct FloatFormat {
-  static constexpr int kValues = 1, kBytes = Type::kBytes;
+  static constexpr int kValues = 1, kBytes = Type::kBytes, kCodebookEntries = 0;
 
   static void pack(const uint8_t* rows, int count, int n_cols, uint8_t* strip) {
     memcpy(strip, rows, size_t(count) * n_cols * kBytes);
@@ -108,8 +108,8 @@ template <class Type> struct FloatFormat {
     }
   }
 
-  static void dequantize(const uint8_t* strip, int row, int n_cols, float* out) {
-    for (int at = 0; at < n_cols; at++) out[at] = Type::load1(strip + (size_t(row) * n_cols + at) * kBytes);
+  static void dequantize(Strips strip, int row, int n_cols, float* out) {
+    for (int at = 0; at < n_cols; at++) out[at] = Type::load1(strip.first + (size_t(row) * n_cols + at) * kBytes);
   }
 };
 

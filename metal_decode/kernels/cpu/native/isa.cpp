@@ -2,9 +2,9 @@
 #include "isa.h"
 
 #include "attention.h"
-#include "gated_delta.h"
+#include "codebooks.h"
 #include "floats.h"
-#include "qmatmul.h"
+#include "gated_delta.h"
 
 namespace md {
 namespace {
@@ -105,7 +105,7 @@ uint64_t read(const uint8_t* bytes, size_t count) {
 }
 
 template <class Type> constexpr Format format(const char* name) {
-  return {name, Type::kValues, Type::kBytes, Type::pack, Type::multiply, Type::dequantize};
+  return {name, Type::kValues, Type::kBytes, Type::kCodebookEntries, Type::pack, Type::multiply, Type::dequantize};
 }
 
 constexpr Format kFormats[] = {
@@ -125,6 +125,13 @@ constexpr Format kFormats[] = {
     format<StripFormat<KNibbles<4>>>("Q4_K"),
     format<StripFormat<KNibbles<5>>>("Q5_K"),
     format<StripFormat<Q6_K>>("Q6_K"),
+    format<CodebookFormat<IQ1_S>>("IQ1_S"),
+    format<CodebookFormat<IQ1_M>>("IQ1_M"),
+    format<CodebookFormat<SignedEntries<IQ2_XXS>>>("IQ2_XXS"),
+    format<CodebookFormat<SignedEntries<IQ2_XS>>>("IQ2_XS"),
+    format<CodebookFormat<SignedEntries<IQ2_S>>>("IQ2_S"),
+    format<CodebookFormat<SignedEntries<IQ3_XXS>>>("IQ3_XXS"),
+    format<CodebookFormat<SignedEntries<IQ3_S>>>("IQ3_S"),
     {},
 };
 

@@ -36,16 +36,17 @@ struct Strips {
   const uint8_t* first;
   size_t stride;
   int count;
+  const uint32_t* codebook;  // Only for the types of codebooks.h.
 };
 
 struct Format {
   const char* name;
-  int block_values, block_bytes;
+  int block_values, block_bytes, codebook_entries;
   // Packs `count` <= kStripRows of the file's rows into a strip, which always has room for kStripRows rows.
   void (*pack)(const uint8_t* rows, int count, int n_cols, uint8_t* strip);
   // `out` is (strips, tokens, kStripRows), and is aligned to 64 bytes.
   void (*multiply)(Strips strips, const Activations& x, float* out);
-  void (*dequantize)(const uint8_t* strip, int row, int n_cols, float* out);
+  void (*dequantize)(Strips strip, int row, int n_cols, float* out);
 };
 
 // The KV cache stores keys in blocks of (head_dim, kKeyBlock), one lane per position. Values are (position, head_dim).

@@ -43,7 +43,7 @@ void Ops::embed(const Projection& table, const uint32_t* tokens, int count, floa
     float* row = out + size_t(t) * table.n_cols;
     // Token ids are lazy MLX values, so they cannot be checked any earlier.
     if (tokens[t] >= uint32_t(m.rows)) std::fill_n(row, table.n_cols, NAN);
-    else m.format->dequantize(m.strip(tokens[t] / kStripRows), tokens[t] % kStripRows, table.n_cols, row);
+    else m.dequantize(tokens[t], table.n_cols, row);
   });
 }
 

@@ -26,17 +26,20 @@ class Kernels {
     device_ = std::make_shared<Device>(**match, threads);
   }
 
-  // Zeroed matrices of these types and row counts, for `PackedMatrix::fill`.
-  PackedMatrix allocate(int experts, int n_cols, const std::vector<std::pair<std::string, int>>& matrices) {
+  // Zeroed matrices of these types, row counts and codebooks, for `PackedMatrix::fill`.
+  PackedMatrix allocate(int experts, int n_cols, const std::vector<std::tuple<std::string, int, Bytes>>& matrices) {
     require(experts > 0 && n_cols > 0 && !matrices.empty(), "there are no weights");
     auto p = std::make_shared<Projection>();
     p->n_cols = n_cols, p->experts = experts;
-    for (const auto& [type, rows] : matrices) {
+    for (const auto& [type, rows, codebook] : matrices) {
       const Format* format = device_->ops.isa.formats;
       while (format->name && type != format->name) format++;
       require(format->name && n_cols % format->block_values == 0, "the type is unknown, or does not fit the columns");
       require(rows > 0 && rows <= (1 << 30) - p->rows, "the row count is out of range");
       Matrix m{format, nullptr, rows, size_t(n_cols) / format->block_values * format->block_bytes};
+      require(codebook.size() == format->codebook_entries * sizeof(uint32_t), "the codebook does not fit the type");
+      m.codebook.resize(format->codebook_entries);
+      std::copy_n(codebook.data(), codebook.size(), reinterpret_cast<uint8_t*>(m.codebook.data()));
       m.data = arena_.allocate(experts * m.expert_bytes());
       p->matrices.push_back(m);
       p->rows += rows;

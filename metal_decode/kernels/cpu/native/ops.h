@@ -27,6 +27,7 @@ struct Matrix {
   std::shared_ptr<uint8_t> data;
   int rows;
   size_t row_bytes;
+  std::vector<uint32_t> codebook;
 
   int strips() const { return divide_up(rows, kStripRows); }
   size_t strip_bytes() const { return kStripRows * row_bytes; }
@@ -44,8 +45,11 @@ struct Matrix {
   void multiply(int first, int last, size_t expert, const Activations& x, float* out) const {
     for (int count; first < last; first += count, out += size_t(count) * x.tokens * kStripRows) {
       count = std::min(last - first, kStreams - first % kStreams);
-      format->multiply({strip(first, expert), stream_bytes(), count}, x, out);
+      format->multiply({strip(first, expert), stream_bytes(), count, codebook.data()}, x, out);
     }
+  }
+  void dequantize(size_t row, int n_cols, float* out) const {
+    format->dequantize({strip(row / kStripRows), 0, 1, codebook.data()}, row % kStripRows, n_cols, out);
   }
 };
 

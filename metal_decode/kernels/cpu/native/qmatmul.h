@@ -168,18 +168,22 @@ MD_NOINLINE void add_unpacked_panel(const Block* __restrict blocks, int groups, 
   else memcpy(out, sums, sizeof sums);
 }
 
+template <class Block, int Values> void pack_strip(const uint8_t* rows, int count, int n_cols, uint8_t* strip) {
+  const size_t blocks = n_cols / Values, bytes = sizeof(Block) / kStripRows;
+  for (size_t b = 0; b < blocks; b++) {
+    for (int r = 0; r < count; r++) reinterpret_cast<Block*>(strip)[b].pack(r, rows + (r * blocks + b) * bytes);
+  }
+}
+
 template <class Block> struct StripFormat {
   using Prepared = Unpacked<Block::kGroups, Block::kSubBlock, Block::kBits>;
-  static constexpr int kValues = Block::kGroups * kGroup, kBytes = sizeof(Block) / kStripRows;
+  static constexpr int kValues = Block::kGroups * kGroup, kBytes = sizeof(Block) / kStripRows, kCodebookEntries = 0;
   static constexpr int kPanelBlocks = kPanel / kValues, kPanelBytes = kPanelBlocks * sizeof(Block);
   // From this many tokens on, it pays to unpack each block first. Q8_0 has little to unpack.
   static constexpr int kPrefillTokens = kBytes > kValues ? 32 : 16;
 
   static void pack(const uint8_t* rows, int count, int n_cols, uint8_t* strip) {
-    const size_t blocks = n_cols / kValues;
-    for (size_t b = 0; b < blocks; b++) {
-      for (int r = 0; r < count; r++) reinterpret_cast<Block*>(strip)[b].pack(r, rows + (r * blocks + b) * kBytes);
-    }
+    pack_strip<Block, kValues>(rows, count, n_cols, strip);
   }
 
   // Unpacks one strip's panel, and multiplies it by the tokens. It prefetches the strip's next panel meanwhile.
@@ -194,31 +198,34 @@ template <class Block> struct StripFormat {
     }
   }
 
-  static void multiply(Strips strips, const Activations& x, float* results) {
-    Sums* out = reinterpret_cast<Sums*>(results);
-    memset(results, 0, strips.count * x.tokens * sizeof(Sums));
+  // Adds the strips' first panel, times the activations from `column` on, to the sums.
+  MD_INLINE void add_panel(const Strips& strips, const Activations& x, int column, Sums* out) {
     const int prefilled = x.tokens < kPrefillTokens ? 0 : x.tokens / kTokensAtOnce * kTokensAtOnce;
-    for (int column = 0; column < x.n_cols; column += kPanel, strips.first += kPanelBytes) {
-      const int groups = min(x.n_cols - column, kPanel) / kGroup;
-      const Q8Activations* panel = x.panels + size_t(column / kPanel) * x.tokens;
-      for (int s = 0; prefilled && s < strips.count; s++) {
-        prefill_panel(strips.first + s * strips.stride, groups, panel, prefilled, out + s * x.tokens);
-      }
-      for (int t = prefilled, n_tokens; t < x.tokens; t += n_tokens) {
-        // Split a few more tokens than fit evenly: the first call keeps pace with memory, and the last is not tiny.
-        const int rest = x.tokens - t;
-        n_tokens = rest <= kTokensAtOnce ? rest : min(kTokensAtOnce, (rest + 1) / 2);
-        with_count<kTokensAtOnce>(n_tokens, [&]<int Tokens> {
-          add_panels<Tokens, Block>(strips, groups, panel + t, out + t, x.tokens);
-        });
-      }
+    const int groups = min(x.n_cols - column, kPanel) / kGroup;
+    const Q8Activations* panel = x.panels + size_t(column / kPanel) * x.tokens;
+    for (int s = 0; prefilled && s < strips.count; s++) {
+      prefill_panel(strips.first + s * strips.stride, groups, panel, prefilled, out + s * x.tokens);
+    }
+    for (int t = prefilled, n_tokens; t < x.tokens; t += n_tokens) {
+      // Split a few more tokens than fit evenly: the first call keeps pace with memory, and the last is not tiny.
+      const int rest = x.tokens - t;
+      n_tokens = rest <= kTokensAtOnce ? rest : min(kTokensAtOnce, (rest + 1) / 2);
+      with_count<kTokensAtOnce>(n_tokens, [&]<int Tokens> {
+        add_panels<Tokens, Block>(strips, groups, panel + t, out + t, x.tokens);
+      });
     }
   }
 
-  static void dequantize(const uint8_t* strip, int row, int n_cols, float* out) {
+  static void multiply(Strips strips, const Activations& x, float* results) {
+    memset(results, 0, strips.count * x.tokens * sizeof(Sums));
+    for (int column = 0; column < x.n_cols; column += kPanel, strips.first += kPanelBytes)
+      add_panel(strips, x, column, reinterpret_cast<Sums*>(results));
+  }
+
+  static void dequantize(Strips strip, int row, int n_cols, float* out) {
     const int h = row / kLanes, lane = row % kLanes;
     for (int at = 0; at < n_cols; at += 4) {
-      const Block& block = reinterpret_cast<const Block*>(strip)[at / kValues];
+      const Block& block = reinterpret_cast<const Block*>(strip.first)[at / kValues];
       const int column = at % kValues, sub = column / Block::kSubBlock;
       float scale = block.scale(h)[lane], minimum = block.minimum(sub, h)[lane];
       if constexpr (Block::kGroups > 1) {

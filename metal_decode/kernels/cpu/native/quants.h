@@ -1,4 +1,4 @@
-// GGUF's quantized types. Each is unpacked here and nowhere else.
+// GGUF's quantized types, except those of codebooks.h. Each is unpacked here and nowhere else.
 //
 // Each struct holds one block of each of a strip's 16 rows, in the order in which a product reads it. It is as large
 // as those blocks are in the file. `pack` copies in one row's block. The other methods read part h of the rows:
@@ -18,6 +18,8 @@ namespace {
 MD_INLINE uint32_t four_bytes(const uint8_t* bytes, int q, int shift) { return load<uint32_t>(bytes + 4 * q) >> shift; }
 // Quad q of 16 bytes whose low nibbles are values 0-15 and whose high nibbles are values 16-31.
 MD_INLINE uint32_t nibble_quad(const uint8_t* bytes, int q) { return four_bytes(bytes, q % 4, q / 4 * 4); }
+// Moves bit i of a nibble to the bottom of byte i.
+MD_INLINE uint32_t spread_bits(uint32_t nibble) { return nibble * 0x00204081 & 0x01010101; }
 // In each byte, the lowest `count` bits of `low`, and above them those of `high`.
 MD_INLINE uint32_t join(uint32_t low, int count, uint32_t high) {
   const uint32_t mask = ((1u << count) - 1) * 0x01010101;
@@ -48,7 +50,7 @@ template <int Bits, bool HasMinimum> struct Nibbles {
     const uint8_t* fifth_bits = block + 2 + 2 * HasMinimum;
     quads.pack(row, [=](int q) {
       if (Bits == 4) return nibble_quad(fifth_bits, q);
-      return join(nibble_quad(fifth_bits + 4, q), 4, (load<uint32_t>(fifth_bits) >> 4 * q & 15) * 0x00204081);
+      return join(nibble_quad(fifth_bits + 4, q), 4, spread_bits(load<uint32_t>(fifth_bits) >> 4 * q & 15));
     });
   }
   MD_METHOD U8xN quad(int, int q, int h) const { return quads(q, h); }

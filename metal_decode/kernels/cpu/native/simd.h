@@ -5,6 +5,7 @@
 //   load_f16, widen_u16, widen_u8 load one value into each lane
 //   multiply_add(a, b, c)         a * b + c, fused
 //   shuffle_bytes(x, index)       x[index] within each 16 bytes, for indices below 16.
+//   gather<Stride>(table, at)     table[at[Stride * lane]] in each lane
 //   store_i8(out, x)              stores 32 integers from -127 to 127 as bytes
 //   pin(x)                        stops the compiler from regrouping a chain of sums, which would spill registers
 // It also defines either `dot4` or `pair_products`, which dot.h describes.

@@ -6,6 +6,8 @@
 #define MD_VECTOR_BYTES 32
 #include "vectors.h"
 
+#include "gather_x86.h"
+
 namespace md {
 namespace {
 
@@ -18,6 +20,9 @@ MD_INLINE I32xN widen_u16(const void* p) { return I32xN(_mm256_cvtepu16_epi32(lo
 MD_INLINE I32xN widen_u8(const void* p) { return I32xN(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
 MD_INLINE F32xN multiply_add(F32xN a, F32xN b, F32xN c) { return _mm256_fmadd_ps(a, b, c); }
 MD_INLINE U8xN shuffle_bytes(U8xN x, U8xN index) { return U8xN(_mm256_shuffle_epi8(__m256i(x), __m256i(index))); }
+template <int Stride, class Index> MD_INLINE U32xN gather(const uint32_t* table, const Index* indexes) {
+  return U32xN(gather8<Stride>(table, indexes));
+}
 MD_INLINE void store_i8(int8_t* out, const I32xN (&x)[4]) {
   const __m256i packed = _mm256_packs_epi16(
       _mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])), _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3])));

@@ -6,6 +6,8 @@
 #define MD_VECTOR_BYTES 64
 #include "vectors.h"
 
+#include "gather_x86.h"
+
 namespace md {
 namespace {
 
@@ -18,6 +20,10 @@ MD_INLINE I32xN widen_u16(const void* p) { return I32xN(_mm512_cvtepu16_epi32(lo
 MD_INLINE I32xN widen_u8(const void* p) { return I32xN(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
 MD_INLINE F32xN multiply_add(F32xN a, F32xN b, F32xN c) { return _mm512_fmadd_ps(a, b, c); }
 MD_INLINE U8xN shuffle_bytes(U8xN x, U8xN index) { return U8xN(_mm512_shuffle_epi8(__m512i(x), __m512i(index))); }
+template <int Stride, class Index> MD_INLINE U32xN gather(const uint32_t* table, const Index* indexes) {
+  const __m512i low = _mm512_castsi256_si512(gather8<Stride>(table, indexes));
+  return U32xN(_mm512_inserti64x4(low, gather8<Stride>(table, indexes + 8 * Stride), 1));
+}
 MD_INLINE void store_i8(int8_t* out, const I32xN (&x)[2]) {
   MD_UNROLL for (int i = 0; i < 2; i++) store(out + 16 * i, _mm512_cvtsepi32_epi8(__m512i(x[i])));
 }
