@@ -147,6 +147,13 @@ def mistral3():
     return "mistral3", YARN | keys, llama()[2], {}
 
 
+def granite(architecture, ffn, **keys):
+    """The epsilon is large enough that a wrongly scaled one shows."""
+    scales = {"embedding_scale": 0.5, "attention.scale": 0.125, "residual_scale": 0.25, "logit_scale": 2.0}
+    own = scales | {"attention.layer_norm_rms_epsilon": 0.01}
+    return architecture, own | keys, [attention() | norms("ffn_norm") | ffn] * 2, {}
+
+
 # Each is an architecture, its keys, each layer's shapes, and the shapes or values of other tensors.
 FAMILIES = {
     "qwen3moe": qwen3("qwen3moe", experts(), **ROUTED, expert_feed_forward_length=32, feed_forward_length=None),
@@ -163,6 +170,11 @@ FAMILIES = {
     "gpt-oss": gpt_oss(),
     "llama with yarn": llama(**YARN),
     "qwen3 with yarn": qwen3("qwen3", mlp(), **YARN),
+    "granite": granite("granite", mlp()),
+    "granitemoe": granite("granitemoe", experts(96), **ROUTED),
+    "granitemoe shared": granite(
+        "granitemoe", experts(96) | mlp(64, suffix="_shexp"), **ROUTED, expert_shared_feed_forward_length=64
+    ),
     "mistral3": mistral3(),
     "phi3 long": phi3(128),
     "phi3 short": phi3(4096),
@@ -182,7 +194,7 @@ MAIN = [
     "mistral3",
     "phi3 long",
 ]
-MAIN += ["llama with every bias"]
+MAIN += ["llama with every bias", "granitemoe shared"]
 
 
 def weights(name, kind="F32"):

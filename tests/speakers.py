@@ -45,13 +45,24 @@ FAMILIES = {
         "<|tool_call>",
         ["<|tool_call>", "call:get_weather{city:", '<|"|>', "São Paulo", '<|"|>', ",days:3}", "<tool_call|>"],
     ),
+    "granite3.1": ("<|tool_call|>", ["<tool_call>", '[{"name": "get_weather", "arguments": ', _JSON, "}]"]),
+    "granite3.3": ("<|tool_call|>", ["<|tool_call|>", '[{"name": "get_weather", "arguments": ', _JSON, "}]"]),
     "llama3": ("<|start_header_id|>ipython", ['{"name": "get_weather", "parameters": ', _JSON, "}"]),
     "gpt-oss": (
         "<|channel|><|message|>",
         ["<|channel|>", "commentary to=functions.get_weather ", "<|constrain|>", "json", "<|message|>", _JSON],
     ),
 }
-CONTROLS = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|tool_call>", "<tool_call|>"]
+CONTROLS = [
+    "[TOOL_CALLS]",
+    "[CALL_ID]",
+    "[ARGS]",
+    "[THINK]",
+    "[/THINK]",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_call|>",
+]
 
 
 def template(signs="", opening=""):

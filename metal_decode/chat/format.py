@@ -28,7 +28,7 @@ class ChatFormat:
         )
         if "<arg_key>" in source:  # GLM's format, which we do not parse, has the same outer tags as Hermes's.
             calls = None
-        delimiters = [*(tags or ()), *((calls.start, calls.end, *calls.special_tokens) if calls else ())]
+        delimiters = [*(tags or ()), *((*calls.starts, calls.end, *calls.special_tokens) if calls else ())]
         preserved = tuple(tokenizer.controls_in(" ".join(delimiters)).items())
         return cls(tags or _REASONING_TAGS[-1], tags is not None, calls, preserved)
 
@@ -43,9 +43,10 @@ class ChatFormat:
         rules, fmt, bodies, calls = GrammarBuilder(), self.tool_calls, [], ""
         if tools and fmt:
             call = rules.rule(f"{either(fmt.grammar(rules, tool) for tool in tools)} {literal(fmt.end)}")
-            between = f"{SPACE if fmt.end else ''} {literal(fmt.start)}"
+            between = '","' if fmt.is_list else f"{SPACE if fmt.end else ''} {literal(fmt.start)}"
             calls = f"{call} ({between} {call})*" if fmt.parallel_calls else call
-            bodies.append(f"{literal(fmt.start)} {calls}")
+            calls = f'{SPACE} "[" {calls} "]"' if fmt.is_list else calls
+            bodies.append(f"{either(map(literal, fmt.starts)) if fmt.start else ''} {calls}")
         if not tool_required:
             # The lexer is greedy, so free text must not be able to match the opening reasoning tag.
             not_reasoning = f"{ANY_TEXT} & ~({self._reasoning_start} {ANY_TEXT})"
@@ -54,7 +55,7 @@ class ChatFormat:
             if fmt is HARMONY:
                 answer = f'"<|channel|>final" (" "? "<|constrain|>json")? "<|message|>" {answer}'
             elif schema is None and fmt and fmt.start:  # Calls may follow the text.
-                bodies = [f"{rules.until(fmt.start, text)} {calls}"]
+                bodies = [f"{rules.until(*fmt.starts, text=text)} {calls}"]
             elif schema is None:
                 answer = rules.terminal(rf"{text} & /[^{{\s](?s:.*)/")
             bodies.append(answer)

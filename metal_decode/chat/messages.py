@@ -97,8 +97,10 @@ def normalized(messages: Sequence[Message]) -> Messages:
     return [_message(message, names) for message in data]
 
 
-def with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+def with_calls_as_text(message: dict[str, Any], list_tag: str = "") -> dict[str, Any]:
+    """Write each tool call as a line of JSON, or all of them as one JSON list after `list_tag`."""
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    calls = [f"{list_tag}[{', '.join(calls)}]"] if list_tag and calls else calls
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 

@@ -37,6 +37,7 @@ class OutputParser:
         self._call_format = chat_format.tool_calls if tools else None
         self._buffer, self._ended = "", False
         self._skip_space = False  # Whether to drop leading white space, as we do after a delimiter.
+        self._call_start = ""  # The tag that opened the current tool call.
         self._header = ""  # The header of the current gpt-oss message.
         self._state: Callable[[], bool]
         if chat_format.tool_calls is HARMONY:
@@ -63,19 +64,19 @@ class OutputParser:
         self.message.calls += delta.calls
         return delta
 
-    def _until(self, delimiter: str) -> tuple[str, bool]:
-        """Consume the text that is certainly before `delimiter`. Return it, and whether the delimiter was reached."""
+    def _until(self, *delimiters: str) -> tuple[str, str]:
+        """Consume the text that is certainly before any delimiter. Return it, and the delimiter if one was reached."""
         if self._skip_space:
             self._buffer = self._buffer.lstrip()
             self._skip_space = not self._buffer
-        if delimiter and delimiter in self._buffer:
-            text, _, self._buffer = self._buffer.partition(delimiter)
+        if found := [delimiter for delimiter in delimiters if delimiter and delimiter in self._buffer]:
+            text, delimiter, self._buffer = self._buffer.partition(min(found, key=self._buffer.index))
             self._skip_space = True
-            return text.rstrip(), True
-        is_final = self._ended or not delimiter
-        cut = len(self._buffer if is_final else self._buffer[: safe_length(self._buffer, [delimiter])].rstrip())
+            return text.rstrip(), delimiter
+        is_final = self._ended or not any(delimiters)
+        cut = len(self._buffer if is_final else self._buffer[: safe_length(self._buffer, delimiters)].rstrip())
         text, self._buffer = self._buffer[:cut], self._buffer[cut:]
-        return text, False
+        return text, ""
 
     def _at_start(self) -> bool:
         opening, text = self._reasoning_tags[0], self._buffer.lstrip()
@@ -92,7 +93,7 @@ class OutputParser:
         self._delta.reasoning += text.rstrip() if self._ended else text
         if closed:
             self._state = self._at_content
-        return closed
+        return bool(closed)
 
     def _end_reasoning(self) -> None:
         """Parse tool calls at the end of unclosed reasoning. Their text stays in the reasoning, which has been sent."""
@@ -113,26 +114,26 @@ class OutputParser:
         return True
 
     def _in_content(self) -> bool:
-        text, opened = self._until(self._call_format.start if self._call_format else "")
+        text, self._call_start = self._until(*(self._call_format.starts if self._call_format else ()))
         self._delta.content += text
-        if opened:
+        if self._call_start:
             self._state = self._in_call
-        return opened
+        return bool(self._call_start)
 
     def _in_call(self) -> bool:
         """The closing tag may also occur inside a string argument, so try to parse up to each occurrence."""
         call_format, buffer = self._call_format, self._buffer
         assert call_format
-        delimiter, at = call_format.end or call_format.start, -1
+        delimiter, at = call_format.end or self._call_start, -1
         while (at := buffer.find(delimiter, at + 1)) >= 0:
             if self._parse_calls(call_format, buffer[:at]):
                 self._buffer, self._state = buffer[at + len(call_format.end) :], self._in_content
                 return True
         if not self._ended:
             return False
-        text, next_start, rest = buffer.partition(call_format.start)
+        text, next_start, rest = buffer.partition(self._call_start)
         if not self._parse_calls(call_format, text):
-            self._delta.content += call_format.start + text
+            self._delta.content += self._call_start + text
         self._buffer, self._state = next_start + rest, self._in_content
         return True
 
@@ -166,4 +167,4 @@ class OutputParser:
                 self._delta.content += text
         if closed:
             self._state = self._in_header
-        return closed
+        return bool(closed)

@@ -12,7 +12,7 @@ from typing import Any
 from metal_decode.chat import escaping, go_template
 from metal_decode.chat.builtin_templates import BUILTIN_TEMPLATES, inferred_name
 from metal_decode.chat.jinja_template import JinjaTemplate
-from metal_decode.chat.messages import Message, Messages, as_data, normalized
+from metal_decode.chat.messages import Message, Messages, as_data, normalized, with_calls_as_text
 from metal_decode.errors import InputError, ModelError
 from metal_decode.formats.checkpoint import Vocabulary
 from metal_decode.tokenizer import Tokenizer
@@ -22,7 +22,8 @@ _log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[\w.-]+")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "chat_template")
-_END_OF_PREFILL = secrets.token_hex(8)  # Random, so that no real message contains it.
+# Placeholders, which are random so that no real message contains them.
+_END_OF_PREFILL, _CALL_LIST_TAG = secrets.token_hex(8), secrets.token_hex(8)
 _BUILTIN_NAMES = ", ".join(BUILTIN_TEMPLATES)
 _REMEDY = f"give --template a Jinja file, or one of {_BUILTIN_NAMES}"
 
@@ -112,11 +113,13 @@ class ChatTemplate:
         variables: Mapping[str, object] | None = None,
         parse_special: bool = False,
         reasoning_tags: Collection[str] = (),
+        call_list_tag: str = "",
     ) -> ChatPrompt:
         """Render the prompt for the assistant's next turn. If the last message is the assistant's, continue it.
 
         Unless `parse_special`, control tokens in messages are encoded as text. The exception is `reasoning_tags` in
-        the assistant's messages, because the model wrote those itself.
+        the assistant's messages, because the model wrote those itself. If the template shows no tool calls,
+        earlier calls become the assistant's text: after `call_list_tag`, if the model writes its calls as a list.
         """
         context = as_data(variables or {}, "the template's variables")
         if not isinstance(context, dict) or context.keys() & _RESERVED_VARIABLES:
@@ -131,12 +134,14 @@ class ChatTemplate:
             turns.pop()
         context |= {"tools": list(tools) or None, "add_generation_prompt": not started}
         jinja = self._jinja[self.tool_source if tools else self.source]
+        if call_list_tag and "tool_calls" not in jinja.source:
+            turns = [with_calls_as_text(turn, _CALL_LIST_TAG) for turn in turns]
         turns = jinja.fitted(turns, context)
         if not parse_special:
             turns, context = self._escaped(turns, context, reasoning_tags)
         if started:
             turns[-1] = turns[-1] | {"content": f"{turns[-1]['content']}{_END_OF_PREFILL} "}
-        text = jinja.render(turns, context)
+        text = jinja.render(turns, context).replace(_CALL_LIST_TAG, call_list_tag)
         if started:
             text, found, after = text.rpartition(_END_OF_PREFILL)
             if not found:

@@ -27,6 +27,12 @@ class ToolCallFormat:
     grammar: Callable[[GrammarBuilder, Tool], str]  # Builds the grammar of the text between the tags.
     special_tokens: tuple[str, ...] = ()  # Delimiters inside a call that may be control tokens.
     parallel_calls: bool = True  # Whether an answer may hold several calls.
+    is_list: bool = False  # Whether one start tag opens a JSON list of calls. `grammar` is then for one item.
+    other_starts: tuple[str, ...] = ()  # Tags that some models of the family write in place of `start`.
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return self.start, *self.other_starts
 
 
 def _arguments(rules: GrammarBuilder, tool: Tool) -> str:
@@ -36,6 +42,13 @@ def _arguments(rules: GrammarBuilder, tool: Tool) -> str:
 def _json_call(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
     data = json.loads(text, strict=False)
     return [ToolCall.of(data["name"], data.get("arguments", data.get("parameters")) or {})]
+
+
+def _json_list_of_calls(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
+    data = json.loads(text, strict=False)
+    return [
+        call for item in (data if isinstance(data, list) else [data]) for call in _json_call(json.dumps(item), tools)
+    ]
 
 
 def _bare_json_call(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
@@ -48,9 +61,9 @@ def _bare_json_call(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
     return calls if {call.name for call in calls} <= {tool.name for tool in tools} else []
 
 
-def _json_grammar(rules: GrammarBuilder, tool: Tool, key: str = "arguments", before: str = "", after: str = "") -> str:
+def _json_grammar(rules: GrammarBuilder, tool: Tool, key: str = "arguments") -> str:
     opening = f" {SPACE} ".join(map(literal, ("{", '"name":', json.dumps(tool.name), ",", f'"{key}":')))
-    return f'{SPACE} {literal(before)} {opening} {SPACE} {_arguments(rules, tool)} "}}" {literal(after)} {SPACE}'
+    return f'{SPACE} {opening} {SPACE} {_arguments(rules, tool)} "}}" {SPACE}'
 
 
 def _mistral_call(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
@@ -197,6 +210,17 @@ TOOL_CALL_FORMATS = (
     ToolCallFormat(
         "Mistral", (_MISTRAL, "[ARGS]"), _MISTRAL, "", _mistral_call, _mistral_grammar, ("[ARGS]", "[CALL_ID]")
     ),
-    _single_call("Mistral", (_MISTRAL,), _MISTRAL, "", _mistral_call, partial(_json_grammar, before="[", after="]")),
+    ToolCallFormat("Mistral", (_MISTRAL,), _MISTRAL, "", _mistral_call, _json_grammar, is_list=True),
+    # Granite 3's template asks for the control token, but Granite 3.1's small models write the plain tag.
+    ToolCallFormat(
+        "Granite 3",
+        ("<|tool_call|>",),
+        "<|tool_call|>",
+        "",
+        _json_list_of_calls,
+        _json_grammar,
+        is_list=True,
+        other_starts=("<tool_call>",),
+    ),
     _single_call("Llama 3", ("<|start_header_id|>", "ipython"), "", "", _bare_json_call, _llama_grammar),
 )

@@ -90,9 +90,9 @@ class GrammarBuilder:
         options = _OPTIONS | {"lenient": not strict, "coerce_one_of": not strict}
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
 
-    def until(self, delimiter: str, text: str = ANY_TEXT) -> str:
-        """Match text up to and including the first `delimiter`."""
-        return self.rule(f"{text} {literal(delimiter)}", "[lazy]")
+    def until(self, *delimiters: str, text: str = ANY_TEXT) -> str:
+        """Match text up to and including the first of the delimiters."""
+        return self.rule(f"{text} {either(map(literal, delimiters))}", "[lazy]")
 
     def text(self, start: str) -> str:
         # With no_forcing, the model chooses how to tokenize fixed text, so llguidance needs no encoder.

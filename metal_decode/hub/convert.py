@@ -167,8 +167,8 @@ def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
         writer = gguf_writer.start(path, source.title, config, gguf.LlamaFileType[f"MOSTLY_{kind}"])
         with _config_errors(source):
             for key, value in _granite_keys(config, hf := source.json("config.json")).items():
-                add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
-                add(f"{config.architecture}.{key}", value)
+                stored = gguf.GGUFValueType.FLOAT32 if isinstance(value, float) else gguf.GGUFValueType.UINT32
+                writer.add_key_value(f"{config.architecture}.{key}", value, stored)
             if (rope := _rope(hf))["rope_type"] == "linear":
                 writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
                 writer.add_rope_scaling_factor(float(rope["factor"]))

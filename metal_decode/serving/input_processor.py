@@ -124,7 +124,8 @@ class InputProcessor:
         """Return a state and a parser per choice. Choices differ only in their seeds, and share a compiled grammar."""
         tools, chat_format, first = self._tools(chat), self.chat_format, params[0]
         offered, tags = [tool.definition for tool in tools], chat_format.reasoning_tags
-        prompt = self.template.render(chat.messages, offered, chat.template_vars, chat.parse_special, tags)
+        list_tag = calls.start if (calls := chat_format.tool_calls) and calls.is_list else ""
+        prompt = self.template.render(chat.messages, offered, chat.template_vars, chat.parse_special, tags, list_tag)
         tokens, preserved_tokens = self.ids(prompt.tokens), dict(chat_format.preserved_tokens)
         stops = [*first.stops, *self.template.stops]
         grammar = self._grammar(chat, prompt, tools, first.schema)

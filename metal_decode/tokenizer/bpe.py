@@ -6,7 +6,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from metal_decode.errors import ModelError
 from metal_decode.formats.checkpoint import Vocabulary
-from metal_decode.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, inferred_name
+from metal_decode.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, inferred_name, publishers_name
 
 _BYTE_OF = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
 _SAMPLE_TEXT = (
@@ -49,7 +49,7 @@ class BpeTokenizer:
                 "the GGUF names no pre-tokenizer, and its vocabulary is not one that we know; "
                 "convert the model again with a current llama.cpp, or give ids with -T"
             )
-        if not (pre := PRE_TOKENIZERS.get(name)):
+        if not (pre := PRE_TOKENIZERS.get(publishers_name(name, vocabulary.tokens))):
             raise ModelError(f"the pre-tokenizer {name[:40]} is not supported; give ids with -T")
         self.adds_bos, self.normalizer = pre.adds_bos, pre.normalizer
         self._tokenizer = bpe(vocabulary, ignore_merges=pre.ignore_merges)

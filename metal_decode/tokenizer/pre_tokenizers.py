@@ -87,3 +87,8 @@ def inferred_name(tokens: Sequence[str]) -> str | None:
     if "<|begin_of_text|>" in tokens and "<|start_header_id|>" in tokens:
         return "llama-bpe"
     return next((name for name, (at, text) in _BY_TOKEN_ID.items() if at < len(tokens) and tokens[at] == text), None)
+
+
+def publishers_name(name: str, tokens: Sequence[str]) -> str:
+    """llama.cpp's converter takes Granite 3's tokenizer for Refact's, which also splits white space from digits."""
+    return "gpt-2" if name == "refact" and "<|start_of_role|>" in tokens else name

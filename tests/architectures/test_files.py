@@ -50,6 +50,8 @@ def test_a_part_of_a_tensor_reads_its_own_rows_from_anywhere(tmp_path, rows):
 @pytest.mark.parametrize(
     ("name", "keys", "named"),
     [
+        ("granite", {"rope.scaling.finetuned": False}, "without RoPE"),
+        ("granite", {"logit_scale": None}, "logit_scale is missing"),
         ("qwen35", {"ssm.state_size": None}, "qwen35.ssm.state_size is missing"),
         ("qwen35", {"ssm.inner_size": 64}, "inner_size is 64.*96"),
         ("qwen35", {"ssm.group_count": 4}, "group_count is 4.*divisor"),

@@ -132,6 +132,9 @@ def test_the_oracle_notices_a_missing_feature(name, kind, changes, tmp_path):
         ("qwen3 with yarn", {"rope.scaling.original_context_length": None}),
         *(("mistral3", {f"rope.scaling.yarn_{key}": None}) for key in ("beta_slow", "log_multiplier")),
         ("phi3 long", {"context_length": 128}),
+        *(("granite", {key: None}) for key in ("embedding_scale", "attention.scale", "residual_scale")),
+        ("granite", {"logit_scale": 1.0}),
+        ("granite", {"attention.layer_norm_rms_epsilon": 0.01 * 0.25**2}),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )

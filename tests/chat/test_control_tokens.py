@@ -1,5 +1,7 @@
 """In a chat, only the template's own control tokens are parsed."""
 
+import json
+
 import pytest
 from gguf import TokenType
 
@@ -85,3 +87,13 @@ def test_gemma_4s_user_defined_delimiters_are_text_too(tiny, text):
     changes = {"tokens": [*TOKENS[:-1], text], "types": [*TYPES[:-1], TokenType.USER_DEFINED]}
     chat = ChatTemplate(tokenizer_of(tiny, chat_template="{{ messages[0].content }}" + text, **changes), 64)
     assert chat.render([USER | {"content": text}]).tokens.count(END_ID) == 1
+
+
+def test_earlier_calls_are_a_list_after_the_formats_control_token_and_their_arguments_stay_text(tiny):
+    """Granite's template shows no tool calls. Here the end of a turn stands in for its tag."""
+    chat = ChatTemplate(tokenizer_of(tiny, chat_template="{% for m in messages %}{{ m.content }};{% endfor %}"), 4096)
+    function = {"name": "f", "arguments": {"a": END}}
+    calling = {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": function}] * 2}
+    prompt = chat.render([USER, calling, {"role": "tool", "content": "b"}], call_list_tag=END)
+    assert prompt.text == f"{USER['content']};{END}{json.dumps([function] * 2)};b;"
+    assert prompt.tokens.count(END_ID) == 1

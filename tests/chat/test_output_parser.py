@@ -193,9 +193,19 @@ def test_whatever_a_grammar_allows_parses_as_a_valid_call(family, seed):
         token = random.choice(np.flatnonzero(np.frombuffer(found.compute_logit_bias(), np.uint8)[:128]))
         assert found.consume_token(token)
         text += bytes([token])
-    ((name, arguments),) = read(text.decode(), family, [tool])[2]
-    assert name == "f"
-    jsonschema.validate(arguments, parameters)
+    calls = read(text.decode(), family, [tool])[2]
+    assert [name for name, _ in calls] == ["f"] * text.count(b"unit")
+    for _, arguments in calls:
+        jsonschema.validate(arguments, parameters)
+
+
+@pytest.mark.parametrize("start", ["<tool_call>", "<|tool_call|>"])
+def test_granite_lists_its_calls_after_either_tag(start):
+    calls = [{"name": "get_weather", "arguments": ARGUMENTS}, {"name": "get_time", "arguments": {}}]
+    assert accepts(start + json.dumps(calls, ensure_ascii=False), "granite3.1")
+    text = f"I will look. {start}{json.dumps(calls, sort_keys=True)}"  # Granite 3.1 writes the arguments first.
+    assert read(text, "granite3.1") == ("", "I will look.", [CALL, ("get_time", {})])
+    assert read(f"{start}[oops]", "granite3.1") == ("", f"{start}[oops]", [])
 
 
 def test_a_schema_constrains_the_answer_and_leaves_the_reasoning_free():

@@ -24,6 +24,8 @@ CONFIG |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_emb
 CONFIG |= {"rope_theta": 500.0, "tie_word_embeddings": False, "eos_token_id": [1, 2], "bos_token_id": 0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 32}
+GRANITE = {"model_type": "granite", "embedding_multiplier": 3.0, "attention_multiplier": 0.1, "logits_scaling": 4.0}
+GRANITE |= {"residual_multiplier": 0.3, "attention_bias": False, "mlp_bias": False}
 TEXT = "The lighthouse stood at the end of 12345 piers; she'd climb them (twice!) each évening.\n\n  Then the rest."
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS"
 WORDS += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -35,7 +37,11 @@ def write_source(folder, shards=1, **changes):
     mx.random.seed(0)
     model = family.Model(family.ModelArgs.from_dict(config))
     model.apply(lambda array: array * (3 if array.ndim == 2 else mx.random.uniform(0.5, 1.5, array.shape)))
-    arrays = tree_flatten(model.parameters())
+    arrays = dict(tree_flatten(model.parameters()))
+    for moe in [name.partition("switch_mlp")[0] for name in arrays if "switch_mlp.up_proj" in name]:  # As IBM has them.
+        gate, up, down = (arrays.pop(f"{moe}switch_mlp.{part}_proj.weight") for part in ("gate", "up", "down"))
+        arrays |= {f"{moe}input_linear.weight": mx.concatenate([gate, up], 1), f"{moe}output_linear.weight": down}
+    arrays = list(arrays.items())
     names = [f"model-{index}.safetensors" for index in range(shards)] if shards > 1 else ["model.safetensors"]
     folder.mkdir(exist_ok=True)
     for index, name in enumerate(names):
@@ -55,8 +61,10 @@ def write_source(folder, shards=1, **changes):
         {"rope_scaling": {"type": "linear", "factor": 4.0}},
         {"model_type": "qwen2", "intermediate_size": 100},
         {"model_type": "qwen3", "head_dim": 32},
+        GRANITE,
+        GRANITE | {"model_type": "granitemoe", "num_local_experts": 4, "num_experts_per_tok": 2},
     ],
-    ids=["shards", "tied", "llama 3", "linear", "qwen2", "qwen3"],
+    ids=["shards", "tied", "llama 3", "linear", "qwen2", "qwen3", "granite", "granitemoe"],
 )
 def test_a_converted_model_gives_mlx_lms_logits(tmp_path, changes):
     theirs, tokens = write_source(tmp_path / "model", **changes), list(range(5, 29))

@@ -50,3 +50,13 @@ def test_a_missing_pre_tokenizer_is_told_from_a_known_vocabulary_or_refused(tmp_
         tokenizer_of(path, pre_tokenizer=None)
     tokens = [*named.vocabulary.tokens[:-2], "<|begin_of_text|>", "<|start_header_id|>"]
     assert tokenizer_of(path, pre_tokenizer=None, tokens=tokens).encode(TEXT) == named.encode(TEXT)
+
+
+def test_granites_vocabulary_is_split_as_ibm_splits_it_though_llama_cpp_names_it_refact(tmp_path):
+    path, text = words.write("refact", tmp_path / "vocab.gguf"), "a  1"
+    tokens = [*tokenizer_of(path).vocabulary.tokens[:-1], "<|start_of_role|>"]
+    theirs = pre_tokenizers.ByteLevel(add_prefix_space=False).pre_tokenize_str(text)
+    granite, refact = (tokenizer_of(path, tokens=each, merges=["Ġ Ġ"]) for each in (tokens, [*tokens[:-1], "other"]))
+    assert [word for word, _ in theirs] == ["a", "Ġ", "Ġ1"]
+    assert [tokens[token] for token in granite.encode(text, add_bos=False)] == ["a", "Ġ", "Ġ", "1"]
+    assert [tokens[token] for token in refact.encode(text, add_bos=False)] == ["a", "ĠĠ", "1"]
