@@ -11,7 +11,7 @@ _NO_RESULT = r"l?store|stack_store|if|else|while|break\w*|jmp\w*|pop_exec|wait|s
 # Issue cycles for each lane, as measured on an M1 Max by philipturner/metal-benchmarks.
 _CYCLES = {
     rf"{_FLOAT}|iadd|isub|n?and\w*|n?or\w*|xn?or|not|bitop|f?csel|[if]cmp|mov|ldimm": 1,
-    rf"{_QUARTER_RATE_FLOAT}|shl|shr|asr|bfi|bfeil|extr|imul|imadd|imsub|popcount|bitrev|ffs|intl": 4,
+    rf"{_QUARTER_RATE_FLOAT}|shl|shr|asr|bfi|bfeil|extr|imul|imadd|imsub|popcount|popcnt|bitrev|ffs|intl": 4,
 }
 _CYCLES_OF_64_BIT_ADD = 4
 
@@ -81,6 +81,21 @@ def _arithmetic(loop: list[Instruction]) -> list[Instruction]:
     return kept
 
 
+def _on_loaded_data(loop: list[Instruction]) -> list[Instruction]:
+    """Return the instructions that work on the results of loads. They include the arithmetic of a codebook's index."""
+    loaded: set[int] = set()
+    kept = []
+    for instruction in loop:
+        if re.fullmatch(_NO_RESULT, instruction.name):
+            continue
+        reads_loaded = bool(_registers(" ".join(instruction.operands[1:])) & loaded)
+        written = _registers(instruction.operands[0])
+        loaded = loaded | written if reads_loaded or instruction.is_load else loaded - written
+        if reads_loaded and not instruction.is_load:
+            kept.append(instruction)
+    return kept
+
+
 def loop_cost(log: str) -> LoopCost:
     """The log's first listing is the kernel. A second one is its preamble, which runs once for each dispatch."""
     listing = re.search(r"(^ *[0-9a-f]+: [0-9a-f]+ +\S.*\n)+", log, re.MULTILINE)
@@ -89,8 +104,9 @@ def loop_cost(log: str) -> LoopCost:
     if not statistics or len(lines) != int(statistics[1]):
         raise CheckError(f"Mesa's listing has an unknown format; adapt {__name__} to it:\n{log[-2000:]}")
     loop = _inner_loop([Instruction(int(at, 16), name, rest.strip().split(", ")) for at, name, rest in lines])
+    counted = {instruction.address: instruction for instruction in _arithmetic(loop) + _on_loaded_data(loop)}
     return LoopCost(
-        cycles=sum(instruction.cycles for instruction in _arithmetic(loop)),
+        cycles=sum(instruction.cycles for instruction in counted.values()),
         float_instructions=sum(1 for instruction in loop if re.fullmatch(_FLOAT, instruction.name)),
         loads=sum(1 for instruction in loop if instruction.is_load),
         registers=-(-int(statistics[2]) // 2),

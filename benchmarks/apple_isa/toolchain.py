@@ -71,6 +71,8 @@ def _download(state: Path) -> list[Path]:
 
 def _as_opencl(source: str) -> str:
     """Turn MLX's kernel signature into OpenCL's. Scalars are passed by value, and attributes become local variables."""
+    # The no-op driver cannot upload a constant table, so a codebook is read from a made-up address.
+    source = re.sub(r"static constant (\w+) (\w+)\[\d+\] = .*", r"#define \2 ((const device \1*)0x10000)", source)
     before, parameters, body = re.split(
         r"\[\[kernel\]\] void \w+\(\n(.*?)\) \{\n", bind_template(source), flags=re.DOTALL
     )

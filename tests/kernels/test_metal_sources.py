@@ -70,6 +70,17 @@ def test_only_the_arithmetic_of_the_inner_loop_is_counted():
     assert loop_cost(log) == LoopCost(cycles=10, float_instructions=1, loads=1, registers=11, spills=3)
 
 
+def test_the_arithmetic_of_a_codebook_index_is_counted():
+    log = mesa_log(
+        "load r0, dr2, r7, i32, x, a",
+        "shr r4, r0, 8",  # 4
+        "load r5, dr10, r4, i32, x, a",
+        "ffma r8, r5, r1, r8",  # 1
+        "jmp_any -8",
+    )
+    assert loop_cost(log).cycles == 5
+
+
 def test_an_instruction_of_unknown_cost_is_not_counted_as_free():
     with pytest.raises(CheckError, match="novel is unknown"):
         loop_cost(mesa_log("novel r1, r2", "fadd r0, r0, r1", "jmp_any -4"))
