@@ -2,6 +2,7 @@
 
     python -m benchmarks.shapes FOLDER
 
+There is a file for each family, NAME-shape.gguf, and one for each tensor type, type-NAME.gguf.
 Where layers are left out, the vocabulary shrinks in proportion, so that the LM head keeps its share of the time.
 """
 
@@ -27,13 +28,16 @@ class Shape:
     keys: dict[str, object]
     tied: bool = False
     names: list[str] = field(default_factory=list)  # The optional tensors that this file has.
+    only_type: str | None = None
 
     @property
     def tensor_map(self) -> tensor_map.TensorMap:
         return tensor_map_of(self.config, self.tied, self.keys, self.names)
 
     def type_of(self, name: str) -> str:
-        """Return a tensor's type: roughly Q4_K_M's mix, or the published types for gpt-oss."""
+        """Return a tensor's type: `only_type`, the published types for gpt-oss, or else roughly Q4_K_M's mix."""
+        if self.only_type:
+            return self.only_type
         if self.config.architecture == "gpt-oss":
             return "MXFP4" if "_exps" in name else "Q8_0"
         layer = int(name.split(".")[1]) if name.startswith("blk.") else 0
@@ -80,6 +84,11 @@ SHAPES = {
         },
     ),
 }
+# 6 of SmolLM2-1.7B's 24 layers.
+TYPE_SHAPES = {
+    kind: Shape(_config("llama", 2048, 8192, 6, 32, 32, 64, 12288), {}, tied=True, only_type=kind)
+    for kind in sorted(synthetic.TYPES - {"F32"})
+}
 
 
 def _tensor(shape: Shape, name: str, kind: str, size: tuple[int, ...]) -> Tensor:
@@ -94,14 +103,13 @@ def _tensor(shape: Shape, name: str, kind: str, size: tuple[int, ...]) -> Tensor
     return replace(tensor, name=name)
 
 
-def write(name: str, path: Path) -> None:
-    shape = SHAPES[name]
-    writer = gguf_writer.start(path, f"{name}-shape (random weights)", shape.config, gguf.LlamaFileType.MOSTLY_Q4_K_M)
+def write(name: str, shape: Shape, path: Path) -> None:
+    writer = gguf_writer.start(path, f"{name} (random weights)", shape.config, gguf.LlamaFileType.MOSTLY_Q4_K_M)
     writer.add_bool(SYNTHETIC_KEY, True)
     for key, value in shape.keys.items():
-        writer.kv_data[0].pop(f"{name}.{key}", None)
+        writer.kv_data[0].pop(f"{shape.config.architecture}.{key}", None)
         kind = gguf.GGUFValueType.ARRAY if isinstance(value, list) else gguf.GGUFValueType.UINT32
-        writer.add_key_value(f"{name}.{key}", value, kind)
+        writer.add_key_value(f"{shape.config.architecture}.{key}", value, kind)
     gguf_writer.add_placeholder_vocabulary(writer, shape.config.vocab_size)
     types = synthetic.types_of(shape.tensor_map, shape.type_of)
     sizes = {ref.name: ref.shape for ref in tensor_map.tensor_refs(shape.tensor_map)}
@@ -111,7 +119,8 @@ def write(name: str, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    for family in SHAPES:
-        if not (target := Path(sys.argv[1], f"{family}-shape.gguf")).exists():
+    named = {f"{family}-shape": shape for family, shape in SHAPES.items()}
+    for stem, each in (named | {f"type-{kind}": shape for kind, shape in TYPE_SHAPES.items()}).items():
+        if not (target := Path(sys.argv[1], f"{stem}.gguf")).exists():
             with files.replacing(target) as scratch:
-                write(family, scratch)
+                write(stem, each, scratch)

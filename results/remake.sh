@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Makes the records and reports in this folder again: `make results`. It takes about two hours on two cores.
-# Arguments choose among the parts: speculation, steps, depth, families, types, quality, serving, soak, ranks, counts, and
-# report, which is always made. The part serving needs LLAMA_SERVER, the path of a llama-server built for this CPU.
-# It needs llama-quantize on the PATH, the test data, and 45 GB of disk. MODELS may name a folder that keeps the files.
+# Makes the records and reports in this folder again: `make results`. It takes about three hours on two cores.
+# Arguments choose among the parts: speculation, steps, depth, families, types, granite, kv-cache, quality, serving, soak,
+# ranks, counts, and report, which is always made. The part serving needs LLAMA_SERVER, the path of a llama-server that was
+# built for this CPU. The script needs llama-quantize on the PATH, the test data, and 45 GB of disk. MODELS may name a folder
+# that keeps the files.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -12,22 +13,27 @@ models=${MODELS:-$scratch}
 data=${METAL_DECODE_TEST_DATA:-../shared/data}
 peer=(--peer llama-cpp-python)
 types=(Q8_0 Q4_K_M Q4_K_S Q4_0)
-other_types=(Q2_K Q4_0 Q4_1 IQ4_NL Q5_0 Q5_1 Q5_K_S Q6_K Q8_0 F16 BF16)
 real=$models/smollm2-1.7b-Q4_K_S.gguf
 
-for type in "${types[@]}" "${other_types[@]}" IQ4_XS Q3_K_M; do
-  [ -e "$models/smollm2-1.7b-$type.gguf" ] && continue
-  [ -e "$scratch/f16.gguf" ] || python - "$scratch/f16.gguf" <<'PYTHON'
+# Writes the model of a repository, or of a built-in name, as the file NAME-TYPE.gguf for each type.
+quantize() {
+  local name=$1 repository=$2 type
+  for type in "${@:3}"; do
+    [ -e "$models/$name-$type.gguf" ] && continue
+    [ -e "$scratch/$name.gguf" ] || python - "$repository" "$scratch/$name.gguf" <<'PYTHON'
 import sys
 from pathlib import Path
 
 from metal_decode.hub import REPOSITORIES, convert, source
 
-convert.write(source.SafetensorsModel(REPOSITORIES["smollm2-1.7b"]), Path(sys.argv[1]), "F16")
+convert.write(source.SafetensorsModel(REPOSITORIES.get(sys.argv[1], sys.argv[1])), Path(sys.argv[2]), "F16")
 PYTHON
-  llama-quantize "$scratch/f16.gguf" "$scratch/quantized.gguf" "$type" >/dev/null 2>&1
-  mv "$scratch/quantized.gguf" "$models/smollm2-1.7b-$type.gguf"
-done
+    llama-quantize "$scratch/$name.gguf" "$scratch/quantized.gguf" "$type" >/dev/null 2>&1
+    mv "$scratch/quantized.gguf" "$models/$name-$type.gguf"
+  done
+}
+
+quantize smollm2-1.7b smollm2-1.7b Q4_K_S
 
 measure() {
   metal-decode "${@:2}" -t 2 -o "results/$1.json" --force
@@ -64,19 +70,35 @@ steps() {
 
 families() {
   python -m benchmarks.shapes "$models"
+  quantize smollm2-1.7b smollm2-1.7b IQ4_XS Q3_K_M
   for name in {qwen3moe,qwen35,gemma4,gpt-oss}-shape smollm2-1.7b-{IQ4_XS,Q3_K_M}; do
     measure "$name" compare "$models/$name.gguf" "${peer[@]}" -n 32 -r 1 -p 128 --rounds 6
   done
 }
 
 every_type() {
-  for type in "${other_types[@]}"; do
-    measure "smollm2-1.7b-$type" compare "$models/smollm2-1.7b-$type.gguf" "${peer[@]}" -n 16 -r 1 -p 64 --rounds 4
+  python -m benchmarks.shapes "$models"
+  measure types compare "$models"/type-*.gguf "${peer[@]}" -n 16 -r 1 -p 64 --rounds 4
+}
+
+granite() {
+  local file=$models/granite-3.1-1b-a400m-Q4_K_M.gguf
+  quantize granite-3.1-1b-a400m ibm-granite/granite-3.1-1b-a400m-instruct Q4_K_M
+  measure granite compare "$file" "${peer[@]}" -n 32 -r 2 -p 128 --rounds 6
+  measure granite-speculation bench "$file" --mode speculative -n 64
+}
+
+kv_cache() {
+  measure cache-types compare smollm2 --cache-type q8_0 --peer metal-decode --peer-args "--cache-type f16" \
+    -n 32 -r 4 -p 64 -d 4096 --rounds 4
+  for type in f16 q8_0; do
+    keep "perplexity/cache-$type" perplexity "$real" -f "$data/text/alice.txt" --chunks 4 --cache-type "$type"
   done
 }
 
 quality() {
   local files=()
+  quantize smollm2-1.7b smollm2-1.7b "${types[@]}"
   for type in "${types[@]}"; do
     files+=("$models/smollm2-1.7b-$type.gguf")
     local base=(--base "${files[0]}")
@@ -108,13 +130,15 @@ counts() {
   keep_output counts/apple-isa python -m benchmarks.apple_isa --json --kernel project --width 1 4 8
 }
 
-[ $# -gt 0 ] || set -- speculation steps depth families types quality serving soak ranks counts
+[ $# -gt 0 ] || set -- speculation steps depth families types granite kv-cache quality serving soak ranks counts
 for part in "$@"; do
   case $part in
   speculation) speculation ;;
   steps) steps ;;
   families) families ;;
   types) every_type ;;
+  granite) granite ;;
+  kv-cache) kv_cache ;;
   quality) quality ;;
   serving) serving ;;
   soak) keep_output serving/soak python -m benchmarks.soak ;;
