@@ -12,7 +12,7 @@ from metal_decode.engine import selftest
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.layers import Attention, AttentionSpec, Mlp, Norm, OutProj, Rope
 from metal_decode.formats.synthetic import random_checkpoint, random_tensor
-from metal_decode.kernels import apple
+from metal_decode.kernels import apple, cache_type
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.metal import MetalKernels
 from metal_decode.kernels.metal.attention import MetalKVCache
@@ -95,12 +95,15 @@ def every_source() -> dict[str, str]:
             outputs += [launch.tile(x, blocks), launch.tile(x[:9], blocks)]
             outputs += [launch.dequantize(ids, blocks, dtype) for dtype in (mx.float16, mx.float32)]
             outputs += launch.norm_project(x[:2], [blocks], Norm(x[0], 1e-5))
-        for gqa, head_dim, window in _ATTENTION_SHAPES:
+        for (gqa, head_dim, window), kind in product(_ATTENTION_SHAPES, (cache_type.F16, cache_type.Q8_0)):
+            if kind.is_quantized and head_dim % cache_type.GROUP:
+                continue
             spec = AttentionSpec(gqa, 1, head_dim, 1.0, Rope((), False), window)
-            cache = MetalKVCache(spec, mx.float16, window, launch.library)
-            cache.storage = mx.zeros((2, 1, 8, head_dim), mx.float16)
+            cache = MetalKVCache(spec, kind, window, launch.library)
+            cache.storage = kind.zeros(spec, 8)
             q, sinks = mx.zeros((1, gqa, 1, head_dim), mx.float16), x[0, :gqa] if window else None
-            outputs.append(cache.attend(q, None, Batch(ids[:1], (1,), ids[:1].astype(mx.int32)), sinks))
+            kv = mx.zeros((2, 1, 1, head_dim), mx.float16)
+            outputs.append(cache.attend(q, kv, Batch(ids[:1], (1,), ids[:1].astype(mx.int32)), sinks))
         return outputs
 
     graph = Graph(others, mx.zeros((32, _N_COLS)), mx.zeros(8, mx.uint32))

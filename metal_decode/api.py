@@ -25,7 +25,7 @@ _GREEDY = Sampling()
 _checked = checked(
     **dict.fromkeys(["model", "tokenizer", "template"], PATH),
     **dict.fromkeys(["threads", "max_tokens", "logprobs"], INTEGER),
-    **dict.fromkeys(["kernels", "text"], TEXT),
+    **dict.fromkeys(["kernels", "cache_type", "text"], TEXT),
     prompt=TEXT | list_of("token ids", INTEGER),
     tokens=list_of("token ids", INTEGER),
     stop=TEXT | TEXTS,
@@ -194,10 +194,13 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
     draft: str | os.PathLike[str] = "auto",
     template: str | os.PathLike[str] | None = None,
+    cache_type: str = "f16",
 ) -> LLM:
     """Load a model from a path, a built-in name or owner/repo:QUANT.
 
     `tokenizer` is the tokenizer file of a llama2.c checkpoint. `draft` is "auto", "off", "lookup" or a draft model.
     `template` is a Jinja file or the name of a built-in template, and replaces the model's chat template.
+    `cache_type` is "f16", or "q8_0" for a KV cache of about half the size.
     """
-    return LLM(Session(model, kernels, threads, files.expand_user(tokenizer) if tokenizer else None, draft, template))
+    tokenizer_path = files.expand_user(tokenizer) if tokenizer else None
+    return LLM(Session(model, kernels, threads, tokenizer_path, draft, template, cache_type=cache_type))

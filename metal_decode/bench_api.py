@@ -26,7 +26,7 @@ _checked = checked(
     **dict.fromkeys(["depths", "widths", "concurrency"], INTEGERS),
     **dict.fromkeys(["modes", "peers", "servers", "server_models"], TEXTS),
     **dict.fromkeys(["precision", "max_time", "delay", "timeout", "tolerance"], NUMBER),
-    **dict.fromkeys(["kernels", "peer_args", "api_key", "format", "title", "chart"], TEXT),
+    **dict.fromkeys(["kernels", "cache_type", "peer_args", "api_key", "format", "title", "chart"], TEXT),
     **dict.fromkeys(["records", "baseline"], _RESULTS),
 )
 
@@ -52,6 +52,7 @@ def benchmark(
     widths: Sequence[int] = (1,),
     modes: Sequence[Literal["sync", "pipelined", "speculative"]] = ("sync", "pipelined"),
     kernels: str = "auto",
+    cache_type: str = "f16",
     threads: int | None = None,
     draft: _Path | None = None,
     prompts: _Path | None = None,
@@ -67,6 +68,7 @@ def benchmark(
         widths=_integers(widths),
         threads=[threads],
         kernels=kernels,
+        cache_type=cache_type,
         drafts=(draft,) if draft else (),
         prompts=files.expand_user(prompts) if prompts else None,
     )
@@ -94,6 +96,7 @@ def compare(
     widths: Sequence[int] = (),
     modes: Sequence[str] = (),
     kernels: str = "auto",
+    cache_type: str = "f16",
     threads: int | None = None,
     draft: _Path | None = None,
     prompts: _Path | None = None,
@@ -123,6 +126,7 @@ def compare(
         widths=_integers(widths),
         modes=modes,
         kernels=kernels,
+        cache_type=cache_type,
         threads=_integers([threads]),
         drafts=(draft,) if draft else (),
         prompts=files.expand_user(prompts) if prompts else None,

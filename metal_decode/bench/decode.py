@@ -20,7 +20,6 @@ from metal_decode.engine import memory
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.tensor_map import cache_bytes
 from metal_decode.kernels import apple, gpu_timestamps
-from metal_decode.kernels.kv_cache import cache_type
 from metal_decode.model import COMPILED_TOKENS
 from metal_decode.results.record import OURS, Arm, Mode, SplitStep
 from metal_decode.runtime import decode_loop
@@ -67,7 +66,9 @@ def measure_by_arm(
     gc.collect()  # Free the previous workload's model.
     mx.clear_cache()
     memory.reset_peak()
-    loaded = (cluster or engine).load(checkpoint, workload.kernels, workload.threads, workload.max_positions)
+    loaded = (cluster or engine).load(
+        checkpoint, workload.kernels, workload.threads, workload.max_positions, cache_type=workload.cache_type
+    )
     draft_widths = range(2, COMPILED_TOKENS + 1) if prompt_set else ()
     checks = run_self_test(loaded, [*workload.widths, *draft_widths])
     arms: list[Arm] = []
@@ -99,7 +100,7 @@ def base_arm(loaded: engine.Engine) -> Arm:
         samples_ns=[],
         label=OURS,
         detail=loaded.detail,
-        cache_type=cache_type(kernels.cache_dtype),
+        cache_type=kernels.cache_type.name,
     )
 
 
@@ -202,7 +203,9 @@ class _DepthBenchmark:
             width=width,
             steps=[step for steps in repetitions for step in steps],
             streamed_bytes_per_token=self._engine.streamed_bytes_per_token,
-            kv_bytes_per_token=cache_bytes(self._engine.checkpoint.tensor_map, middle, kernels.cache_dtype.size),
+            kv_bytes_per_token=cache_bytes(
+                self._engine.checkpoint.tensor_map, middle, kernels.cache_type.bytes_per_value
+            ),
         )
 
     def _warm_up_tokens(self, width: int) -> int:

@@ -16,7 +16,7 @@ from metal_decode.bench.runner import BenchmarkRun
 from metal_decode.bench.stopping import Schedule
 from metal_decode.bench.sweep import Sweep
 from metal_decode.errors import InputError
-from metal_decode.kernels import NAMES
+from metal_decode.kernels import CACHE_TYPES, NAMES
 from metal_decode.results.record import OURS, Mode, Record, ServedMode
 
 _SERVED_MODES: tuple[ServedMode, ...] = get_args(ServedMode)
@@ -43,6 +43,7 @@ class ComparePlan:
     widths: tuple[int, ...] = ()
     threads: Sequence[int] = ()
     kernels: str = "auto"
+    cache_type: str = "f16"
     drafts: tuple[_Model, ...] = ()
     prompts: Path | None = None
     tokenizer: Path | None = None
@@ -113,6 +114,7 @@ class ComparePlan:
         is_ours = self._peers == [OURS]
         own_options = [
             click.Option(["--kernels"], type=click.Choice(NAMES)),
+            click.Option(["--cache-type"], type=click.Choice(CACHE_TYPES)),
             click.Option(["-t", "--threads"], type=int),
         ]
         try:
@@ -121,7 +123,9 @@ class ComparePlan:
             command = click.Command(OURS, params=cast(list[click.Parameter], own_options), add_help_option=False)
             parsed = command.make_context(OURS, list(words)).params if is_ours else {}
         except (ValueError, click.UsageError) as error:
-            remedy = "give --kernels or -t" if is_ours else "give llama-bench's options, in one pair of quotes"
+            remedy = (
+                "give --kernels, --cache-type or -t" if is_ours else "give llama-bench's options, in one pair of quotes"
+            )
             cause = error.format_message() if isinstance(error, click.UsageError) else str(error)
             raise InputError(f"--peer-args cannot be used ({cause.rstrip('.')}); {remedy}") from None
         return words, {name: value for name, value in parsed.items() if value is not None}
@@ -140,6 +144,7 @@ class ComparePlan:
             widths=self.widths or (1,),
             threads=self.threads or [None],
             kernels=self.kernels,
+            cache_type=self.cache_type,
             drafts=self.drafts,
             prompts=self.prompts,
         )
@@ -186,6 +191,7 @@ class ComparePlan:
             targets=target.parse(self.servers, self.api_key),
             load=replace(load, **given),
             kernels=self.kernels,
+            cache_type=self.cache_type,
             threads=next(iter(self.threads), None),
             drafts=self.drafts,
             prompts=self.prompts,

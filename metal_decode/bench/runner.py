@@ -23,7 +23,6 @@ from metal_decode.distributed import Cluster
 from metal_decode.engine import memory
 from metal_decode.engine.select_kernels import select_kernels
 from metal_decode.formats.checkpoint import Checkpoint
-from metal_decode.kernels.kv_cache import cache_type
 from metal_decode.results.assess import assess
 from metal_decode.results.record import OURS, Arm, Record
 from metal_decode.utils import machine
@@ -46,11 +45,13 @@ class BenchmarkRun:
         for workload in workloads:  # The kernel sets are not kept, because each owns threads.
             workload.require_fit(checkpoint)
             positions = workload.max_positions
-            kernels = select_kernels(workload.kernels, checkpoint, workload.threads, positions, stage).kernels
+            kernels = select_kernels(
+                workload.kernels, checkpoint, workload.threads, positions, stage, workload.cache_type
+            ).kernels
             memory.require_memory(stage or checkpoint, kernels, positions)
             self._our_threads.append(kernels.threads)
             self._needed_bytes = max(self._needed_bytes, memory.needed_bytes(stage or checkpoint, kernels, positions))
-        self._device, self._kv_type = kernels.device, cache_type(kernels.cache_dtype)
+        self._device, self._kv_type = kernels.device, kernels.cache_type.name
         self._available_bytes = memory.available_bytes(kernels)
 
     @property
@@ -115,7 +116,9 @@ class BenchmarkRun:
                 reference = accuracy.ReferenceLogits.of(checkpoint, timed_tokens, Path(folder))
             contexts = []
             for workload, peer_threads, our_threads in zip(self._workloads, threads, self._our_threads, strict=True):
-                matched = replace(workload, threads=peer_threads, cache_type=self._kv_type, reference_logits=reference)
+                matched = replace(
+                    workload, threads=peer_threads, peer_cache_type=self._kv_type, reference_logits=reference
+                )
                 context = PeerContext(checkpoint, matched, options, on_gpu, our_threads, schedule.rounds)
                 contexts.append(replace(context, requested_threads=workload.threads))
             runners, short_turns = _runners(contexts, peers, schedule.is_open_ended), False

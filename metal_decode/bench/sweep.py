@@ -24,6 +24,7 @@ class Sweep:
     widths: tuple[int, ...]
     threads: Sequence[int | None]
     kernels: str
+    cache_type: str
     drafts: tuple[str | os.PathLike[str], ...]
     prompts: Path | None
 
@@ -44,7 +45,7 @@ class Sweep:
 
     def _step_workloads(self) -> list[Workload]:
         """Return one workload for each combination. Only the first arm times prefill, so a further -p runs only it."""
-        base = Workload(kernels=self.kernels, modes=MODES)
+        base = Workload(kernels=self.kernels, cache_type=self.cache_type, modes=MODES)
         if self.repetitions is not None:
             base = replace(base, repetitions=self.repetitions)
         prompt_sizes: Sequence[int] = [0]

@@ -27,7 +27,8 @@ class Workload:
     prompt_set: PromptSet | None = None
     threads: int | None = None
     kernels: str = "auto"
-    cache_type: str = "f16"  # The KV cache type that peers must use to match our kernels.
+    cache_type: str = "f16"
+    peer_cache_type: str = "f16"  # The type that our kernels really keep, which peers must match. It may be "f32".
     flash_attention: tuple[bool, ...] = (False, True)  # The settings at which llama-cpp-python is timed.
     reference_logits: ReferenceLogits | None = None  # Set to measure accuracy too.
 
@@ -43,6 +44,11 @@ class Workload:
             raise InputError("give at least one depth, and at least one of the modes sync, pipelined and speculative")
         if not self.widths or (max(self.widths) > 1 and "sync" not in self.modes):
             raise InputError("only the sync mode has passes of several tokens; add --mode sync, or leave out --width")
+
+    @property
+    def needs_flash_attention(self) -> bool:
+        """llama.cpp can quantize the values of its KV cache only with flash attention."""
+        return self.peer_cache_type == "q8_0"
 
     def tokens(self, width: int) -> int:
         """Return the tokens in one repetition: n_gen, rounded up to whole forward passes."""
@@ -97,6 +103,7 @@ def sweep_argv(workloads: Sequence[Workload], default_modes: Collection[Mode] = 
     argv += listed("-p", (w.n_prompt for w in stepped)) + listed("-d", stepped[0].depths if stepped else ())
     argv += listed("--width", first.widths) if first.widths != (1,) else []
     argv += [*listed("-t", (w.threads for w in workloads)), "--kernels", first.kernels]
+    argv += ["--cache-type", first.cache_type] if first.cache_type != "f16" else []
     if prompt_sets or set(first.modes) != set(default_modes):
         argv += [arg for mode in first.modes for arg in ("--mode", mode)]
     return argv + (["--mode", "speculative", *prompt_sets[0].argv()] if prompt_sets else [])

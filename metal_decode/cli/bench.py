@@ -32,6 +32,7 @@ def workload_options(modes: Sequence[str]) -> options.Decorator:
         ),
         options.path("--prompts", help="Read the prompts from this JSONL file (default: built in)."),
         options.kernel_set,
+        options.cache_type,
         options.sweep("-t", "--threads", default=None, help="Use this many CPU threads (default: one per core)."),
         options.repeatable(
             "-o",
@@ -78,7 +79,10 @@ def bench(models: tuple[str, ...], **params: Any) -> None:
         threads=params["threads"] or [None],
         n_gen=params["n_gen"] if options.is_given("n_gen") else None,
         repetitions=params["repetitions"] if options.is_given("repetitions") else None,
-        **{name: params[name] for name in ("n_prompt", "depths", "widths", "kernels", "drafts", "prompts")},
+        **{
+            name: params[name]
+            for name in ("n_prompt", "depths", "widths", "kernels", "cache_type", "drafts", "prompts")
+        },
     )
     for name, condition in sweep.unused_options().items():
         options.warn_if_given([name], condition)

@@ -24,8 +24,8 @@ from metal_decode.cli.records import RecordOutputs
     "--server",
     "servers",
     metavar="COMMAND|URL",
-    help="Race our serve against this OpenAI-compatible server. In a command, {model}, {port} and {threads} are "
-    "filled in.",
+    help="Race our serve against this OpenAI-compatible server. In a command, {model}, {port}, {threads} and "
+    "{cache_type} are filled in.",
 )
 @options.sweep("--concurrency", default=1, help="Send a server this many requests at once.")
 @options.repeatable("--server-model", "server_models", metavar="NAME", help="Ask a server for this one of its models.")

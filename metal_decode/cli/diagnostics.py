@@ -30,7 +30,7 @@ def _facts(checkpoint: "Checkpoint") -> dict[str, Any]:
         "experts": router and router.matrix.refs[0].n_rows,
         "experts_used": router and router.top_k,
         "window": tensor_map.window,
-        "kv_bytes_per_position": bytes_per_position(tensor_map, item_bytes=2),
+        "kv_bytes_per_position": bytes_per_position(tensor_map, value_bytes=2),
         "tokenizer": vocabulary and vocabulary.model,
         "end_tokens": sorted(checkpoint.end_tokens),
         "path": str(checkpoint.paths[0]),

@@ -54,7 +54,8 @@ def verify(model: str | None, positions: int | None, file: Path | None, trace: P
     expected = trace and parse_trace(files.read_text(trace), str(trace))
     prompt = None if tokens is None else parse_ids(tokens)
     checkpoint = hub.open_checkpoint(model, params["tokenizer"])
-    loaded = engine.log_summary((params["cluster"] or engine).load(checkpoint, params["kernels"], params["threads"]))
+    load = (params["cluster"] or engine).load
+    loaded = engine.log_summary(load(checkpoint, params["kernels"], params["threads"], cache_type=params["cache_type"]))
     result = against_trace(loaded, expected, prompt) if expected else against_reference(loaded, positions, text)
     if params["as_json"]:
         console.show_json(result)
@@ -85,7 +86,9 @@ def perplexity(model: str, file: Path, base: str | None, tokenizer: Path | None,
     base_tokenizer = None if checkpoint.format == "gguf" else tokenizer
     base_model = None if base is None else hub.open_checkpoint(base, base_tokenizer)
     context, max_chunks = params["context"], params["chunks"]
-    result = measure(checkpoint, text, context, max_chunks, base_model, params["kernels"], params["threads"])
+    result = measure(
+        checkpoint, text, context, max_chunks, base_model, params["kernels"], params["threads"], params["cache_type"]
+    )
     if as_json:
         console.show_json(result)
         return

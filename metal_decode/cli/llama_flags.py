@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from metal_decode.cli import console
+from metal_decode.kernels import CACHE_TYPES
 
 _BENCHMARKS, _GENERATORS = ("bench", "compare"), ("generate", "chat")
 _ANY, _SWITCH = r".*", r"(on|off|auto|[01])(,(on|off|auto|[01]))*"
@@ -81,12 +82,6 @@ def _gpu_layers(use: _Use) -> list[str]:
     return use.ignore("this machine has no Apple GPU, so metal-decode runs on the CPU")
 
 
-def _cache_type(use: _Use) -> list[str]:
-    if use.value != "f16":
-        raise use.refuse("the KV cache has no other type than f16; leave the flag out")
-    return []
-
-
 def _flash_attention(use: _Use) -> list[str]:
     if use.command != "compare":
         return use.ignore("metal-decode has no second kind of attention to switch to")
@@ -130,7 +125,6 @@ _RULES = (
     _Rule("--ctx-size", _becomes("-c"), commands=["perplexity"]),
     _Rule("-c --ctx-size", _refused("the KV cache is sized for the test; set how full it is with -d")),
     _Rule("-ngl --n-gpu-layers --gpu-layers", _gpu_layers),
-    _Rule("-ctk -ctv --cache-type-k --cache-type-v", _cache_type),
     _Rule("-fa --flash-attn", _flash_attention, _SWITCH),
     _Rule("-b --batch-size -ub --ubatch-size", _ignored(_CHUNKS)),
     _Rule("-tb --threads-batch", _ignored("-t sets the threads for prefill too")),
@@ -148,6 +142,7 @@ _RULES = (
     _Rule("-hft --hf-token", lambda use: _refused("the token is no option; set HF_TOKEN")(_Use(use.flag, "", ""))),
 )
 _MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo")
+_CACHE_FLAGS = {"-ctk": "keys", "--cache-type-k": "keys", "-ctv": "values", "--cache-type-v": "values"}
 
 
 def translate(command: click.Command, args: Sequence[str]) -> list[str]:
@@ -156,6 +151,7 @@ def translate(command: click.Command, args: Sequence[str]) -> list[str]:
     takes_value = {name: not option.is_flag for option in options for name in option.opts} | {"-h": False}
     arguments = {param.name for param in command.params if isinstance(param, click.Argument)}
     name, models, ours, rest = command.name or "", list[str](), list[str](), list(args)
+    cache_types = {"keys": "f16", "values": "f16"}
     while rest and rest[0] != "--":
         word = rest.pop(0)
         flag, equals, attached = word.partition("=") if word.startswith("--") else (word, "", "")
@@ -165,6 +161,8 @@ def translate(command: click.Command, args: Sequence[str]) -> list[str]:
         elif flag in _MODEL_FLAGS and arguments & {"model", "models"}:
             value = attached or _value(flag, _ANY, rest)
             models += _split_models(value) if "models" in arguments else [value]
+        elif flag in _CACHE_FLAGS and "--cache-type" in takes_value:
+            cache_types[_CACHE_FLAGS[flag]] = attached or _value(flag, _ANY, rest)
         elif rule and arguments & {"model", "models"}:
             ours += rule.action(_Use(flag, attached or _value(flag, rule.value, rest), name))
         elif re.fullmatch(r"-[A-Za-z]{2}\S*", word):  # click would read -ngl as -n with the value "gl".
@@ -173,7 +171,16 @@ def translate(command: click.Command, args: Sequence[str]) -> list[str]:
             ours.append(word)
     if len(models) > 1 and "models" not in arguments:
         raise FlagError(f"{name} takes one model; give -m once")
-    return [*models, *ours, *rest]
+    return [*models, *ours, *_cache_type(**cache_types), *rest]
+
+
+def _cache_type(keys: str, values: str) -> list[str]:
+    if keys != values or keys not in CACHE_TYPES:
+        raise FlagError(
+            f"-ctk {keys[:20]} with -ctv {values[:20]} is not supported: keys and values have one type; "
+            f"give --cache-type {' or '.join(CACHE_TYPES)}"
+        )
+    return [] if keys == "f16" else ["--cache-type", keys]
 
 
 def _value(flag: str, pattern: str | None, rest: list[str]) -> str:

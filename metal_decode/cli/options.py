@@ -13,7 +13,7 @@ import click
 from metal_decode.cli import console, llama_flags
 from metal_decode.cli.param_types import DRAFT, FILE, MODEL, TEMPLATE, VARIABLE
 from metal_decode.errors import InputError
-from metal_decode.kernels import NAMES
+from metal_decode.kernels import CACHE_TYPES, NAMES
 from metal_decode.utils.integers import parse_ranges
 
 if TYPE_CHECKING:
@@ -87,7 +87,13 @@ as_json = flag("--json", "as_json", help="Print one JSON document, and nothing e
 tokenizer = path("--tokenizer", help="Use this tokenizer for a llama2.c checkpoint (default: tokenizer.bin beside it).")
 kernel_set = click.option("--kernels", type=click.Choice(NAMES), default="auto", help="Use this kernel set (backend).")
 threads = click.option("-t", "--threads", type=int, help="Use this many CPU threads (default: one per core).")
-engine = together(kernel_set, threads)
+cache_type = click.option(
+    "--cache-type",
+    type=click.Choice(CACHE_TYPES),
+    default="f16",
+    help="Keep the KV cache in this type. q8_0 takes 53% of the memory of f16.",
+)
+engine = together(kernel_set, cache_type, threads)
 context_size = click.option(
     "-c",
     "--ctx-size",
@@ -152,5 +158,5 @@ def make_sampling(params: dict[str, Any]) -> "Sampling":
 def load_session(model: str, params: dict[str, Any]) -> "Session":
     from metal_decode.serving.session import Session
 
-    names = "kernels", "threads", "tokenizer", "draft", "template", "cluster", "ctx_size"
+    names = "kernels", "threads", "tokenizer", "draft", "template", "cluster", "ctx_size", "cache_type"
     return Session(model, **{name: params[name] for name in names})

@@ -68,7 +68,9 @@ def profile(model: str | None, depths: tuple[int, ...], output: Path | None, as_
     saved = summary.read(params["baseline"]) if params["baseline"] else None
     baselines = [summary.counterpart(saved, depth, width, n_prompt) for depth in sorted(depths) if saved is not None]
     checkpoint = hub.open_checkpoint(model, params["tokenizer"])
-    results, trace = measure(checkpoint, params["kernels"], params["threads"], depths, width, n_prompt)
+    results, trace = measure(
+        checkpoint, params["kernels"], params["threads"], depths, width, n_prompt, params["cache_type"]
+    )
     results = list(map(summary.compared, results, baselines)) or results
     for message in dict.fromkeys(warning.message for result in results for warning in result.warnings):
         console.warn(message)
@@ -79,7 +81,7 @@ def profile(model: str | None, depths: tuple[int, ...], output: Path | None, as_
         for result in results:
             _show(result)
     if target and is_capture:
-        gputrace.write(checkpoint, params["kernels"], depths[0], target.path.parent, target.claim)
+        gputrace.write(checkpoint, params["kernels"], params["cache_type"], depths[0], target.path.parent, target.claim)
         target.require_requested_name()
     elif target:
         target.write(trace)

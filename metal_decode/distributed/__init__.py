@@ -65,13 +65,15 @@ class Cluster:
         self.layers = partition.split(checkpoint, self.memory_bytes)
         self.parts = [partition.part_of(checkpoint, rank, layers) for rank, layers in enumerate(self.layers)]
 
-    def load(self, checkpoint: Checkpoint, kernels: str, threads: int | None, positions: int = 0) -> PipelineEngine:
+    def load(
+        self, checkpoint: Checkpoint, kernels: str, threads: int | None, positions: int = 0, cache_type: str = "f16"
+    ) -> PipelineEngine:
         """Load one rank at a time, so that no rank disturbs another's autotuning."""
         with self.workers.transport.working(loads=True):
-            local = engine.load(checkpoint, kernels, threads, positions, self.parts[0])
+            local = engine.load(checkpoint, kernels, threads, positions, self.parts[0], cache_type)
         with progress.task("Loading the other ranks' layers", 1):
             cuts = [(layers.start, layers.stop) for layers in self.layers]
-            replies = self.workers.call("load", kernels, threads, positions, cuts).replies
+            replies = self.workers.call("load", kernels, threads, positions, cache_type, cuts).replies
         first, notices = StageInfo.of(local), list(local.notices)
         stages = [first, *msgspec.convert(replies, list[StageInfo])]
         for rank, stage in enumerate(stages):

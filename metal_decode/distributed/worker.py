@@ -54,7 +54,9 @@ class PipelineWorker:
             raise self._open_error
         return self._handshake
 
-    def on_load(self, kernels: str, threads: int | None, positions: int, cuts: list[tuple[int, int]]) -> StageInfo:
+    def on_load(
+        self, kernels: str, threads: int | None, positions: int, cache_type: str, cuts: list[tuple[int, int]]
+    ) -> StageInfo:
         self._sequences.clear()
         for name in ("_engine", "_model"):  # Free the model of an earlier benchmark setting.
             vars(self).pop(name, None)
@@ -63,7 +65,7 @@ class PipelineWorker:
         memory.reset_peak()
         layers = range(*cuts[self._transport.rank])
         part = part_of(self._checkpoint, self._transport.rank, layers)
-        self._engine = engine.load(self._checkpoint, kernels, threads, positions, part)
+        self._engine = engine.load(self._checkpoint, kernels, threads, positions, part, cache_type)
         self._model = Model(self._engine.kernels, self._engine.model.weights, later_stage)
         return StageInfo.of(self._engine)
 

@@ -14,6 +14,7 @@ from metal_decode.errors import CheckError, InputError
 from metal_decode.formats import zeros
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.cpu import CpuKernels
 from metal_decode.model import Model
 from metal_decode.utils.diagnostics import Check, Notice
 
@@ -42,6 +43,11 @@ class Engine:
         return self.model.kernels
 
     @property
+    def kl_limit(self) -> float:
+        """A q8_0 KV cache rounds to 8 bits, as the cpu kernels round their activations, so it has their limit."""
+        return CpuKernels.kl_limit if self.kernels.cache_type.is_quantized else self.kernels.kl_limit
+
+    @property
     def detail(self) -> str:
         """How the kernels run, and which layers they could not fuse."""
         layers = self.model.weights.layers
@@ -53,7 +59,8 @@ class Engine:
     def description(self) -> str:
         kernels, detail = self.kernels, f" ({self.detail})" if self.detail else ""
         model = f"{self.checkpoint.name}{', synthetic weights' if self.checkpoint.synthetic else ''}"
-        return f"{model}: {kernels.name} kernels{detail}, {kernels.device.upper()}, threads: {kernels.threads}"
+        cache = "" if kernels.cache_type.name == "f16" else f"{kernels.cache_type.name} KV cache, "
+        return f"{model}: {kernels.name} kernels{detail}, {cache}{kernels.device.upper()}, threads: {kernels.threads}"
 
     @property
     def streamed_bytes_per_token(self) -> int:
@@ -82,9 +89,10 @@ def load(
     threads: int | None = None,
     positions: int = 0,
     part: Checkpoint | None = None,
+    cache_type: str = "f16",
 ) -> Engine:
     """`positions` is the sequence length that must fit in memory. With `part`, load only that pipeline stage."""
-    selection, resident = select_kernels(kernels, checkpoint, threads, positions, part), part or checkpoint
+    selection, resident = select_kernels(kernels, checkpoint, threads, positions, part, cache_type), part or checkpoint
     require_memory(resident, selection.kernels, positions)
     zeros.require_downloaded(checkpoint)
     notices = (*selection.notices, *_notices(resident, selection.kernels, threads))
@@ -92,11 +100,13 @@ def load(
 
 
 def load_alongside(first: Engine, checkpoint: Checkpoint, positions: int = 0) -> Engine:
-    """Load a second model, such as a draft model, on the same device as the first."""
+    """Load a second model, such as a draft model, with the first one's device and type of KV cache."""
     kernels = first.kernels
+    kernels.cache_type.require_fit(checkpoint)
     require_memory(checkpoint, kernels, positions, other_model=first.part or first.checkpoint)
     if kernels.device == "gpu":  # The second model's shapes need their own autotuning.
-        return load(checkpoint, "mlx" if kernels.name == "mlx" else "auto", positions=positions)
+        name = "mlx" if kernels.name == "mlx" else "auto"
+        return load(checkpoint, name, positions=positions, cache_type=kernels.cache_type.name)
     zeros.require_downloaded(checkpoint)
     # The models share one kernel set, because two thread pools would compete for the cores.
     return Engine(checkpoint, Model.load(checkpoint, kernels), tuple(_notices(checkpoint, kernels, None)))

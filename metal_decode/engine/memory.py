@@ -23,7 +23,10 @@ def _scratch_bytes(checkpoint: Checkpoint, layer: tensor_map.LayerMap, kernels: 
     top_k = max(mlp.router.top_k if mlp.router else 1 for mlp in layer.mlp.branches)
     n_floats = 2 * tokens * sum(t.shape[-2] * min(t.experts, top_k) for group in groups for t in group)
     if kernels.materializes_scores and isinstance(spec := layer.attention.spec, AttentionSpec):
-        n_floats += tokens * spec.heads * min(positions, kernels.swa_cache_size(spec) or positions)
+        n_keys = min(positions, kernels.swa_cache_size(spec) or positions)
+        n_floats += tokens * spec.heads * n_keys
+        if kernels.cache_type.is_quantized:  # MLX's attention reads a copy of the cache, made in two steps of floats.
+            n_floats += 2 * 2 * spec.kv_heads * spec.head_dim * n_keys
     return 4 * n_floats + max(kernels.scratch_bytes(tokens, *group) for group in groups)
 
 
@@ -32,7 +35,7 @@ def _state_bytes(spec: Spec, kernels: Kernels, positions: int) -> int:
     if isinstance(spec, DeltaNetSpec):
         return (2 + SNAPSHOTS) * tensor_map.state_bytes(spec, positions, 0)
     ring_size = kernels.swa_cache_size(spec)
-    one_copy = tensor_map.state_bytes(replace(spec, window=ring_size), positions, kernels.cache_dtype.size)
+    one_copy = tensor_map.state_bytes(replace(spec, window=ring_size), positions, kernels.cache_type.bytes_per_value)
     return (1 + SNAPSHOTS) * one_copy if ring_size else one_copy
 
 

@@ -2,15 +2,16 @@
 
 import math
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from metal_decode.engine import memory
 from metal_decode.engine.autotune import first_run
 from metal_decode.engine.autotune.result_cache import PassTimings, TuningResult
 from metal_decode.errors import CheckError, InputError, SetupError
 from metal_decode.formats.checkpoint import Checkpoint
-from metal_decode.kernels import NAMES, SETS, apple, cpu
+from metal_decode.kernels import CACHE_TYPES, NAMES, SETS, apple, cpu
 from metal_decode.kernels.base import Kernels
+from metal_decode.kernels.cache_type import Q8_0
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.mlx_threads import claim_mlx
@@ -28,7 +29,12 @@ class KernelSelection:
 
 
 def select_kernels(
-    name: str, checkpoint: Checkpoint, threads: int | None, positions: int = 0, part: Checkpoint | None = None
+    name: str,
+    checkpoint: Checkpoint,
+    threads: int | None,
+    positions: int = 0,
+    part: Checkpoint | None = None,
+    cache_type: str = "f16",
 ) -> KernelSelection:
     """If a pipeline stage is given as `part`, only that stage must fit in memory."""
     claim_mlx()
@@ -36,12 +42,23 @@ def select_kernels(
         raise InputError(f"the thread count is {threads}; give a number from 1 to {MAX_THREADS}")
     if name not in NAMES:
         raise InputError(f"there is no kernel set {name!r}; choose one of {', '.join(NAMES)}")
+    if cache_type not in CACHE_TYPES:
+        raise InputError(f"there is no KV cache type {cache_type!r}; choose one of {', '.join(CACHE_TYPES)}")
+    if cache_type == Q8_0.name:
+        Q8_0.require_fit(checkpoint)
+    selection = _select(name, checkpoint, threads, positions, part or checkpoint, cache_type)
+    return replace(selection, kernels=selection.kernels.with_cache_type(cache_type))
+
+
+def _select(
+    name: str, checkpoint: Checkpoint, threads: int | None, positions: int, part: Checkpoint, cache_type: str
+) -> KernelSelection:
     if name == MetalKernels.name:
-        return _forced_metal(checkpoint, positions, part or checkpoint)
+        return _forced_metal(checkpoint, positions, part, cache_type)
     if name != "auto":
         return KernelSelection(pkgutil.resolve_name(SETS[name]).create(threads))
     if apple.has_gpu():
-        return _best_on_gpu(checkpoint, positions, part or checkpoint)
+        return _best_on_gpu(checkpoint, positions, part, cache_type)
     try:
         cpu.native()
     except SetupError as error:
@@ -50,24 +67,24 @@ def select_kernels(
     return KernelSelection(cpu.CpuKernels.create(threads))
 
 
-def _forced_metal(checkpoint: Checkpoint, positions: int, part: Checkpoint) -> KernelSelection:
+def _forced_metal(checkpoint: Checkpoint, positions: int, part: Checkpoint, cache_type: str) -> KernelSelection:
     if not apple.has_gpu():
         raise SetupError("the metal kernels need an Apple GPU, and MLX finds none; use --kernels auto")
-    memory.require_memory(part, MetalKernels(), positions)
-    result = first_run.load_or_tune(checkpoint, retry_failure=True)
+    memory.require_memory(part, MetalKernels().with_cache_type(cache_type), positions)
+    result = first_run.load_or_tune(checkpoint, retry_failure=True, cache_type=cache_type)
     if result.failure:
         raise CheckError(f"cannot use --kernels metal: {result.failure}; use --kernels mlx")
     return _metal(result)
 
 
-def _best_on_gpu(checkpoint: Checkpoint, positions: int, part: Checkpoint) -> KernelSelection:
+def _best_on_gpu(checkpoint: Checkpoint, positions: int, part: Checkpoint, cache_type: str) -> KernelSelection:
     if not any(tensor.type in launch.TYPES for group in checkpoint.matrices() for tensor in group):
         return _fallback("this model has no tensor of a type that the metal kernels read")
-    mlx_kernels = MlxKernels()
+    mlx_kernels = MlxKernels().with_cache_type(cache_type)
     mlx_fits = memory.needed_bytes(part, mlx_kernels, positions) <= memory.available_bytes(mlx_kernels)
     if not mlx_fits:  # Refuse before autotuning, which takes a minute and memory of its own.
-        memory.require_memory(part, MetalKernels(), positions)
-    result = first_run.load_or_tune(checkpoint, retry_failure=False)
+        memory.require_memory(part, MetalKernels().with_cache_type(cache_type), positions)
+    result = first_run.load_or_tune(checkpoint, retry_failure=False, cache_type=cache_type)
     if result.failure:
         return _fallback(f"{result.failure}. --kernels metal tries again; please report this with `doctor --json`")
     ours, theirs = result.costs["metal"], result.costs.get("mlx", PassTimings())

@@ -70,13 +70,14 @@ def measure(
     base: Checkpoint | None,
     kernels: str,
     threads: int | None,
+    cache_type: str = "f16",
 ) -> Perplexity:
     """Tokenize into a temporary file first, so that a bad text fails before a model loads and memory stays flat."""
     _require_usable(checkpoint, context, max_chunks, base)
     with tempfile.TemporaryFile() as ids:
         chunks = _write_chunks(Tokenizer(checkpoint.vocabulary), text, context, max_chunks, ids)
         ids.seek(0)
-        loaded = engine.log_summary(engine.load(checkpoint, kernels, threads, context))
+        loaded = engine.log_summary(engine.load(checkpoint, kernels, threads, context, cache_type=cache_type))
         base_engine = engine.log_summary(engine.load_alongside(loaded, base, context)) if base else None
         chunk_ids = (np.frombuffer(ids.read(4 * context), np.uint32).tolist() for _ in range(chunks))
         with apple.exact_float32():

@@ -128,7 +128,7 @@ def _summary(loaded: Engine, parts: list[Agreement], known: list[Agreement], kl_
 
 def against_reference(loaded: Engine, positions: int | None, text: Iterable[str] | None = None) -> Verification:
     """Compare `loaded` with the `reference` kernels, on the tokens of `text` or else on a fixed sequence."""
-    checkpoint, limit = loaded.checkpoint, loaded.kernels.kl_limit
+    checkpoint, limit = loaded.checkpoint, loaded.kl_limit
     context, is_explicit = checkpoint.config.context_length, positions is not None
     default_positions = min(POSITIONS, context)
     if positions is None:
@@ -171,7 +171,7 @@ def _compare_prefill_and_decode(loaded: Engine, reference: Engine, tokens: Seque
                 stepped.compare(row, got)
                 advance(1)
             mx.clear_cache()  # Each pass's attention scores have a new size, and MLX would cache every buffer.
-    return [counter.result(counter.mean_kl <= loaded.kernels.kl_limit) for counter in (batched, stepped)]
+    return [counter.result(counter.mean_kl <= loaded.kl_limit) for counter in (batched, stepped)]
 
 
 def _is_openchat(checkpoint: Checkpoint) -> bool:

@@ -152,19 +152,19 @@ def shapes(tensor_map: TensorMap) -> dict[str, tuple[int, ...]]:
     return {ref.name: ref.shape for ref in tensor_refs(tensor_map) if not ref.optional}
 
 
-def state_bytes(spec: Spec, positions: int, item_bytes: int) -> int:
-    """The bytes that a decode step reads of a layer's KV cache (`item_bytes` a value) or float32 recurrent state."""
+def state_bytes(spec: Spec, positions: int, value_bytes: float) -> int:
+    """The bytes that a decode step reads of a layer's KV cache (`value_bytes` a value) or recurrent state."""
     if isinstance(spec, DeltaNetSpec):
         return 4 * (spec.out_dim * spec.head_dim + (spec.conv_kernel - 1) * spec.channels)
-    return 2 * spec.kv_heads * spec.head_dim * min(positions, spec.window or positions) * item_bytes
+    return 2 * spec.kv_heads * int(spec.head_dim * value_bytes) * min(positions, spec.window or positions)
 
 
-def cache_bytes(tensor_map: TensorMap, positions: int, item_bytes: int) -> int:
+def cache_bytes(tensor_map: TensorMap, positions: int, value_bytes: float) -> int:
     """The bytes that a decode step reads of all layers' KV caches and recurrent states."""
-    return sum(state_bytes(layer.attention.spec, positions, item_bytes) for layer in tensor_map.layers)
+    return sum(state_bytes(layer.attention.spec, positions, value_bytes) for layer in tensor_map.layers)
 
 
-def bytes_per_position(tensor_map: TensorMap, item_bytes: int) -> int:
+def bytes_per_position(tensor_map: TensorMap, value_bytes: float) -> int:
     """The bytes that each token adds to the KV caches, until their sliding windows are full."""
     specs = (attention.spec for attention in tensor_map.stateful_attention)
-    return sum(state_bytes(spec, 1, item_bytes) for spec in specs if isinstance(spec, AttentionSpec))
+    return sum(state_bytes(spec, 1, value_bytes) for spec in specs if isinstance(spec, AttentionSpec))

@@ -8,3 +8,4 @@ SETS = {
     "reference": "metal_decode.kernels.reference:ReferenceKernels",
 }
 NAMES = ("auto", *SETS)
+CACHE_TYPES = ("f16", "q8_0")  # The values of --cache-type. cache_type.py has the formats.

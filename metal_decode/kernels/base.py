@@ -9,6 +9,7 @@ import mlx.core as mx
 from metal_decode.formats import layers
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import AttentionSpec
+from metal_decode.kernels.cache_type import Q8_0, CacheType, of_floats
 from metal_decode.kernels.kv_cache import KVCache
 from metal_decode.kernels.matrix import Matrix
 from metal_decode.kernels.ops import Attention, DeltaNet, Layer, Ops
@@ -33,6 +34,7 @@ class Kernels(Ops, ABC):
     prefill_chunk = 512  # The most tokens in one forward pass, like llama.cpp's ubatch size.
     tolerance = 1e-4  # The error allowed in one operation, against `reference`, relative to the result's size.
     kl_limit = 1e-3  # The mean KL divergence allowed between a whole model's predictions and those of `reference`.
+    _quantizes_cache = False
 
     @classmethod
     def create(cls, threads: int | None) -> Self:
@@ -49,6 +51,15 @@ class Kernels(Ops, ABC):
     def load(self, *tensors: Tensor) -> Matrix:
         """Concatenate the rows of tensors that have the same number of columns into one matrix."""
 
+    def with_cache_type(self, name: str) -> Self:
+        """Apply --cache-type to this set. With "f16", a set that computes attention in float32 keeps float32."""
+        self._quantizes_cache = name == Q8_0.name
+        return self
+
+    @property
+    def cache_type(self) -> CacheType:
+        return Q8_0 if self._quantizes_cache else of_floats(self.attention_dtype)
+
     def state(self, attn: Attention | DeltaNet) -> LayerState:
         """Make an empty KV cache or recurrent state for one sequence."""
         if isinstance(attn, layers.DeltaNet):
@@ -56,7 +67,7 @@ class Kernels(Ops, ABC):
         return self.cache(attn.spec)
 
     def cache(self, spec: AttentionSpec) -> KVCache:
-        return KVCache(spec, self.cache_dtype, self.swa_cache_size(spec))
+        return KVCache(spec, self.cache_type, self.swa_cache_size(spec))
 
     def swa_cache_size(self, spec: AttentionSpec) -> int | None:
         """The positions that a sliding-window layer's KV cache holds: the window, plus one prefill chunk."""

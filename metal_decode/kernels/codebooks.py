@@ -29,6 +29,9 @@ def ranks(kind: str) -> np.ndarray:
     return shifted.sum(axis=1).astype(np.uint32)
 
 
-def magnitudes(kind: str) -> np.ndarray:
-    """A uint32 for each four magnitudes of an IQ2 or IQ3 codebook, which are its bytes."""
-    return _entries(kind).astype(np.uint8).reshape(-1).view(np.uint32)
+def for_metal(kind: str) -> np.ndarray:
+    """An integer for each entry: its `ranks` for an IQ1 type, and otherwise its magnitudes, one in each byte."""
+    if kind.startswith("IQ1"):
+        return ranks(kind)
+    entries = _entries(kind).astype(np.uint8)
+    return entries.reshape(-1).view(f"<u{entries.shape[1]}")

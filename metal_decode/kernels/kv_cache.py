@@ -9,6 +9,7 @@ import mlx.core as mx
 from metal_decode.formats.layers import AttentionSpec
 from metal_decode.kernels import apple
 from metal_decode.kernels.batch import Batch
+from metal_decode.kernels.cache_type import CacheType
 from metal_decode.kernels.state import SMALL_BATCH
 
 _KV_PADDING = 256
@@ -27,17 +28,12 @@ def padded_kv_len(length: int) -> int:
     return length + -length % _KV_PADDING
 
 
-def cache_type(dtype: mx.Dtype) -> str:
-    """Return llama.cpp's name for a KV cache of this dtype."""
-    return "f16" if dtype == mx.float16 else "f32"
-
-
 class KVCache:
-    """Keys, then values: (2, kv_heads, capacity, head_dim). At `ring_size` it stops growing and is a ring buffer."""
+    """Keys, then values, in the layout of `cache_type`. At `ring_size` it stops growing and is a ring buffer."""
 
-    def __init__(self, spec: AttentionSpec, dtype: mx.Dtype, ring_size: int | None = None) -> None:
+    def __init__(self, spec: AttentionSpec, cache_type: CacheType, ring_size: int | None = None) -> None:
         self.spec, self.ring_size, self.needs_snapshots = spec, ring_size, ring_size is not None
-        self.storage = mx.zeros((2, spec.kv_heads, 0, spec.head_dim), dtype)
+        self.type, self.storage = cache_type, cache_type.zeros(spec, 0)
         self._overwritten = 0  # How many of the earliest positions the ring buffer has overwritten.
 
     @property
@@ -50,8 +46,7 @@ class KVCache:
 
     def reserve(self, positions: int) -> None:
         if (n_new := min(positions, self.ring_size or positions) - self.storage.shape[2]) > 0:
-            padding = mx.zeros((*self.storage.shape[:2], n_new, *self.storage.shape[3:]), self.storage.dtype)
-            self.storage = mx.concatenate([self.storage, padding], axis=2)
+            self.storage = mx.concatenate([self.storage, self.type.zeros(self.spec, n_new)], axis=2)
             # Grow one layer at a time and free its old buffer, so that memory never holds two whole KV caches.
             mx.eval(self.storage)
             mx.clear_cache()
@@ -86,24 +81,24 @@ class KVCache:
         `q` is (1, heads, n_tokens, head_dim), and `kv` is (2, kv_heads, n_tokens, head_dim): keys, then values.
         """
         if kv is not None:
-            self._write(kv, batch)
-        return self._attention(q, batch, sinks)
+            self._write(self.type.encode(kv), batch)
+        return self.type.rotate(self._attention(self.type.rotate(q), batch, sinks))
 
-    def _write(self, kv: mx.array, batch: Batch) -> None:
+    def _write(self, rows: mx.array, batch: Batch) -> None:
         """Both branches update the cache in place, in one dispatch, if nothing else holds the array."""
         capacity = self.storage.shape[2]
         if batch.starts and (end := batch.starts[0] + batch.n_tokens) <= capacity:
-            self.storage[:, :, batch.starts[0] : end] = kv
+            self.storage[:, :, batch.starts[0] : end] = rows
         else:
             indexes = batch.ring_indexes(capacity) if self.ring_size else batch.positions
-            self.storage = mx.put_along_axis(self.storage, indexes.reshape(1, 1, -1, 1), kv, axis=2)
+            self.storage = mx.put_along_axis(self.storage, indexes.reshape(1, 1, -1, 1), rows, axis=2)
 
     def _attention(self, q: mx.array, batch: Batch, sinks: mx.array | None) -> mx.array:
         capacity, window = self.storage.shape[2], self.spec.window
         end = batch.starts[0] + batch.n_tokens if batch.starts else None
         n_keys = min(end or (batch.kv_lens or (capacity,))[0], capacity)
         # Slices are views. An integer index would be a gather, which copies.
-        keys, values = self.storage[:1, :, :n_keys], self.storage[1:, :, :n_keys]
+        keys, values = (self.type.decode(self.storage[i : i + 1, :, :n_keys], q.dtype) for i in range(2))
         sinks = None if sinks is None else sinks.astype(q.dtype)
         attend = partial(mx.fast.scaled_dot_product_attention, scale=self.spec.scale, sinks=sinks)
         n_queries = max(_MAX_SIMDGROUPS * self.spec.kv_heads // self.spec.heads, 1)

@@ -16,10 +16,10 @@ class MlxKernels(Kernels):
 
     def __init__(self) -> None:
         if apple.has_gpu():
-            self.device, self.cache_dtype, self.compiles = "gpu", mx.float16, True
+            self.device, self.attention_dtype, self.compiles = "gpu", mx.float16, True
             self.detail = "float16, compiled step"
             apple.wire_memory()
-        self.dtype = self.cache_dtype
+        self.dtype = self.attention_dtype
 
     def load(self, *tensors: Tensor) -> Matrix:
         return repack.load(tensors, self.dtype)

@@ -46,7 +46,7 @@ class Route(NamedTuple):
 
 
 class Ops:
-    cache_dtype = mx.float32
+    attention_dtype = mx.float32  # Of the queries, keys and values that `qkv` returns.
 
     def embedding(self, tokens: mx.array, table: Matrix) -> mx.array:
         """(n_tokens,) -> (n_tokens, hidden_size)"""
@@ -93,14 +93,14 @@ class Ops:
             k = [self.rms_norm(qk[:, k_start:], attn.k_norm)] if attn.k_norm else []
             qk = mx.concatenate([self.rms_norm(qk[:, :k_start], attn.q_norm), *k], axis=1)
         rotated = [self.rope(qk[:, :, rows], spec.rope, seq) for rows, seq in batch.each_sequence()]
-        qk = mx.concatenate(rotated, axis=2).astype(self.cache_dtype)
+        qk = mx.concatenate(rotated, axis=2).astype(self.attention_dtype)
         if not spec.has_k:
             return QKV(qk, None, gate)
 
         v = heads[:, k_end : k_end + spec.kv_heads] if spec.has_v else heads[:, k_start:k_end]
         if spec.value_epsilon:
             v = self.rms_norm(v, layers.Norm(mx.ones(spec.head_dim), spec.value_epsilon))
-        return QKV(qk[:, :k_start], mx.concatenate([qk[:, k_start:], v.astype(self.cache_dtype)]), gate)
+        return QKV(qk[:, :k_start], mx.concatenate([qk[:, k_start:], v.astype(self.attention_dtype)]), gate)
 
     def rope(self, x: mx.array, rope: Rope, batch: Batch) -> mx.array:
         """Apply RoPE to the heads of one sequence: (1, heads, n_tokens, head_dim)."""

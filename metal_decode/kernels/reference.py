@@ -7,10 +7,12 @@ products go through NumPy, whose BLAS is about 50 times faster than MLX's CPU ba
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Self
 
 import mlx.core as mx
 import numpy as np
 
+from metal_decode.errors import InputError
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import AttentionSpec, Rope
 from metal_decode.kernels.base import Kernels
@@ -79,11 +81,19 @@ class ReferenceKernels(Kernels):
     def load(self, *tensors: Tensor) -> Matrix:
         return concat([ReferenceMatrix(tensor) for tensor in tensors])
 
+    def with_cache_type(self, name: str) -> Self:
+        if name != "f16":
+            raise InputError(
+                f"the reference kernels are exact, so they have no {name} KV cache; "
+                "leave out --cache-type, or choose other --kernels"
+            )
+        return self
+
     def swa_cache_size(self, spec: AttentionSpec) -> None:
         return None
 
     def cache(self, spec: AttentionSpec) -> ReferenceKVCache:
-        return ReferenceKVCache(spec, self.cache_dtype)
+        return ReferenceKVCache(spec, self.cache_type)
 
     @np.errstate(all="ignore")
     def gated_delta_update(

@@ -20,14 +20,26 @@ SUFFIX = ".gputrace"
 _TIMEOUT_S = 3600
 
 
-def write(checkpoint: Checkpoint, kernels: str, depth: int, folder: Path, claim: Callable[[], Path]) -> None:
+def write(
+    checkpoint: Checkpoint, kernels: str, cache_type: str, depth: int, folder: Path, claim: Callable[[], Path]
+) -> None:
     """Capture in a scratch folder, since Metal will not write over a capture. `claim` then gives the final path."""
     gc.collect()  # The other process needs the memory of the model that was profiled.
     mx.clear_cache()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         capture = Path(scratch, f"step{SUFFIX}").absolute()
-        command = [sys.executable, "-P", "-m", __name__, str(checkpoint.paths[0]), kernels, str(depth), str(capture)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            __name__,
+            str(checkpoint.paths[0]),
+            kernels,
+            cache_type,
+            str(depth),
+            str(capture),
+        ]
         environment = os.environ | {"MTL_CAPTURE_ENABLED": "1"}  # Metal reads it once, on a process's first GPU use.
         finished = process.run(command, _TIMEOUT_S, "the capture", environment=environment)
         if finished.status or not capture.exists():
@@ -37,8 +49,8 @@ def write(checkpoint: Checkpoint, kernels: str, depth: int, folder: Path, claim:
         capture.rename(path)
 
 
-def _main(model: str, kernels: str, depth: str, path: str) -> None:
-    loaded, sequence = profile.at_depth(hub.open_checkpoint(Path(model)), kernels, None, int(depth))
+def _main(model: str, kernels: str, cache_type: str, depth: str, path: str) -> None:
+    loaded, sequence = profile.at_depth(hub.open_checkpoint(Path(model)), kernels, None, int(depth), cache_type)
     profile.step(loaded, sequence)  # A warm-up step, which compiles the kernels.
     mx.synchronize()
     mx.metal.start_capture(path)

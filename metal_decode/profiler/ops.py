@@ -11,7 +11,7 @@ from metal_decode.engine import microbench
 from metal_decode.engine.recorder import OpCall, record_forward
 from metal_decode.formats import tensor_map
 from metal_decode.kernels.batch import Batch, positions_of
-from metal_decode.kernels.kv_cache import KVCache, cache_type, padded_kv_len
+from metal_decode.kernels.kv_cache import KVCache, padded_kv_len
 from metal_decode.kernels.matrix import Matrix
 from metal_decode.kernels.ops import Route
 from metal_decode.model import COMPILED_TOKENS
@@ -51,15 +51,15 @@ def step_ops(
         x, (weights,) = input_of(call), call.with_matrices(lambda ref: matrices[ref.group])
         if call.op == "softcap":
             return ProfiledOp((call.name, ""), 0, x, lambda last: kernels.softcap(last, weights))
-        spec, state, dtype = weights.spec, sequence.states[call.state_index], kernels.cache_dtype
-        size = tensor_map.state_bytes(spec, end, dtype.size)
+        spec, state, dtype = weights.spec, sequence.states[call.state_index], kernels.attention_dtype
+        size = tensor_map.state_bytes(spec, end, kernels.cache_type.bytes_per_value)
         if not isinstance(state, KVCache):
             link = microbench.gated_delta_update(kernels, x, weights, state.arrays[:2])
             return ProfiledOp((call.name, "f32"), size, x, link)
         q = values(1, spec.heads, n_tokens, spec.head_dim).astype(dtype)
         kv = values(2, spec.kv_heads, n_tokens, spec.head_dim).astype(dtype) if spec.has_k else None
         link = microbench.attend(state, q, kv, batch, weights.sinks)
-        return ProfiledOp((call.name, cache_type(dtype)), size, q, link, is_compiled=False)
+        return ProfiledOp((call.name, state.type.name), size, q, link, is_compiled=False)
 
     def with_matrix(call: OpCall) -> ProfiledOp:
         ref, weights = call.matrices[0], call.with_matrices(lambda ref: matrices[ref.group])

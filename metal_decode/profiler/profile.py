@@ -63,9 +63,9 @@ class _Timed:
 
 
 def at_depth(
-    checkpoint: Checkpoint, kernels: str, threads: int | None, depth: int
+    checkpoint: Checkpoint, kernels: str, threads: int | None, depth: int, cache_type: str = "f16"
 ) -> tuple[engine.Engine, TokenSequence]:
-    loaded = engine.load(checkpoint, kernels, threads, depth + 1)
+    loaded = engine.load(checkpoint, kernels, threads, depth + 1, cache_type=cache_type)
     sequence = loaded.model.sequence()
     _fill(loaded, sequence, depth, 1)
     return loaded, sequence
@@ -89,7 +89,13 @@ def step(loaded: engine.Engine, sequence: TokenSequence, tokens: Sequence[int] =
 
 
 def measure(
-    checkpoint: Checkpoint, kernels: str, threads: int | None, depths: Sequence[int], width: int = 1, n_prompt: int = 0
+    checkpoint: Checkpoint,
+    kernels: str,
+    threads: int | None,
+    depths: Sequence[int],
+    width: int = 1,
+    n_prompt: int = 0,
+    cache_type: str = "f16",
 ) -> tuple[list[Profile], str]:
     """Profile a decode pass, or with `n_prompt` a prefill, at each depth. Also return a trace that Perfetto opens."""
     if kernels == "reference":
@@ -98,11 +104,11 @@ def measure(
         raise InputError("-p profiles a prefill, and --width a decode pass; give one of them")
     workload = Workload(n_gen=1, n_prompt=n_prompt, depths=tuple(depths), widths=(width,), modes=("sync",))
     workload.require_fit(checkpoint)
-    chosen = select_kernels(kernels, checkpoint, threads, workload.max_positions).kernels
+    chosen = select_kernels(kernels, checkpoint, threads, workload.max_positions, cache_type=cache_type).kernels
     host_info = host.describe(chosen.device, chosen.threads)
     for _ in range(_PROBES - 1):
         host_info = host.with_bandwidth_probe(host_info, chosen.device, chosen.threads)
-    loaded = engine.load(checkpoint, kernels, threads, workload.max_positions)
+    loaded = engine.load(checkpoint, kernels, threads, workload.max_positions, cache_type=cache_type)
     checks, sequence = decode.run_self_test(loaded, [width]), loaded.model.sequence()
     tokens, size = RandomTokens(checkpoint).take(n_prompt or width), loaded.kernels.prefill_chunk
     chunks = [_Pass(tokens[start : start + size], all_logits=False) for start in range(0, n_prompt, size)]

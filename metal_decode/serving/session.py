@@ -35,6 +35,7 @@ class Session:
         template: str | os.PathLike[str] | None = None,
         cluster: Cluster | None = None,
         ctx_size: int = 0,
+        cache_type: str = "f16",
     ) -> None:
         """A `ctx_size` of 0 means the model's own context length."""
         template_source = None if template is None else read_template(template)
@@ -44,7 +45,7 @@ class Session:
         if ctx_size > (limit := checkpoint.config.context_length):
             raise InputError(f"-c is {ctx_size}, and the model's context holds {limit}; lower it, or give -c 0")
         self.input_processor.context_length = ctx_size or limit
-        self.engine = engine.log_summary((cluster or engine).load(checkpoint, kernels, threads))
+        self.engine = engine.log_summary((cluster or engine).load(checkpoint, kernels, threads, cache_type=cache_type))
         self.draft_setup = draft_setup.load(self.engine, draft_choice)
         _log.info("Speculation: %s", self.draft_setup.description)
         for notice in self.draft_setup.notices:

@@ -144,7 +144,7 @@ def test_the_probe_comes_before_the_weights_and_its_failure_costs_only_its_figur
         raise MemoryError("no room")
 
     monkeypatch.setattr(host, "read_gb_per_s", probe)
-    monkeypatch.setattr(engine, "load", lambda *given: events.append("load") or load(*given))
+    monkeypatch.setattr(engine, "load", lambda *given, **named: events.append("load") or load(*given, **named))
     result = cli("bench", tiny, "-n", "2", "-r", "1")
     assert events == ["probe", "load", "probe"]
     assert "ms/token" in result.stdout

@@ -52,7 +52,7 @@ def test_arguments_do_not_excuse_fewer_threads_for_another_engine(tiny, tmp_path
     [
         ("llama-bench", "--n-gen 8", "compare sets llama-bench's -n itself"),
         ("llama-bench", "-ot 'open", "No closing quotation"),
-        ("metal-decode", "-n 8", "give --kernels or -t"),
+        ("metal-decode", "-n 8", "give --kernels, --cache-type or -t"),
         ("metal-decode", "--kernels metal", "need an Apple GPU"),
     ],
 )

@@ -86,7 +86,14 @@ def test_their_flags_become_ours(command, theirs, ours):
 
 @pytest.mark.parametrize(
     ("words", "said"),
-    [("-pg 16,4", "-p PP -n TG"), ("-ctk q4_0", "f16"), ("-c 512", "-d"), ("-o sql", "csv"), ("-zz", "no option -zz")],
+    [
+        ("-pg 16,4", "-p PP -n TG"),
+        ("-ctk q4_0 -ctv q4_0", "f16 or q8_0"),
+        ("-ctk q8_0", "one type"),
+        ("-c 512", "-d"),
+        ("-o sql", "csv"),
+        ("-zz", "no option -zz"),
+    ],
 )
 def test_what_we_lack_gets_one_line(tiny, words, said):
     (line,) = cli("bench", tiny, *words.split(), status=2).stderr.splitlines()

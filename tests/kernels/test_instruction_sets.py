@@ -70,10 +70,13 @@ def test_the_portable_kernels_have_the_same_bits_on_an_arm_without_dot_products_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_SETS)
-@pytest.mark.parametrize(("head_dim", "queries_per_kv_head"), [(6, 3), (8, 1), (64, 1), (88, 2)])
-def test_logits_have_the_bits_of_avx2_at_any_width_and_thread_count(name, head_dim, queries_per_kv_head):
+@pytest.mark.parametrize(
+    ("cache_type", "head_dim", "queries_per_kv_head"),
+    [("f16", 6, 3), ("f16", 8, 1), ("f16", 64, 1), ("f16", 88, 2), ("q8_0", 64, 1), ("q8_0", 96, 3)],
+)
+def test_logits_have_the_bits_of_avx2_at_any_width_and_thread_count(name, cache_type, head_dim, queries_per_kv_head):
     def logits(name, threads, *widths):
-        output = build.run(name, "logits", head_dim, queries_per_kv_head, threads, *widths)
+        output = build.run(name, "logits", cache_type, head_dim, queries_per_kv_head, threads, *widths)
         return np.frombuffer(output, np.float32).reshape(len(widths), -1)
 
     (expected,) = logits("avx2", 1, 1)

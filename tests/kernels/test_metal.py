@@ -73,7 +73,7 @@ def test_gate_and_up_fuse_with_swiglu(kind):
 def test_q_k_and_v_fuse_with_rope(kinds, head_dim, neox):
     config = replace(openchat.CONFIG, heads=3, kv_heads=1, head_dim=head_dim)
     kernels = MetalKernels()
-    kernels.cache_dtype = mx.float32
+    kernels.attention_dtype = mx.float32
     heads = zip("qkv", kinds, (3, 1, 1), strict=True)
     tensors = [random_tensor(name, kind, (count * head_dim, 4096)) for name, kind, count in heads]
     x, norm, bias, start = normal(2, 4096), normal(4096), normal(5 * head_dim), 77

@@ -11,8 +11,9 @@ from metal_decode.engine.autotune import search
 from metal_decode.engine.selftest import SMALL
 from metal_decode.formats.layers import Attention, Mlp, Norm
 from metal_decode.formats.synthetic import random_checkpoint, random_tensor
-from metal_decode.kernels.kv_cache import KVCache
+from metal_decode.kernels import codebooks
 from metal_decode.kernels.metal import MetalKernels, launch
+from metal_decode.kernels.metal.attention import MetalKVCache
 from metal_decode.kernels.metal.tuning import OPTIONAL, Tuning
 from metal_decode.model import Model
 from tests.models import TINY, llamas_spec
@@ -23,6 +24,8 @@ from tests.support import relative_error
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("gpu")]
 WIDTH = 1280  # Five K-quant blocks, so that some lanes take two.
+# Types that differ only in where a codebook index lies would repeat the same test.
+TYPES = [kind for kind in launch.TYPES if kind not in ("IQ1_S", "IQ2_XS", "IQ2_S", "IQ3_XXS")]
 HEIGHTS = {"project": [11], "swiglu": [7, 7], "qkv": [18, 6, 6]}
 X = np.random.default_rng(0).standard_normal((70, WIDTH), np.float32)
 
@@ -32,7 +35,7 @@ def operation(kernel, kind, *disabled):
     kinds = cycle(kind.split("+"))
     tensors = [random_tensor(str(index), next(kinds), (rows, WIDTH)) for index, rows in enumerate(HEIGHTS[kernel])]
     kernels = MetalKernels(Tuning(frozenset(disabled)))
-    kernels.cache_dtype = mx.float32  # Rounding to float16 would hide a last bit.
+    kernels.attention_dtype = mx.float32  # Rounding to float16 would hide a last bit.
     matrix, norm = kernels.load(*tensors), Norm(mx.array(X[-1]), 1e-5)
     spec = llamas_spec(replace(SMALL, heads=3, kv_heads=1, head_dim=6), neox=True)
 
@@ -49,7 +52,7 @@ def operation(kernel, kind, *disabled):
 
 
 @pytest.mark.slow(except_ids="Q4_K")
-@pytest.mark.parametrize("kind", launch.TYPES)
+@pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("kernel", HEIGHTS)
 def test_each_width_gives_the_bits_of_single_steps(kernel, kind):
     run = operation(kernel, kind)
@@ -84,7 +87,7 @@ def test_a_wide_matvec_loads_no_norm_weights_in_its_loop():
 
 
 @pytest.mark.slow(except_ids="Q4_K")
-@pytest.mark.parametrize("kind", launch.TYPES)
+@pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("kernel", HEIGHTS)
 def test_four_tokens_load_the_weights_once_and_eight_twice(kernel, kind, emulated_gpu):
     def weight_bytes(count, *disabled):
@@ -93,7 +96,7 @@ def test_four_tokens_load_the_weights_once_and_eight_twice(kernel, kind, emulate
         return sum(size for name, size in loaded.items() if "weights" in name or name in ("gate", "up"))
 
     one = weight_bytes(1)
-    assert one >= sum(HEIGHTS[kernel]) * WIDTH // 2
+    assert one >= sum(HEIGHTS[kernel]) * WIDTH // (5 if kind in codebooks.TYPES else 2)
     assert weight_bytes(4) <= one
     assert weight_bytes(8) <= 2 * one
     assert weight_bytes(4, f"wide {kernel}") == 4 * weight_bytes(4)
@@ -114,19 +117,19 @@ def test_a_wide_pass_adds_only_its_norms_to_the_dispatches_of_a_step(mixed, emul
 
 @pytest.mark.slow
 def test_the_check_of_batch_invariance_notices_attention_that_depends_on_the_width(monkeypatch):
-    attend = KVCache.attend
+    attend = MetalKVCache.attend
 
     def rounds_wide_passes_differently(self, q, kv, batch, sinks=None):
         return attend(self, q, kv, batch, sinks) * (1 + 2**-10 if batch.n_tokens > 2 else 1)
 
     monkeypatch.setattr(search, "WIDTHS", (1, 2, 3))
-    monkeypatch.setattr(KVCache, "attend", rounds_wide_passes_differently)
+    monkeypatch.setattr(MetalKVCache, "attend", rounds_wide_passes_differently)
     model = Model.load(random_checkpoint(replace(TINY, layers=1), lambda name: "Q8_0"), MetalKernels())
     assert search.batch_invariant_widths(model, 300) == [1, 2]
 
 
 @pytest.mark.slow(except_ids="^9-")
-@pytest.mark.parametrize("kind", launch.TYPES)
+@pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("count", [9, 33, 64])
 def test_a_short_prompt_is_tiled_and_dequantizes_no_matrix(kind, count, monkeypatch):
     tensor = random_tensor("w", kind, (37, WIDTH))
@@ -135,7 +138,7 @@ def test_a_short_prompt_is_tiled_and_dequantizes_no_matrix(kind, count, monkeypa
     assert relative_error(got, X[:count].astype(np.float64) @ tensor.dequantize().T) < 1e-5
 
 
-@pytest.mark.parametrize("kind", launch.TYPES)
+@pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize(("count", "off"), [(65, ()), (9, OPTIONAL)])
 def test_a_long_prompt_or_a_disabled_tile_kernel_takes_mlxs_matmul(kind, count, off, monkeypatch):
     tensor = random_tensor("w", kind, (37, WIDTH))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from metal_decode.formats.synthetic import random_tensor
+from metal_decode.kernels import codebooks
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.kernels.metal.tuning import Tuning
 from tests.msl import dispatch
@@ -13,16 +14,18 @@ from tests.support import relative_error
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("gpu")]
 each_type = pytest.mark.parametrize("kind", launch.TYPES)
 X = np.random.default_rng(0).standard_normal((1, 1280), np.float32)
-SCALE_OFFSETS = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": []}
+SCALE_OFFSETS = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": [], "IQ1_M": [54]}
 SCALE_OFFSETS |= {kind: [0, 2] for kind in ("Q4_K", "Q5_K", "Q4_1", "Q5_1")}
 
 
 def with_subnormal_scales(kind):
     """Trained K-quants often have such scales. The offsets are those of the halves in ggml's block structs."""
     tensor = random_tensor("w", kind, (5, 1280))
-    blocks = tensor.data.reshape(5 * (5 if "_K" in kind or kind == "IQ4_XS" else 40), -1)
+    blocks = tensor.data.reshape(5 * (5 if "_K" in kind or kind == "IQ4_XS" or kind in codebooks.TYPES else 40), -1)
     for offset in SCALE_OFFSETS.get(kind, [0]):
-        blocks[:, offset + 1] &= 0x83  # Clear the exponent.
+        blocks[:, offset + 1] &= 0x8F if kind == "IQ1_M" else 0x83  # Clear the exponent.
+    if kind == "IQ1_M":  # Its half is spread over the top nibbles of four words.
+        blocks[:, 53] &= 0x3F
     return tensor
 
 

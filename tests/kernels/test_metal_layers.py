@@ -29,7 +29,7 @@ def normal(*shape, scale=1.0):
 def both(compute):
     """What the Metal kernels give, and what `reference` does."""
     kernels = MetalKernels()
-    kernels.cache_dtype = mx.float32
+    kernels.attention_dtype = mx.float32
     with mx.stream(mx.cpu):
         expected = compute(ReferenceKernels())
     return compute(kernels), expected

@@ -14,7 +14,7 @@ from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import Norm, OutProj
 from metal_decode.formats.models import tensor_map_of
 from metal_decode.formats.synthetic import random_checkpoint, random_tensor
-from metal_decode.kernels import repack
+from metal_decode.kernels import codebooks, repack
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
 from metal_decode.model.weights import load_weights
@@ -32,8 +32,8 @@ def failures(checkpoint, kernels, **options):
     return [check for check in checks if check.error is None or check.error > TOLERANCES[kernels.name]]
 
 
-@pytest.mark.slow(except_ids="^(cpu|mlx)-|Q4_K")
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.slow(except_ids="^cpu-|^mlx-(?!.*IQ[123])|Q4_K")
+@pytest.mark.parametrize("kind", [*TYPES, *codebooks.TYPES])
 def test_each_operation_matches_reference_on_each_type(fast_set, kind):
     assert failures(random_checkpoint(selftest.SMALL, lambda name: kind), FACTORIES[fast_set]()) == []
 

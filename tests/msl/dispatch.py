@@ -39,6 +39,8 @@ def dispatch(name, source, grid, threadgroup, inputs, outputs):
     data = [np.array(array).tobytes() for array in inputs]
     blanks = [np.empty(shape, str(dtype).rpartition(".")[2]) for shape, dtype in outputs]
     numbers = [*grid, *threadgroup, len(data), len(blanks), *map(len, data), *(blank.nbytes for blank in blanks)]
+    # 0xFF is a valid byte, so an output of bytes starts with another value in the second run, and then the runs differ.
+    numbers += [0 if blank.itemsize == 1 else 0xFF for blank in blanks]
     job = b"".join([struct.pack(f"<{len(numbers)}Q", *numbers), *data])
     command = [runner(), library, *(["flush"] if FLUSHES_SUBNORMAL_HALVES else [])]
     finished = subprocess.run(command, input=job, capture_output=True, env=os.environ | _OPTIONS)
@@ -47,13 +49,13 @@ def dispatch(name, source, grid, threadgroup, inputs, outputs):
     half = len(finished.stdout) // 2
     results = finished.stdout[:half], finished.stdout[half:]
     if results[0] != results[1]:
-        raise Fault("the result depends on the order in which threads run")
+        raise Fault("the result depends on the order in which threads run, or an output byte was never written")
     arrays, at, names = [], 0, _buffer_names(source)
     for blank, output in zip(blanks, names[len(inputs) :], strict=True):
         values = np.frombuffer(results[0], blank.dtype, blank.size, at)
         # An output named scratch_* may keep unwritten elements. They are NaNs, so a kernel that reads one shows it.
         unwritten = (values.view(np.uint8).reshape(blank.size, -1) == 0xFF).all(axis=1)
-        if unwritten.any() and not output.startswith("scratch_"):
+        if unwritten.any() and blank.itemsize > 1 and not output.startswith("scratch_"):
             raise Fault("an output element was never written, or came from uninitialised threadgroup memory")
         arrays.append(mx.array(values.reshape(blank.shape)))
         at += blank.nbytes

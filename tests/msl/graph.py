@@ -14,9 +14,10 @@ from tests.msl.dispatch import dispatch
 _METAL_KERNEL = mx.fast.metal_kernel
 _VIEWS = {"Split", "Broadcast", "ExpandDims", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unflatten"}
 TWO_PASS_KEYS = 1024  # From this many keys on, MLX's attention takes two dispatches on a Max chip.
-_SUM = 2  # Of MLX's kinds of reduction.
+_SUM, _MAX = 2, 5  # Of MLX's kinds of reduction.
 _KERNEL_NAME = re.compile(f"_md_({'|'.join(sorted(KERNELS, reverse=True))})")
 _ELEMENTWISE = {
+    "Abs": mx.abs,
     "Add": mx.add,
     "Cos": mx.cos,
     "Divide": mx.divide,
@@ -30,6 +31,7 @@ _ELEMENTWISE = {
     "Multiply": mx.multiply,
     "Negative": mx.negative,
     "Remainder": mx.remainder,
+    "Round": mx.round,
     "Sigmoid": mx.sigmoid,
     "Sin": mx.sin,
     "Subtract": mx.subtract,
@@ -122,6 +124,8 @@ class Graph:
         if name == "CustomKernel":
             outputs = [output[1:] for output in node["outputs"]]
             return dispatch(*arguments[:2], arguments[3:6], arguments[6:9], inputs, outputs)
+        if name == "View":
+            return [inputs[0].view(node["outputs"][0][2])]
         if name == "Split":
             return mx.split(inputs[0], *arguments)
         return [_primitive(name, arguments, inputs, shape)]
@@ -168,6 +172,10 @@ def _primitive(name, arguments, inputs, shape):
             return mx.put_along_axis(*inputs, arguments[1])
         case "Reduce" if arguments[0] == _SUM:
             return inputs[0].sum(arguments[1], keepdims=True)
+        case "Reduce" if arguments[0] == _MAX:
+            return inputs[0].max(arguments[1], keepdims=True)
+        case "Hadamard":
+            return mx.hadamard_transform(inputs[0], *arguments)
         case "Depends" | "Full":
             return inputs[0]
         case "Arange":

@@ -33,7 +33,7 @@ namespace {
 
 constexpr size_t kLanes = 32, kMaxThreads = 1024, kStackBytes = 1 << 16;
 
-enum class State { kRunnable, kAtSimdSum, kAtMatrix, kAtBarrier, kDone };
+enum class State { kRunnable, kAtSimdSum, kAtShuffle, kAtMatrix, kAtBarrier, kDone };
 
 struct Fiber {
   ucontext_t context;
@@ -119,10 +119,13 @@ void run_simdgroup(std::span<Fiber> lanes) {
       float sum = 0;
       for (Fiber& lane : lanes) sum += *lane.values;
       for (Fiber& lane : lanes) *lane.values = sum;
+    } else if (lanes.size() == kLanes && all_at(lanes, State::kAtShuffle)) {
+      // Each lane gives its value and the mask, and gets the other lane's value after them.
+      for (size_t i = 0; i < kLanes; i++) lanes[i].values[2] = lanes[(i ^ size_t(lanes[i].values[1])) % kLanes].values[0];
     } else if (lanes.size() == kLanes && all_at(lanes, State::kAtMatrix)) {
       multiply_accumulate(lanes);
     } else {
-      fail("divergent simd_sum or simdgroup matrix");
+      fail("divergent simd_sum, shuffle or simdgroup matrix");
     }
     for (Fiber& lane : lanes) lane.state = State::kRunnable;
   }
@@ -187,6 +190,13 @@ extern "C" float emulator_simd_sum(float value, uint32_t line) {
   return value;
 }
 
+extern "C" float emulator_shuffle_xor(float value, uint32_t mask, uint32_t line) {
+  float values[3] = {value, float(mask)};
+  current->values = values;
+  park(State::kAtShuffle, line);
+  return values[2];
+}
+
 extern "C" void emulator_multiply_accumulate(float* values, uint32_t line) {
   current->values = values;
   park(State::kAtMatrix, line);
@@ -224,6 +234,8 @@ int main(int argc, char** argv) {
   sizes.resize(inputs + read_number());
   loaded_bytes.resize(sizes.size());
   for (auto& size : sizes) size = read_number();
+  std::vector<int> second_fills(sizes.size() - inputs);  // What each output holds before the run in reverse order.
+  for (auto& fill : second_fills) fill = read_number();
   buffers.resize(sizes.size());
   for (size_t i = 0; i < sizes.size(); i++) {
     if (posix_memalign(&buffers[i], 256, sizes[i])) fail("out of memory");
@@ -232,7 +244,8 @@ int main(int argc, char** argv) {
   for (const bool order : {false, true}) {
     reversed = order;
     std::ranges::fill(loaded_bytes, 0);
-    for (size_t i = inputs; i < sizes.size(); i++) memset(buffers[i], 0xff, sizes[i]);  // An unwritten element shows.
+    for (size_t i = inputs; i < sizes.size(); i++)  // An unwritten element shows.
+      memset(buffers[i], order ? second_fills[i - inputs] : 0xff, sizes[i]);
     dispatch(grid, threadgroup);
     for (size_t i = inputs; i < sizes.size(); i++) fwrite(buffers[i], 1, sizes[i], stdout);
     fwrite(loaded_bytes.data(), sizeof(uint64_t), inputs, stdout);

@@ -36,7 +36,7 @@ def _few_rounds(monkeypatch):
 
 def on(name, monkeypatch):
     for module in (engine, profile):
-        monkeypatch.setattr(module, "select_kernels", lambda *given: KernelSelection(FACTORIES[name]()))
+        monkeypatch.setattr(module, "select_kernels", lambda *given, **named: KernelSelection(FACTORIES[name]()))
 
 
 def test_every_fast_set_has_a_row_for_each_operation_and_type(mixed, fast_set, monkeypatch, tmp_path):

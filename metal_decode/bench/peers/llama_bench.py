@@ -71,7 +71,7 @@ def identify(binary: Path) -> tuple[str, bool]:
 
 def command(binary: Path, context: PeerContext, threads: int, flash_attention: bool | None) -> list[str]:
     """Return run.sh's command, plus the settings whose defaults vary by build. `flash_attention=None` omits -fa."""
-    workload, cache_type = context.workload, context.workload.cache_type
+    workload, cache_type = context.workload, context.workload.peer_cache_type
     argv: list[object] = [*_tool(binary, "bench"), "-m", context.checkpoint.paths[0], "-n", workload.n_gen]
     argv += ["-r", workload.repetitions, "-t", threads, "-ngl", 99, "-b", 2048, "-ub", 512]
     argv += ["-p", workload.n_prompt, "-d", ",".join(map(str, workload.depths))]
@@ -103,9 +103,9 @@ def runners(context: PeerContext) -> list[Runner]:
         build = _inspect(binary, context)
         # The pinned build is known to default to -fa 0.
         choices: list[bool | None] = [False] if is_pinned_commit(build.commit) else [None, False]
-        choices = [None] if "-fa" in user_flags else choices
+        choices = [None] if "-fa" in user_flags else [True] if context.workload.needs_flash_attention else choices
         variants = [(threads, choice, False) for choice in choices]
-        if context.options.flash_attention:
+        if context.options.flash_attention and True not in choices:
             variants.append((threads, True, False))
         if context.on_gpu and threads > 1 and index == 0 and "-t" not in user_flags:
             variants.append((1, choices[0], True))

@@ -39,7 +39,7 @@ class _Context:
         params.n_threads = params.n_threads_batch = workload.threads or 1
         params.swa_full = False  # As in llama-bench and llama-server.
         params.flash_attn_type = int(flash_attention)
-        params.type_k = params.type_v = gguf.GGMLQuantizationType[workload.cache_type.upper()].value
+        params.type_k = params.type_v = gguf.GGMLQuantizationType[workload.peer_cache_type.upper()].value
         self.handle: Any = llama_cpp.llama_init_from_model(model, params)
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         if not self.handle:
@@ -141,7 +141,7 @@ def _base_arm(workload: Workload, flash_attention: bool) -> Arm:
         samples_ns=[],
         label=f"llama-cpp-python {llama_cpp.__version__}" + (" flash attention" if flash_attention else ""),
         detail=f"-ngl 99 -b {_BATCH} -ub {_MICRO_BATCH}",
-        cache_type=workload.cache_type,
+        cache_type=workload.peer_cache_type,
         build=llama_cpp.__version__,
         flash_attention=flash_attention,
         missing_instructions=missing_instructions(llama_cpp.llama_print_system_info().decode()),

@@ -62,6 +62,7 @@ def _run(python: Path, context: PeerContext, number: int) -> Measurement:
     arms = [arm for run in runs for arm in run.arms]
     if reference := workload.reference_logits:
         argv = ["verify", *model, "-n", str(len(reference.tokens)), "-t", str(arms[0].threads)]
+        argv += ["--cache-type", workload.cache_type] if workload.cache_type != "f16" else []
         finished = _run_cli(python, [*argv, "--kernels", arms[0].kernels, "--json"], context.options.timeout_s)
         if finished.status:
             raise SetupError(f"the other install's verify {finished.failure}; compare with one that passes it")

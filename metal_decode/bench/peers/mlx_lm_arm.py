@@ -29,7 +29,7 @@ from metal_decode.formats.checkpoint import FLOAT_TYPES, Checkpoint, Tensor
 from metal_decode.formats.layers import AttentionSpec
 from metal_decode.formats.models import tensor_map_of
 from metal_decode.kernels import repack
-from metal_decode.kernels.kv_cache import cache_type
+from metal_decode.kernels.cache_type import of_floats
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.ops import apply_rope
 from metal_decode.results.record import Arm
@@ -195,7 +195,7 @@ def measure(checkpoint: Checkpoint, workload: Workload) -> Measurement:
 def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits: int | None) -> list[Arm]:
     memory.reset_peak()
     model, arms = build_model(checkpoint, kernels, bits), []
-    runner = _MlxLmTimer(model, checkpoint, workload.cache_type == "f16")
+    runner = _MlxLmTimer(model, checkpoint, workload.peer_cache_type == "f16")
     for depth in sorted(workload.depths):
         mx.synchronize()
         mx.reset_peak_memory()  # Loading and other depths do not count, as in our own arms on a GPU.
@@ -213,7 +213,7 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
             label=f"mlx-lm {mlx_lm.__version__}" + (f" native {bits}-bit" if bits else ""),
             detail="different weights: the file's, requantized by MLX" if bits else "the file's weights, repacked",
             streamed_bytes_per_token=_streamed_bytes(model, checkpoint),
-            cache_type=cache_type(runner.cache[0].keys.dtype),
+            cache_type=of_floats(runner.cache[0].keys.dtype).name,
             n_prompt=workload.n_prompt,
             prefill_samples_ns=prefills,
             build=mlx_lm.__version__,
@@ -223,7 +223,7 @@ def _arms(checkpoint: Checkpoint, workload: Workload, kernels: MlxKernels, bits:
     del runner
 
     def single_steps(tokens: Sequence[int]) -> Iterator[np.ndarray]:
-        cache = _MlxLmTimer(model, checkpoint, workload.cache_type == "f16").cache
+        cache = _MlxLmTimer(model, checkpoint, workload.peer_cache_type == "f16").cache
         return (require_finite(model(mx.array([[token]]), cache=cache)[0, 0].astype(mx.float32)) for token in tokens)
 
     return accuracy.with_kl(arms, workload.reference_logits, single_steps)

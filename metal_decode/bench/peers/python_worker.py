@@ -35,6 +35,7 @@ def llama_cpp_python(context: PeerContext) -> list[Runner]:
         raise SetupError("llama-cpp-python is not installed; run `pip install llama-cpp-python`, which compiles it")
     # With short turns, each setting gets its own process, so that both keep step with our engine.
     settings = [(False,), (True,)] if context.short_turns else [(False, True)]
+    settings = [(True,)] if context.workload.needs_flash_attention else settings
     contexts = (replace(context, workload=replace(context.workload, flash_attention=each)) for each in settings)
     runners, setup = (runner("llama-cpp-python", "peers.llama_cpp_arm", each) for each in contexts), _llama_cpp_setup()
     return [replace(each, setup={**each.setup, **setup}) for each in runners]
@@ -58,6 +59,8 @@ def mlx_lm(context: PeerContext) -> list[Runner]:
         raise InputError(f"the mlx-lm peer takes dense {families} models, not {name}; choose another --peer")
     if any(ref.rows for ref in tensor_refs(tensor_map)):
         raise InputError("the mlx-lm peer cannot load a fused QKV tensor; choose another --peer")
+    if context.workload.cache_type != "f16":
+        raise InputError(f"mlx-lm has no {context.workload.cache_type} KV cache; choose another --peer or --cache-type")
     if context.checkpoint.transforms:
         raise InputError("the mlx-lm peer cannot load scaled or rotated weights; choose another --peer")
     single = runner("mlx-lm", "peers.mlx_lm_arm", replace(context, workload=replace(context.workload, threads=1)))

@@ -33,6 +33,7 @@ _MARK = "METAL_DECODE_SERVER_ID"  # Every process that a server starts inherits 
 class Launch:
     model: Path
     threads: int
+    cache_type: str = "f16"
     timeout_s: float  # For the start, and for each request.
     model_names: Sequence[str] = ()  # The values of --server-model.
 
@@ -86,7 +87,7 @@ def running(target: Target, launch: Launch, environment: Mapping[str, str] | Non
         server = Running(Endpoint(url, target.key, launch.timeout_s))
         if not target.url:
             server.log_file = cleanup.enter_context(tempfile.TemporaryFile())
-            argv = target.argv(launch.model, url.port or 0, launch.threads)
+            argv = target.argv(launch.model, url.port or 0, launch.threads, launch.cache_type)
             streams = {"stdin": subprocess.DEVNULL, "stdout": server.log_file, "stderr": subprocess.STDOUT}
             variables = {**os.environ, **target.environment, **(environment or {})}
             variables[_MARK] = mark = secrets.token_hex()

@@ -51,6 +51,7 @@ class RaceOptions:
     targets: Sequence[Target]
     load: Load
     kernels: str = "auto"
+    cache_type: str = "f16"
     threads: int | None = None
     drafts: tuple[str | os.PathLike[str], ...] = ()
     prompts: Path | None = None
@@ -69,13 +70,19 @@ class ServerRace:
         drafts, max_tokens = options.drafts or ("auto",), options.load.max_tokens
         self._prompt_set = dataset.prepare(checkpoint, options.prompts, drafts, max_tokens)
         self._workload = ServedWorkload(checkpoint, options.load, self._prompt_set)
-        kernels = select_kernels(options.kernels, checkpoint, options.threads, self._workload.positions).kernels
+        kernels = select_kernels(
+            options.kernels, checkpoint, options.threads, self._workload.positions, cache_type=options.cache_type
+        ).kernels
         memory.require_memory(checkpoint, kernels, self._workload.positions)
         self._device, self._is_batch_invariant = kernels.device, kernels.batch_invariant
         threads = (options.threads or GPU_THREADS) if kernels.device == "gpu" else kernels.threads
         names, timeout_s = options.model_names, options.timeout_s
         self._launch = Launch(
-            model=checkpoint.paths[0].absolute(), threads=threads, timeout_s=timeout_s, model_names=names
+            model=checkpoint.paths[0].absolute(),
+            threads=threads,
+            cache_type=kernels.cache_type.name,
+            timeout_s=timeout_s,
+            model_names=names,
         )
         if not any(map(_may_answer, options.targets)):
             raise InputError(f"nothing listens at {options.targets[0].name}; start that server, or correct its URL")
@@ -101,7 +108,9 @@ class ServerRace:
     def _self_test(self) -> tuple[Arm, list[Notice]]:
         """Check the kernels that `serve` will choose, at each width that batching and speculative decoding use."""
         options = self._options
-        loaded = engine.load(self._checkpoint, options.kernels, options.threads, self._workload.positions)
+        loaded = engine.load(
+            self._checkpoint, options.kernels, options.threads, self._workload.positions, cache_type=options.cache_type
+        )
         checks = decode.run_self_test(loaded, range(2, COMPILED_TOKENS + 1))
         arm, notices = replace(decode.base_arm(loaded), checks=checks), [*loaded.notices]
         del loaded
@@ -114,6 +123,7 @@ class ServerRace:
         parallel = max(_DEFAULT_PARALLEL, *options.load.concurrency)
         settings = ["serve", "{model}", "--port", "{port}", "--parallel", str(parallel), "--kernels", arm.kernels]
         settings += ["-t", str(options.threads)] if options.threads else []
+        settings += ["--cache-type", options.cache_type] if options.cache_type != "f16" else []
         for drafter in self._prompt_set.drafters:
             draft = os.fsdecode(drafter.path) if drafter.path else drafter.name
             words = (sys.executable, "-P", "-m", "metal_decode", *settings, "--draft", draft)
@@ -190,6 +200,7 @@ class ServerRace:
             "--prompts": self._prompt_set.file_name,
             "-t": options.threads,
             "--kernels": options.kernels,
+            "--cache-type": None if options.cache_type == "f16" else options.cache_type,
             "--timeout": None if options.timeout_s == TIMEOUT_S else f"{options.timeout_s:g}",
         }
         argv = [word for option, values in repeated.items() for value in values for word in (option, value)]

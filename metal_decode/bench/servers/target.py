@@ -61,9 +61,9 @@ class Target:
         """The value of --server, for a record."""
         return str(self.url.copy_with(query=None)) if self.url else shlex.join(map(self.redact, self.words))
 
-    def argv(self, model: Path, port: int, threads: int) -> list[str]:
-        values = {"model": str(model), "port": str(port), "threads": str(threads)}
-        return [re.sub(r"\{(model|port|threads)\}", lambda match: values[match[1]], word) for word in self.words]
+    def argv(self, model: Path, port: int, threads: int, cache_type: str = "f16") -> list[str]:
+        values = {"model": str(model), "port": str(port), "threads": str(threads), "cache_type": cache_type}
+        return [re.sub(rf"\{{({'|'.join(values)})\}}", lambda match: values[match[1]], word) for word in self.words]
 
     def value_of(self, *options: str) -> str | None:
         """Return the last value that the command gives to one of these options."""

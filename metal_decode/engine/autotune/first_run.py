@@ -37,18 +37,18 @@ _RACE_WIDTHS = {"subnormal": 1, "wide project": 4, "wide swiglu": 4, "wide qkv":
 _TRANSIENT_ERROR = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory|InnocentVictim|Interactivity")
 
 
-def load_or_tune(checkpoint: Checkpoint, retry_failure: bool) -> TuningResult:
+def load_or_tune(checkpoint: Checkpoint, retry_failure: bool, cache_type: str = "f16") -> TuningResult:
     try:
-        path = result_cache.cache_file(checkpoint)
+        path = result_cache.cache_file(checkpoint, cache_type)
         # Without the lock, a failure may only be the mark of a stage that another process is running.
         if (cached := _cached(checkpoint, path, retry_failure)) and not cached.failure:
             return cached
         lock = disk.lock(path)
     except SetupError as error:
         _log.warning("The first-run check of the metal kernels cannot be cached, so every run repeats it: %s.", error)
-        return _FirstRun(checkpoint, None, retry_failure).run()
+        return _FirstRun(checkpoint, None, retry_failure, cache_type).run()
     with lock:
-        return _cached(checkpoint, path, retry_failure) or _FirstRun(checkpoint, path, retry_failure).run()
+        return _cached(checkpoint, path, retry_failure) or _FirstRun(checkpoint, path, retry_failure, cache_type).run()
 
 
 def _file_stage(checkpoint: Checkpoint) -> str:
@@ -64,7 +64,8 @@ def _cached(checkpoint: Checkpoint, path: Path, retry_failure: bool) -> TuningRe
 
 
 class _FirstRun:
-    def __init__(self, checkpoint: Checkpoint, path: Path | None, retry_failure: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, path: Path | None, retry_failure: bool, cache_type: str) -> None:
+        self._cache_type = cache_type
         self._checkpoint, self._proxy, self._path = checkpoint, proxy_model.of(checkpoint), path
         self._vocab_size = min(checkpoint.config.vocab_size, proxy_model.TOKENS)
         self._failures = {} if retry_failure else dict(result_cache.read(path).failures)
@@ -154,8 +155,11 @@ class _FirstRun:
             _log.warning("The first-run check goes on without %s: %s.", stage, failure)
         return not failure
 
+    def _metal(self, tuning: Tuning) -> MetalKernels:
+        return MetalKernels(tuning).with_cache_type(self._cache_type)
+
     def _model(self, tuning: Tuning) -> Model:
-        return Model.load(self._proxy, MetalKernels(tuning, self._upload))
+        return Model.load(self._proxy, MetalKernels(tuning, self._upload).with_cache_type(self._cache_type))
 
     # Checks.
 
@@ -168,12 +172,12 @@ class _FirstRun:
         kinds = [kind for kind in launch.TYPES if kind in self._checkpoint.tensor_types]
         with progress.task("Checking each tensor type", len(kinds)) as advance:
             for kind in kinds:
-                selftest.require_passed("metal", selftest.check_type(MetalKernels(tuning), kind))
+                selftest.require_passed("metal", selftest.check_type(self._metal(tuning), kind))
                 advance(1)
         self._check_steps(tuning)
 
     def _check_steps(self, tuning: Tuning) -> None:
-        selftest.require_passed("metal", [selftest.check_steps(MetalKernels(tuning), self._checkpoint)])
+        selftest.require_passed("metal", [selftest.check_steps(self._metal(tuning), self._checkpoint)])
 
     def _check_tensors(self, tuning: Tuning, passes: tuple[int, ...]) -> None:
         model = self._model(tuning)
@@ -182,7 +186,7 @@ class _FirstRun:
     def _check_attention(self, tuning: Tuning) -> None:
         layers = (call.weights[0] for call in record_forward(self._checkpoint) if call.op == "attention")
         kinds = dict.fromkeys((attn.spec, attn.sinks is not None) for attn in layers)
-        selftest.require_passed("metal", (check_attention(MetalKernels(tuning), *kind) for kind in kinds))
+        selftest.require_passed("metal", (check_attention(self._metal(tuning), *kind) for kind in kinds))
 
     def _prefill_passes(self) -> tuple[int, ...]:
         """Return the token counts of a prefill long enough to dequantize the experts, a small batch, and a step."""
@@ -224,7 +228,8 @@ class _FirstRun:
     def _time_kernel_sets(self) -> None:
         """Time `metal` and `mlx`. Only metal's decode step and prefill must work: other failures just omit timings."""
         models, chunk = {"metal": self._model(self._tuning)}, MetalKernels.prefill_chunk
-        self._try("the timings of mlx", lambda: models.update(mlx=Model.load(self._proxy, MlxKernels())))
+        mlx_kernels = MlxKernels().with_cache_type(self._cache_type)
+        self._try("the timings of mlx", lambda: models.update(mlx=Model.load(self._proxy, mlx_kernels)))
         times: dict[str, dict[int, float]] = {name: {} for name in models}
         invariant: dict[str, list[int]] = {name: [] for name in models}
 

@@ -49,12 +49,14 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def cache_file(checkpoint: Checkpoint) -> Path:
-    """Return the path for this chip, macOS and MLX version, kernel source and model shape."""
+def cache_file(checkpoint: Checkpoint, cache_type: str = "f16") -> Path:
+    """Return the path for this chip, macOS and MLX version, kernel source, model shape and KV cache type."""
     layout = [(tensor.name, tensor.type, tensor.shape) for tensor in checkpoint.tensors.values()]
     specs = list(dict.fromkeys(layer.attention.spec for layer in checkpoint.tensor_map.layers))
     versions = platform.mac_ver()[0], mx.__version__  # type: ignore[attr-defined]
-    key = digest(apple.chip(), versions, source.digest(), apple.attention_splits(), checkpoint.config, specs, layout)
+    key = digest(
+        apple.chip(), versions, source.digest(), apple.attention_splits(), checkpoint.config, specs, layout, cache_type
+    )
     return disk.directory() / f"trial-{key}.json"
 
 

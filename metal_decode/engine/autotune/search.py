@@ -46,7 +46,7 @@ def _attention_ms_at(model: Model, depth: int) -> float:
     batch = Batch(mx.zeros(1, mx.uint32), (1,), positions_of((depth - 1,), (1,)))
     for spec in [spec for spec in specs if isinstance(spec, AttentionSpec)]:
         with mx.stream(kernels.stream):
-            q, n_bytes = mx.zeros((1, spec.heads, 1, spec.head_dim), kernels.cache_dtype), 0
+            q, n_bytes = mx.zeros((1, spec.heads, 1, spec.head_dim), kernels.attention_dtype), 0
             links: list[microbench.ChainedOp] = []
             while n_bytes < _STREAM_BYTES and len(links) < specs[spec]:
                 cache = kernels.cache(spec)

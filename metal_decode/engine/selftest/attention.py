@@ -13,7 +13,7 @@ from metal_decode.utils.diagnostics import Check
 
 # At this depth, or this far past the end of a ring buffer, each split of attention.metal takes full and partial tiles.
 _DEPTH = 1100
-# Both sides get the same float16 inputs, so only the output's rounding to float16, at most 4.9e-4, should differ.
+# Both sides get the same inputs, which the cache can hold. So only roundings to float16, of at most 4.9e-4, differ.
 _TOLERANCE = 2e-3
 
 
@@ -21,7 +21,9 @@ def check_attention(kernels: Kernels, spec: AttentionSpec, has_sinks: bool) -> C
     """Run a wide pass and a decode step on a KV cache of random values."""
     state, exact, random = kernels.cache(spec), ReferenceKernels().cache(spec), np.random.default_rng(0)
     depth, n_tokens = _DEPTH + (state.ring_size or 0), SMALL_BATCH + 1
-    kv = random.standard_normal((2, spec.kv_heads, depth + n_tokens, spec.head_dim), np.float32).astype(np.float16)
+    kv = random.standard_normal((2, spec.kv_heads, depth + n_tokens, spec.head_dim), np.float32)
+    with mx.stream(mx.Device(mx.cpu)):
+        kv = np.array(state.type.rotate(state.type.decode(state.type.encode(mx.array(kv)), mx.float32)), np.float16)
     # The scores have a standard deviation of 2, so that a few positions dominate and a wrong one shows.
     q = random.normal(0, 2 / (spec.scale * spec.head_dim**0.5), (1, spec.heads, n_tokens, spec.head_dim))
     q = q.astype(np.float16)
@@ -34,8 +36,9 @@ def check_attention(kernels: Kernels, spec: AttentionSpec, has_sinks: bool) -> C
     capacity = state.ring_size or depth + n_tokens
     kept, storage = np.arange(max(depth - capacity, 0), depth), np.zeros_like(kv[:, :, :capacity])
     storage[:, :, kept % capacity] = kv[:, :, kept]
-    state.storage, got = mx.array(storage), []
+    got = []
     with mx.stream(kernels.stream):
+        state.storage = state.type.encode(mx.array(storage))
         for first, end in ((0, SMALL_BATCH), (SMALL_BATCH, n_tokens)):
             batch, new = Batch.of_positions(depth + first, end - first), kv[:, :, depth + first : depth + end]
             got.append(np.array(state.attend(mx.array(q[:, :, first:end]), mx.array(new), batch, sinks), np.float32))

@@ -57,7 +57,7 @@ class BlockedKVCache(KVCache):
 
 class CpuKernels(Kernels):
     name = "cpu"
-    cache_dtype = mx.float16
+    attention_dtype = mx.float16
     materializes_scores = False
     batch_invariant = True
     prefill_chunk = 128  # Enough tokens to amortize unpacking a block. More would only cost memory.
@@ -124,7 +124,7 @@ class CpuKernels(Kernels):
         return size and size + -size % native().KV_TILE_POSITIONS
 
     def cache(self, spec: AttentionSpec) -> BlockedKVCache:
-        return BlockedKVCache(spec, self.cache_dtype, self.swa_cache_size(spec))
+        return BlockedKVCache(spec, self.cache_type, self.swa_cache_size(spec))
 
     def loaded_bytes(self, *tensors: Tensor) -> int:
         return sum(t.data.size if t.type in self._types else int(t.size * _Q8_0_BYTES_PER_VALUE) for t in tensors)

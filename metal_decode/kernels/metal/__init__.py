@@ -89,7 +89,7 @@ def qkv_kernel(attn: layers.Attention[object, object]) -> str | None:
 class MetalKernels(Kernels):
     name = "metal"
     device = "gpu"
-    cache_dtype = mx.float16
+    attention_dtype = mx.float16
     compiles = True
     max_decode_batch = MATVEC_TOKENS
     tolerance = 2e-2  # Equal to the `mlx` set's, because other tensor types run on MLX's kernels.
@@ -119,7 +119,7 @@ class MetalKernels(Kernels):
     def cache(self, spec: layers.AttentionSpec) -> KVCache:
         if self.uses_mlx_attention:
             return super().cache(spec)
-        return attention.MetalKVCache(spec, self.cache_dtype, self.swa_cache_size(spec), self._launch.library)
+        return attention.MetalKVCache(spec, self.cache_type, self.swa_cache_size(spec), self._launch.library)
 
     def loaded_bytes(self, *tensors: Tensor) -> int:
         return sum(t.data.size if self._has_kernel(t) else repack.repacked_bytes(t, mx.float16) for t in tensors)
@@ -195,6 +195,6 @@ class MetalKernels(Kernels):
             return super().qkv(x, attn, batch)
         rotation = batch.rotation(attn.spec.rope)
         if not attn.q_norm:
-            return self._launch.qkv(x, attn, blocks, rotation, self.cache_dtype)
+            return self._launch.qkv(x, attn, blocks, rotation, self.attention_dtype)
         projections = self._launch.norm_project(x, blocks, attn.norm)
-        return attention.qk_norm_rope(self._launch.library, projections, attn, rotation, self.cache_dtype)
+        return attention.qk_norm_rope(self._launch.library, projections, attn, rotation, self.attention_dtype)

@@ -8,8 +8,9 @@
 // A thread owns ELEMENTS neighbouring elements of every head. Where one simdgroup's registers could not hold all the
 // query heads, SIMDGROUPS of them share the head dimension, and add their parts of a score through threadgroup memory.
 //
-// q is (tokens, KV_HEADS * GQA, HEAD_DIM), and cache is (2, KV_HEADS, capacity, HEAD_DIM). With a WINDOW, the cache is
-// a ring buffer. For each token, head and split, scratch_values gets the weighted sum of the values, and
+// q is (tokens, KV_HEADS * GQA, HEAD_DIM), and cache is (2, KV_HEADS, capacity, ROW). With a WINDOW, the cache is a ring
+// buffer. If it is QUANTIZED, its rows are as kv_quantize.metal writes them, and ELEMENTS divides 32.
+// For each token, head and split, scratch_values gets the weighted sum of the values, and
 // scratch_softmax the largest score and the sum of the weights. A split with no visible position writes nothing.
 threadgroup float partial_scores[SIMDGROUPS * TILE * GQA];
 const uint token = threadgroup_position_in_grid.x;
@@ -27,8 +28,8 @@ if (first > last) {
   return;
 }
 const uint head = (token * KV_HEADS + kv_head) * GQA;
-const size_t keys_at = size_t(kv_head) * uint(capacity) * HEAD_DIM + element;
-const size_t keys_to_values = size_t(KV_HEADS) * uint(capacity) * HEAD_DIM;
+const size_t keys_at = size_t(kv_head) * uint(capacity) * ROW;
+const size_t keys_to_values = size_t(KV_HEADS) * uint(capacity) * ROW;
 
 float queries[GQA][ELEMENTS];
 float sums[GQA][ELEMENTS];
@@ -49,7 +50,7 @@ for (uint position = first; position <= last; position += TILE * SPLITS) {
   float values[TILE][ELEMENTS];
   MD_UNROLL for (uint t = 0; t < TILE; t++) {
     const uint p = position + t * SPLITS;
-    const size_t at = keys_at + size_t(WINDOW > 0 ? p % uint(capacity) : p) * HEAD_DIM;
+    const size_t at = keys_at + size_t(WINDOW > 0 ? p % uint(capacity) : p) * ROW;
     MD_UNROLL for (uint e = 0; e < ELEMENTS; e++) {
       keys[t][e] = 0.0f;
       values[t][e] = 0.0f;
@@ -57,8 +58,17 @@ for (uint position = first; position <= last; position += TILE * SPLITS) {
     if (p <= last) {
       MD_UNROLL for (uint e = 0; e < ELEMENTS; e++) {
         if (all_in_head || element + e < HEAD_DIM) {
-          keys[t][e] = float(cache[at + e]);
-          values[t][e] = float(cache[at + keys_to_values + e]);
+          keys[t][e] = float(cache[at + element + e]);
+          values[t][e] = float(cache[at + keys_to_values + element + e]);
+        }
+      }
+      if (QUANTIZED && (all_in_head || element < HEAD_DIM)) {
+        const size_t largest_at = at + HEAD_DIM + element / 32 * 2;
+        const float key_scale = float(*(const device half*)(cache + largest_at)) * (1.0f / 127.0f);
+        const float value_scale = float(*(const device half*)(cache + largest_at + keys_to_values)) * (1.0f / 127.0f);
+        MD_UNROLL for (uint e = 0; e < ELEMENTS; e++) {
+          keys[t][e] *= key_scale;
+          values[t][e] *= value_scale;
         }
       }
     }

@@ -1,6 +1,7 @@
 // The second half of attention: combines the splits of attention.metal, and the attention sink if HAS_SINKS.
 // A thread takes one element of one head of one token. out is (tokens, HEADS, HEAD_DIM).
 // The splits are taken in the order of their earliest visible positions, so those that wrote nothing are never read.
+// If QUANTIZED, HEAD_DIM is a multiple of 32, and each simdgroup undoes the rotation of its 32 elements.
 const uint TILE = 8;  // The loads of this many splits overlap.
 const uint element = thread_position_in_grid.x;
 const uint head = thread_position_in_grid.y;
@@ -34,4 +35,5 @@ for (uint p = first; p <= last; p += TILE) {
     sum = metal::fma(weight, values[t], sum);
   }
 }
-out[(token * HEADS + head) * HEAD_DIM + element] = OUT(sum / total);
+const float mean = sum / total;
+out[(token * HEADS + head) * HEAD_DIM + element] = OUT(QUANTIZED ? md_hadamard(mean, element % 32) : mean);

@@ -9,11 +9,27 @@ import mlx.core as mx
 
 from metal_decode.formats.checkpoint import Tensor
 from metal_decode.formats.layers import Activation
+from metal_decode.kernels import codebooks
 from metal_decode.kernels.metal.source import LANES, Library, TemplateArgs, scalar
 from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.kernels.ops import QKV, Attention, Mlp, Norm, Route
 
-TYPES = ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "MXFP4")
+TYPES = (
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+    "Q8_0",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K",
+    "IQ4_XS",
+    "IQ4_NL",
+    "MXFP4",
+    *codebooks.TYPES,
+)
 
 _SIMDGROUPS = 2
 # A simdgroup computes two rows, as in llama.cpp's K-quant kernels. A fused norm doubles the loads of floats, so then it

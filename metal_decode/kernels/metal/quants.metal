@@ -1,4 +1,4 @@
-// Unpacks GGUF's quantized block types. No other Metal file knows their layouts.
+// Unpacks GGUF's quantized block types. Only this file and codebooks.metal know their layouts.
 //
 // LANES lanes share a block of VALUES weights. Each lane (its `part`) owns CHUNKS chunks of eight neighbouring weights.
 // `start` says where in the block chunk r begins, and `weights` dequantizes it. halves.metal explains `subnormal`.
@@ -62,11 +62,23 @@ inline MdWeights md_iq4(float scale, uint2 bytes, uint shift, bool subnormal) {
   return MdWeights{md_iq4_values(scale, bytes.x, shift, subnormal), md_iq4_values(scale, bytes.y, shift, subnormal)};
 }
 
+// Types that share their code. The values of TYPE are explained where each family is defined.
+enum { MD_OTHER_FAMILY, MD_SMALL_BLOCKS, MD_SIGNED_ENTRIES, MD_TERNARY_ENTRIES };
+template <int TYPE>
+struct MdFamily {
+  enum {
+    OF = (TYPE == 2 || TYPE == 3 || TYPE == 6 || TYPE == 7 || TYPE == 20)         ? int(MD_SMALL_BLOCKS)
+        : (TYPE == 16 || TYPE == 17 || TYPE == 18 || TYPE == 21 || TYPE == 22) ? int(MD_SIGNED_ENTRIES)
+        : (TYPE == 19 || TYPE == 29)                                           ? int(MD_TERNARY_ENTRIES)
+                                                                               : int(MD_OTHER_FAMILY)
+  };
+};
+
 // Q4_K and Q5_K: half d, dmin; 12 bytes of 6-bit scales and minimums for eight groups of 32;
 // [32 bytes, whose bit g is the fifth bit of group g]; 4 x 32 bytes, whose low nibbles are an even
 // group and high nibbles the next. Parts 0-3 take groups 0, 1, 4 and 5, and parts 4-7 the others.
 // These two types share the primary template, because Metal has no derived classes.
-template <int TYPE, bool SMALL = (TYPE == 2 || TYPE == 3 || TYPE == 6 || TYPE == 7 || TYPE == 20)>
+template <int TYPE, int FAMILY = MdFamily<TYPE>::OF>
 struct MdBlock {
   static_assert(TYPE == 12 || TYPE == 13, "no such block type");
   enum { BITS = TYPE == 12 ? 4 : 5, VALUES = 256, BYTES = 16 + 32 * BITS, LANES = 8, CHUNKS = 4 };
@@ -107,7 +119,7 @@ struct MdBlock {
 // Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL: half d; [half minimum]; [32 fifth bits]; 16 bytes whose low nibbles are weights
 // 0-15 and high nibbles 16-31. Without a minimum, the integers are centred.
 template <int TYPE>
-struct MdBlock<TYPE, true> {
+struct MdBlock<TYPE, MD_SMALL_BLOCKS> {
   enum { MINIMUM = (TYPE == 3 || TYPE == 7) ? 1 : 0, FIFTH = (TYPE == 6 || TYPE == 7) ? 1 : 0 };
   enum { VALUES = 32, BYTES = 18 + 2 * MINIMUM + 4 * FIFTH, LANES = 2, CHUNKS = 2 };
 

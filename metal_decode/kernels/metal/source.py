@@ -1,19 +1,23 @@
 """Builds an MLX custom kernel from each .metal file."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+import gguf
 import mlx.core as mx
+
+from metal_decode.kernels import codebooks
 
 LANES = 32
 
 TemplateArgs = dict[str, int | mx.Dtype]
+_Compiled = Callable[..., list[mx.array]]
 
 _MATVEC = ("token_count", "x", "norm", "epsilon")
-_QUANT_HEADERS = ("quants", "matvec", "activation")
+_QUANT_HEADERS = ("quants", "codebooks", "matvec", "activation")
 
 
 class Kernel(NamedTuple):
@@ -37,7 +41,8 @@ KERNELS = {
     "attention": Kernel(
         ("q", "cache", "start", "capacity", "scale"), ("scratch_values", "scratch_softmax"), headers=("masking",)
     ),
-    "attention_merge": Kernel(("scratch_values", "scratch_softmax", "start", "sinks"), headers=("masking",)),
+    "attention_merge": Kernel(("scratch_values", "scratch_softmax", "start", "sinks"), headers=("masking", "hadamard")),
+    "kv_quantize": Kernel(("query_groups", "q", "kv"), ("rotated_q", "rows"), headers=("hadamard",)),
     "ssm_conv": Kernel(
         ("token_count", "rows", "tail", "convolution", "ssm_a", "dt_bias", "epsilon"),
         ("conv_out", "decay_and_beta", "next_tail"),
@@ -65,22 +70,42 @@ def scalar(value: float, integer: bool = False) -> mx.array:
     return mx.array(value, mx.int32 if integer else mx.float32)
 
 
+def _codebook_source(kind: str) -> str:
+    """Define the MdCodebook that codebooks.metal declares for this type."""
+    type_id, entries = gguf.GGMLQuantizationType[kind].value, codebooks.for_metal(kind)
+    table = f"md_codebook_{type_id}"
+    return (
+        f"static constant {'ulong' if entries.itemsize == 8 else 'uint'} {table}[{entries.size}] = {{"
+        + ",".join(map(hex, entries.tolist()))
+        + f"}};\ntemplate <>\nstruct MdCodebook<{type_id}> {{\n"
+        + f"  static ulong entry(uint index) {{ return {table}[index]; }}\n}};\n"
+    )
+
+
 class Library:
     """Each kernel is compiled on first use, for each set of template arguments."""
 
     def __init__(self) -> None:
-        self._kernels = {
-            name: mx.fast.metal_kernel(
+        self._kernels: dict[tuple[str, tuple[str, ...]], _Compiled] = {}
+
+    def _kernel(self, name: str, template: TemplateArgs) -> _Compiled:
+        """MLX compares a kernel's whole source on every dispatch, so a kernel gets only the codebooks it reads."""
+        type_ids = [value for key, value in template.items() if key.endswith("TYPE")]
+        kinds = tuple(kind for kind in codebooks.TYPES if gguf.GGMLQuantizationType[kind].value in type_ids)
+        if (name, kinds) not in self._kernels:
+            kernel = KERNELS[name]
+            headers = [_text(f"{header}.metal") for header in ("halves", *kernel.headers)]
+            compiled = mx.fast.metal_kernel(
                 name=f"md_{name}",
                 input_names=list(kernel.inputs),
                 output_names=list(kernel.outputs),
                 source=_text(f"{name}.metal"),
-                header="".join(_text(f"{header}.metal") for header in ("halves", *kernel.headers)),
+                header="".join([*headers, *map(_codebook_source, kinds)]),
                 # Fast math could reorder a sum differently at each width, or undo the exact steps of quants.metal.
                 compile_options={"math_mode": "safe"},
             )
-            for name, kernel in KERNELS.items()
-        }
+            self._kernels[name, kinds] = cast(_Compiled, compiled)
+        return self._kernels[name, kinds]
 
     def run(
         self,
@@ -90,15 +115,14 @@ class Library:
         grid: tuple[int, int, int],
         threadgroup: tuple[int, int, int],
         shapes: Sequence[tuple[int, ...]],
-        dtype: mx.Dtype = mx.float32,
+        dtype: mx.Dtype | list[mx.Dtype] = mx.float32,
     ) -> list[mx.array]:
         """`grid` is measured in threads, not threadgroups."""
-        outputs: list[mx.array] = self._kernels[name](  # type: ignore[operator]
+        return self._kernel(name, template)(
             inputs=inputs,
             template=list(template.items()),
             grid=grid,
             threadgroup=threadgroup,
             output_shapes=shapes,
-            output_dtypes=[dtype] * len(shapes),
+            output_dtypes=dtype if isinstance(dtype, list) else [dtype] * len(shapes),
         )
-        return outputs

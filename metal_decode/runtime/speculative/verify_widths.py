@@ -43,8 +43,8 @@ def _batch_invariant_widths(kernels: Kernels, spec: AttentionSpec, capacity: int
     """Test attention at the end of a random KV cache. Use float32 too, since float16 hides most changes of order."""
     state, widest, keys = kernels.cache(spec), max(widths), mx.random.split(mx.random.key(0), 3)
     state.reserve(capacity)
-    state.storage = mx.random.normal(state.storage.shape, key=keys[0]).astype(kernels.cache_dtype)
-    kv = mx.random.normal((2, spec.kv_heads, widest, spec.head_dim), key=keys[1]).astype(kernels.cache_dtype)
+    state.storage = state.type.encode(mx.random.normal((*state.storage.shape[:-1], spec.head_dim), key=keys[0]))
+    kv = mx.random.normal((2, spec.kv_heads, widest, spec.head_dim), key=keys[1]).astype(kernels.attention_dtype)
     q = mx.random.normal((1, spec.heads, widest, spec.head_dim), key=keys[2])
 
     def attend(first: int, count: int) -> np.ndarray | None:

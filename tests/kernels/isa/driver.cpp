@@ -1,7 +1,7 @@
 // Runs the cpu kernels' operations on one instruction set, without Python or MLX. It writes float32s to stdout.
 //   driver detect
 //   driver products TYPE ROWS COLUMNS TOKENS WIDTH...   stdin has any codebook, the file's rows, and the activations
-//   driver logits HEAD_DIM QUERIES_PER_KV_HEAD THREADS WIDTH...
+//   driver logits f16|q8_0 HEAD_DIM QUERIES_PER_KV_HEAD THREADS WIDTH...
 // Each WIDTH repeats the work in passes of that many tokens.
 #include <cstdio>
 #include <cstring>
@@ -92,7 +92,7 @@ class RandomWeights {
 };
 
 // Writes the logits of a small model that has every kind of layer, for a text that crosses a tile of the KV cache.
-void logits(int head_dim, int n_rep, int threads, const std::vector<int>& widths) {
+void logits(CacheType type, int head_dim, int n_rep, int threads, const std::vector<int>& widths) {
   constexpr int kTokens = 272, kHidden = 64, kVocabulary = 37, kKvHeads = 2, kExperts = 3;
   const int heads = kKvHeads * n_rep, state_dim = (head_dim + 7) / 8 * 8;
   Ops ops(tested_isa, threads);
@@ -114,8 +114,8 @@ void logits(int head_dim, int n_rep, int threads, const std::vector<int>& widths
   const OutProj down{w.matrix(kHidden, 40, 1, kExperts)};
 
   for (const int width : widths) {
-    std::vector<uint16_t> caches[2];
-    for (auto& cache : caches) cache.resize(2 * kKvHeads * kTokens * head_dim);
+    std::vector<uint8_t> caches[2];
+    for (auto& cache : caches) cache.resize(2 * kKvHeads * kTokens / kKeyBlock * kv_block_bytes(type, head_dim));
     std::vector<float> states[2];
     for (auto& state : states) state.resize(state_dim * state_dim + net.channels());
     const auto state = [&](int i) { return DeltaState{&states[i][0], &states[i][state_dim * state_dim]}; };
@@ -126,7 +126,7 @@ void logits(int head_dim, int n_rep, int threads, const std::vector<int>& widths
       std::vector<float> x(count * kHidden), y = x, rows(count * net.rows()), heads_out(count * state_dim);
       ops.embed(*table, ids.data(), count, x.data());
       for (const int layer : {0, 1}) {
-        const SeqSlice seq{start, count, kTokens, caches[layer].data()};
+        const SeqSlice seq{start, count, kTokens, type, caches[layer].data()};
         ops.attention(x.data(), count, layer ? full : sliding, {&seq, 1}, &o_proj, y.data()), x.swap(y);
       }
       ops.norm_linear(x.data(), count, full.norm, *ssm_in, rows.data());
@@ -149,12 +149,13 @@ void logits(int head_dim, int n_rep, int threads, const std::vector<int>& widths
 int main(int argc, char** argv) {
   const std::string command = argv[1];
   const auto number = [&](int i) { return std::stoi(argv[i]); };
+  const auto cache_type = [&](int i) { return strcmp(argv[i], "q8_0") ? CacheType::kF16 : CacheType::kQ8_0; };
   const auto numbers_from = [&](int i) {
     std::vector<int> numbers;
     for (; i < argc; i++) numbers.push_back(number(i));
     return numbers;
   };
   if (command == "products") products(argv[2], number(3), number(4), number(5), numbers_from(6));
-  else if (command == "logits") logits(number(2), number(3), number(4), numbers_from(5));
+  else if (command == "logits") logits(cache_type(2), number(3), number(4), number(5), numbers_from(6));
   else for (const std::string& name : supported_instruction_sets()) puts(name.c_str());
 }

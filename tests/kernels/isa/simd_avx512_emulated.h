@@ -23,7 +23,7 @@ template <auto Intrinsic, class... Arguments> static __attribute__((noinline)) a
 #define _mm512_movepi8_mask outlined<simde_mm512_movepi8_mask>
 #define _mm512_shuffle_epi8 outlined<simde_mm512_shuffle_epi8>
 
-// SIMDe 0.7.4 lacks these four conversions. Each is its 256-bit form, applied to both halves.
+// SIMDe 0.7.4 lacks these five conversions. Each is its 256-bit form, applied to both halves.
 template <class Result, class Half, class Whole, class Convert> static Result by_halves(Whole x, Convert convert) {
   struct In { Half low, high; };
   const In in = std::bit_cast<In>(x);
@@ -37,6 +37,8 @@ template <class Result, class Half, class Whole, class Convert> static Result by
   by_halves<__m512i, __m128i>(x, [](__m128i half) { return _mm256_cvtepu16_epi32(half); })
 #define _mm512_cvtepu8_epi32(x) \
   by_halves<__m512i, int64_t>(x, [](int64_t half) { return _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(half)); })
+#define _mm512_cvtepi8_epi32(x) \
+  by_halves<__m512i, int64_t>(x, [](int64_t half) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)); })
 
 #ifdef MD_EMULATES_VNNI
 #define __AVX512VNNI__ 1

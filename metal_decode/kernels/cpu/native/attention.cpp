@@ -48,7 +48,7 @@ void Ops::rope_and_store_kv(float* qkv, const Attention& a, const SeqSlice& seq)
   const int skipped = seq.start % kKeyBlock;
   pool_.for_each(divide_up(skipped + seq.count, kKeyBlock) * a.kv_heads, [&](int item, int thread) {
     const int kv_head = item % a.kv_heads, first = item / a.kv_heads * kKeyBlock - skipped;
-    float* normed = per_thread_[thread].get<float>(dim);
+    float* value = per_thread_[thread].get<float>(dim);
     for (size_t t = std::max(first, 0); t < size_t(std::min(first + kKeyBlock, seq.count)); t++) {
       const auto biased = [&](size_t head) {
         float* values = qkv + t * stride + head * dim;
@@ -62,18 +62,20 @@ void Ops::rope_and_store_kv(float* qkv, const Attention& a, const SeqSlice& seq)
         for (size_t i = 0; i < dim; i++) head[i] *= scale;
         if (a.neox) rotate<1>(head, head + pairs, cos, sin, pairs);
         else rotate<2>(head, head + 1, cos, sin, pairs);
+        if (seq.is_rotated()) isa.hadamard(head, dim);
       };
       const size_t position = seq.start + t;
       const float gain = a.q_scale_growth ? 1 + a.q_scale_growth * same_log1p(position / a.q_scale_period) : 1;
       for (size_t i = 0; i < n_rep; i++) norm_and_rope(biased(kv_head * n_rep + i), a.q_norm, a.scale * gain);
       if (!a.has_k) continue;
-      const size_t slot = size_t(kv_head) * seq.capacity + position % seq.capacity, lane = slot % kKeyBlock;
       float* key = biased(a.heads + kv_head);
-      const float* value = a.has_v ? biased(a.heads + a.kv_heads + kv_head) : key;
-      if (a.v_norm.weight) isa.rms_norm(value, a.v_norm.weight, dim, a.v_norm.epsilon, normed), value = normed;
-      isa.store_f16(value, dim, seq.cache + (size_t(a.kv_heads) * seq.capacity + slot) * dim, 1);
+      const float* projected = a.has_v ? biased(a.heads + a.kv_heads + kv_head) : key;
+      if (a.v_norm.weight) isa.rms_norm(projected, a.v_norm.weight, dim, a.v_norm.epsilon, value);
+      else std::copy_n(projected, dim, value);
+      if (seq.is_rotated()) isa.hadamard(value, dim);
+      isa.store_kv(value, dim, seq.type, false, seq.block(a.kv_heads + kv_head, position, dim), position % kKeyBlock);
       norm_and_rope(key, a.k_norm, 1);
-      isa.store_f16(key, dim, seq.cache + (slot - lane) * dim + lane, kKeyBlock);
+      isa.store_kv(key, dim, seq.type, true, seq.block(kv_head, position, dim), position % kKeyBlock);
     }
   });
 }
@@ -92,10 +94,9 @@ void Ops::attend(const float* qkv, const Attention& a, const SeqSlice& seq, floa
   };
   const auto attend_tile = [&](size_t head, int first, int last, int s, float* partials) {
     const int from = (base + s) * kKvTilePositions;
-    const uint16_t* keys = seq.cache + (head * seq.capacity + from % seq.capacity) * dim;
-    const size_t next = s + 1 < kv_tiles ? head * seq.capacity + (from + kKvTilePositions) % seq.capacity
-                                         : (head + 1) * seq.capacity + base * kKvTilePositions % seq.capacity;
-    KvTile tile{0, int(dim), keys, keys + size_t(a.kv_heads) * seq.capacity * dim, seq.cache + next * dim};
+    const uint8_t* next = s + 1 < kv_tiles ? seq.block(head, from + kKvTilePositions, dim)
+                                           : seq.block(head + 1, base * kKvTilePositions, dim);
+    KvTile tile{0, int(dim), seq.type, seq.block(head, from, dim), seq.block(a.kv_heads + head, from, dim), next};
     for (int query = first; query < last; query++) {
       if (end(query) <= from || begin(query) >= from + kKvTilePositions) continue;
       tile.q[tile.queries] = qkv + at(head, query, stride);
@@ -112,6 +113,7 @@ void Ops::attend(const float* qkv, const Attention& a, const SeqSlice& seq, floa
       const float* sink = a.sinks ? a.sinks + head * n_rep + query % n_rep : nullptr;
       float* to = out + at(head, query, out_dim);
       merge_partials(partials + (start - base) * (dim + 2), count, dim, sink, to);
+      if (seq.is_rotated()) isa.hadamard(to, dim);
       if (a.gated) isa.activate(Activation::kSigmoid, qkv + stride - out_dim + at(head, query, stride), to, dim, to);
     }
   };

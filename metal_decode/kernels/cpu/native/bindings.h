@@ -118,31 +118,34 @@ struct BoundAttention : Bound<Attention> {
     const int count = x.shape(0);
     std::vector<mx::array> inputs;
     std::vector<mx::Shape> shapes;
+    std::vector<mx::Dtype> dtypes;
     mx::SmallVector<SeqSlice, 1> seqs;
-    inputs.reserve(n_seq + 1), shapes.reserve(n_seq + 1);
+    inputs.reserve(n_seq + 1), shapes.reserve(n_seq + 1), dtypes.reserve(n_seq + 1);
     inputs.push_back(checked(x, {count, a.qkv->n_cols}));
-    shapes.push_back({count, proj ? a.qkv->n_cols : a.heads * a.head_dim});
+    shapes.push_back({count, proj ? a.qkv->n_cols : a.heads * a.head_dim}), dtypes.push_back(mx::float32);
     int64_t remaining = count;
     for (size_t i = 0; i < n_seq; i++) {
       const mx::array cache = nb::cast<mx::array>(states[i].attr(storage_));
-      const SeqSlice seq{nb::cast<int>(starts[i]), nb::cast<int>(query_lens[i]), cache.shape(2), nullptr};
+      const CacheType type = cache.dtype() == mx::int8 ? CacheType::kQ8_0 : CacheType::kF16;
+      const SeqSlice seq{nb::cast<int>(starts[i]), nb::cast<int>(query_lens[i]), cache.shape(2), type, nullptr};
       const bool wraps = a.window && seq.capacity % kKvTilePositions == 0 && seq.count - 1 <= seq.capacity - a.window;
       require(seq.start >= 0 && seq.count > 0 &&
               seq.count <= (wraps ? INT_MAX - kKvTilePositions : seq.capacity) - seq.start,
               "the positions do not fit the cache");
       require(seq.capacity % kKeyBlock == 0, "the cache is not whole blocks of keys");
-      inputs.push_back(checked(cache, {2, a.kv_heads, seq.capacity, a.head_dim}, mx::float16));
-      shapes.push_back(cache.shape());
+      require(type == CacheType::kF16 || a.head_dim % kGroup == 0, "a q8_0 cache does not fit the head size");
+      const mx::Dtype dtype = type == CacheType::kF16 ? mx::float16 : mx::int8;
+      const int row_items = int(kv_block_bytes(type, a.head_dim) / kKeyBlock / dtype.size());
+      inputs.push_back(checked(cache, {2, a.kv_heads, seq.capacity, row_items}, dtype));
+      shapes.push_back(cache.shape()), dtypes.push_back(dtype);
       seqs.push_back(seq);
       remaining -= seq.count;
     }
     require(remaining == 0, "the query lengths do not add up");
     auto body = [count, seqs, a = params_, proj = std::move(proj)](Ops& ops, auto& in, float* out) mutable {
-      for (size_t i = 0; i < seqs.size(); i++) seqs[i].cache = static_cast<uint16_t*>(in[i + 1]);
+      for (size_t i = 0; i < seqs.size(); i++) seqs[i].cache = static_cast<uint8_t*>(in[i + 1]);
       ops.attention(floats(in[0]), count, *a, {seqs.data(), seqs.size()}, proj.get(), out);
     };
-    std::vector dtypes(n_seq + 1, mx::float16);
-    dtypes[0] = mx::float32;
     auto primitive = operation(device_, std::move(body), ExtraOutputs::kInPlace);
     auto outputs = mx::array::make_arrays(std::move(shapes), dtypes, std::move(primitive), inputs);
     for (size_t i = 0; i < n_seq; i++) states[i].attr(storage_) = nb::cast(std::move(outputs[i + 1]));

@@ -5,6 +5,7 @@
 #include "codebooks.h"
 #include "floats.h"
 #include "gated_delta.h"
+#include "kv_store.h"
 
 namespace md {
 namespace {
@@ -19,12 +20,9 @@ void quantize(const Activations& x, int token) {
     Q8Activations& panel = x.panels[at / kPanel * x.tokens + token];
     const int g = at % kPanel / kGroup;
     F32xN values[2 * kParts];
-    U32xN magnitudes{};  // As integers, NaNs and infinities are larger than any number.
-    MD_UNROLL for (int i = 0; i < 2 * kParts; i++) {
+    MD_UNROLL for (int i = 0; i < 2 * kParts; i++)
       values[i] = load<F32xN>(x.values + size_t(token) * x.n_cols + at + kLanes * i);
-      magnitudes = max(magnitudes, U32xN(values[i]) & 0x7fffffff);
-    }
-    const float amax = __builtin_bit_cast(float, reduce<U32x4, kLanes>(&magnitudes, kMax));
+    const float amax = largest_magnitude(values);
     const float scale = amax / 127 + amax * 0;  // A NaN or an infinity must reach the logits, where it is noticed.
     const float inverse = amax > 1e-30f ? 127 / amax : 0;
     I32xN quants[2 * kParts];
@@ -71,21 +69,6 @@ void softcap(const float* x, float limit, int count, float* out) {
     const F32xN e = exp(value * (-2 / limit));
     return (1.0f - e) / (1.0f + e) * limit + value * 0.0f;  // The last term turns an infinity into a NaN.
   });
-}
-
-void store_f16(const float* x, int count, uint16_t* out, int stride) {
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    uint16_t halves[kLanes];
-    store_halves(stride == 1 ? out + i : halves, load<F32xN>(x + i));
-    if (stride == 1) continue;
-    MD_UNROLL for (int lane = 0; lane < kLanes; lane++) out[(i + lane) * stride] = halves[lane];
-  }
-  for (; i < count; i++) {
-    uint16_t halves[kLanes];
-    store_halves(halves, splat(x[i]));
-    out[i * stride] = halves[0];
-  }
 }
 
 // Reads as the matrix products do: several streams at once.
@@ -139,7 +122,7 @@ constexpr Format kFormats[] = {
 
 #define MD_QUOTE(name) #name
 #define MD_NAME(name) MD_QUOTE(name)
-const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, activate, softcap, store_f16, attend, gated_delta_update,
-                 read};
+const Isa ISA = {MD_NAME(ISA), kFormats, rms_norm, quantize, activate, softcap, hadamard, store_kv, attend,
+                 gated_delta_update, read};
 
 }  // namespace md

@@ -49,16 +49,23 @@ struct Format {
   void (*dequantize)(Strips strip, int row, int n_cols, float* out);
 };
 
-// The KV cache stores keys in blocks of (head_dim, kKeyBlock), one lane per position. Values are (position, head_dim).
+// The KV cache has blocks of kKeyBlock positions. A block of keys is (head_dim, kKeyBlock), with a lane for each
+// position, and a block of values is (kKeyBlock, head_dim). An f16 cache holds float16s. A q8_0 cache holds int8s, and
+// each block ends with the largest magnitude of each group, as float16s: (head_dim / kGroup, kKeyBlock).
+enum class CacheType { kF16, kQ8_0 };
 constexpr int kKeyBlock = 16;
+static constexpr size_t kv_block_bytes(CacheType type, size_t head_dim) {
+  return head_dim * (type == CacheType::kF16 ? 2 * kKeyBlock : kKeyBlock + 2 * kKeyBlock / kGroup);
+}
 constexpr int kKvTilePositions = 256;  // Attention runs tile by tile and merges the results, as in flash attention.
 constexpr int kTileQueries = 4;
 
 // Up to kTileQueries queries that share one KV head (GQA), and one tile of that head's KV cache.
 struct KvTile {
   int queries, head_dim;
-  const uint16_t *keys, *values;
-  const uint16_t* next_keys;  // Only prefetched: the keys that this thread is likely to read next.
+  CacheType type;
+  const uint8_t *keys, *values;
+  const uint8_t* next_keys;  // Only prefetched: the keys that this thread is likely to read next.
   const float* q[kTileQueries];  // Already scaled.
   int begins[kTileQueries], ends[kTileQueries];  // Query i sees [begins[i], ends[i]), never empty. Both ascend.
   // Each query's partial result: the sum of exp(score - max) * value; then the max; then the sum of exp(score - max).
@@ -84,7 +91,9 @@ struct Isa {
   void (*quantize)(const Activations& x, int token);
   void (*activate)(Activation kind, const float* gate, const float* up, int count, float* out);  // A null `up` means 1.
   void (*softcap)(const float* x, float limit, int count, float* out);
-  void (*store_f16)(const float* x, int count, uint16_t* out, int stride);
+  void (*hadamard)(float* x, int count);  // Rotates each kGroup values. Rotating twice restores them.
+  // Writes one head's key or value to `position` of a block of the KV cache.
+  void (*store_kv)(const float* x, int head_dim, CacheType type, bool is_key, uint8_t* block, int position);
   void (*attend)(const KvTile& tile);
   void (*gated_delta_update)(const DeltaHead& head);
   uint64_t (*read)(const uint8_t* bytes, size_t count);  // Touches every byte, to measure bandwidth.

@@ -120,11 +120,19 @@ struct Route {
   const float* weights = nullptr;
 };
 
-// `count` tokens of one sequence, starting at position `start`, and its float16 KV cache. The cache holds `capacity`
-// keys for each KV head, and then as many values. Positions past the capacity wrap around.
+// `count` tokens of one sequence, starting at position `start`, and its KV cache. The cache holds `capacity` keys for
+// each KV head, and then as many values. Positions past the capacity wrap around.
 struct SeqSlice {
   int start, count, capacity;
-  uint16_t* cache;
+  CacheType type;
+  uint8_t* cache;
+
+  // Whether queries, keys and values get a Hadamard rotation, which spreads outliers before they are rounded.
+  bool is_rotated() const { return type == CacheType::kQ8_0; }
+  // The block that holds a position. The heads of the values follow those of the keys.
+  uint8_t* block(size_t head, size_t position, size_t head_dim) const {
+    return cache + (head * capacity + position % capacity) / kKeyBlock * kv_block_bytes(type, head_dim);
+  }
 };
 
 // A Gated DeltaNet's recurrent state: a matrix for each value head, and the convolution's latest inputs.

@@ -2,7 +2,8 @@
 // defines these:
 //   kRegisters                    the number of vector registers, which sets the kernels' tile sizes
 //   half_to_float, store_halves   convert one float16, and store a vector as float16s
-//   load_f16, widen_u16, widen_u8 load one value into each lane
+//   load_f16, widen_u16           load one value into each lane
+//   widen_u8, widen_i8            the same for bytes
 //   multiply_add(a, b, c)         a * b + c, fused
 //   shuffle_bytes(x, index)       x[index] within each 16 bytes, for indices below 16.
 //   gather<Stride>(table, at)     table[at[Stride * lane]] in each lane
@@ -66,6 +67,13 @@ template <class Four, int Count, class Combine> MD_INLINE auto reduce(const void
 }
 constexpr auto kSum = [](auto a, auto b) { return a + b; };
 constexpr auto kMax = [](auto a, auto b) { return max(a, b); };
+
+// The largest magnitude in a group of 32 values. As integers, NaNs and infinities are larger than any number.
+MD_INLINE float largest_magnitude(const F32xN (&values)[2 * kParts]) {
+  U32xN magnitudes{};
+  MD_UNROLL for (const F32xN part : values) magnitudes = max(magnitudes, U32xN(part) & 0x7fffffff);
+  return __builtin_bit_cast(float, reduce<U32x4, kLanes>(&magnitudes, kMax));
+}
 
 // The nearest integer, for |x| < 2^22: adding 1.5 * 2^23 pushes the fraction out of the mantissa.
 MD_INLINE I32xN nearest(F32xN x) { return I32xN(U32xN(x + 0x1.8p23f) - 0x4b400000); }

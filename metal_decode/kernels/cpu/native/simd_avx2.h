@@ -17,6 +17,7 @@ MD_INLINE float half_to_float(uint16_t h) { return _cvtsh_ss(h); }
 MD_INLINE void store_halves(void* p, F32xN x) { store(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 MD_INLINE F32xN load_f16(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 MD_INLINE I32xN widen_u16(const void* p) { return I32xN(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
+MD_INLINE I32xN widen_i8(const void* p) { return I32xN(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
 MD_INLINE I32xN widen_u8(const void* p) { return I32xN(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
 MD_INLINE F32xN multiply_add(F32xN a, F32xN b, F32xN c) { return _mm256_fmadd_ps(a, b, c); }
 MD_INLINE U8xN shuffle_bytes(U8xN x, U8xN index) { return U8xN(_mm256_shuffle_epi8(__m256i(x), __m256i(index))); }

@@ -15,6 +15,9 @@ MD_INLINE float half_to_float(uint16_t h) { return load<__fp16>(&h); }
 MD_INLINE void store_halves(void* p, F32xN x) { store(p, vcvt_f16_f32(float32x4_t(x))); }
 MD_INLINE F32xN load_f16(const void* p) { return F32xN(vcvt_f32_f16(load<float16x4_t>(p))); }
 MD_INLINE I32xN widen_u16(const void* p) { return I32xN(vmovl_u16(load<uint16x4_t>(p))); }
+MD_INLINE I32xN widen_i8(const void* p) {
+  return I32xN(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(p))))));
+}
 MD_INLINE I32xN widen_u8(const void* p) {
   return I32xN(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(p))))));
 }

@@ -24,6 +24,7 @@ MD_INLINE void store_halves(void* p, F32xN x) {
   for (int i = 0; i < 4; i++) store(static_cast<char*>(p) + 2 * i, float_to_half(x[i]));
 }
 MD_INLINE I32xN widen_u16(const void* p) { MD_LANES(I32xN, 4, load<uint16_t>(static_cast<const char*>(p) + 2 * i)); }
+MD_INLINE I32xN widen_i8(const void* p) { MD_LANES(I32xN, 4, static_cast<const int8_t*>(p)[i]); }
 MD_INLINE I32xN widen_u8(const void* p) { MD_LANES(I32xN, 4, static_cast<const uint8_t*>(p)[i]); }
 MD_INLINE F32xN halves_to_floats(U32xN h) {
   const U32xN magnitude = (h & 0x7fff) << 13, non_finite = U32xN((h & 0x7c00) == 0x7c00) & 0x7f800000;
