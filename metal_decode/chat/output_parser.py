@@ -1,6 +1,8 @@
 """Parse streamed output into reasoning, content and tool calls. No delimiter leaks, and no text is lost."""
 
+import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,7 +39,7 @@ class OutputParser:
         self._call_format = chat_format.tool_calls if tools else None
         self._buffer, self._ended = "", False
         self._skip_space = False  # Whether to drop leading white space, as we do after a delimiter.
-        self._call_start = ""  # The tag that opened the current tool call.
+        self._call_start = ""  # The tag that opened the current tool call, with the white space before it.
         self._header = ""  # The header of the current gpt-oss message.
         self._state: Callable[[], bool]
         if chat_format.tool_calls is HARMONY:
@@ -58,6 +60,10 @@ class OutputParser:
             pass
         if last and self._state == self._in_reasoning:
             self._end_reasoning()
+        if (
+            last and self._state in (self._in_call, self._in_call_list) and not self.is_done
+        ):  # Nothing followed the tag.
+            self._delta.content += self._call_start
         delta, self._delta = self._delta, AssistantMessage()
         self.message.reasoning += delta.reasoning
         self.message.content += delta.content
@@ -65,14 +71,17 @@ class OutputParser:
         return delta
 
     def _until(self, *delimiters: str) -> tuple[str, str]:
-        """Consume the text that is certainly before any delimiter. Return it, and the delimiter if one was reached."""
+        """Consume the text that is certainly before any delimiter. Return it, and any delimiter that was reached.
+
+        White space before the delimiter counts as part of it.
+        """
         if self._skip_space:
             self._buffer = self._buffer.lstrip()
             self._skip_space = not self._buffer
         if found := [delimiter for delimiter in delimiters if delimiter and delimiter in self._buffer]:
             text, delimiter, self._buffer = self._buffer.partition(min(found, key=self._buffer.index))
             self._skip_space = True
-            return text.rstrip(), delimiter
+            return text.rstrip(), text[len(text.rstrip()) :] + delimiter
         is_final = self._ended or not any(delimiters)
         cut = len(self._buffer if is_final else self._buffer[: safe_length(self._buffer, delimiters)].rstrip())
         text, self._buffer = self._buffer[:cut], self._buffer[cut:]
@@ -117,24 +126,43 @@ class OutputParser:
         text, self._call_start = self._until(*(self._call_format.starts if self._call_format else ()))
         self._delta.content += text
         if self._call_start:
-            self._state = self._in_call
+            self._state = self._in_call_list if self._call_format and self._call_format.is_list else self._in_call
         return bool(self._call_start)
 
     def _in_call(self) -> bool:
         """The closing tag may also occur inside a string argument, so try to parse up to each occurrence."""
         call_format, buffer = self._call_format, self._buffer
         assert call_format
-        delimiter, at = call_format.end or self._call_start, -1
+        delimiter, at = call_format.end or call_format.start, -1
         while (at := buffer.find(delimiter, at + 1)) >= 0:
             if self._parse_calls(call_format, buffer[:at]):
                 self._buffer, self._state = buffer[at + len(call_format.end) :], self._in_content
                 return True
         if not self._ended:
             return False
-        text, next_start, rest = buffer.partition(self._call_start)
+        text, next_start, rest = buffer.partition(call_format.start)
         if not self._parse_calls(call_format, text):
             self._delta.content += self._call_start + text
         self._buffer, self._state = next_start + rest, self._in_content
+        return True
+
+    def _in_call_list(self) -> bool:
+        """The calls end with their JSON, and any text after it is content. Models also repeat or close the tag."""
+        call_format = self._call_format
+        assert call_format
+        if not self._ended:
+            return False
+        text, end = self._buffer.lstrip(), 0
+        for tag in call_format.starts:
+            text = text.removeprefix(tag).lstrip()
+        with suppress(ValueError, RecursionError):
+            end = json.JSONDecoder(strict=False).raw_decode(text)[1]
+        if end and self._parse_calls(call_format, text[:end]):
+            self._buffer = text[end:].lstrip().removeprefix("</tool_call>")
+        else:
+            self._delta.content += self._call_start
+            self._skip_space = False
+        self._state = self._in_content
         return True
 
     def _parse_calls(self, call_format: ToolCallFormat, text: str) -> bool:

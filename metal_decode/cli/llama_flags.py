@@ -142,7 +142,8 @@ _RULES = (
     _Rule("-hft --hf-token", lambda use: _refused("the token is no option; set HF_TOKEN")(_Use(use.flag, "", ""))),
 )
 _MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo")
-_CACHE_FLAGS = {"-ctk": "keys", "--cache-type-k": "keys", "-ctv": "values", "--cache-type-v": "values"}
+_CACHE_FLAGS = {"-ctk": "-ctk", "--cache-type-k": "-ctk", "-ctv": "-ctv", "--cache-type-v": "-ctv"}
+_CACHE_FLAGS |= {"--cache-type": "--cache-type"}
 
 
 def translate(command: click.Command, args: Sequence[str]) -> list[str]:
@@ -151,36 +152,43 @@ def translate(command: click.Command, args: Sequence[str]) -> list[str]:
     takes_value = {name: not option.is_flag for option in options for name in option.opts} | {"-h": False}
     arguments = {param.name for param in command.params if isinstance(param, click.Argument)}
     name, models, ours, rest = command.name or "", list[str](), list[str](), list(args)
-    cache_types = {"keys": "f16", "values": "f16"}
+    given: dict[str, str] = {}  # The values of the flags that must agree with each other.
     while rest and rest[0] != "--":
         word = rest.pop(0)
         flag, equals, attached = word.partition("=") if word.startswith("--") else (word, "", "")
         rule = next((r for r in _RULES if flag in r.flags.split() and name in (r.commands or [name])), None)
-        if flag in takes_value and not (rule and rule.commands):
+        if flag in _CACHE_FLAGS and "--cache-type" in takes_value:
+            given[_CACHE_FLAGS[flag]] = attached or _value(flag, _ANY, rest)
+        elif flag in takes_value and not (rule and rule.commands):
             ours += [word, *([rest.pop(0)] if takes_value[flag] and rest and not equals else [])]
         elif flag in _MODEL_FLAGS and arguments & {"model", "models"}:
             value = attached or _value(flag, _ANY, rest)
             models += _split_models(value) if "models" in arguments else [value]
-        elif flag in _CACHE_FLAGS and "--cache-type" in takes_value:
-            cache_types[_CACHE_FLAGS[flag]] = attached or _value(flag, _ANY, rest)
         elif rule and arguments & {"model", "models"}:
-            ours += rule.action(_Use(flag, attached or _value(flag, rule.value, rest), name))
+            ours += rule.action(use := _Use(flag, attached or _value(flag, rule.value, rest), name))
+            given |= {"-fa": use.value} if rule.action is _flash_attention and name == "compare" else {}
         elif re.fullmatch(r"-[A-Za-z]{2}\S*", word):  # click would read -ngl as -n with the value "gl".
             raise FlagError(f"{name} has no option {word[:40]}; see `metal-decode {name} --help`")
         else:
             ours.append(word)
     if len(models) > 1 and "models" not in arguments:
         raise FlagError(f"{name} takes one model; give -m once")
-    return [*models, *ours, *_cache_type(**cache_types), *rest]
+    return [*models, *ours, *_cache_type(given), *rest]
 
 
-def _cache_type(keys: str, values: str) -> list[str]:
-    if keys != values or keys not in CACHE_TYPES:
+def _cache_type(given: dict[str, str]) -> list[str]:
+    """Merge -ctk, -ctv and --cache-type. As in llama.cpp, -ctk alone leaves the values in f16."""
+    default = given.get("--cache-type", "f16")
+    types = {given.get("-ctk", default), given.get("-ctv", default), given.get("--cache-type")} - {None}
+    if len(types) > 1 or not types <= set(CACHE_TYPES):
+        flags = " ".join(f"{flag} {value[:20]}" for flag, value in given.items() if flag != "-fa")
         raise FlagError(
-            f"-ctk {keys[:20]} with -ctv {values[:20]} is not supported: keys and values have one type; "
-            f"give --cache-type {' or '.join(CACHE_TYPES)}"
+            f"{flags} is not supported: keys and values have one type, {' or '.join(CACHE_TYPES)}; "
+            "give only --cache-type with one of those"
         )
-    return [] if keys == "f16" else ["--cache-type", keys]
+    if "q8_0" in types and {"0", "off"} & set(given.get("-fa", "").split(",")):
+        raise FlagError(f"-fa {given['-fa']} is not supported: llama.cpp needs flash attention for q8_0; leave -fa out")
+    return ["--cache-type", "q8_0"] if "q8_0" in types else []
 
 
 def _value(flag: str, pattern: str | None, rest: list[str]) -> str:

@@ -16,6 +16,10 @@ from metal_decode.kernels.base import Kernels
 from metal_decode.model.sequence import SNAPSHOTS, capacity_for
 from metal_decode.utils import machine
 
+# MLX's attention reads a q8_0 cache from a copy in floats, which takes two steps to make. A GPU frees each copy only
+# when its command buffer ends, so this many layers' worth of float32 may be alive at once.
+_CACHE_COPIES = 4
+
 
 def _scratch_bytes(checkpoint: Checkpoint, layer: tensor_map.LayerMap, kernels: Kernels, positions: int) -> int:
     """A layer's temporary memory in a prefill chunk: 2 x its matmul outputs + attention scores + kernel scratch."""
@@ -25,8 +29,8 @@ def _scratch_bytes(checkpoint: Checkpoint, layer: tensor_map.LayerMap, kernels: 
     if kernels.materializes_scores and isinstance(spec := layer.attention.spec, AttentionSpec):
         n_keys = min(positions, kernels.swa_cache_size(spec) or positions)
         n_floats += tokens * spec.heads * n_keys
-        if kernels.cache_type.is_quantized:  # MLX's attention reads a copy of the cache, made in two steps of floats.
-            n_floats += 2 * 2 * spec.kv_heads * spec.head_dim * n_keys
+        if kernels.cache_type.is_quantized:
+            n_floats += _CACHE_COPIES * 2 * spec.kv_heads * spec.head_dim * n_keys
     return 4 * n_floats + max(kernels.scratch_bytes(tokens, *group) for group in groups)
 
 

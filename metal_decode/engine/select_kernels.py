@@ -88,7 +88,9 @@ def _best_on_gpu(checkpoint: Checkpoint, positions: int, part: Checkpoint, cache
     if result.failure:
         return _fallback(f"{result.failure}. --kernels metal tries again; please report this with `doctor --json`")
     ours, theirs = result.costs["metal"], result.costs.get("mlx", PassTimings())
-    if mlx_fits and _request_ms(theirs) < _request_ms(ours):
+    # The timings are of an empty KV cache. They miss that `mlx` writes a whole q8_0 cache out as floats in every step.
+    reads_cache_in_place = cache_type == Q8_0.name and result.tuning.uses("attention")
+    if mlx_fits and not reads_cache_in_place and _request_ms(theirs) < _request_ms(ours):
         steps = f"{ours.pass_ms[1]:.2f} ms a step against {theirs.pass_ms[1]:.2f}"
         prompts = f"{ours.prefill_ms:.0f} ms a prefill chunk against {theirs.prefill_ms:.0f}"
         return _fallback(f"metal is slower, at {steps}, and {prompts}", theirs)

@@ -1,6 +1,5 @@
 """Converts a Llama, Mistral, Qwen or Granite safetensors model to GGUF, as llama.cpp's convert_hf_to_gguf.py would."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,26 +15,12 @@ from metal_decode.formats.config import Config
 from metal_decode.formats.models import tensor_map_of
 from metal_decode.formats.models.hparams import MAX_HEAD_DIM, OUTPUT, ROPE_FACTORS
 from metal_decode.formats.tensor_map import tensor_refs
-from metal_decode.hub import cache, gguf_writer
+from metal_decode.hub import cache, convert_granite, gguf_writer
 from metal_decode.hub.convert_vocabulary import add_vocabulary
 from metal_decode.hub.source import SafetensorsModel
 
 _FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_FAMILIES |= {"granite": "granite", "granitemoe": "granitemoe", "granitemoeshared": "granitemoe"}
-# Granite's own GGUF keys, and their names in config.json. As in transformers, a scale defaults to 1.
-_GRANITE_SCALES = {
-    "embedding_scale": "embedding_multiplier",
-    "attention.scale": "attention_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-}
-_GRANITE_EXPERTS = {
-    "expert_count": ("num_local_experts", 8),
-    "expert_used_count": ("num_experts_per_tok", 2),
-    "expert_shared_feed_forward_length": ("shared_intermediate_size", 0),
-}
-# Granite keeps an MLP's gate and up matrices in one tensor. These are that tensor's name, and the GGUF names' suffix.
-_GATE_AND_UP = {"block_sparse_moe.input_linear.weight": "exps", "shared_mlp.input_linear.weight": "shexp"}
+_FAMILIES |= {"granite": "granite", "granitemoe": "granitemoe"}
 _REMEDY = "convert it with llama.cpp's convert_hf_to_gguf.py, or download a GGUF"
 _MAX_LAYERS = 4096
 _MAX_MAGNITUDE = {"F32": float(np.finfo(np.float32).max), "F16": 65504.0, "Q8_0": 127 * 65504.0}
@@ -96,16 +81,6 @@ def _config(source: SafetensorsModel, hf: dict[str, Any]) -> Config:
     return config
 
 
-def _granite_keys(config: Config, hf: dict[str, Any]) -> dict[str, float | int]:
-    """The metadata that a Granite has beyond `config`. Other families have none."""
-    if not config.architecture.startswith("granite"):
-        return {}
-    keys: dict[str, float | int] = {key: float(hf.get(name, 1)) for key, name in _GRANITE_SCALES.items()}
-    if config.architecture == "granitemoe":
-        keys |= {key: int(hf.get(name, default)) for key, (name, default) in _GRANITE_EXPERTS.items()}
-    return keys
-
-
 def _llama3_factors(config: Config, rope: dict[str, Any]) -> np.ndarray:
     """Llama 3's RoPE scaling: keep the high frequencies, divide the low ones by `factor`, and blend those between."""
     frequencies = config.rope_base ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
@@ -118,17 +93,15 @@ def _llama3_factors(config: Config, rope: dict[str, Any]) -> np.ndarray:
 def _lazy_weights(source: SafetensorsModel, config: Config) -> dict[str, mx.array]:
     """The model's tensors by GGUF name. Each is read from disk only when it is evaluated."""
     family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == config.architecture)
-    names, weights = gguf.get_tensor_name_map(family, config.layers), {}
+    names, weights = gguf.get_tensor_name_map(family, config.layers), dict[str, mx.array]()
     for path in source.weight_files():
         try:
             arrays: Any = mx.load(str(path), format="safetensors", stream=mx.cpu)
         except (RuntimeError, ValueError) as error:
             raise ModelError(f"{path} is damaged ({first_line(error)}); delete it, and download it again") from None
         for name, array in arrays.items():
-            in_layer = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
-            if in_layer and (suffix := _GATE_AND_UP.get(in_layer[2])):
-                for part, matrix in zip(("gate", "up"), mx.split(array, 2, axis=-2), strict=True):
-                    weights[f"blk.{in_layer[1]}.ffn_{part}_{suffix}.weight"] = matrix
+            if matrices := convert_granite.mlp_tensors(config.architecture, name, array):
+                weights |= matrices
             elif not name.endswith("rotary_emb.inv_freq"):
                 weights[names.get_name(name, try_suffixes=(".weight", ".bias")) or name] = array
     return weights
@@ -136,10 +109,10 @@ def _lazy_weights(source: SafetensorsModel, config: Config) -> dict[str, mx.arra
 
 def read(source: SafetensorsModel) -> tuple[Config, dict[str, mx.array]]:
     """The config, and the weights by GGUF name, with the tensors and their rows in GGUF's order."""
-    hf = source.json("config.json")
     with _config_errors(source):
+        hf = convert_granite.simplified(source.json("config.json"))
         config, rope = _config(source, hf), _rope(hf)
-        weights, keys = _lazy_weights(source, config), _granite_keys(config, hf)
+        weights, keys = _lazy_weights(source, config), convert_granite.metadata(config.architecture, hf)
         if rope["rope_type"] == "llama3":
             weights[ROPE_FACTORS] = mx.array(_llama3_factors(config, rope))
     if tied := bool(hf.get("tie_word_embeddings")):
@@ -166,7 +139,7 @@ def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
         cache.require_space(path.parent, n_weights * block_bytes // block_size, source.title)
         writer = gguf_writer.start(path, source.title, config, gguf.LlamaFileType[f"MOSTLY_{kind}"])
         with _config_errors(source):
-            for key, value in _granite_keys(config, hf := source.json("config.json")).items():
+            for key, value in convert_granite.metadata(config.architecture, hf := source.json("config.json")).items():
                 stored = gguf.GGUFValueType.FLOAT32 if isinstance(value, float) else gguf.GGUFValueType.UINT32
                 writer.add_key_value(f"{config.architecture}.{key}", value, stored)
             if (rope := _rope(hf))["rope_type"] == "linear":

@@ -1,5 +1,6 @@
 """The `doctor` report, which needs no model: the machine, each kernel's self-test and speed, and what is installed."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import cast
@@ -133,8 +134,10 @@ def _examine_set(kernels: Kernels, types: tuple[str, ...]) -> SetReport:
             report.checks.append(selftest.check_steps(kernels))
             hybrid = selftest.check_steps(kernels, selftest.hybrid())
             report.checks.append(replace(hybrid, name="whole steps with experts and a delta net"))
+            quantized = copy.copy(kernels).with_cache_type("q8_0")
+            report.checks.append(replace(selftest.check_steps(quantized), name="whole steps with a q8_0 KV cache"))
             if isinstance(kernels, MetalKernels):
-                report.checks.append(check_attention(kernels, _SPEC, has_sinks=False))
+                report.checks.extend(check_attention(each, _SPEC, has_sinks=False) for each in (kernels, quantized))
             for case in _CASES:
                 report.speeds.append(_speed(kernels, *case))
                 mx.clear_cache()

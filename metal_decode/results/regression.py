@@ -100,6 +100,7 @@ class _Timing:
             "--width": arm.width if is_decode else 1,
             "the device": arm.device,
             "-t": arm.threads,
+            "--cache-type": "f16" if arm.cache_type == "f32" else arm.cache_type,  # f32 comes with the kernel set.
             "the number of ranks": len(arm.ranks) or 1,
             "--draft": arm.draft,
             "--prompts": arm.prompts,

@@ -144,6 +144,7 @@ def test_doctor_checks_and_times_each_kernel(request, monkeypatch):
     report = cli_json("doctor")
     assert report["passed"]
     assert report["host"]["read_gb_per_s"] > 0
+    assert all("q8_0 KV cache" in str(kernels["checks"]) for kernels in report["kernels"])
     assert [len(kernels["speeds"]) for kernels in report["kernels"]] in ([8], [8, 8, 8])
     assert all(speed["gb_per_s"] > 0 for kernels in report["kernels"] for speed in kernels["speeds"])
 

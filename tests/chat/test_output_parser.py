@@ -246,3 +246,24 @@ def test_a_tool_that_is_not_strict_may_have_what_cannot_be_enforced():
     assert accepts('<tool_call>{"name": "f", "arguments": {"a": [1]}}</tool_call>', "hermes", tools=[tool])
     strict = chat_format("hermes").grammar(ASKED, None, read_tools([tool | {"strict": True}]), True)
     assert "uniqueItems" in LLMatcher.validate_grammar(strict)
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "count"),
+    [
+        ("<tool_call>LIST\n\nLet me know.", "Let me know.", 1),
+        ("<tool_call>LIST</tool_call>", "", 1),
+        ("<|tool_call|>LIST<tool_call>LIST", "", 2),
+        ("<|tool_call|><tool_call>LIST", "", 1),
+        ("Use the <tool_call> tag. <|tool_call|>LIST", "Use the <tool_call> tag.", 1),
+    ],
+)
+def test_a_list_of_calls_survives_whatever_is_around_it(text, content, count):
+    listed = json.dumps([{"name": "get_weather", "arguments": ARGUMENTS}])
+    assert read(text.replace("LIST", listed), "granite3.1") == ("", content, [CALL] * count)
+
+
+@pytest.mark.parametrize("family", ["hermes", "granite3.1"])
+@pytest.mark.parametrize("text", ["Use the <tool_call> tag.", "The tag is <tool_call>"])
+def test_a_tag_that_opens_no_call_stays_in_the_text_as_it_was(family, text):
+    assert read(text, family) == ("", text, [])

@@ -139,3 +139,11 @@ def test_a_saved_chat_goes_on_where_it_ended(endless, tmp_path):
     assert cli_json("chat", endless, "why", "--load", path, "-n", 1)["prompt_tokens"] == expected
     path.write_text("[1]")
     assert "no list of messages" in refusal("chat", endless, "why", "--load", path)
+
+
+def test_the_flags_for_the_cache_type_must_agree():
+    for flags in ("-ctk q8_0 -ctv q8_0", "--cache-type q8_0 -ctk q8_0", "--cache-type=q8_0"):
+        assert translated("compare", *flags.split()) == ["--cache-type", "q8_0"]
+    for flags, said in (("-ctk f16 -ctv f16", "one type"), ("-fa 0", "needs flash attention")):
+        with pytest.raises(llama_flags.FlagError, match=said):
+            translated("compare", "--cache-type", "q8_0", *flags.split())

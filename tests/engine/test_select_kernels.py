@@ -91,6 +91,8 @@ def test_slower_metal_kernels_mean_mlx_unless_metal_is_forced(small, race):
     assert warning_codes(record) >= {"kernel_fallback", "requantized"}
     assert "metal is slower, at 17.00 ms a step against 10.00" in str(record["warnings"])
     assert load(small, "metal").kernels.name == "metal"
+    quantized = engine.load(hub.open_checkpoint(small), cache_type="q8_0").kernels
+    assert (quantized.name, quantized.cache_type.name, quantized.uses_mlx_attention) == ("metal", "q8_0", False)
 
 
 @pytest.mark.slow

@@ -26,6 +26,8 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 LLAMA3 |= {"original_max_position_embeddings": 32}
 GRANITE = {"model_type": "granite", "embedding_multiplier": 3.0, "attention_multiplier": 0.1, "logits_scaling": 4.0}
 GRANITE |= {"residual_multiplier": 0.3, "attention_bias": False, "mlp_bias": False}
+GRANITE_4 = GRANITE | {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2}
+GRANITE_4 |= {"position_embedding_type": "rope", "shared_intermediate_size": 96, "num_local_experts": 0}
 TEXT = "The lighthouse stood at the end of 12345 piers; she'd climb them (twice!) each évening.\n\n  Then the rest."
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS"
 WORDS += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -38,9 +40,11 @@ def write_source(folder, shards=1, **changes):
     model = family.Model(family.ModelArgs.from_dict(config))
     model.apply(lambda array: array * (3 if array.ndim == 2 else mx.random.uniform(0.5, 1.5, array.shape)))
     arrays = dict(tree_flatten(model.parameters()))
-    for moe in [name.partition("switch_mlp")[0] for name in arrays if "switch_mlp.up_proj" in name]:  # As IBM has them.
-        gate, up, down = (arrays.pop(f"{moe}switch_mlp.{part}_proj.weight") for part in ("gate", "up", "down"))
-        arrays |= {f"{moe}input_linear.weight": mx.concatenate([gate, up], 1), f"{moe}output_linear.weight": down}
+    for up in [name for name in arrays if name.endswith("up_proj.weight") and "granitemoe" in config["model_type"]]:
+        gate, down = (arrays.pop(up.replace("up_proj", part)) for part in ("gate_proj", "down_proj"))
+        stem = up.removesuffix("up_proj.weight").replace("switch_mlp.", "").replace(".mlp.", ".shared_mlp.")
+        arrays[f"{stem}input_linear.weight"] = mx.concatenate([gate, arrays.pop(up)], -2)  # As IBM stores them.
+        arrays[f"{stem}output_linear.weight"] = down
     arrays = list(arrays.items())
     names = [f"model-{index}.safetensors" for index in range(shards)] if shards > 1 else ["model.safetensors"]
     folder.mkdir(exist_ok=True)
@@ -63,8 +67,21 @@ def write_source(folder, shards=1, **changes):
         {"model_type": "qwen3", "head_dim": 32},
         GRANITE,
         GRANITE | {"model_type": "granitemoe", "num_local_experts": 4, "num_experts_per_tok": 2},
+        GRANITE_4,
+        GRANITE_4 | {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 64},
     ],
-    ids=["shards", "tied", "llama 3", "linear", "qwen2", "qwen3", "granite", "granitemoe"],
+    ids=[
+        "shards",
+        "tied",
+        "llama 3",
+        "linear",
+        "qwen2",
+        "qwen3",
+        "granite",
+        "granitemoe",
+        "granite 4",
+        "shared expert",
+    ],
 )
 def test_a_converted_model_gives_mlx_lms_logits(tmp_path, changes):
     theirs, tokens = write_source(tmp_path / "model", **changes), list(range(5, 29))
@@ -129,6 +146,7 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path, empty_ca
     ("changes", "named"),
     [
         ({"model_type": "gemma"}, "model type gemma"),
+        (GRANITE_4 | {"layer_types": ["attention", "mamba"]}, "model type granitemoehybrid"),
         ({"quantization": {"bits": 4}}, "quantized already"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling yarn"),
         ({"model_type": "mistral", "sliding_window": 8}, "sliding window"),

@@ -163,3 +163,11 @@ def test_the_gate_opens_the_report_and_also_judges_accuracy_and_memory(tmp_path,
 def test_a_baseline_of_other_work_is_told_by_the_one_setting_that_differs(tmp_path):
     new, old = saved(tmp_path, record(arm(QUIET))), saved(tmp_path, record(arm(QUIET, n_gen=16)), "old.json")
     assert "other work: -n is 32 here and 16 there;" in refusal("report", new, "--baseline", old)
+
+
+def test_a_run_is_judged_only_against_the_baseline_of_its_own_cache_type(tmp_path):
+    plain, quantized = record(arm(QUIET)), record(arm([ms / 2 for ms in QUIET], cache_type="q8_0"))
+    new, faster, both = saved(tmp_path, plain), saved(tmp_path, quantized, "faster.json"), tmp_path / "both.json"
+    both.write_text(json.dumps([storage.to_data(each) for each in (plain, quantized)]))
+    assert "1.000x the baseline's speed" in cli("report", new, "--baseline", both).stderr
+    assert "--cache-type is f16 here and q8_0 there" in refusal("report", new, "--baseline", faster)

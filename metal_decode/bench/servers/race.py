@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import re
 import secrets
 import socket
 import sys
@@ -84,6 +85,9 @@ class ServerRace:
             timeout_s=timeout_s,
             model_names=names,
         )
+        for target in options.targets if kernels.cache_type.is_quantized else ():
+            if target.words and not re.search(r"\{cache_type\}|q8_0", " ".join(target.words)):
+                _log.warning("%s is not given our q8_0 KV cache. Put {cache_type} in its command.", target.label)
         if not any(map(_may_answer, options.targets)):
             raise InputError(f"nothing listens at {options.targets[0].name}; start that server, or correct its URL")
 

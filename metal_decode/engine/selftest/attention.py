@@ -13,7 +13,8 @@ from metal_decode.utils.diagnostics import Check
 
 # At this depth, or this far past the end of a ring buffer, each split of attention.metal takes full and partial tiles.
 _DEPTH = 1100
-# Both sides get the same inputs, which the cache can hold. So only roundings to float16, of at most 4.9e-4, differ.
+# Both sides get the same inputs, which the cache can hold. So only roundings to float16 differ, of at most 4.9e-4
+# each: the output's, and with MLX's attention on a q8_0 cache also those of the rotated queries, keys and values.
 _TOLERANCE = 2e-3
 
 
@@ -42,5 +43,5 @@ def check_attention(kernels: Kernels, spec: AttentionSpec, has_sinks: bool) -> C
         for first, end in ((0, SMALL_BATCH), (SMALL_BATCH, n_tokens)):
             batch, new = Batch.of_positions(depth + first, end - first), kv[:, :, depth + first : depth + end]
             got.append(np.array(state.attend(mx.array(q[:, :, first:end]), mx.array(new), batch, sinks), np.float32))
-    name = f"attention of {spec.heads} heads of {spec.head_dim} at depth {depth}"
+    name = f"attention of {spec.heads} heads of {spec.head_dim} at depth {depth} of the {state.type.name} KV cache"
     return measure(name, np.concatenate(got, axis=2), expected, _TOLERANCE)

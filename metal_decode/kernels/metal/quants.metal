@@ -62,7 +62,7 @@ inline MdWeights md_iq4(float scale, uint2 bytes, uint shift, bool subnormal) {
   return MdWeights{md_iq4_values(scale, bytes.x, shift, subnormal), md_iq4_values(scale, bytes.y, shift, subnormal)};
 }
 
-// Types that share their code. The values of TYPE are explained where each family is defined.
+// A family is a set of types that share one specialization of MdBlock, whose comment names them.
 enum { MD_OTHER_FAMILY, MD_SMALL_BLOCKS, MD_SIGNED_ENTRIES, MD_TERNARY_ENTRIES };
 template <int TYPE>
 struct MdFamily {

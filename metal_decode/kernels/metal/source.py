@@ -89,7 +89,7 @@ class Library:
         self._kernels: dict[tuple[str, tuple[str, ...]], _Compiled] = {}
 
     def _kernel(self, name: str, template: TemplateArgs) -> _Compiled:
-        """MLX compares a kernel's whole source on every dispatch, so a kernel gets only the codebooks it reads."""
+        """MLX hashes a kernel's whole source on every dispatch, so a kernel gets only the codebooks it reads."""
         type_ids = [value for key, value in template.items() if key.endswith("TYPE")]
         kinds = tuple(kind for kind in codebooks.TYPES if gguf.GGMLQuantizationType[kind].value in type_ids)
         if (name, kinds) not in self._kernels:
