@@ -36,8 +36,8 @@ _FAMILIES = {
     "gpt-oss-shape": "gpt-oss-20b, 6 of 24 layers, MXFP4",
     "smollm2-1.7b-IQ4_XS": "SmolLM2-1.7B, IQ4_XS",
     "smollm2-1.7b-Q3_K_M": "SmolLM2-1.7B, Q3_K_M",
+    "granite": "Granite 3.1 1B-A400M, Q4_K_M",
 }
-_TYPES = ("Q2_K", "Q4_0", "Q4_1", "IQ4_NL", "Q5_0", "Q5_1", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16")
 
 
 def _record(name: str) -> Record:
@@ -78,7 +78,6 @@ def against_llama_cpp() -> Rows:
         (openchat, "openchat-shape", "decode"),
         (openchat, "openchat-shape-prefill", "prefill"),
         (real, "smollm2-1.7b", "decode"),
-        (real, "smollm2-1.7b-depth", "decode"),
         (real, "smollm2-1.7b-prefill", "prefill"),
         ("`smollm2` (Q8_0)", "smollm2", "decode"),
         ("`smollm2` (Q8_0)", "smollm2", "prefill"),
@@ -87,7 +86,7 @@ def against_llama_cpp() -> Rows:
         record = _record(name)
         ours, peer = record.arms[0], record.arms[_least_favourable(record, phase).peer]
         if phase == "decode":
-            work = f"Decode at depth {ours.depth}" if ours.depth else "Decode"
+            work = "Decode"
             speeds = [f"{arm.ms_per_token:.2f} ms/token" for arm in (ours, peer)]
         else:
             work = f"Prefill of {ours.n_prompt}"
@@ -96,20 +95,37 @@ def against_llama_cpp() -> Rows:
     yield "`smollm2`, against our own engine", "Decode", "", "", _speedup(_record("smollm2-itself"))
 
 
-def _decode_and_prefill(models: dict[str, str]) -> Rows:
-    yield "Model", "File", "Ours, ms/token", "llama.cpp, ms/token", "Decode speed-up", "Prefill speed-up"
-    for name, model in models.items():
-        record = _record(name)
+def _decode_and_prefill(heading: str, records: dict[str, Record]) -> Rows:
+    yield heading, "File", "Ours, ms/token", "llama.cpp, ms/token", "Decode speed-up", "Prefill speed-up"
+    for name, record in records.items():
         times = (f"{record.arms[index].ms_per_token:.1f}" for index in (0, _least_favourable(record).peer))
-        yield model, _mb(record.model.file_bytes), *times, _speedup(record), _speedup(record, "prefill")
+        yield name, _mb(record.model.file_bytes), *times, _speedup(record), _speedup(record, "prefill")
 
 
 def families() -> Rows:
-    return _decode_and_prefill(_FAMILIES)
+    return _decode_and_prefill("Model", {model: _record(name) for name, model in _FAMILIES.items()})
 
 
 def types() -> Rows:
-    return _decode_and_prefill({f"smollm2-1.7b-{kind}": f"SmolLM2-1.7B, {kind}" for kind in _TYPES})
+    records = storage.load([RESULTS / "types.json"])
+    return _decode_and_prefill("Type", {record.model.name.removeprefix("type-"): record for record in records})
+
+
+def cache_types() -> Rows:
+    record, results = _record("cache-types"), [_json(f"perplexity/cache-{kind}") for kind in ("f16", "q8_0")]
+    arms = record.arms[1], record.arms[0]
+    yield "What", "`f16`", "`q8_0`", "Speed-up of `q8_0` (95% interval)"
+    yield "KV cache that a step reads", *(_mb(arm.kv_bytes_per_token) for arm in arms), ""
+    yield "Decode, ms/token", *(f"{arm.ms_per_token:.2f}" for arm in arms), _speedup(record)
+    yield "Prefill of 64, tokens/s", *(f"{arm.prefill_tokens_per_s:.1f}" for arm in arms), _speedup(record, "prefill")
+    yield "Perplexity of the 1.7B file", *("{perplexity:.3f} ± {standard_error:.3f}".format(**r) for r in results), ""
+
+
+def granite_speculation() -> Rows:
+    yield "Drafter", "Over our plain decoding", "Tokens per forward pass"
+    for arm in _record("granite-speculation").arms:
+        if arm.speedup_over_plain:
+            yield f"`{arm.draft}`", _gain(arm), f"{arm.tokens_per_pass:.2f}"
 
 
 def speculation() -> Rows:
@@ -270,13 +286,12 @@ def memory() -> Rows:
     models = {
         "openchat-shape-prefill": "`openchat-shape`",
         "smollm2-1.7b": "SmolLM2-1.7B, Q4_K_S",
-        "smollm2-1.7b-depth": "SmolLM2-1.7B, Q4_K_S",
         "smollm2": "`smollm2`",
     }
     for name, model in (models | _FAMILIES).items():
         record = _record(name)
         arm = record.arms[0]
-        work = f"Prefill of {arm.n_prompt}" if arm.n_prompt else f"Decode at depth {arm.depth}"
+        work = f"Prefill of {arm.n_prompt}" if arm.n_prompt else "Decode"
         yield model, _mb(record.model.file_bytes), work, _mb(arm.peak_memory_bytes)
 
 

@@ -61,7 +61,6 @@ steps() {
   measure openchat-shape-prefill compare openchat-shape "${peer[@]}" -n 4 -r 1 -p 64 --rounds 4
   measure smollm2-1.7b compare "$real" "${peer[@]}" -n 32 -r 2 --rounds 10
   measure smollm2-1.7b-prefill compare "$real" "${peer[@]}" -n 4 -r 1 -p 128 --rounds 4
-  measure smollm2-1.7b-depth compare "$real" "${peer[@]}" -n 16 -r 2 -d 512 --rounds 4
   measure smollm2-1.7b-widths bench "$real" -n 16 -r 16 --width 1,2,4,8 --mode sync
   measure smollm2 compare smollm2 "${peer[@]}" -r 3 -p 128
   measure smollm2-itself compare smollm2 --peer metal-decode -r 3

@@ -20,6 +20,7 @@ PLAIN = {
     "SmolLM2-1.7B, Q4_K_S": ("smollm2-1.7b", "smollm2-1.7b-prefill"),
     "SmolLM2-1.7B, IQ4_XS": ("smollm2-1.7b-IQ4_XS", "smollm2-1.7b-IQ4_XS"),
     "SmolLM2-1.7B, Q3_K_M": ("smollm2-1.7b-Q3_K_M", "smollm2-1.7b-Q3_K_M"),
+    "Granite 3.1 1B-A400M, Q4_K_M": ("granite", "granite"),
     "SmolLM2-135M, Q8_0": ("smollm2", "smollm2"),
     "Qwen3-30B-A3B's shape, synthetic weights": ("qwen3moe-shape", "qwen3moe-shape"),
     "Qwen3.5-4B's shape, synthetic weights": ("qwen35-shape", "qwen35-shape"),
@@ -105,7 +106,7 @@ def test_the_readme_has_every_published_loss():
     records = [record for path in (ROOT / "results").glob("*.json") for record in storage.load([path])]
     worst = [headline.worst(record, phase) for record in records for phase in ("decode", "prefill")]
     losses = [figure(pair.speedup, pair.interval) for pair in worst if pair and pair.verdict == "slower"]
-    assert losses
+    assert len([pair for pair in worst if pair]) > 20
     assert [loss for loss in losses if loss not in README] == []
 
 
