@@ -60,9 +60,8 @@ class OutputParser:
             pass
         if last and self._state == self._in_reasoning:
             self._end_reasoning()
-        if (
-            last and self._state in (self._in_call, self._in_call_list) and not self.is_done
-        ):  # Nothing followed the tag.
+        ends_with_start_tag = last and self._state in (self._in_call, self._in_call_list)
+        if ends_with_start_tag and not self.is_done:
             self._delta.content += self._call_start
         delta, self._delta = self._delta, AssistantMessage()
         self.message.reasoning += delta.reasoning

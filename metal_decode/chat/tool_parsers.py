@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from metal_decode.chat.tools import Tool, ToolCall
 from metal_decode.errors import InputError
@@ -39,16 +40,17 @@ def _arguments(rules: GrammarBuilder, tool: Tool) -> str:
     return rules.json({"type": "object"} | tool.parameters, tool.strict)
 
 
+def _call_of(data: dict[str, Any]) -> ToolCall:
+    return ToolCall.of(data["name"], data.get("arguments", data.get("parameters")) or {})
+
+
 def _json_call(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
-    data = json.loads(text, strict=False)
-    return [ToolCall.of(data["name"], data.get("arguments", data.get("parameters")) or {})]
+    return [_call_of(json.loads(text, strict=False))]
 
 
 def _json_list_of_calls(text: str, tools: Sequence[Tool]) -> list[ToolCall]:
     data = json.loads(text, strict=False)
-    return [
-        call for item in (data if isinstance(data, list) else [data]) for call in _json_call(json.dumps(item), tools)
-    ]
+    return [_call_of(item) for item in (data if isinstance(data, list) else [data])]
 
 
 def _bare_json_call(text: str, tools: Sequence[Tool]) -> list[ToolCall]:

@@ -64,7 +64,7 @@ def test_each_set_is_close_to_exact_arithmetic_and_really_rounds(fast_set):
 
 
 def test_an_outlier_in_the_keys_does_not_drown_their_other_values(fast_set):
-    """Without the rotation, the error here is above 6e-2. No query reads the outlier, and RoPE leaves it in place."""
+    """Without the rotation, the error here is about 6e-2. No query reads the outlier, and RoPE leaves it in place."""
     checkpoint = small(layers=1, rope_base=1e12)
     tensors, norm = dict(checkpoint.tensors), checkpoint.tensors["blk.0.attn_norm.weight"]
     for name, factor in (("blk.0.attn_q.weight", 0), ("blk.0.attn_k.weight", 60)):

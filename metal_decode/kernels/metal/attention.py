@@ -57,10 +57,8 @@ class MetalKVCache(KVCache):
         """Return the rotated queries, and the keys and values as rows of the cache."""
         if kv is None:
             return self.type.rotate(q), None
-        inputs, shapes = (
-            [scalar(q.size // GROUP, integer=True), q, kv],
-            [q.shape, (*kv.shape[:-1], self.storage.shape[-1])],
-        )
+        inputs = [scalar(q.size // GROUP, integer=True), q, kv]
+        shapes = [q.shape, (*kv.shape[:-1], self.storage.shape[-1])]
         template: TemplateArgs = {"HEAD_DIM": self.spec.head_dim}
         grid, dtypes = (LANES, (q.size + kv.size) // GROUP, 1), [mx.float32, mx.int8]
         rotated, rows = self._library.run("kv_quantize", inputs, template, grid, (LANES, 1, 1), shapes, dtypes)

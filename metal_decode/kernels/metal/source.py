@@ -16,6 +16,7 @@ LANES = 32
 TemplateArgs = dict[str, int | mx.Dtype]
 _Compiled = Callable[..., list[mx.array]]
 
+_CODEBOOK_IDS = {kind: gguf.GGMLQuantizationType[kind].value for kind in codebooks.TYPES}
 _MATVEC = ("token_count", "x", "norm", "epsilon")
 _QUANT_HEADERS = ("quants", "codebooks", "matvec", "activation")
 
@@ -72,7 +73,7 @@ def scalar(value: float, integer: bool = False) -> mx.array:
 
 def _codebook_source(kind: str) -> str:
     """Define the MdCodebook that codebooks.metal declares for this type."""
-    type_id, entries = gguf.GGMLQuantizationType[kind].value, codebooks.for_metal(kind)
+    type_id, entries = _CODEBOOK_IDS[kind], codebooks.for_metal(kind)
     table = f"md_codebook_{type_id}"
     return (
         f"static constant {'ulong' if entries.itemsize == 8 else 'uint'} {table}[{entries.size}] = {{"
@@ -91,7 +92,7 @@ class Library:
     def _kernel(self, name: str, template: TemplateArgs) -> _Compiled:
         """MLX hashes a kernel's whole source on every dispatch, so a kernel gets only the codebooks it reads."""
         type_ids = [value for key, value in template.items() if key.endswith("TYPE")]
-        kinds = tuple(kind for kind in codebooks.TYPES if gguf.GGMLQuantizationType[kind].value in type_ids)
+        kinds = tuple(kind for kind, type_id in _CODEBOOK_IDS.items() if type_id in type_ids)
         if (name, kinds) not in self._kernels:
             kernel = KERNELS[name]
             headers = [_text(f"{header}.metal") for header in ("halves", *kernel.headers)]
