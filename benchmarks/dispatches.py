@@ -1,4 +1,5 @@
 """Count the Metal dispatches in a decode step of each model family, at depth 2,048 on a Max chip, from its graph.
+Also count the bytes of weights that a prompt of 512 tokens writes out as floats on `metal`.
 
 Run it on Linux, from the repository's root:  python -m benchmarks.dispatches
 
@@ -9,19 +10,22 @@ import argparse
 import json
 from dataclasses import replace
 
+import mlx.core as mx
 import pytest
 
 from benchmarks.shapes import SHAPES, Shape
 from metal_decode.engine.selftest import SMALL
+from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.formats.synthetic import random_checkpoint
 from metal_decode.formats.tensor_map import TensorGroup, map_leaves
 from metal_decode.hub import openchat
 from metal_decode.kernels.metal import MetalKernels
+from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
 from tests.msl import graph, mac
 
-DEPTH = 2048
+DEPTH, PROMPT = 2048, 512
 
 _EXPERTS: dict[str, object] = {"expert_count": 8, "expert_used_count": 2, "expert_feed_forward_length": 256}
 _DELTA = SHAPES["qwen35"].keys | {"ssm.group_count": 1, "ssm.time_step_rank": 2, "ssm.inner_size": 256}
@@ -58,11 +62,21 @@ MODELS = {
 }
 
 
-def count(shape: Shape, factory: type[MetalKernels | MlxKernels]) -> int:
+def _checkpoint(shape: Shape) -> Checkpoint:
     with_optional = shape.config.architecture in ("gpt-oss", "gemma4")  # These need their optional biases and scales.
     tensor_map = map_leaves(shape.tensor_map, TensorGroup, _required) if with_optional else shape.tensor_map
-    checkpoint = random_checkpoint(shape.config, shape.type_of, tensor_map=tensor_map)
-    return graph.pass_graph(Model.load(checkpoint, factory()), depth=DEPTH).dispatches().total()
+    return random_checkpoint(shape.config, shape.type_of, tensor_map=tensor_map)
+
+
+def count(shape: Shape, tuning: Tuning | None = None) -> dict[str, int]:
+    checkpoint = _checkpoint(shape)
+    metal, mlx = (Model.load(checkpoint, kernels) for kernels in (MetalKernels(tuning), MlxKernels()))
+    return {
+        "metal": graph.pass_graph(metal, depth=DEPTH).dispatches().total(),
+        "mlx": graph.pass_graph(mlx, depth=DEPTH).dispatches().total(),
+        # The embedding lookup also runs `dequantize`, but in float32.
+        "prefill_dequantized_bytes": graph.prefill_graph(metal, PROMPT).output_bytes("dequantize", mx.float16),
+    }
 
 
 def _required(group: TensorGroup) -> TensorGroup:
@@ -75,8 +89,6 @@ if __name__ == "__main__":
     as_json = parser.parse_args().json
     with pytest.MonkeyPatch.context() as patch:
         mac.pretend(patch)
-        rows = [
-            {"model": name, "metal": count(shape, MetalKernels), "mlx": count(shape, MlxKernels)}
-            for name, shape in MODELS.items()
-        ]
-    print(json.dumps(rows) if as_json else "\n".join("{model}: metal {metal}, mlx {mlx}".format(**row) for row in rows))
+        rows = [{"model": name, **count(shape)} for name, shape in MODELS.items()]
+    line = "{model}: metal {metal}, mlx {mlx}; a prefill dequantizes {prefill_dequantized_bytes} bytes"
+    print(json.dumps(rows) if as_json else "\n".join(line.format(**row) for row in rows))

@@ -17,10 +17,11 @@ from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.metal import MetalKernels
 from metal_decode.kernels.metal.attention import MetalKVCache
 from metal_decode.kernels.metal.launch import TYPES, Launcher, QuantBlocks
+from metal_decode.kernels.metal.matmul import matmul
 from metal_decode.kernels.metal.tuning import LAYER_KERNELS, OPTIONAL, Tuning
 from metal_decode.kernels.ops import Route
 from metal_decode.model import Model
-from tests.msl.graph import Graph, pass_graph
+from tests.msl.graph import Graph, pass_graph, prefill_graph
 
 MATVEC_KERNELS = ("project", "swiglu", "qkv", "expert_glu", "expert_sum")
 FORMS = {"subnormal": Tuning(), "normal": Tuning(frozenset({"subnormal"}))}
@@ -73,12 +74,20 @@ def matvecs(
         yield Matvec(kernel, form, kind, width, source, reads=grid[0] // threadgroup[0])
 
 
+def _matmuls(launch: Launcher, x: mx.array, blocks: QuantBlocks, ids: mx.array) -> list[mx.array]:
+    """The fused matmul, plain and with its two other forms together: on experts, and as a GLU with biases."""
+    mlp = Mlp(Norm(x[0], 1e-5), None, OutProj(None), bias=x[0])
+    return [matmul(launch, x, blocks), matmul(launch, x[:4], blocks, ids.reshape(4, 2), (mlp, blocks))]
+
+
 def _model_sources(checkpoint: Checkpoint, tuning: Tuning) -> Iterator[tuple[str, str]]:
-    """The kernels of a decode step and of wide passes."""
+    """The kernels of a decode step, of wide passes and of a prefill."""
     with mock.patch.object(apple, "wire_memory"):  # There may be no GPU.
         model = Model.load(checkpoint, MetalKernels(tuning))
     for width in (1, 4, 8):
         yield from ((source, name) for name, source, *_ in pass_graph(model, width).kernels())
+    if tuning.uses("expert matmul"):
+        yield from ((source, name) for name, source, *_ in prefill_graph(model, 16).kernels())
 
 
 def every_source() -> dict[str, str]:
@@ -91,10 +100,11 @@ def every_source() -> dict[str, str]:
 
     def others(x: mx.array, ids: mx.array) -> list[mx.array]:
         outputs = []
+        floats = [QuantBlocks.of_floats(x.astype(dtype)) for dtype in (mx.float32, mx.float16)]
         for blocks in map(_blocks, TYPES):
-            outputs += [launch.tile(x, blocks), launch.tile(x[:9], blocks)]
+            outputs += [*_matmuls(launch, x, blocks, ids), matmul(Launcher(FORMS["normal"]), x, blocks)]
             outputs += [launch.dequantize(ids, blocks, dtype) for dtype in (mx.float16, mx.float32)]
-            outputs += launch.norm_project(x[:2], [blocks], Norm(x[0], 1e-5))
+            outputs.append(launch.norm_project(x[:2], [blocks, _blocks("Q4_K"), *floats], Norm(x[0], 1e-5)))
         for (gqa, head_dim, window), kind in product(_ATTENTION_SHAPES, (cache_type.F16, cache_type.Q8_0)):
             if kind.is_quantized and head_dim % cache_type.GROUP:
                 continue

@@ -20,11 +20,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from benchmarks import shapes
 from benchmarks.served import COMMAND
+from metal_decode.engine.autotune import result_cache
+from metal_decode.engine.autotune.result_cache import TuningResult
+from metal_decode.errors import Error
 from metal_decode.hub import cache
+from metal_decode.kernels import apple
 from metal_decode.utils import files
 
-MODELS = ("smollm2", "openchat")  # The small one first, so that a failed download still leaves figures.
+# The smallest come first, so that a failed download still leaves figures. Granite has trained experts.
+MODELS = ("smollm2", "ibm-granite/granite-3.1-1b-a400m-instruct", "openchat")
+_PREFILL = ("-p", "512")
 # These keys describe the machine and our code, and are not scrubbed: a user named Max must not alter "Apple M1 Max".
 PUBLIC_KEYS = frozenset(
     "chip other_host system versions engine kernels mode device phase verdict code type architecture".split()  # noqa: SIM905
@@ -54,9 +61,12 @@ def scrubbed(value: Any) -> Any:
     return re.sub(private, lambda match: match[1] or "NAME", value)
 
 
-def steps(models: Sequence[str], options: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+def steps(models: Sequence[str], options: Sequence[str], hybrid: Path | None) -> Iterator[tuple[str, list[str]]]:
     """Yield each step's name and arguments. Each peer is a separate step, so that a missing peer fails only its own."""
+    options = options if {"-p", "--n-prompt"} & {word.partition("=")[0] for word in options} else [*_PREFILL, *options]
     yield "doctor", ["doctor"]
+    if hybrid:
+        yield "0-bench", ["bench", str(hybrid), "--kernels", "metal", *options]
     for number, model in enumerate(models, 1):
         yield from ((f"{number}-{command}", [command, model]) for command in ("verify", "profile"))
         yield f"{number}-bench", ["bench", model, *options]
@@ -89,10 +99,23 @@ def run(folder: Path, name: str, arguments: list[str]) -> int:
     return process.returncode
 
 
-def report(folder: Path, models: Sequence[str], options: Sequence[str]) -> None:
+def describe(result: TuningResult) -> Iterator[str]:
+    """Yield a line for each stage and each race of one first-run check."""
+    for stage in dict.fromkeys([*result.checks, *result.failures]):
+        checks, failure = result.checks.get(stage, []), result.failures.get(stage)
+        worst = max((check.error or 0.0 for check in checks), default=0.0)
+        yield f"{stage}: FAILED: {failure}" if failure else f"{stage}: {len(checks)} checks passed, within {worst:.1e}"
+    for name, race in result.races.items():
+        ours, fallback = (" and ".join(f"{ms:.2f}" for ms in times) for times in (race.kernel_ms, race.fallback_ms))
+        outcome = "kept" if result.tuning.uses(name) else "replaced"
+        yield f"{name}, tokens: {race.n_tokens}: {ours} ms, its fallback {fallback or 'no'} ms; {outcome}"
+
+
+def report(folder: Path, models: Sequence[str], options: Sequence[str], hybrid: Path | None = None) -> None:
+    """`hybrid` is a model that only serves to check and race the kernels that `models` do not use."""
     summary = ""
     try:
-        for name, arguments in steps(models, options):
+        for name, arguments in steps(models, options, hybrid):
             print(f"\n== metal-decode {' '.join(arguments)}", file=sys.stderr)
             status = run(folder, name, arguments)
             outcome = f"FAILED with status {status}, see {name}.log" if status else "done"
@@ -102,12 +125,25 @@ def report(folder: Path, models: Sequence[str], options: Sequence[str]) -> None:
         files.write_text(folder / "summary.txt", summary := summary + "Interrupted.\n")
     for cache_file in cache.root().glob("trial-*.json"):
         save_scrubbed(folder / cache_file.name, cache_file.read_text(errors="replace"))
+        summary += scrubbed("\n  ".join([f"\n{cache_file.name}", *describe(result_cache.read(cache_file))]) + "\n")
+        files.write_text(folder / "summary.txt", summary)
     if records := sorted(path.name for command in ("bench", "compare") for path in folder.glob(f"*-{command}*.json")):
         subprocess.run([*COMMAND, "report", *records, "-o", "report.md"], cwd=folder, stderr=subprocess.DEVNULL)
     print(f"\n{summary}\nCompress {folder}, and attach it to an issue.")
 
 
+def _write_hybrid(folder: Path) -> Path | None:
+    try:
+        shapes.write("qwen35moe-shape", shapes.QWEN35_MOE, path := folder / "qwen35moe-shape.gguf")
+    except (OSError, Error) as error:
+        print(f"The report goes on without the shape of Qwen 3.5: {error}", file=sys.stderr)
+        return None
+    return path
+
+
 if __name__ == "__main__":
     argv = [*sys.argv[1:], "--"]
     cut = argv.index("--")
-    report(Path(time.strftime("mac-report-%Y%m%d-%H%M%S")), argv[:cut] or MODELS, argv[cut + 1 : -1])
+    with tempfile.TemporaryDirectory() as scratch:
+        hybrid_path = _write_hybrid(Path(scratch)) if apple.has_gpu() and not argv[:cut] else None
+        report(Path(time.strftime("mac-report-%Y%m%d-%H%M%S")), argv[:cut] or MODELS, argv[cut + 1 : -1], hybrid_path)

@@ -84,6 +84,11 @@ SHAPES = {
         },
     ),
 }
+# 4 of Qwen3.5-35B-A3B's 40 layers. They use every Metal kernel that only some kinds of layer use.
+QWEN35_MOE = Shape(
+    _config("qwen35moe", 2048, 512, 4, 16, 2, 256, 24832),
+    SHAPES["qwen35"].keys | {"expert_count": 256, "expert_used_count": 8, "expert_feed_forward_length": 512},
+)
 # 6 of SmolLM2-1.7B's 24 layers.
 TYPE_SHAPES = {
     kind: Shape(_config("llama", 2048, 8192, 6, 32, 32, 64, 12288), {}, tied=True, only_type=kind)

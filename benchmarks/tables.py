@@ -276,9 +276,9 @@ def instructions() -> Rows:
 
 
 def dispatches() -> Rows:
-    yield "Model", "`metal`", "`mlx`"
+    yield "Model", "`metal`", "`mlx`", "Bytes that `metal` dequantizes in a prefill"
     for row in _json("counts/dispatches"):
-        yield row["model"], f"{row['metal']:,}", f"{row['mlx']:,}"
+        yield row["model"], f"{row['metal']:,}", f"{row['mlx']:,}", f"{row['prefill_dequantized_bytes']:,}"
 
 
 def memory() -> Rows:

@@ -24,7 +24,7 @@ from metal_decode.utils.arguments import INTEGER, MAPPING, PATH, TEXT, TEXTS, ch
 _GREEDY = Sampling()
 _checked = checked(
     **dict.fromkeys(["model", "tokenizer", "template"], PATH),
-    **dict.fromkeys(["threads", "max_tokens", "logprobs"], INTEGER),
+    **dict.fromkeys(["threads", "max_tokens", "logprobs", "draft_length"], INTEGER),
     **dict.fromkeys(["kernels", "cache_type", "text"], TEXT),
     prompt=TEXT | list_of("token ids", INTEGER),
     tokens=list_of("token ids", INTEGER),
@@ -195,12 +195,18 @@ def load(
     draft: str | os.PathLike[str] = "auto",
     template: str | os.PathLike[str] | None = None,
     cache_type: str = "f16",
+    draft_length: int | None = None,
 ) -> LLM:
     """Load a model from a path, a built-in name or owner/repo:QUANT.
 
-    `tokenizer` is the tokenizer file of a llama2.c checkpoint. `draft` is "auto", "off", "lookup" or a draft model.
+    `tokenizer` is the tokenizer file of a llama2.c checkpoint. `draft` is "auto", "off", "lookup", "mtp", a draft
+    model or Gemma 4's assistant. `draft_length` fixes the number of tokens in a draft.
     `template` is a Jinja file or the name of a built-in template, and replaces the model's chat template.
     `cache_type` is "f16", or "q8_0" for a KV cache of about half the size.
     """
     tokenizer_path = files.expand_user(tokenizer) if tokenizer else None
-    return LLM(Session(model, kernels, threads, tokenizer_path, draft, template, cache_type=cache_type))
+    return LLM(
+        Session(
+            model, kernels, threads, tokenizer_path, draft, template, cache_type=cache_type, draft_length=draft_length
+        )
+    )

@@ -20,6 +20,11 @@ class InputError(Error):
 class ContextError(InputError):
     """A prompt is longer than the context."""
 
+    @classmethod
+    def of(cls, size: str, limit: int) -> "ContextError":
+        """Agents compact a conversation when an error has these words, which are llama-server's."""
+        return cls(f"the prompt has {size}, which exceeds the available context size of {limit}; shorten it")
+
 
 class CheckError(Error):
     """The kernels gave wrong or non-finite values."""

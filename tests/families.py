@@ -61,10 +61,10 @@ def qwen35(architecture="qwen35", ffn=None, further=0, **keys):
     return architecture, own | {"nextn_predict_layers": further or None} | keys, layers, {}
 
 
-def qwen35moe(fused, gate_shape):
+def qwen35moe(fused, gate_shape, further=0):
     ffn = experts(fused=fused) | mlp(64, suffix="_shexp") | {"ffn_gate_inp_shexp.weight": gate_shape}
     sizes = {"expert_feed_forward_length": 32, "expert_shared_feed_forward_length": 64, "feed_forward_length": None}
-    return qwen35("qwen35moe", ffn, **ROUTED, **sizes)
+    return qwen35("qwen35moe", ffn, further, **ROUTED, **sizes)
 
 
 GEMMA_NORMS = norms("ffn_norm", "post_attention_norm", "post_ffw_norm")
@@ -182,6 +182,7 @@ FAMILIES = {
 }
 # With layers before those that lend their caches, so that it can be split.
 OTHERS = {"deep gemma4": gemma4_with_shared_caches(pairs=2)}
+OTHERS["qwen35moe with a predictor"] = qwen35moe(fused=False, gate_shape=(W,), further=1)
 # One for each way through the kernels.
 MAIN = [
     "qwen3moe",

@@ -33,7 +33,7 @@ def llama_cpp_logits(path, text=TEXT):
 
 
 @contextmanager
-def llama_server(path):
+def llama_server(path, *options, log=subprocess.DEVNULL):
     """Yields a function from prompt ids, a count and other fields to llama.cpp's greedy ids. It has a `port`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -52,7 +52,7 @@ def llama_server(path):
 
     greedy.port = port
 
-    with subprocess.Popen([*command, *_EXACT], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen([*command, *_EXACT, *options], stdout=log, stderr=log) as server:
         try:
             for _ in range(600):
                 try:

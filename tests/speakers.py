@@ -48,6 +48,7 @@ FAMILIES = {
     "granite3.1": ("<|tool_call|>", ["<tool_call>", '[{"name": "get_weather", "arguments": ', _JSON, "}]"]),
     "granite3.3": ("<|tool_call|>", ["<|tool_call|>", '[{"name": "get_weather", "arguments": ', _JSON, "}]"]),
     "llama3": ("<|start_header_id|>ipython", ['{"name": "get_weather", "parameters": ', _JSON, "}"]),
+    "llama3 functions": ("<|start_header_id|><function=", ["<function=get_weather>", _JSON, "</function>"]),
     "gpt-oss": (
         "<|channel|><|message|>",
         ["<|channel|>", "commentary to=functions.get_weather ", "<|constrain|>", "json", "<|message|>", _JSON],
@@ -72,7 +73,10 @@ def template(signs="", opening=""):
 def write_speaker(path, says, source=None, context=1024):
     """Each piece is a token, and the end token follows the last."""
     said = [piece.replace(" ", "▁") for piece in says]
-    tokens, types = [*TOKENS, *said], TYPES + [3 if piece in CONTROLS else 1 for piece in says]
+    tokens, types = (
+        [*TOKENS, *said],
+        TYPES + [3 if piece in CONTROLS else 4 if piece == "</think>" else 1 for piece in says],
+    )
     embed, head = np.zeros((2, len(tokens), 64))
     embed[:, 0] = 1
     for step, token in enumerate([*range(len(TOKENS), len(tokens)), TOKENS.index("</s>")]):

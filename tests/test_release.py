@@ -10,8 +10,11 @@ import sys
 import pytest
 
 from benchmarks import mac_report, tables
+from metal_decode.engine.autotune.result_cache import Race, TuningResult
+from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.results import storage
 from metal_decode.results.render import headline
+from metal_decode.utils.diagnostics import Check
 from tests.support import ROOT, validate
 
 README = (ROOT / "README.md").read_text()
@@ -58,6 +61,13 @@ def gain(gains):
     return figure(gains["speedup_over_plain"], gains["speedup_interval"])
 
 
+def losses():
+    records = [record for path in (ROOT / "results").glob("*.json") for record in storage.load([path])]
+    worst = [headline.worst(record, phase) for record in records for phase in ("decode", "prefill")]
+    assert len([pair for pair in worst if pair]) > 20
+    return [figure(pair.speedup, pair.interval) for pair in worst if pair and pair.verdict == "slower"]
+
+
 def figures():
     """Each as the README must have it."""
     for model, (decode, prefill) in PLAIN.items():
@@ -76,9 +86,9 @@ def figures():
     yield f"llama-cpp-python {saved('smollm2')['arms'][-1]['build'].split()[0]}"
 
 
-def test_the_readmes_figures_are_the_records_and_it_has_no_others():
+def test_the_readmes_figures_are_the_records_with_every_loss_and_it_has_no_others():
     rest = README
-    for figure in figures():
+    for figure in [*figures(), *losses()]:
         assert figure in rest
         rest = rest.replace(figure, "")
     assert re.findall(r"\d(?:x\b|e-\d|%(?! interval)| ms| tokens/s)", rest) == []
@@ -102,14 +112,6 @@ def test_every_link_in_the_docs_leads_somewhere():
                 )
 
 
-def test_the_readme_has_every_published_loss():
-    records = [record for path in (ROOT / "results").glob("*.json") for record in storage.load([path])]
-    worst = [headline.worst(record, phase) for record in records for phase in ("decode", "prefill")]
-    losses = [figure(pair.speedup, pair.interval) for pair in worst if pair and pair.verdict == "slower"]
-    assert len([pair for pair in worst if pair]) > 20
-    assert [loss for loss in losses if loss not in README] == []
-
-
 def test_every_ratio_in_the_docs_has_its_interval():
     for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         assert re.findall(r".*\dx\b(?! \([\d.]+ to [\d.]+\)).*", path.read_text()) == []
@@ -126,10 +128,13 @@ def test_mac_report_goes_on_past_failures_and_names_nobody(tiny, tmp_path):
     (home := tmp_path / "zoë.quill").mkdir()
     shutil.copy(tiny, model := home / "quillzoe's.gguf")
     script = """import sys
+from metal_decode.engine.autotune.result_cache import Race, TuningResult
+from metal_decode.kernels.metal.tuning import Tuning
+from metal_decode.utils.diagnostics import Check
 from benchmarks import mac_report
 brief = "from metal_decode.profiler import doctor; doctor._STREAM_BYTES = 1; from metal_decode.cli import main; main()"
 mac_report.COMMAND[1:] = ["-c", brief]
-mac_report.report(mac_report.Path("out"), sys.argv[1:], ["-n", "2"])"""
+mac_report.report(mac_report.Path("out"), sys.argv[1:], ["-n", "2", "-p", "9"])"""
     env = {"HOME": str(home), "LOGNAME": "quillzoe", "PYTHONPATH": str(ROOT), "LLAMA_BENCH": str(home / "none")}
     command = [sys.executable, "-c", script, home / "gone.gguf", model]
     subprocess.run(command, cwd=tmp_path, env=os.environ | env, check=True, capture_output=True)
@@ -144,6 +149,22 @@ mac_report.report(mac_report.Path("out"), sys.argv[1:], ["-n", "2"])"""
     assert "~/gone.gguf" in texts["1-verify.log"]
     assert [name for name, text in texts.items() if "quill" in text] == []
     validate(json.loads(texts["2-bench.json"]))
+
+
+def test_mac_report_times_a_prefill_and_lists_each_check_and_race():
+    arguments = dict(mac_report.steps(["m"], [], mac_report.Path("hybrid.gguf")))
+    assert arguments["1-compare-llama-bench"][-2:] == arguments["0-bench"][-2:] == ["-p", "512"]
+    assert "512" not in dict(mac_report.steps(["m"], ["--n-prompt=64"], None))["1-bench"]
+
+    races = {"routing": Race(1, [2.0, 2.1], [3.0, 3.1]), "long matmul": Race(512, [9.0], [5.0])}
+    checks = {"tensor types": [Check("a", 1e-4, 0.02, True), Check("b", 2e-6, 0.02, True)]}
+    result = TuningResult(Tuning(frozenset({"long matmul"})), {}, {"attention": "it is off"}, None, races, checks)
+    assert list(mac_report.describe(result)) == [
+        "tensor types: 2 checks passed, within 1.0e-04",
+        "attention: FAILED: it is off",
+        "routing, tokens: 1: 2.00 and 2.10 ms, its fallback 3.00 and 3.10 ms; kept",
+        "long matmul, tokens: 512: 9.00 ms, its fallback 5.00 ms; replaced",
+    ]
 
 
 def test_mac_report_keeps_a_chip_that_shares_the_users_name(monkeypatch):

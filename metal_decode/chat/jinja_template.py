@@ -28,7 +28,7 @@ _SAMPLES = {
     "a first system message": [_turn("system", _PROBE), _USER],
     "a first developer message": [_turn("developer", _PROBE), _USER],
     "only a system message": [_turn("system", _PROBE)],
-    "a later system message": [_USER, _ANSWER, _turn("system", _PROBE), _USER],
+    "a later system message": [_turn("user", _PROBE), _ANSWER, _turn("system", _RESULT_PROBE), _USER],
     "a result": [_USER, _ANSWER, _turn("tool", _PROBE)],
     "a second call": [_USER, _turn("assistant", "", "f", _PROBE), _RESULT, _RESULT],
     "text with a call": [_USER, _turn("assistant", _PROBE, "f"), _RESULT],
@@ -150,16 +150,19 @@ class JinjaTemplate:
         return expected - {int(index) for index in re.findall(rf"{_PROBE}(-?\d+)x", text, re.IGNORECASE)}
 
     def _supports(self, sample: str) -> bool:
-        """Whether the template renders the sample chat's probe text, and does so before the tool results after it."""
+        """Whether the template renders the sample chat's probe text, and does so before any second probe."""
         if sample not in self._support_cache:
             reply = self._render_in_sandbox(_SAMPLES[sample], _NO_TOOLS)
-            self._support_cache[sample] = _PROBE in reply.get("text", "").partition(_RESULT_PROBE)[0]
+            before, found, _ = reply.get("text", "").partition(_RESULT_PROBE)
+            # A later system message must stay in its place. Moved to the top, it would change the cached prefix.
+            self._support_cache[sample] = _PROBE in before and bool(found or sample != "a later system message")
         return self._support_cache[sample]
 
     def _render_alternating(self, messages: Messages, variables: Mapping[str, object]) -> dict[str, str]:
         reply = self._render_in_sandbox(messages, variables)
-        if "refused" in reply and (merged := rewrites.alternating(messages)) != messages:
-            return self._render_in_sandbox(merged, variables)
+        for rewrite in (rewrites.alternating, rewrites.answered_results):
+            if "refused" in reply and (rewritten := rewrite(messages)) != messages:
+                messages, reply = rewritten, self._render_in_sandbox(rewritten, variables)
         return reply
 
     def _render_in_sandbox(self, messages: Messages, variables: Mapping[str, object]) -> dict[str, str]:

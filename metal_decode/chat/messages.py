@@ -3,6 +3,7 @@
 import json
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -57,12 +58,10 @@ def _call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError('a tool call has no name; give {"function": {"name": ..., "arguments": ...}}')
     arguments = function.get("arguments") or {}
-    try:
+    with suppress(ValueError, RecursionError):
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise InputError(f"the arguments of a call of {function['name'][:64]} are not a JSON object; give one")
+    if not isinstance(arguments, dict):  # A model wrote this call, and it stays in the history. Templates need a dict.
+        arguments = {"arguments": function["arguments"]}
     _require_shallow(arguments, "a call's arguments")
     id_field = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
     return id_field | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
@@ -76,7 +75,7 @@ def _message(raw: Any, names: dict[str, str]) -> dict[str, Any]:
         raise InputError(f"a chat message lacks its role or content; {_REMEDY}")
     if "function_call" in message or not isinstance(calls, list):
         raise InputError("a message's calls are not in tool_calls, as a list; put them there")
-    message["content"] = _text(message.get("content", ""))
+    message["content"] = _text(message.get("content") or message.pop("refusal", ""))
     if calls:
         message["tool_calls"] = list(map(_call, calls))
         names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"] if "id" in call}
@@ -111,11 +110,15 @@ def _merged(run: Messages, base: dict[str, Any]) -> dict[str, Any]:
 
 
 def merge_into_user(messages: Messages, role: str, first: int = 0) -> Messages:
-    """From index `first` on, merge each message of `role` into a neighbouring user message, or make it one."""
+    """From index `first` on, merge each message of `role` into a neighbouring user message, or make it one.
+
+    A system message after a tool's result goes into that result. As a user's turn it would make some templates drop
+    the reasoning before it, and so change the cached prefix.
+    """
     runs, follows_moved = list[Messages](), False
     for index, message in enumerate(messages):
         moved, last = index >= first and message["role"] == role, runs[-1][0]["role"] if runs else None
-        if (moved and last in (role, "user")) or (follows_moved and message["role"] == last == "user"):
+        if (moved and last in (role, "user", "tool")) or (follows_moved and message["role"] == last == "user"):
             runs[-1].append(message)
         else:
             runs.append([{"role": "user", "content": message["content"]} if moved else message])
@@ -181,3 +184,13 @@ def alternating(messages: Messages) -> Messages:
         else:
             runs.append([message])
     return [_merged(run, run[-1]) for run in runs]
+
+
+def answered_results(messages: Messages) -> Messages:
+    """Put a short answer between a tool's result and a user's message, as when the user interrupts an agent."""
+    result = messages[:1]
+    for before, message in pairwise(messages):
+        if (before["role"], message["role"]) == ("tool", "user"):
+            result.append({"role": "assistant", "content": "..."})
+        result.append(message)
+    return result

@@ -114,24 +114,27 @@ class ChatTemplate:
         parse_special: bool = False,
         reasoning_tags: Collection[str] = (),
         call_list_tag: str = "",
+        context_length: int = 0,
     ) -> ChatPrompt:
         """Render the prompt for the assistant's next turn. If the last message is the assistant's, continue it.
 
         Unless `parse_special`, control tokens in messages are encoded as text. The exception is `reasoning_tags` in
         the assistant's messages, because the model wrote those itself. If the template shows no tool calls,
         earlier calls become the assistant's text: after `call_list_tag`, if the model writes its calls as a list.
+        A prompt far longer than `context_length`, by default the model's, is refused.
         """
+        context_length = context_length or self._context_length
         context = as_data(variables or {}, "the template's variables")
         if not isinstance(context, dict) or context.keys() & _RESERVED_VARIABLES:
             raise InputError(f"a template's variables are a dict without {', '.join(_RESERVED_VARIABLES)}; give one")
         turns = self._with_modelfile(normalized(messages))
         for turn in turns:  # Refuse a huge message before the template runs into its limit on characters.
             if len(turn["content"]) > sandbox.MAX_CHARACTERS // 4:
-                self._tokenizer.require_room(turn["content"], self._context_length)
+                self._tokenizer.require_room(turn["content"], context_length)
         ends_with_answer = turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
         started = turns[-1]["content"] if ends_with_answer else ""
-        if ends_with_answer and not started:
-            turns.pop()
+        if ends_with_answer and not started and turns.pop().get("reasoning_content"):
+            raise InputError("started reasoning cannot be continued; put it in content after its opening tag")
         context |= {"tools": list(tools) or None, "add_generation_prompt": not started}
         jinja = self._jinja[self.tool_source if tools else self.source]
         if call_list_tag and "tool_calls" not in jinja.source:
@@ -147,7 +150,7 @@ class ChatTemplate:
             if not found:
                 raise InputError("the chat template leaves out the started answer; end with the user's message")
             text = text if after.startswith(" ") else text.rstrip()  # As transformers does.
-        return self._prompt(escaping.segments(text), started)
+        return self._prompt(escaping.segments(text), started, context_length)
 
     def _with_modelfile(self, turns: Messages) -> Messages:
         """Prepend the Modelfile's messages. As in Ollama, a chat's own system message replaces the Modelfile's."""
@@ -168,8 +171,8 @@ class ChatTemplate:
         tokens = {name: value for name, value in variables.items() if name.endswith("_token")}  # Such as bos_token.
         return [next(answers if turn["role"] == "assistant" else others) for turn in turns], escaped(variables) | tokens
 
-    def _prompt(self, segments: list[str], started: str) -> ChatPrompt:
+    def _prompt(self, segments: list[str], started: str, context_length: int) -> ChatPrompt:
         """Encode the prompt with one BOS, whether the template adds it, the tokenizer does, or both."""
-        self._tokenizer.require_room(text := "".join(segments), self._context_length)
+        self._tokenizer.require_room(text := "".join(segments), context_length)
         tokens, prefix = self._tokenizer.encode_segments(segments), self._tokenizer.prefix
         return ChatPrompt(text, tokens if tokens[:1] == prefix else prefix + tokens, started)

@@ -10,7 +10,7 @@ from typing import Any
 
 from metal_decode.chat.messages import Message, as_data
 from metal_decode.errors import InputError
-from metal_decode.grammar.builder import Schema
+from metal_decode.grammar.schemas import Schema
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _EXPECTED = '{"type": "function", "function": {"name": ..., "parameters": a JSON schema}}'
@@ -27,6 +27,10 @@ class Tool:
     def properties(self) -> dict[str, Schema]:
         declared = self.parameters.get("properties", {})
         return {name: schema if isinstance(schema, dict) else {} for name, schema in declared.items()}
+
+    @property
+    def required(self) -> list[str]:
+        return list(map(str, self.parameters.get("required", [])))
 
 
 def _new_id() -> str:

@@ -51,7 +51,7 @@ def _check_usage(params: dict[str, Any]) -> None:
         raise click.UsageError("the prompt is given twice, as an argument and with -p; quote one of several words")
     if params["tokens"] is not None and (params["chat"] or params["file"] or prompts):
         raise click.UsageError("-T bypasses the tokenizer, so it cannot go with a prompt, --file or --chat")
-    for name in ("system", "load", "template", "template_var", "parse_special"):
+    for name in ("system", "load", "template", "template_var", "parse_special", "reasoning_budget"):
         if options.is_given(name) and not params["chat"]:
             raise click.UsageError(f"--{name.replace('_', '-')} needs --chat")
 
@@ -121,12 +121,13 @@ def _generate(model: str, as_json: bool, **params: Any) -> None:
     generation = GenerationParams(limit, sampling, params["stop"], params["logprobs"], schema, {}, params["ignore_eos"])
     history = saved_chat.read(params["load"]) if params["load"] else []
     session = options.load_session(model, params)
+    generation = replace(generation, sampling=options.make_sampling(params, session.engine.checkpoint))
     if not params["cluster"]:  # Under mlx.launch, stdin is always an open pipe.
         _warn_of_unread_stdin()
     if params["system"] is not None:
         history = [{"role": "system", "content": params["system"]}, *saved_chat.without_system(history)]
     request = ChatRequest(history, template_vars=dict(params["template_var"]), parse_special=params["parse_special"])
-    parser = None
+    request, parser = replace(request, reasoning_budget=params["reasoning_budget"]), None
     if not params["chat"]:
         state, pieces = session.generate(ids or text or "", generation)
     elif text is not None:

@@ -118,6 +118,8 @@ _RULES = (
     _Rule("--chat-template --chat-template-file", _becomes("--template"), commands=(*_GENERATORS, "serve")),
     _Rule("--jinja", _already_so, None, (*_GENERATORS, "serve")),
     _Rule("-md --model-draft", _becomes("--draft"), commands=(*_GENERATORS, *_BENCHMARKS, "serve")),
+    _Rule("--spec-draft-n-max --draft-max --draft-n", _becomes("--draft-length"), commands=(*_GENERATORS, "serve")),
+    _Rule("--spec-type", _refused("--draft chooses the drafter; give --draft mtp, lookup, or a draft model")),
     _Rule("-np --parallel", _unless_auto("--parallel"), commands=["serve"]),
     _Rule("-cram", _becomes("--cache-ram"), commands=["serve"]),
     _Rule("-cb --cont-batching --no-webui", _already_so, None, ["serve"]),

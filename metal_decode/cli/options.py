@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from metal_decode.kernels import CACHE_TYPES, NAMES
 from metal_decode.utils.integers import parse_ranges
 
 if TYPE_CHECKING:
+    from metal_decode.formats.checkpoint import Checkpoint
     from metal_decode.runtime.sampling import Sampling
     from metal_decode.serving.session import Session
 
@@ -101,20 +102,40 @@ context_size = click.option(
     default=0,
     help="Limit the context to this many tokens (0: the model's).",
 )
-draft = click.option(
-    "--draft",
-    default="auto",
-    type=DRAFT,
-    metavar="auto|off|lookup|MODEL",
-    help="Speculate with prompt lookup, or with a draft model as well. Speculative decoding never changes the output. "
-    "auto uses prompt lookup where it is known to be faster.",
+draft = together(
+    click.option(
+        "--draft",
+        default="auto",
+        type=DRAFT,
+        metavar="auto|off|lookup|mtp|MODEL",
+        help="Speculate with lookup, or also with the model's MTP block, a draft model or Gemma 4's assistant. "
+        "Speculative decoding never changes the output. auto uses lookup and any MTP block, where they are faster.",
+    ),
+    click.option(
+        "--draft-length",
+        type=click.IntRange(1, 7),
+        metavar="N",
+        help="Draft N tokens for every pass. A draft model or head then drafts without lookup (default: adaptive).",
+    ),
 )
 template = together(
     click.option("--template", type=TEMPLATE, help="Use this chat template: a Jinja file, or a name such as chatml."),
     repeatable("--template-var", type=VARIABLE, help="Set a chat template variable, such as enable_thinking=false."),
     flag("--parse-special", help="Parse control tokens in the text of chat messages and tools."),
+    click.option(
+        "--reasoning-budget",
+        type=click.IntRange(min=-1),
+        callback=lambda context, option, value: None if value == -1 else value,
+        metavar="N",
+        help="End the model's reasoning after N tokens (default: no limit).",
+    ),
 )
 sampling = together(
+    click.option(
+        "--sampling",
+        type=click.Choice(["model"]),
+        help="Start from the sampling settings that the model's file advises, in place of greedy decoding.",
+    ),
     click.option("--temp", default=0.0, help="Sample at this temperature; 0 means greedy decoding."),
     click.option("--top-k", default=0, help="Sample from only this many of the likeliest tokens; 0 means no limit."),
     click.option("--top-p", default=1.0, help="Sample from the likeliest tokens whose probabilities add up to this."),
@@ -149,14 +170,18 @@ def require_stdin() -> None:
         raise InputError("mlx.launch never ends what is piped in; give the text as an argument, or -f a file")
 
 
-def make_sampling(params: dict[str, Any]) -> "Sampling":
-    from metal_decode.runtime.sampling import Sampling
+def make_sampling(params: dict[str, Any], checkpoint: "Checkpoint | None" = None) -> "Sampling":
+    """With `--sampling model`, the checkpoint's advice fills in the options that were not given."""
+    from metal_decode.runtime.sampling import Sampling, advised
 
-    return Sampling(**{field.name: params[field.name] for field in fields(Sampling)})
+    values = {field.name: params[field.name] for field in fields(Sampling)}
+    if checkpoint and params["sampling"]:
+        return replace(advised(checkpoint), **{name: value for name, value in values.items() if is_given(name)})
+    return Sampling(**values)
 
 
 def load_session(model: str, params: dict[str, Any]) -> "Session":
     from metal_decode.serving.session import Session
 
-    names = "kernels", "threads", "tokenizer", "draft", "template", "cluster", "ctx_size", "cache_type"
+    names = "kernels", "threads", "tokenizer", "draft", "template", "cluster", "ctx_size", "cache_type", "draft_length"
     return Session(model, **{name: params[name] for name in names})

@@ -81,7 +81,7 @@ class Between(click.FloatRange):
 
 FILE = _ExpandedPath()
 MODEL = _NameOrPath("MODEL", _model_names)
-DRAFT = _NameOrPath("DRAFTER", lambda: ["auto", "off", "lookup", *_model_names()])
+DRAFT = _NameOrPath("DRAFTER", lambda: ["auto", "off", "lookup", "mtp", *_model_names()])
 OUTPUT = _NameOrPath("FORMAT|FILE", lambda: ["json", "jsonl", *FORMATS])
 TEMPLATE = _NameOrPath("FILE|NAME", BUILTIN_TEMPLATES.keys)
 VARIABLE = _Variable()

@@ -72,7 +72,7 @@ class Engine:
         """Check each operation on the loaded weights, and a tiny model's decode steps, against `reference`."""
         if max(widths, default=1) > (limit := self.kernels.prefill_chunk) and self.checkpoint.tensor_map.window:
             raise InputError(f"a model with a window takes at most {limit} tokens in a pass here; lower --width")
-        passes = tuple(dict.fromkeys([*self.kernels.checked_passes, *widths]))
+        passes = tuple(dict.fromkeys([*self.kernels.checked_passes(self.checkpoint.tensor_map), *widths]))
         checks = check_operations(self.checkpoint, self.kernels, self.model.weights, passes, self.part)
         checks.append(selftest.check_steps(self.kernels, self.checkpoint))
         try:

@@ -69,8 +69,9 @@ def require_memory(
     """Raise a SetupError if the models do not fit. Pass `available`, in bytes, to check another machine."""
     needed = sum(needed_bytes(model, kernels, positions) for model in (checkpoint, other_model) if model)
     if needed > (available := available or available_bytes(kernels)):
-        is_stage = len(checkpoint.tensor_map.layers) < checkpoint.config.layers
+        is_stage = len(checkpoint.tensor_map.layers) < checkpoint.config.layers and not checkpoint.tensor_map.nextn
         split = "add ranks" if is_stage else "split it over machines with mlx.launch and --distributed"
+        split = "use --draft lookup" if checkpoint.tensor_map.nextn else split
         models = f"{checkpoint.name}, beside {other_model.name}," if other_model else checkpoint.name
         limit = f"{'that' if is_stage else 'this'} {'GPU may use' if kernels.device == 'gpu' else 'machine has'}"
         raise SetupError(

@@ -89,6 +89,11 @@ def glu(kernels: Kernels, x: mx.array, mlp: Mlp, route: Route | None = None) -> 
     return lambda last: kernels.glu(_shaped(last, x.shape), mlp, route)
 
 
+def shared_expert_gate(kernels: Kernels, x: mx.array, matrix: Matrix, norm: Norm) -> ChainedOp:
+    """`x` also stands in for the shared expert's hidden values."""
+    return lambda last: kernels.shared_expert_gate(_shaped(last, x.shape), matrix, norm, x)
+
+
 def route(kernels: Kernels, x: mx.array, router: Router) -> ChainedOp:
     return lambda last: kernels.route(_shaped(last, x.shape), router).weights
 

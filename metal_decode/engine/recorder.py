@@ -21,7 +21,8 @@ from metal_decode.model.weights import load_vector
 
 # Methods of `Ops`. A composite operation is recorded, and then so is each operation that it calls.
 _COMPOSITE_OPS = ("attention_block", "attention", "mlp_block")
-_LEAF_OPS = "embedding", "qkv", "gated_delta_update", "route", "glu", "out_proj_add", "norm_linear", "linear", "softcap"
+_PRODUCT_OPS = ("embedding", "shared_expert_gate", "out_proj_add", "norm_linear", "linear")  # Named after their tensor.
+_LEAF_OPS = (*_PRODUCT_OPS, "qkv", "gated_delta_update", "route", "glu", "softcap")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ class OpCall:
         """The name that checks and profiles show. A plain matrix product has the name of its GGUF tensor."""
         if self.op == "glu":
             return "swiglu_exps" if self.top_k else "swiglu"
-        if self.op not in ("embedding", "out_proj_add", "norm_linear", "linear"):
+        if self.op not in _PRODUCT_OPS:
             return self.op
         tensor = self.matrices[0].tensors[0].name.split(".")[-2]
         if tensor == "token_embd":  # With tied embeddings, the LM head reads this tensor too.

@@ -13,6 +13,7 @@ from metal_decode.kernels import CACHE_TYPES, NAMES, SETS, apple, cpu
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.cache_type import Q8_0
 from metal_decode.kernels.metal import MetalKernels, launch
+from metal_decode.kernels.metal.tuning import MATMULS
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.kernels.mlx_threads import claim_mlx
 from metal_decode.utils.diagnostics import Notice
@@ -74,7 +75,7 @@ def _forced_metal(checkpoint: Checkpoint, positions: int, part: Checkpoint, cach
     result = first_run.load_or_tune(checkpoint, retry_failure=True, cache_type=cache_type)
     if result.failure:
         raise CheckError(f"cannot use --kernels metal: {result.failure}; use --kernels mlx")
-    return _metal(result)
+    return _metal(result, part, positions, cache_type)
 
 
 def _best_on_gpu(checkpoint: Checkpoint, positions: int, part: Checkpoint, cache_type: str) -> KernelSelection:
@@ -94,19 +95,23 @@ def _best_on_gpu(checkpoint: Checkpoint, positions: int, part: Checkpoint, cache
         steps = f"{ours.pass_ms[1]:.2f} ms a step against {theirs.pass_ms[1]:.2f}"
         prompts = f"{ours.prefill_ms:.0f} ms a prefill chunk against {theirs.prefill_ms:.0f}"
         return _fallback(f"metal is slower, at {steps}, and {prompts}", theirs)
-    return _metal(result)
+    return _metal(result, part, positions, cache_type)
 
 
 def _request_ms(timings: PassTimings) -> float:
     return (timings.prefill_ms or math.inf) + _ANSWER_TOKENS * timings.pass_ms.get(1, math.inf)
 
 
-def _metal(result: TuningResult) -> KernelSelection:
+def _metal(result: TuningResult, part: Checkpoint, positions: int, cache_type: str) -> KernelSelection:
+    kernels = MetalKernels(result.tuning).with_cache_type(cache_type)
+    if memory.needed_bytes(part, kernels, positions) > memory.available_bytes(kernels):
+        # A matmul that only lost its race is correct, and its fallback has no room to dequantize a matrix.
+        kernels = MetalKernels(result.tuning.enabling(*(name for name in MATMULS if name not in result.failures)))
     notices = tuple(
         Notice("kernel_fallback", f"Running without the {name} kernel, which may be slower: {failure}.")
         for name, failure in result.failed_kernels.items()
     )
-    return KernelSelection(MetalKernels(result.tuning), notices, result.costs["metal"])
+    return KernelSelection(kernels, notices, result.costs["metal"])
 
 
 def _fallback(reason: str, timings: PassTimings | None = None) -> KernelSelection:

@@ -176,6 +176,7 @@ class Checkpoint:
     format: str = "gguf"
     known_as: str | None = None  # The built-in or hub name that the user gave for the model.
     transforms: Mapping[str, Transform] = field(default_factory=dict, repr=False)  # By the matrix's name.
+    advised_sampling: Mapping[str, object] = field(default_factory=dict)  # The keys under general.sampling, unchecked.
 
     @property
     def paths(self) -> list[Path]:

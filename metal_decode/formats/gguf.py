@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from metal_decode.formats.config import Config
 from metal_decode.formats.gguf_header import GgufHeader
 from metal_decode.formats.metadata import Metadata
 from metal_decode.formats.mmap import MappedFile, map_file
-from metal_decode.formats.models import ARCHITECTURES
+from metal_decode.formats.models import ARCHITECTURES, gemma4_assistant
 from metal_decode.formats.models.hparams import EMBEDDING, ModelHeader, read_config
 from metal_decode.formats.tensor_map import TensorMap, tensor_refs
 from metal_decode.formats.vocabulary import read_vocabulary_and_end_tokens
@@ -39,12 +40,25 @@ def name_of(path: Path) -> str:
     return SHARD_SUFFIX.sub("", os.fsencode(path.name).decode(errors="replace")).removesuffix(".gguf")
 
 
+def holds_only_a_head(metadata: Metadata, tensors: Mapping[str, Tensor]) -> bool:
+    is_assistant = metadata.text("general.architecture") == gemma4_assistant.ARCHITECTURE
+    has_mtp = any(name.endswith(".nextn.eh_proj.weight") for name in tensors)
+    return is_assistant or (has_mtp and "blk.0.attn_norm.weight" not in tensors)
+
+
 def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
     headers, tensors = read_contents(path, mapping)
     metadata = Metadata.of(headers[0])
     config = _config(metadata, tensors)
     model_header = ModelHeader(config, metadata.within(config.architecture), tensors, tensors)
-    tensor_map = ARCHITECTURES[config.architecture](model_header)
+    return checkpoint_of(path, headers, model_header, ARCHITECTURES[config.architecture](model_header))
+
+
+def checkpoint_of(
+    path: Path, headers: list[GgufHeader], model_header: ModelHeader, tensor_map: TensorMap
+) -> Checkpoint:
+    """Check the file's tensors against the tensor map, and read the vocabulary."""
+    metadata, config, tensors = Metadata.of(headers[0]), model_header.config, model_header.tensors
     matrix_transforms, scale_names = transforms.read(metadata, tensor_map, tensors)
     tensor_map = replace(tensor_map, skipped=tensor_map.skipped | scale_names)
     _check_tensors(path, config, tensor_map, tensors)
@@ -64,6 +78,7 @@ def read_checkpoint(path: Path, mapping: MappedFile) -> Checkpoint:
         end_tokens=end_tokens,
         synthetic=metadata.flag(SYNTHETIC_KEY, False),
         transforms=matrix_transforms,
+        advised_sampling=metadata.within("general.sampling").scalars(),
     )
 
 
@@ -91,6 +106,8 @@ def _shards(opened: GgufHeader) -> list[GgufHeader]:
 
 def _config(metadata: Metadata, tensors: dict[str, Tensor]) -> Config:
     path, name = metadata.path, metadata.text("general.architecture")
+    if holds_only_a_head(metadata, tensors):
+        raise UnsupportedError(f"{path} is a draft head and not a model; give its model, and this file with --draft")
     has_ollama_key = any(f"{name}.{key}" in metadata for key in _OLLAMA_KEYS)
     has_ollama_tensor = any(tensor.startswith(_OLLAMA_TENSORS) for tensor in tensors)
     if name == "gptoss" or (name in ARCHITECTURES and (has_ollama_key or has_ollama_tensor)):
@@ -103,16 +120,16 @@ def _config(metadata: Metadata, tensors: dict[str, Tensor]) -> Config:
     if not metadata.flag(f"{name}.attention.causal", True):
         raise UnsupportedError(f"{path} is an encoder (its attention is not causal); {_USE_SUPPORTED}")
     if EMBEDDING not in tensors:
-        raise _missing(path, EMBEDDING)
+        raise missing(path, EMBEDDING)
     return read_config(name, metadata.within(name), tensors)
 
 
-def _check_tensors(path: Path, config: Config, tensor_map: TensorMap, tensors: dict[str, Tensor]) -> None:
+def _check_tensors(path: Path, config: Config, tensor_map: TensorMap, tensors: Mapping[str, Tensor]) -> None:
     unused = {name: tensor for name, tensor in tensors.items() if name not in tensor_map.skipped}
     for ref in tensor_refs(tensor_map):
         tensor = unused.pop(ref.name, None)
         if tensor is None and not ref.optional:
-            raise _missing(path, ref.name)
+            raise missing(path, ref.name)
         if tensor and not ref.fits(tensor.shape):
             raise ModelError(
                 f"{path}: tensor {ref.name} has the shape {tensor.shape}, but the header's sizes give {ref.shape}; "
@@ -123,5 +140,5 @@ def _check_tensors(path: Path, config: Config, tensor_map: TensorMap, tensors: d
         raise UnsupportedError(f"{path} has the tensor {name}, which our {family} would ignore; {_USE_SUPPORTED}")
 
 
-def _missing(path: Path, name: str) -> ModelError:
+def missing(path: Path, name: str) -> ModelError:
     return ModelError(f"{path} lacks the tensor {name}; give a complete model, or download it again")

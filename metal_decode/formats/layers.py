@@ -26,6 +26,7 @@ class Rope:
     frequencies: tuple[float, ...]  # Radians per position, for each pair of elements.
     neox: bool  # GPT-NeoX pairing: element i pairs with element i + len(frequencies). Otherwise neighbours pair.
     attn_factor: float = 1.0  # Multiplies the rotated elements, for YaRN and LongRoPE.
+    position_offset: int = 0  # Added to each token's position.
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,7 @@ class Layer(Generic[M, V]):
     mlp: MlpBlock[M, V]
     gemma4: Gemma4Extras[M, V] | None = None
     # The earlier layer whose KV cache this layer reads. Such layers come last, and have no cache of their own.
+    # In a draft head, the index is negative, and counts back from the target's last KV cache.
     kv_source_layer: int | None = None
 
 
@@ -215,6 +217,19 @@ class PerLayerEmbeddings(Generic[M, V]):
 
 
 @dataclass(frozen=True)
+class NextN(Generic[M, V]):
+    """What makes a network a draft head. Its residual stream starts as input_proj [embedding; hidden state].
+
+    The first hidden state is the target's. Each later one is the head's own normed output, through any `hidden_proj`.
+    """
+
+    input_proj: M
+    embed_norm: Norm[V] | None = None
+    hidden_norm: Norm[V] | None = None
+    hidden_proj: M | None = None
+
+
+@dataclass(frozen=True)
 class Network(Generic[M, V]):
     embed: M
     layers: tuple[Layer[M, V], ...]
@@ -224,6 +239,7 @@ class Network(Generic[M, V]):
     per_layer_embeddings: PerLayerEmbeddings[M, V] | None = None
     logit_scale: float = 1.0  # Multiplies the logits.
     logit_softcap: float | None = None
+    nextn: NextN[M, V] | None = None
     rope_factors: tuple[V, ...] = ()  # Listed only for validation: each layer's frequencies already include them.
     skipped: frozenset[str] = frozenset()  # Tensors of the file that the tree does not name, such as MTP blocks.
 

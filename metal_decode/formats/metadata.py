@@ -29,6 +29,11 @@ class Metadata:
     def names(self) -> set[str]:
         return {key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix)}
 
+    def scalars(self) -> dict[str, object]:
+        """Return each number, flag and text, unchecked."""
+        values = {name: self._values[self._prefix + name] for name in sorted(self.names())}
+        return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+
     def is_list(self, key: str) -> bool:
         return isinstance(self._get(key, None), np.ndarray)
 

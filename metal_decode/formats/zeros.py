@@ -71,7 +71,9 @@ def _unwritten(weights: list[Tensor], tables: set[str], padding_rows: int) -> It
 
 
 def _weights(checkpoint: Checkpoint) -> list[Tensor]:
-    return [tensor for tensor in checkpoint.tensors.values() if tensor.name.endswith(".weight")]
+    """Leave out the tensors that the model does not read. An MTP block is checked when it is loaded to draft."""
+    unused = checkpoint.tensor_map.skipped
+    return [tensor for name, tensor in checkpoint.tensors.items() if name.endswith(".weight") and name not in unused]
 
 
 def require_downloaded(checkpoint: Checkpoint) -> None:

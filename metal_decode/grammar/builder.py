@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
 from metal_decode.errors import InputError
-
-Schema = dict[str, Any]
+from metal_decode.grammar.schemas import Schema, simplified
 
 # A token mask's time grows with the square of the branches, and other requests wait. docs/chat.md states this limit.
 MAX_BRANCHES = 1024
@@ -88,7 +86,9 @@ class GrammarBuilder:
         """Match JSON that fits the schema. Unless `strict`, keywords that cannot be enforced are ignored."""
         _require_few_branches(schema)
         options = _OPTIONS | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
+        return self.rule(
+            f"%json {json.dumps(simplified(schema, strict) | {'x-guidance': options}, ensure_ascii=False)}"
+        )
 
     def until(self, *delimiters: str, text: str = ANY_TEXT) -> str:
         """Match text up to and including the first of the delimiters."""

@@ -7,8 +7,9 @@ from typing import Literal, Self
 import mlx.core as mx
 
 from metal_decode.formats import layers
-from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.checkpoint import Checkpoint, Tensor
 from metal_decode.formats.layers import AttentionSpec
+from metal_decode.formats.tensor_map import TensorMap
 from metal_decode.kernels.cache_type import Q8_0, CacheType, of_floats
 from metal_decode.kernels.kv_cache import KVCache
 from metal_decode.kernels.matrix import Matrix
@@ -20,7 +21,6 @@ from metal_decode.kernels.state import LayerState
 class Kernels(Ops, ABC):
     name: str
     detail = ""  # Anything else that a benchmark record should say about how this set runs.
-    checked_passes = (13, 3, 1)  # Token counts that take each code path: a long prompt, a short one, and a decode step.
     fuses_multiply_add = True  # The portable `cpu` kernels do not, so they round unlike the other instruction sets.
     device: Literal["cpu", "gpu"] = "cpu"
     threads = 1  # The CPU threads that compute. On a GPU, this counts the one thread that submits the work.
@@ -51,6 +51,10 @@ class Kernels(Ops, ABC):
     def load(self, *tensors: Tensor) -> Matrix:
         """Concatenate the rows of tensors that have the same number of columns into one matrix."""
 
+    def loader(self, checkpoint: Checkpoint) -> Callable[..., Matrix]:
+        """Return `load` for this model's tensors. A set may choose its precision by the model as a whole."""
+        return self.load
+
     def with_cache_type(self, name: str) -> Self:
         """Apply --cache-type to this set. With "f16", a set that computes attention in float32 keeps float32."""
         self._quantizes_cache = name == Q8_0.name
@@ -63,7 +67,9 @@ class Kernels(Ops, ABC):
     def state(self, attn: Attention | DeltaNet) -> LayerState:
         """Make an empty KV cache or recurrent state for one sequence."""
         if isinstance(attn, layers.DeltaNet):
-            return RecurrentState(attn.spec, lambda projected, before: self.gated_delta_update(projected, attn, before))
+            spec = attn.spec  # Its state is the heads' matrices, and the convolution's latest inputs.
+            shapes = (spec.value_heads, spec.head_dim, spec.head_dim), (spec.conv_kernel - 1, spec.channels)
+            return RecurrentState(shapes, lambda projected, before: self.gated_delta_update(projected, attn, before))
         return self.cache(attn.spec)
 
     def cache(self, spec: AttentionSpec) -> KVCache:
@@ -87,7 +93,11 @@ class Kernels(Ops, ABC):
         """The tensors that `load` requantizes to 8 bits, because the set has no kernel for their type."""
         return []
 
-    # Reporting and profiling.
+    # Checks, reporting and profiling.
+
+    def checked_passes(self, tensor_map: TensorMap) -> tuple[int, ...]:
+        """Token counts that take each code path in this model: a long prompt, a short one, and a decode step."""
+        return 13, 3, 1
 
     def unfused(self, layer: Layer) -> list[str]:
         """The operations that the set usually fuses, but cannot fuse in this layer."""

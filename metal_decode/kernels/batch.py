@@ -90,7 +90,8 @@ class Batch:
     def rotation(self, rope: Rope) -> mx.array:
         """RoPE's cosines and sines: (2, n_tokens, pairs)."""
         if rope not in self._rotations:
-            angles = self.positions[:, None].astype(mx.float32) * frequencies(rope)
+            positions = self.positions + rope.position_offset if rope.position_offset else self.positions
+            angles = positions[:, None].astype(mx.float32) * frequencies(rope)
             pair = [mx.cos(angles), mx.sin(angles)]
             self._rotations[rope] = mx.stack(pair if rope.attn_factor == 1 else [a * rope.attn_factor for a in pair])
         return self._rotations[rope]

@@ -9,7 +9,7 @@ from metal_decode.formats.layers import DeltaNet
 from metal_decode.kernels.matrix import Matrix
 
 
-def gated_norm(output: mx.array, projected: mx.array, net: DeltaNet[Matrix, mx.array]) -> mx.array:
+def _gated_norm(output: mx.array, projected: mx.array, net: DeltaNet[Matrix, mx.array]) -> mx.array:
     """rmsnorm(output) * silu(gate): (n_tokens, value_heads, head_dim) -> (n_tokens, out_dim)."""
     gate = projected[:, net.spec.channels : net.spec.channels + net.spec.out_dim]
     normed = mx.fast.rms_norm(output, net.out_norm.weight, net.out_norm.epsilon)
@@ -37,4 +37,4 @@ def gated_delta_update(
     output, matrices = mx.fast.gated_delta_update(q, k, v, *rates, matrices[None])
     tail = mx.contiguous(inputs[count:])  # A view would keep all the inputs of a prefill chunk alive.
     (output,) = mx.depends([regrouped(output, heads, dim)], [tail, matrices])
-    return gated_norm(output.squeeze(0), projected, net), [matrices.squeeze(0), tail]
+    return _gated_norm(output.squeeze(0), projected, net), [matrices.squeeze(0), tail]

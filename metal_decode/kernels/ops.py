@@ -129,7 +129,7 @@ class Ops:
             route = self.route(x, mlp.router) if mlp.router else None
             hidden = self.glu(x, mlp, route)
             if mlp.shared_expert_gate is not None:
-                hidden = hidden * mx.sigmoid(self.norm_linear(x, mlp.shared_expert_gate, mlp.norm))
+                hidden = self.shared_expert_gate(x, mlp.shared_expert_gate, mlp.norm, hidden)
             total = self.out_proj_add(hidden, mlp.down, total, route)
         return x + self.rms_norm(total, block.post_norm) if block.post_norm else total
 
@@ -153,6 +153,10 @@ class Ops:
         gate, up = gate_up[..., :half].astype(mx.float32), gate_up[..., half:].astype(mx.float32)
         return self.activate(gate, up, mlp.activation)
 
+    def shared_expert_gate(self, x: mx.array, matrix: Matrix, norm: Norm, hidden: mx.array) -> mx.array:
+        """hidden * sigmoid(w . rmsnorm(x)), where w is the matrix's one row."""
+        return hidden * mx.sigmoid(self.norm_linear(x, matrix, norm))
+
     def activate(self, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
         if activation == "swiglu_oai":
             gate = mx.minimum(gate, 7.0)
@@ -166,7 +170,7 @@ class Ops:
     def out_proj_add(self, h: mx.array, proj: OutProj, residual: mx.array, route: Route | None = None) -> mx.array:
         """residual + W h. With a route, `h` is (n_tokens, top_k, n_cols), and the experts' outputs are summed."""
         if route:
-            by_expert = proj.matrix.gather_matmul(h / _HEADROOM, route.experts).astype(mx.float32) * _HEADROOM
+            by_expert = self.gather_linear(h, proj.matrix, route.experts)
             if proj.bias is not None:
                 by_expert = by_expert + proj.bias[route.experts]
             out = (by_expert * route.weights[:, :, None]).sum(axis=1)
@@ -192,12 +196,15 @@ class Ops:
     def linear(self, h: mx.array, matrix: Matrix) -> mx.array:
         return matrix(h / _HEADROOM).astype(mx.float32) * _HEADROOM
 
+    def gather_linear(self, h: mx.array, matrix: Matrix, experts: mx.array) -> mx.array:
+        return matrix.gather_matmul(h / _HEADROOM, experts).astype(mx.float32) * _HEADROOM
+
     def rms_norm(self, h: mx.array, norm: Norm) -> mx.array:
         return mx.fast.rms_norm(h, norm.weight, norm.epsilon)
 
 
 def apply_rope(x: mx.array, rope: Rope, offset: int | mx.array) -> mx.array:
-    dims = 2 * len(rope.frequencies)
+    dims, offset = 2 * len(rope.frequencies), offset + rope.position_offset if rope.position_offset else offset
     x = mx.fast.rope(x, dims, traditional=not rope.neox, base=None, scale=1.0, offset=offset, freqs=_periods(rope))
     return x if rope.attn_factor == 1 else x * mx.array([rope.attn_factor] * dims + [1.0] * (x.shape[-1] - dims))
 

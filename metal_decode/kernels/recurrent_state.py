@@ -1,4 +1,4 @@
-"""The recurrent state of one Gated DeltaNet layer for one sequence."""
+"""A recurrent state for one sequence, such as that of a Gated DeltaNet layer."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -7,11 +7,10 @@ from typing import Self
 
 import mlx.core as mx
 
-from metal_decode.formats.layers import DeltaNetSpec
 from metal_decode.kernels.state import SMALL_BATCH
 
 # (the tokens' projections, the state's arrays) -> (the outputs, the next state's arrays)
-DeltaUpdate = Callable[[mx.array, Sequence[mx.array]], tuple[mx.array, list[mx.array]]]
+Update = Callable[[mx.array, Sequence[mx.array]], tuple[mx.array, list[mx.array]]]
 
 
 @dataclass(frozen=True)
@@ -23,21 +22,23 @@ class _Pass:
 
 
 class RecurrentState:
-    """The heads' state matrices and the convolution's latest inputs. A forward pass replaces them and never edits them.
+    """Arrays of a fixed size, which every token changes. A forward pass replaces them and never edits them.
 
     A rewind replays the first tokens of a small forward pass from its saved projections, which reads no weights.
     """
 
     needs_snapshots = True
 
-    def __init__(self, spec: DeltaNetSpec, update: DeltaUpdate) -> None:
-        self._update = update
-        self._shapes = (spec.value_heads, spec.head_dim, spec.head_dim), (spec.conv_kernel - 1, spec.channels)
-        self.arrays = [mx.zeros(shape) for shape in self._shapes]  # A small pass appends its projections as a third.
-        self._passes: list[_Pass] = []
+    def __init__(self, shapes: Sequence[tuple[int, ...]], update: Update) -> None:
+        self._update, self._shapes = update, shapes
+        self._reset(0)
+
+    def _reset(self, length: int) -> None:
+        self.arrays = [mx.zeros(shape) for shape in self._shapes]  # A small pass appends its projections as one more.
+        self._passes = [_Pass(length, length, self.arrays)] if length else []
 
     def run(self, projected: mx.array) -> mx.array:
-        output, after = self._update(projected, self.arrays[:2])
+        output, after = self._update(projected, self.arrays[: len(self._shapes)])
         self.arrays = [*after, projected] if projected.shape[0] <= SMALL_BATCH else after
         return output
 
@@ -45,9 +46,9 @@ class RecurrentState:
         pass
 
     def _history(self) -> list[_Pass]:
-        if self.arrays[2:]:
-            self._passes = [*self._passes[:-1], replace(self._passes[-1], projected=self.arrays[2])]
-            self.arrays = self.arrays[:2]
+        if len(self.arrays) > len(self._shapes):
+            self._passes = [*self._passes[:-1], replace(self._passes[-1], projected=self.arrays[-1])]
+            self.arrays = self.arrays[:-1]
         return self._passes
 
     def begin(self, start: int, end: int, max_rollback: int) -> None:
@@ -65,7 +66,7 @@ class RecurrentState:
         if passes and length == passes[-1].end:
             return
         if length == 0:
-            self.arrays, self._passes = [mx.zeros(shape) for shape in self._shapes], []
+            self._reset(0)
             return
         *earlier, last = (p for p in passes if p.start <= length)
         projected = None if last.projected is None or length == last.start else last.projected[: length - last.start]

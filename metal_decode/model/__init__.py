@@ -12,6 +12,7 @@ from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.kv_cache import padded_kv_len
 from metal_decode.kernels.state import SMALL_BATCH, LayerState
+from metal_decode.model.draft_head import DraftHead
 from metal_decode.model.forward import Caches, forward
 from metal_decode.model.sequence import GROWTH, Tokens, TokenSequence
 from metal_decode.model.weights import Weights, load_weights
@@ -30,10 +31,18 @@ PureForward = Callable[..., tuple[mx.array, StateArrays]]
 
 
 def caches_by_layer(weights: Weights, states_by_sequence: Sequence[Sequence[LayerState]]) -> Caches:
-    """Give each layer its state in every sequence. A layer that shares a KV cache gets its source layer's."""
+    """Give each layer its state in every sequence. A layer that shares a KV cache gets its source layer's.
+
+    A draft head's states stay at the end.
+    """
     caches = list(zip(*states_by_sequence, strict=True))
-    sources = [layer.kv_source_layer for layer in weights.layers[len(caches) :]]
-    return caches + [caches[source] for source in sources if source is not None]
+    shared = [caches[layer.kv_source_layer] for layer in weights.layers if layer.kv_source_layer is not None]
+    n_own = len(weights.layers) - len(shared)
+    return caches[:n_own] + shared + caches[n_own:]
+
+
+def _new_states(kernels: Kernels, weights: Weights, head: DraftHead | None) -> list[LayerState]:
+    return [kernels.state(attn) for attn in weights.stateful_attention] + (head.states(kernels) if head else [])
 
 
 def pure_forward(
@@ -42,13 +51,14 @@ def pure_forward(
     query_lens: tuple[int, ...],
     run: Forward = forward,
     kv_lens: tuple[int, ...] = (),
+    head: DraftHead | None = None,
 ) -> PureForward:
     """Wrap the forward pass as a function of arrays alone, which `mx.compile` can trace."""
 
     def pure(
         tokens: mx.array, positions: mx.array, arrays: StateArrays, *inputs: mx.array
     ) -> tuple[mx.array, StateArrays]:
-        by_sequence = [[kernels.state(attn) for attn in weights.stateful_attention] for _ in query_lens]
+        by_sequence = [_new_states(kernels, weights, head) for _ in query_lens]
         states = [state for sequence in by_sequence for state in sequence]
         for state, state_arrays in zip(states, arrays, strict=True):
             state.arrays = state_arrays
@@ -67,21 +77,29 @@ class TraceKey(NamedTuple):
     kv_lens: tuple[int, ...]  # Empty unless the pass uses MLX's attention.
 
 
-def _compile(kernels: Kernels, weights: Weights, run: Forward, key: TraceKey) -> PureForward:
+def _compile(kernels: Kernels, weights: Weights, run: Forward, head: DraftHead | None, key: TraceKey) -> PureForward:
     """Compile one function for each set of cache capacities, because MLX frees a trace only with its function."""
-    return mx.compile(pure_forward(kernels, weights, key.query_lens, run, key.kv_lens))
+    return mx.compile(pure_forward(kernels, weights, key.query_lens, run, key.kv_lens, head))
 
 
 class Model:
     is_lazy = True  # Whether a call returns before its logits are computed.
 
-    def __init__(self, kernels: Kernels, weights: Weights, run: Forward = forward, weight_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        weights: Weights,
+        run: Forward = forward,
+        weight_bytes: int = 0,
+        head: DraftHead | None = None,
+    ) -> None:
         self.kernels = kernels
         self.weights = weights
+        self.head = head
         self._forward = run
         self._weight_bytes = weight_bytes
         self._stream = kernels.stream
-        self._compiled = lru_cache(_MAX_TRACES)(partial(_compile, kernels, weights, run))
+        self._compiled = lru_cache(_MAX_TRACES)(partial(_compile, kernels, weights, run, head))
         if kernels.device == "gpu":
             apple.pin_attention()
 
@@ -90,12 +108,16 @@ class Model:
         weight_bytes = sum(tensor.data.size for group in checkpoint.matrices() for tensor in group)
         return cls(kernels, load_weights(checkpoint, kernels), weight_bytes=weight_bytes)
 
+    def with_head(self, head: DraftHead) -> "Model":
+        """Return the same model, whose sequences also keep the states that this draft head needs."""
+        return Model(self.kernels, self.weights, head.forward, self._weight_bytes, head)
+
     def sequence(self, growth: int = GROWTH) -> TokenSequence:
         return TokenSequence(self._states(), self._stream, growth)
 
     def _states(self) -> list[LayerState]:
         with mx.stream(self._stream):
-            return [self.kernels.state(attn) for attn in self.weights.stateful_attention]
+            return _new_states(self.kernels, self.weights, self.head)
 
     def __call__(
         self, *feeds: tuple[TokenSequence, Tokens], all_logits: bool = False, inputs: Sequence[mx.array] = ()

@@ -1,5 +1,6 @@
 """Loads a model's weights: each tensor of the tensor map becomes a kernel set's matrix, or a float32 vector."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import TypeAlias
 
@@ -25,11 +26,16 @@ def load_vector(checkpoint: Checkpoint, group: TensorGroup) -> mx.array | None:
     return mx.array(np.concatenate(vectors, axis=-1))
 
 
-def load_weights(checkpoint: Checkpoint, kernels: Kernels) -> Weights:
+def load_weights(
+    checkpoint: Checkpoint, kernels: Kernels, loaded: Mapping[TensorGroup, Matrix] | None = None
+) -> Weights:
+    """`loaded` has the matrices whose tensors the checkpoint lacks, because it shares them with another model."""
+    load = kernels.loader(checkpoint)
     with progress.task(f"Loading {checkpoint.name}", len(tensor_map.matrices(checkpoint.tensor_map))) as advance:
 
         def load_matrix(group: TensorGroup) -> Matrix:
-            matrix = kernels.load(*checkpoint.tensors_of(group))
+            tensors = checkpoint.tensors_of(group)
+            matrix = loaded[group] if loaded and not tensors else load(*tensors)
             advance(1)
             return matrix
 

@@ -22,7 +22,7 @@ def require_prompt(config: Config, tokens: Sequence[int]) -> None:
     if len(tokens) == 0:
         raise InputError("the prompt is empty, and this model starts with no BOS token; give some text")
     if len(tokens) > (limit := config.context_length):
-        raise ContextError(f"the prompt has {len(tokens)} tokens and the model's context holds {limit}; shorten it")
+        raise ContextError.of(f"{len(tokens)} tokens", limit)
     require_ids(config, tokens)
 
 

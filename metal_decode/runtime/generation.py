@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence, Set
-from contextlib import closing, nullcontext
+from collections.abc import Generator, Hashable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -17,7 +17,8 @@ from metal_decode.runtime import decode_loop
 from metal_decode.runtime.logprobs import TokenLogprob, token_logprob
 from metal_decode.runtime.prefix_cache import PrefixCache
 from metal_decode.runtime.sampling import Allowed, Sampler, Sampling, make_sampler, seeded
-from metal_decode.runtime.speculative import DraftStats, SpeculativeConfig, speculative_steps
+from metal_decode.runtime.speculative import speculative_steps
+from metal_decode.runtime.speculative.speculator import DraftStats, SpeculativeConfig, Speculator
 from metal_decode.tokenizer.detokenizer import Detokenizer
 from metal_decode.utils import progress
 
@@ -132,18 +133,26 @@ class OutputProcessor:
         return text
 
 
+def speculating(
+    config: SpeculativeConfig | None, model: Model, sequence: TokenSequence, state: RequestState, owner: Hashable = None
+) -> AbstractContextManager[Speculator | None]:
+    if config is None:
+        return nullcontext()
+    prompt, max_tokens = state.prompt_tokens, state.config.max_tokens
+    return Speculator(config, model, sequence, prompt, max_tokens, state.draft_stats, owner)
+
+
 def decode(
     model: Model,
     sequence: TokenSequence,
     logits: mx.array,
     sampler: Sampler,
     count: int,
-    speculation: SpeculativeConfig | None,
-    stats: DraftStats,
+    speculator: Speculator | None,
 ) -> Generator[int, None, None]:
     """Yield up to `count` tokens. However this ends, the sequence then holds every yielded token except the last."""
-    if speculation:
-        tokens = speculative_steps(model, sequence, logits, sampler, count, speculation, stats)
+    if speculator:
+        tokens = speculative_steps(model, sequence, logits, sampler, count, speculator)
     else:
         tokens = decode_loop.pipelined_steps(model, sequence, logits, sampler, count)
     length = start = sequence.length
@@ -158,14 +167,14 @@ def decode(
 def generate(model: Model, cache: PrefixCache, speculation: SpeculativeConfig | None, state: RequestState) -> Pieces:
     """Yield the text that each token completes, which may be empty, and keep `state` up to date."""
     claim_mlx()
-    with cache.acquire(state.prompt_tokens) as sequence:
+    with cache.acquire(state.prompt_tokens) as sequence, speculating(speculation, model, sequence, state) as speculator:
         state.cached_tokens, new = sequence.length, state.prompt_tokens[sequence.length :]
         with progress.task("Reading the prompt", len(new)) if len(new) > _LONG_PROMPT else nullcontext() as advance:
             output, max_tokens = OutputProcessor(state), state.config.max_tokens
             logits = decode_loop.prefill(model, sequence, new, advance)
         state.first_logits = np.array(logits)[0]
         output.end_prompt()
-        tokens = decode(model, sequence, logits, output.sampler, max_tokens, speculation, state.draft_stats)
+        tokens = decode(model, sequence, logits, output.sampler, max_tokens, speculator)
         with closing(tokens):
             for token in tokens:
                 text = output.write(token)

@@ -11,11 +11,19 @@ import mlx.core as mx
 import numpy as np
 
 from metal_decode.errors import InputError
+from metal_decode.formats.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
 _EXTREME = 1e30  # Past this, and below its inverse, a sampler's float32 arithmetic would overflow or give 0.
 _MAX_PENALTY = 1e6
 PENALTY_WINDOW = 64  # Penalties apply to this many recent tokens, including the prompt's.
+_ADVICE_KEYS = {
+    "temp": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+}
 
 # Logits of shape (1, vocabulary) -> a token of shape (1,).
 Sampler = Callable[[mx.array], mx.array]
@@ -49,6 +57,19 @@ class Sampling:
         limit, additive = _MAX_PENALTY, (self.presence_penalty, self.frequency_penalty)
         if not (1 / limit <= self.repeat_penalty <= limit and all(abs(penalty) <= limit for penalty in additive)):
             raise InputError(f"a penalty is out of range; use a size up to {limit:,.0f}, and a repeat penalty above 0")
+
+
+def advised(checkpoint: Checkpoint) -> Sampling:
+    """Return the sampling that the model's file advises. Without a temperature, its filters apply at 1."""
+    advice, known = checkpoint.advised_sampling, {}
+    for key, value in advice.items():
+        if key in _ADVICE_KEYS and isinstance(value, int | float):
+            known[_ADVICE_KEYS[key]] = max(int(value), 0) if key == "top_k" else round(value, 6)
+        elif value and (key, value) != ("penalty_last_n", PENALTY_WINDOW):
+            _log.warning("The model advises general.sampling.%s, which metal-decode does not have.", key[:40])
+    if not known:
+        raise InputError(f"{checkpoint.name} advises no sampling settings; leave out --sampling, and give --temp")
+    return Sampling(**{"temp": 1.0} | known)  # type: ignore[arg-type]
 
 
 def warn_if_filters_unused(sampling: Sampling) -> None:

@@ -1,9 +1,11 @@
 """Continuous batching: requests share each decode step, and chunked prefill runs between the steps."""
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple, cast
 
 import mlx.core as mx
@@ -12,10 +14,10 @@ from metal_decode.errors import SetupError
 from metal_decode.model import Model
 from metal_decode.model.sequence import TokenSequence
 from metal_decode.runtime import decode_loop
-from metal_decode.runtime.generation import OutputProcessor, RequestState, Stop, decode
+from metal_decode.runtime.generation import OutputProcessor, RequestState, Stop, decode, speculating
 from metal_decode.runtime.logprobs import TokenLogprob, token_logprob
 from metal_decode.runtime.prefix_cache import MIN_USEFUL_PREFIX, CacheBudget, PrefixCache, common_prefix_length
-from metal_decode.runtime.speculative import SpeculativeConfig
+from metal_decode.runtime.speculative.speculator import SpeculativeConfig, Speculator
 
 _CHUNK_DIVISOR = 4  # While several slots are in use, prefill chunks are this many times smaller.
 
@@ -32,7 +34,7 @@ class Job:
     on_update: Callable[[Update | Exception], None]  # The last call has a `stop`, or is an error.
     use_prefix_cache: bool = True
     prompt_logprobs: list[TokenLogprob] | None = None  # If a list, it is filled for each prompt token but the first.
-    owner: Hashable = None  # Only the jobs of one owner share cached prefixes.
+    owner: Hashable = None  # Only the jobs of one owner share cached prefixes and earlier answers.
     request: Hashable = field(default_factory=object)  # The `n` choices of one request share this value.
     cancelled: bool = False  # Any thread may set it.
 
@@ -42,6 +44,7 @@ class _Slot:
     job: Job
     sequence: TokenSequence
     output: OutputProcessor
+    speculator: Speculator | None
     cleanup: ExitStack = field(repr=False)
     shared: dict[Job, int] = field(default_factory=dict)  # How many prompt tokens each waiting job has in common.
 
@@ -60,16 +63,15 @@ class Scheduler:
         self.prefix_cache = PrefixCache(model, budget)
         self.waiting: deque[Job] = deque()
         self._slots: list[_Slot] = []  # The oldest first.
-        self._single_decode: Generator[int, None, None] | None = None  # A lone slot's loop, which may speculate.
-        self._prefill_turn = 0
-        self._draft_owner: Hashable = None  # Whose tokens are in the draft model's KV cache.
+        self._single_decode: Generator[int, None, None] | None = None  # A lone slot's loop, which pipelines steps.
+        self._prefill_turn = self._draft_turn = 0
 
     @property
     def is_idle(self) -> bool:
         return not (self._slots or self.waiting)
 
     def step(self) -> None:
-        """Decode a token for each running job, then prefill one chunk. A failure ends only the jobs involved."""
+        """Run a decode pass for the running jobs, then prefill one chunk. A failure ends only the jobs involved."""
         for slot in [slot for slot in self._slots if slot.job.cancelled]:
             self._release(slot)
         self._admit()
@@ -145,7 +147,10 @@ class Scheduler:
                 acquisition = self.prefix_cache.acquire(job.state.prompt_tokens, job.use_prefix_cache, job.owner)
                 sequence = cleanup.enter_context(acquisition)
                 job.state.cached_tokens = sequence.length
-                self._slots.append(_Slot(job, sequence, OutputProcessor(job.state), cleanup.pop_all()))
+                speculator = cleanup.enter_context(
+                    speculating(self._speculation, self._model, sequence, job.state, job.owner)
+                )
+                self._slots.append(_Slot(job, sequence, OutputProcessor(job.state), speculator, cleanup.pop_all()))
         except Exception as error:
             job.on_update(error)
 
@@ -183,16 +188,13 @@ class Scheduler:
             logits = mx.array(rows[-1:])
         if end == len(state.prompt_tokens):
             slot.output.end_prompt()
-            self._emit(slot, None if state.stop else cast(int, slot.output.sampler(logits).item()))
+            self._emit(slot, None if state.stop else self._sample(slot, logits))
 
     def _decode_single(self, slot: _Slot) -> None:
         if self._single_decode is None:
-            if self._speculation and self._speculation.draft and self._draft_owner != slot.job.owner:
-                self._speculation.draft.prefix_cache.sequences.clear()
-            self._draft_owner = slot.job.owner
             model, state, sequence, sampler = self._model, slot.job.state, slot.sequence, slot.output.sampler
             logits, count = model((sequence, state.sampled[-1:])), state.config.max_tokens - len(state.sampled)
-            self._single_decode = decode(model, sequence, logits, sampler, count, self._speculation, state.draft_stats)
+            self._single_decode = decode(model, sequence, logits, sampler, count, slot.speculator)
         self._emit(slot, next(self._single_decode))
 
     def _decode_batches(self, slots: list[_Slot]) -> list[list[_Slot]]:
@@ -202,16 +204,64 @@ class Scheduler:
         return [slots[start : start + size] for start in range(0, len(slots), size)]
 
     def _decode_batch(self, slots: list[_Slot]) -> None:
-        logits = self._model(*((slot.sequence, slot.job.state.sampled[-1:]) for slot in slots))
+        drafts = self._drafts(slots)
+        if not (slots := [slot for slot in slots if slot in self._slots]):  # A drafter may have failed.
+            return
+        feeds = [(slot.sequence, [slot.job.state.sampled[-1], *drafts[slot]]) for slot in slots]
+        start_s = time.perf_counter()
+        logits = self._model(*feeds, all_logits=True)
         mx.eval(logits)
-        for index, slot in enumerate(slots):
+        if self._speculation and logits.shape[0] in self._speculation.verify_widths.costs:
+            self._speculation.costs.observe(logits.shape[0], time.perf_counter() - start_s, len(slots))
+        for slot, end in zip(slots, accumulate(len(tokens) for _, tokens in feeds), strict=True):
             with self._fail_on_error([slot]):
-                row = logits[index : index + 1]
-                decode_loop.require_finite(row)
-                self._emit(slot, cast(int, slot.output.sampler(row).item()))
+                self._verify(slot, drafts[slot], logits[end - len(drafts[slot]) - 1 : end])
+
+    def _drafts(self, slots: list[_Slot]) -> dict[_Slot, list[int]]:
+        """Give the pass's spare tokens to the drafts that raise its expected tokens for its cost. Slots take turns."""
+        drafts: dict[_Slot, list[int]] = {slot: [] for slot in slots}
+        if not self._speculation or (self._speculation.costs.needs_step and not self._speculation.length):
+            return drafts
+        self._speculation.costs.decay()
+        n_others, other_tokens, drafting_cost = len(slots) - 1, len(slots) - 1.0, 0.0
+        self._draft_turn = (self._draft_turn + 1) % len(slots)
+        for slot in slots[self._draft_turn :] + slots[: self._draft_turn]:
+            with self._fail_on_error([slot]):
+                if slot.speculator and 1 in (costs := slot.speculator.width_costs(n_others)):
+                    plan = slot.speculator.plan({w: c + drafting_cost for w, c in costs.items()}, True, other_tokens)
+                    drafts[slot], n_others = plan.draft, n_others + len(plan.draft)
+                    other_tokens, drafting_cost = plan.expected_tokens - 1, drafting_cost + plan.drafting_cost
+            if drafts[slot] and self._model.kernels.compiles:
+                break  # Each combination of draft lengths would be traced anew.
+        return drafts
+
+    def _verify(self, slot: _Slot, draft: list[int], logits: mx.array) -> None:
+        """Emit the accepted draft tokens and one more. The sequence then holds every token but that last one."""
+        state = slot.job.state
+        state.draft_stats.drafted += len(draft)
+        for index, expected in enumerate([*draft, None]):
+            decode_loop.require_finite(row := logits[index : index + 1])
+            token = self._sample(slot, row)
+            if token == expected:
+                state.draft_stats.accepted += 1
+            text = slot.output.write(token)
+            if is_last := bool(state.stop) or token != expected:
+                slot.sequence.rewind(len(state.prompt_tokens) + len(state.sampled) - 1)
+            self._report(slot, text)
+            if is_last:
+                return
+
+    def _sample(self, slot: _Slot, logits: mx.array) -> int:
+        token = cast(int, slot.output.sampler(logits).item())
+        if slot.speculator:
+            slot.speculator.append(token)
+        return token
 
     def _emit(self, slot: _Slot, token: int | None) -> None:
+        self._report(slot, "" if token is None else slot.output.write(token))
+
+    def _report(self, slot: _Slot, text: str) -> None:
         state = slot.job.state
-        slot.job.on_update(Update("" if token is None else slot.output.write(token), len(state.sampled), state.stop))
+        slot.job.on_update(Update(text, len(state.sampled), state.stop))
         if state.stop:
             self._release(slot)

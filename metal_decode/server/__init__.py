@@ -1,4 +1,7 @@
-"""An OpenAI-compatible server. The caller's thread owns MLX and runs the scheduler; uvicorn runs on another."""
+"""The HTTP server, for OpenAI's and Anthropic's APIs.
+
+The caller's thread owns MLX and runs the scheduler; uvicorn runs on another.
+"""
 
 import errno
 import ipaddress
@@ -6,11 +9,13 @@ import logging
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from metal_decode.chat.template import NoTemplateError
 from metal_decode.errors import SetupError, first_line
@@ -33,6 +38,7 @@ class ServerSettings:
     cache_bytes: int | None
     api_key: str | None
     defaults: Defaults
+    origins: Sequence[str] = ()  # Web pages of these origins may use the server.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -61,6 +67,7 @@ class Server:
             session.warn_if_unused(name)
         try:
             processor.chat_format  # noqa: B018 (an unusable tokenizer or template fails at startup, not per request)
+            session.warn_if_never_reasons(settings.defaults.reasoning_budget)
         except NoTemplateError as error:
             _log.warning("Only /v1/completions will work: %s.", error)
         fitting, budget = memory.plan_cache(session, settings.cache_bytes)
@@ -74,8 +81,13 @@ class Server:
         self.worker = EngineWorker(Scheduler(engine.model, session.draft_setup.speculation, settings.parallel, budget))
         model_name = engine.checkpoint.portable_name
         self._routes = app.Routes(processor, model_name, self.worker, settings.parallel, settings.defaults)
+        guarded: ASGIApp = AuthMiddleware(self._routes.app, settings.api_key, is_local, settings.origins)
+        if settings.origins:  # A browser's preflight request has no key, so it is answered first.
+            guarded = CORSMiddleware(guarded, settings.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        if "*" in settings.origins and not settings.api_key:
+            _log.warning("Every web page that you open can use this server. Add --api-key.")
         config = uvicorn.Config(
-            AuthMiddleware(self._routes.app, settings.api_key, is_local),
+            guarded,
             log_config=None,
             log_level="critical",
             access_log=False,

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from typing import TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -14,9 +15,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from metal_decode.server import anthropic
 from metal_decode.server.errors import ApiError
-from metal_decode.server.openai.requests import Body, ChatBody, CompletionBody, Defaults, parse_body
-from metal_decode.server.openai.responses import ChatChoice, Choice, CompletionResponse, TextChoice, json_response
+from metal_decode.server.json_output import json_response
+from metal_decode.server.openai import completions, responses
+from metal_decode.server.openai.requests import Body, Defaults
+from metal_decode.server.reply import Choice, Reply
 from metal_decode.server.streaming import ResponseStream
 from metal_decode.server.worker import EngineWorker, stopping
 from metal_decode.serving.input_processor import InputProcessor
@@ -28,9 +32,17 @@ _log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 << 20
 MAX_WAITING = 64
 MAX_LOGPROBS = 6_000_000  # OpenAI's 20 alternatives, for a context of 256K.
-_COMPLETION_TOKENS = 16  # OpenAI's default `max_tokens` for /v1/completions.
 
-Prepare = Callable[[bytes], tuple[Body, list[Choice]]]
+T = TypeVar("T")
+# (the request's body, the input processor, the defaults, the model's name) -> the parsed body, and its reply
+Prepare = Callable[[bytes, InputProcessor, Defaults, str], tuple[Body, Reply]]
+Handler = Callable[[bytes, Scope, Receive, Send], Awaitable[None]]
+_GENERATING_ROUTES: dict[str, Prepare] = {
+    "/v1/chat/completions": completions.prepare_chat,
+    "/v1/completions": completions.prepare_text,
+    "/v1/responses": responses.prepare,
+    "/v1/messages": anthropic.prepare,
+}
 
 
 async def _read_body(request: Request) -> bytes:
@@ -48,7 +60,7 @@ async def _read_body(request: Request) -> bytes:
     return bytes(data)
 
 
-def _require_few_logprobs(choices: list[Choice]) -> None:
+def _require_few_logprobs(choices: Sequence[Choice]) -> None:
     """Limit a request's log-probabilities, which all stay in memory until the response is sent."""
     count = 0
     for choice in choices:
@@ -67,15 +79,19 @@ class Routes:
         self._processor, self._worker, self._defaults = processor, worker, defaults
         self.model = model.encode(errors="replace").decode()
         card = {"id": self.model, "object": "model", "created": int(time.time()), "owned_by": "metal-decode"}
-        self._card = card | {"max_model_len": processor.context_length}
+        self._card = card | dict.fromkeys(("max_model_len", "context_length"), processor.context_length)
         self._queue_room = parallel + MAX_WAITING
         self._prepare_pool = ThreadPoolExecutor(self._queue_room, "prepare")
         routes = [
             Route("/health", json_response({"status": "ok"}), methods=["GET"]),
             Route("/v1/models", json_response({"object": "list", "data": [self._card]}), methods=["GET"]),
             Route("/v1/models/{name:path}", self._one_model),
-            Route("/v1/chat/completions", _Endpoint(self, self._chat), methods=["POST"]),
-            Route("/v1/completions", _Endpoint(self, self._completion), methods=["POST"]),
+            Route("/v1/responses/{id:path}", self._stored_response, methods=["GET", "POST", "DELETE"]),
+            Route("/v1/messages/count_tokens", _Endpoint(self, self._count_tokens), methods=["POST"]),
+            *(
+                Route(path, _Endpoint(self, partial(self._generate, prepare)), methods=["POST"])
+                for path, prepare in _GENERATING_ROUTES.items()
+            ),
         ]
         self.app = Starlette(routes=routes, exception_handlers={HTTPException: self._no_route})
         self.app.router.redirect_slashes = False
@@ -85,33 +101,31 @@ class Routes:
             return ApiError(404, f"there is no such model; ask for {self.model}", code="model_not_found").response()
         return json_response(self._card)
 
+    async def _stored_response(self, request: Request) -> Response:
+        return ApiError(404, responses.NOT_STORED).response()
+
     async def _no_route(self, request: Request, error: Exception) -> Response:
-        remedy = "use POST /v1/chat/completions or /v1/completions, or GET /v1/models or /health"
-        return ApiError(getattr(error, "status_code", 404), f"there is no such route; {remedy}").response()
+        remedy = f"use POST {', '.join(_GENERATING_ROUTES)}, or GET /v1/models or /health"
+        status = getattr(error, "status_code", 404)
+        return ApiError(status, f"there is no such route; {remedy}").response(request.url.path)
 
-    def _chat(self, data: bytes) -> tuple[Body, list[Choice]]:
-        body, processor = parse_body(data, ChatBody), self._processor
-        chat, params = body.chat(self._defaults, processor), body.params(self._defaults, body.n_top_logprobs)
-        return body, [ChatChoice(processor, state, parser) for state, parser in processor.chat_choices(chat, params)]
+    async def _count_tokens(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        count = await self._in_pool(partial(anthropic.count_tokens, data, self._processor, self._defaults))
+        await json_response(count)(scope, receive, send)
 
-    def _completion(self, data: bytes) -> tuple[Body, list[Choice]]:
-        body, processor = parse_body(data, CompletionBody), self._processor
-        params, prompts = body.params(self._defaults, body.n_top_logprobs, _COMPLETION_TOKENS), body.prompts
-        states = processor.completion_choices([processor.ids(prompt) for prompt in prompts], params)
-        echoes = [
-            None if not body.echo else prompt if isinstance(prompt, str) else processor.tokenizer.decode(prompt)
-            for prompt in prompts
-        ]
-        return body, [TextChoice(processor, state, echoes[index // body.n]) for index, state in enumerate(states)]
+    async def _generate(self, prepare: Prepare, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        body, reply = await self._in_pool(partial(prepare, data, self._processor, self._defaults, self.model))
+        _require_few_logprobs(reply.choices)
+        await ResponseStream(body, reply, scope, receive, send).run(self._worker)
 
     @cached_property
     def _worker_closed(self) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._worker.closed)
 
-    async def _prepare_in_pool(self, prepare: Prepare, data: bytes) -> tuple[Body, list[Choice]]:
+    async def _in_pool(self, prepare: Callable[[], T]) -> T:
         """Render, tokenize and compile on another thread. If the server stops meanwhile, fail without waiting."""
         if not self._worker.closed.done():
-            work = asyncio.wrap_future(self._prepare_pool.submit(prepare, data))
+            work = asyncio.wrap_future(self._prepare_pool.submit(prepare))
             await asyncio.wait([work, self._worker_closed], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             if not work.cancel():
                 return work.result()
@@ -122,18 +136,14 @@ class Routes:
         with sandbox.closed():
             self._prepare_pool.shutdown(cancel_futures=True)
 
-    async def answer(self, prepare: Prepare, scope: Scope, receive: Receive, send: Send) -> None:
+    async def answer(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             data = await _read_body(Request(scope, receive))
             if not self._queue_room:
                 raise ApiError(429, f"{MAX_WAITING} requests are waiting already; try again soon", code="queue_full")
             self._queue_room -= 1
             try:
-                body, choices = await self._prepare_in_pool(prepare, data)
-                _require_few_logprobs(choices)
-                del data
-                response = CompletionResponse(self.model, choices, body.n)
-                await ResponseStream(body, response, scope, receive, send).run(self._worker)
+                await handler(data, scope, receive, send)
             finally:
                 self._queue_room += 1
         except ClientDisconnect:
@@ -141,14 +151,14 @@ class Routes:
         except Exception as error:
             api_error = ApiError.of(error)
             _log.info("%s: %d", scope["path"], api_error.status)
-            await api_error.response()(scope, receive, send)
+            await api_error.response(scope["path"])(scope, receive, send)
 
 
 class _Endpoint:
     """An ASGI app. Starlette passes the raw ASGI connection only to an endpoint that is not a function."""
 
-    def __init__(self, routes: Routes, prepare: Prepare) -> None:
-        self._answer = partial(routes.answer, prepare)
+    def __init__(self, routes: Routes, handler: Handler) -> None:
+        self._answer = partial(routes.answer, handler)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._answer(scope, receive, send)

@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import re
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -23,30 +24,36 @@ def _is_ip_or_localhost(host: str) -> bool:
     return True
 
 
-def api_key(headers: Headers) -> tuple[str, ...]:
-    """Identify a client by every header that may hold a key, whether or not the server checks keys."""
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return scheme.lower(), key.strip(), headers.get("x-api-key", ""), headers.get("api-key", "")
+def api_keys(headers: Headers) -> list[str]:
+    """Return the key in each header that may hold one. They identify a client, even if no key is required."""
+    scheme, _, key = (authorization := headers.get("authorization", "")).partition(" ")
+    keys = (
+        key.strip() if scheme.lower() == "bearer" else authorization,
+        headers.get("x-api-key"),
+        headers.get("api-key"),
+    )
+    return sorted(set(filter(None, keys)))
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, key: str | None, is_local: bool) -> None:
-        self._app, self._is_local = app, is_local
+    def __init__(self, app: ASGIApp, key: str | None, is_local: bool, origins: Collection[str] = ()) -> None:
+        """Web pages of `origins` may use the server. "*" stands for every origin."""
+        self._app, self._is_local, self._origins = app, is_local, origins
         self._key = key.encode(errors="surrogateescape") if key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> ApiError | None:
-        if self._key and path != "/health":
-            scheme, key, *_ = api_key(headers)
-            if not (scheme == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._key)):
-                message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-                return ApiError(401, message, code="invalid_api_key")
+        sent = (key.encode("latin-1") for key in api_keys(headers))
+        if self._key and path != "/health" and not any(hmac.compare_digest(key, self._key) for key in sent):
+            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key"
+            return ApiError(401, message, code="invalid_api_key")
         host, origin = headers.get("host", "localhost"), headers.get("origin")
-        if origin is not None and not (origin == f"http://{host}" and _is_ip_or_localhost(host)):
-            return ApiError(403, "a web page from another origin may not use this server; call it from a program")
+        is_allowed = origin is None or origin in self._origins or "*" in self._origins
+        if not (is_allowed or (origin == f"http://{host}" and _is_ip_or_localhost(host))):
+            return ApiError(403, "a web page from another origin may not use this server; name it in --allow-origin")
         if self._is_local and not self._key and not _is_ip_or_localhost(host):
             return ApiError(403, "the Host header does not name this machine; use its address, or add --api-key")
         return None

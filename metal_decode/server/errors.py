@@ -1,4 +1,4 @@
-"""Errors in OpenAI's format."""
+"""Errors in OpenAI's format, and in Anthropic's."""
 
 import logging
 import traceback
@@ -8,11 +8,12 @@ from typing import Any
 from starlette.responses import Response
 
 from metal_decode.errors import ContextError, Error, InputError, SetupError
-from metal_decode.server.openai.responses import json_response
+from metal_decode.server.json_output import json_response
 
 _log = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 503: "overloaded_error"}
 
 
 class ApiError(Error):
@@ -34,11 +35,21 @@ class ApiError(Error):
         _log.warning("A request failed with %s. Please report this.", cause)
         return cls(500, f"the request failed with {cause}; please report this")
 
+    @property
+    def message(self) -> str:
+        return str(self).encode(errors="replace").decode()
+
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        message = str(self).encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, path: str = "") -> Response:
+        """`path` is the request's, and chooses the format."""
         headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(self.status)
-        return json_response(self.body(), self.status, headers)
+        return json_response(
+            self.anthropic_body() if path.startswith("/v1/messages") else self.body(), self.status, headers
+        )

@@ -4,7 +4,7 @@ import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 from metal_decode.engine import memory
 from metal_decode.formats.checkpoint import Checkpoint
@@ -20,14 +20,16 @@ _MAX_IDLE_BYTES = 8 << 30
 
 
 def _fit(stage: Checkpoint, drafts: Sequence[Checkpoint], kernels: Kernels, available: int) -> tuple[int, CacheBudget]:
-    capacity_bytes = cache(partial(memory.sequence_bytes, stage, kernels))
+    @cache
+    def capacity_bytes(capacity: int) -> int:
+        return sum(memory.sequence_bytes(model, kernels, capacity) for model in (stage, *drafts))
 
     def size(positions: int) -> int:
         return capacity_bytes(capacity_for(positions))
 
     def free_bytes(positions: int) -> int:
         needed = sum(memory.needed_bytes(model, kernels, positions) for model in (stage, *drafts))
-        return int(_USABLE_FRACTION * (available - needed + memory.sequence_bytes(stage, kernels, positions)))
+        return int(_USABLE_FRACTION * (available - needed + size(positions)))
 
     lengths = range(GROWTH, stage.config.context_length + GROWTH, GROWTH)
     fitting = bisect_right(lengths, False, key=lambda length: size(length) > free_bytes(length))

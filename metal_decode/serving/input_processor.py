@@ -11,13 +11,15 @@ from typing import Any
 from metal_decode.chat.format import ChatFormat
 from metal_decode.chat.messages import Message, as_data
 from metal_decode.chat.output_parser import OutputParser
+from metal_decode.chat.reasoning_budget import ReasoningBudget
 from metal_decode.chat.template import ChatPrompt, ChatTemplate
-from metal_decode.chat.tool_parsers import TOOL_CALL_FORMATS
+from metal_decode.chat.tool_formats import TOOL_CALL_FORMATS
 from metal_decode.chat.tools import Tool, read_tools
 from metal_decode.errors import InputError, ModelError
 from metal_decode.formats.checkpoint import Checkpoint
-from metal_decode.grammar.builder import SPACE, GrammarBuilder, Schema
+from metal_decode.grammar.builder import SPACE, GrammarBuilder
 from metal_decode.grammar.matcher import GrammarMatcher, GrammarVocab
+from metal_decode.grammar.schemas import Schema, only_structure
 from metal_decode.runtime import decode_loop
 from metal_decode.runtime.generation import DecodeConfig, RequestState
 from metal_decode.runtime.logprobs import MAX_TOP_LOGPROBS, TokenLogprob
@@ -26,6 +28,7 @@ from metal_decode.tokenizer import Tokenizer
 from metal_decode.tokenizer.detokenizer import Detokenizer
 
 _log = logging.getLogger(__name__)
+_COUNTED_TOKENS = 262_144  # `count_tokens` takes a prompt of at least twice this length.
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class ChatRequest:
     allowed_tools: Sequence[str] | None = None  # The names of the only tools that may be called.
     single_tool_call: bool = False
     parse_special: bool = False  # Whether control tokens written in the messages are parsed as such.
+    reasoning_budget: int | None = None  # The most tokens of reasoning.
 
 
 class InputProcessor:
@@ -123,19 +127,38 @@ class InputProcessor:
     ) -> list[tuple[RequestState, OutputParser]]:
         """Return a state and a parser per choice. Choices differ only in their seeds, and share a compiled grammar."""
         tools, chat_format, first = self._tools(chat), self.chat_format, params[0]
-        offered, tags = [tool.definition for tool in tools], chat_format.reasoning_tags
-        list_tag = calls.start if (calls := chat_format.tool_calls) and calls.is_list else ""
-        prompt = self.template.render(chat.messages, offered, chat.template_vars, chat.parse_special, tags, list_tag)
+        prompt = self._render(chat, tools)
         tokens, preserved_tokens = self.ids(prompt.tokens), dict(chat_format.preserved_tokens)
-        stops = [*first.stops, *self.template.stops]
-        grammar = self._grammar(chat, prompt, tools, first.schema)
-        matcher = self._matcher(grammar, preserved_tokens) if grammar else None
-        results = []
+        matcher, results = self._chat_matcher(chat, prompt, tools, first.schema), []
         for choice in params:
-            detokenizer = Detokenizer(self.tokenizer, stops, not prompt.prefill, preserved_tokens)
-            state = self._request_state(tokens, choice, detokenizer, matcher)
-            results.append((state, OutputParser(chat_format, prompt, tools, chat.single_tool_call)))
+            span = chat_format.reasoning_span(prompt)
+            text = Detokenizer(
+                self.tokenizer, first.stops, not prompt.prefill, preserved_tokens, span, self.template.stops
+            )
+            state = self._request_state(tokens, choice, text, matcher)
+            if chat.reasoning_budget is not None and chat_format.reasons:
+                closing, size = self.tokenizer.encode(span.closing, add_bos=False), self._checkpoint.config.vocab_size
+                budget = ReasoningBudget(
+                    chat.reasoning_budget, text.without_stops(), closing, size, state.config.allowed
+                )
+                state.config = replace(state.config, allowed=budget.allowed_after)
+            results.append((state, OutputParser(chat_format, prompt, tools, chat.single_tool_call, bool(matcher))))
         return results
+
+    def count_tokens(self, chat: ChatRequest) -> int:
+        """Count the tokens of the chat's prompt, which need not fit the context."""
+        return len(self._render(chat, self._tools(chat), max(self.context_length, _COUNTED_TOKENS)).tokens)
+
+    def _render(self, chat: ChatRequest, tools: list[Tool], context_length: int = 0) -> ChatPrompt:
+        offered, tags, calls = (
+            [tool.definition for tool in tools],
+            self.chat_format.reasoning_tags,
+            self.chat_format.tool_calls,
+        )
+        list_tag = calls.start if calls and calls.is_list else ""
+        return self.template.render(
+            chat.messages, offered, chat.template_vars, chat.parse_special, tags, list_tag, context_length
+        )
 
     def format_logprob(self, result: TokenLogprob) -> dict[str, Any]:
         """Return OpenAI's chat format, plus llama-server's `id`. Without a tokenizer, a token has no text."""
@@ -143,9 +166,10 @@ class InputProcessor:
         def entry(token: int, logprob: float) -> dict[str, Any]:
             try:
                 piece = self.tokenizer.piece(token)
+                text = piece.decode(errors="replace") or self.tokenizer.token_text(token)
             except ModelError:
-                piece = b""
-            return {"id": token, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
+                piece, text = b"", ""
+            return {"id": token, "token": text, "bytes": list(piece), "logprob": logprob}
 
         return entry(result.token, result.logprob) | {"top_logprobs": [entry(*item) for item in result.top]}
 
@@ -162,13 +186,28 @@ class InputProcessor:
             raise InputError("tool_choice asks for a call, and there are no tools; give some")
         return tools
 
-    def _grammar(self, chat: ChatRequest, prompt: ChatPrompt, tools: list[Tool], schema: Schema | None) -> str | None:
+    def _chat_matcher(
+        self, chat: ChatRequest, prompt: ChatPrompt, tools: list[Tool], schema: Schema | None
+    ) -> GrammarMatcher | None:
         allowed = [tool for tool in tools if chat.allowed_tools is None or tool.name in chat.allowed_tools]
         if schema is None and not chat.tool_required and allowed == tools and not any(tool.strict for tool in tools):
             return None
         if prompt.prefill:
             raise InputError("a schema or a tool cannot constrain a started answer; end with the user's message")
-        return self.chat_format.grammar(prompt, schema, allowed, chat.tool_required)
+
+        def compiled(allowed: list[Tool]) -> GrammarMatcher:
+            grammar = self.chat_format.grammar(prompt, schema, allowed, chat.tool_required)
+            return self._matcher(grammar, dict(self.chat_format.preserved_tokens))
+
+        try:
+            return compiled(allowed)
+        except InputError:  # A tool that is not strict is held only to what can be enforced.
+            loose = [
+                tool if tool.strict else replace(tool, parameters=only_structure(tool.parameters)) for tool in allowed
+            ]
+            if loose == allowed:
+                raise
+            return compiled(loose)
 
     def _matcher(self, grammar: str, preserved_tokens: Mapping[int, str]) -> GrammarMatcher:
         if (key := tuple(preserved_tokens)) not in self._grammar_vocabs:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,22 +37,25 @@ class Session:
         cluster: Cluster | None = None,
         ctx_size: int = 0,
         cache_type: str = "f16",
+        draft_length: int | None = None,
     ) -> None:
         """A `ctx_size` of 0 means the model's own context length."""
         template_source = None if template is None else read_template(template)
         checkpoint = hub.open_checkpoint(model, tokenizer)
-        draft_choice = draft_setup.resolve(draft, checkpoint)
+        draft_choice = draft_setup.resolve(draft, checkpoint, draft_length)
         self.input_processor = InputProcessor(checkpoint, template_source)
         if ctx_size > (limit := checkpoint.config.context_length):
             raise InputError(f"-c is {ctx_size}, and the model's context holds {limit}; lower it, or give -c 0")
         self.input_processor.context_length = ctx_size or limit
-        self.engine = engine.log_summary((cluster or engine).load(checkpoint, kernels, threads, cache_type=cache_type))
-        self.draft_setup = draft_setup.load(self.engine, draft_choice)
+        loaded = engine.log_summary((cluster or engine).load(checkpoint, kernels, threads, cache_type=cache_type))
+        self.draft_setup = draft_setup.load(loaded, draft_choice, length=draft_length)
+        self.engine = replace(loaded, model=self.draft_setup.model)
         _log.info("Speculation: %s", self.draft_setup.description)
         for notice in self.draft_setup.notices:
             _log.warning("%s", notice.message)
         self._conversation, self._completion = PrefixCache(self.engine.model), PrefixCache(self.engine.model)
         self._unused_variables: set[str] = set()
+        self._warned_of_budget = False
 
     def logits(self, prompt: str | Sequence[int]) -> np.ndarray:
         self._require_room(tokens := self.input_processor.ids(prompt))
@@ -67,12 +71,18 @@ class Session:
         state, parser = self.input_processor.chat_choices(chat, [params])[0]
         for name in chat.template_vars:
             self.warn_if_unused(str(name))
+        self.warn_if_never_reasons(chat.reasoning_budget)
         return state, self._start(state, self._conversation), parser
 
     def warn_if_unused(self, variable: str) -> None:
         if not (self.input_processor.template.uses(variable) or variable in self._unused_variables):
             self._unused_variables.add(variable)
             _log.warning("The chat template has no variable %s, so it has no effect.", variable)
+
+    def warn_if_never_reasons(self, budget: int | None) -> None:
+        if budget is not None and not (self.input_processor.chat_format.reasons or self._warned_of_budget):
+            self._warned_of_budget = True
+            _log.warning("The model has no reasoning tags that we know, so --reasoning-budget has no effect.")
 
     def _start(self, state: RequestState, prefix_cache: PrefixCache) -> Pieces:
         self._require_room(state.prompt_tokens)

@@ -127,8 +127,7 @@ class Tokenizer:
             count += len(self.encode(text[at : at + _CHUNK_CHARACTERS], add_bos=False))
             if count > 2 * context_length + _CHUNK_CHARACTERS // 16:  # The margin covers tokens added by the cuts.
                 estimate = count * len(text) // min(at + _CHUNK_CHARACTERS, len(text))
-                cause = f"the prompt has about {estimate} tokens and the model's context holds {context_length}"
-                raise ContextError(f"{cause}; shorten it")
+                raise ContextError.of(f"about {estimate} tokens", context_length)
 
     def control_texts(self) -> list[str]:
         """The text of each token that would forge a turn if it were parsed inside a message."""

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 from metal_decode.chat.format import ChatFormat
 from metal_decode.chat.output_parser import OutputParser
 from metal_decode.chat.template import ChatPrompt
-from metal_decode.chat.tool_parsers import TOOL_CALL_FORMATS
+from metal_decode.chat.tool_formats import TOOL_CALL_FORMATS
 from metal_decode.chat.tools import read_tools
 from metal_decode.errors import InputError
 from tests.speakers import ARGUMENTS, CLOCK, FAMILIES, WEATHER

@@ -163,7 +163,6 @@ def test_every_message_reaches_the_prompt(render, source, messages, expected):
         ([{"content": "a"}], "lacks its role or content"),
         ([USER | {"content": [{"type": "image_url", "image_url": {"url": "file:///a"}}]}], "type image_url"),
         ([USER | {"content": 3}], "type int"),
-        ([CALLED | {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], "not a JSON object"),
         ([CALLED | {"tool_calls": [{}]}], "no name"),
     ],
 )

@@ -53,7 +53,7 @@ def test_the_context_comes_from_the_header_and_not_from_n(tmp_path):
         (["-T", "1,317"], "id 317 is outside the vocabulary of 316"),
         (["-T", "-1"], "id -1 is outside"),
         (["-T", "1,two"], "'two' is not a token id"),
-        (["-T", ",".join("1" * 65)], "65 tokens and the model's context holds 64"),
+        (["-T", ",".join("1" * 65)], "65 tokens, which exceeds the available context size of 64"),
         (["-p", "a", "-n", "-3"], "limit is -3"),
         (["-p", "a", "--top-p", "2"], "out of range"),
         (["-p", "a", "--chat", "--template", "chatmm"], "no template chatmm"),
@@ -158,5 +158,5 @@ def test_a_stop_string_may_spell_a_control_token(tmp_path, stop, text):
 def test_a_huge_prompt_is_refused_before_it_is_tokenized(endless, monkeypatch, chat):
     encoded, encode = [], Tokenizer.encode
     monkeypatch.setattr(Tokenizer, "encode", lambda *a, **k: encoded.append(len(a[1])) or encode(*a, **k))
-    assert "context holds 131072" in refusal("generate", endless, *chat, stdin="the quick fox " * 3_000_000)
+    assert "context size of 131072" in refusal("generate", endless, *chat, stdin="the quick fox " * 3_000_000)
     assert sum(encoded) < 1_000_000

@@ -90,7 +90,7 @@ def test_pastes_newlines_and_commands(terminal, tmp_path):
     chat.type("/nonsense\r", "no command")
     chat.type("/save m.gguf\r", "exists")
     chat.type("/save m.gguf/inside\r", "cannot write")
-    chat.type("x" * 1100 + "\r", "/clear")
+    chat.type("x" * 1100 + "\r", "shorten it, or start again")
     chat.type("/clear\r", "cleared")
     chat.type("/retry\r", "no answer")
     assert chat.messages() == [system]

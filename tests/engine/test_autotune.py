@@ -41,14 +41,15 @@ def _short_checks(monkeypatch):
 
 @pytest.mark.slow
 def test_each_kernel_is_raced_against_its_fallback_and_one_file_keeps_the_result(small, empty_cache, monkeypatch):
-    """Wide `qkv` and our attention lose by 10%, and `tile` by 1%, which is within the noise."""
+    """Wide `qkv`, the long matmul and our attention lose by 10%. The short matmul loses by 1%, which is noise."""
     pass_ms, attention_ms = search.pass_ms, search.attention_ms
 
     def timed_pass(model, width, vocab_size):
         if width < 9:
             pass_ms(model, width, vocab_size)
-        loser = {4: "wide qkv", 32: "tile"}.get(width) if model.kernels.name == "metal" else None
-        return {"wide qkv": 1.1, "tile": 1.01}[loser] if loser and model.kernels.tuning.uses(loser) else 1.0
+        losers = {4: ("wide qkv", 1.1), 32: ("short matmul", 1.01), 512: ("long matmul", 1.1)}
+        loser, ms = losers.get(width, (None, 1.0))
+        return ms if model.kernels.name == "metal" and model.kernels.tuning.uses(loser) else 1.0
 
     monkeypatch.setattr(search, "pass_ms", timed_pass)
     monkeypatch.setattr(search, "attention_ms", lambda m: attention_ms(m) and 1.1 - 0.1 * m.kernels.uses_mlx_attention)
@@ -57,7 +58,11 @@ def test_each_kernel_is_raced_against_its_fallback_and_one_file_keeps_the_result
     monkeypatch.setattr(search, "WIDTHS", (1, 2, 5))
     monkeypatch.setattr(first_run, "_ROUNDS", 1)
     result = first_run.load_or_tune(small, retry_failure=False)
-    assert (result.failure, result.failures, result.tuning.disabled) == (None, {}, {"wide qkv", "attention"})
+    assert (result.failure, result.failures) == (None, {})
+    assert result.tuning.disabled == {"wide qkv", "attention", "long matmul"}
+    assert result.races["long matmul"] == result_cache.Race(512, [1.1], [1.0])
+    assert "routing" not in result.races
+    assert "swiglu Q4_K+Q4_K" in [check.name for check in result.checks["winners together"]]
     assert [list(costs.pass_ms) for costs in result.costs.values()] == [[1, 2, 5]] * 2
     assert result.costs["metal"].batch_invariant_widths == [1, 2, 5]
 
@@ -89,7 +94,7 @@ def test_the_failure_of_an_optional_kernel_costs_only_that_kernel(small, empty_c
     monkeypatch.setattr(source.Library, "run", faulty)
     made_up_times(monkeypatch)
     skip_type_checks(monkeypatch)
-    monkeypatch.setattr(first_run, "OPTIONAL", (lost, "tile"))
+    monkeypatch.setattr(first_run, "OPTIONAL", (lost, "short matmul"))
     if how == "crash":
         with pytest.raises(KeyboardInterrupt):
             engine.load(small)

@@ -13,6 +13,7 @@ from metal_decode.formats.synthetic import random_checkpoint, random_tensor
 from metal_decode.kernels import apple
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.metal import MetalKernels
+from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
 from metal_decode.model.sequence import capacity_for
@@ -78,7 +79,10 @@ def test_a_gpus_peak_memory_counts_the_buffer_pool_and_the_rest_of_the_process(m
 
 def test_a_prefills_scratch_counts_the_dequantized_matrices_in_flight(gpu):
     tensor = random_tensor("w", "Q8_0", (64, 256))
-    assert [MetalKernels().scratch_bytes(count, tensor) for count in (64, 65)] == [0, 6 * 64 * 256 * 2]
+    kernels = MetalKernels(Tuning(frozenset({"long matmul"})))
+    assert [kernels.scratch_bytes(count, tensor) for count in (64, 65)] == [0, 6 * 64 * 256 * 2]
+    assert MetalKernels(Tuning(frozenset({"short matmul"}))).scratch_bytes(512, tensor) == 6 * 64 * 256 * 2
+    assert MetalKernels().scratch_bytes(512, random_tensor("w", "Q8_0", (4, 64, 256))) == 0
 
 
 @pytest.mark.slow

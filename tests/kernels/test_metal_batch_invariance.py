@@ -14,13 +14,12 @@ from metal_decode.formats.synthetic import random_checkpoint, random_tensor
 from metal_decode.kernels import codebooks
 from metal_decode.kernels.metal import MetalKernels, launch
 from metal_decode.kernels.metal.attention import MetalKVCache
-from metal_decode.kernels.metal.tuning import OPTIONAL, Tuning
+from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.model import Model
 from tests.models import TINY, llamas_spec
 from tests.msl.dispatch import counting_loads
 from tests.msl.graph import pass_graph
 from tests.sets import batch_at, load_model
-from tests.support import relative_error
 
 pytestmark = [pytest.mark.metal, pytest.mark.usefixtures("gpu")]
 WIDTH = 1280  # Five K-quant blocks, so that some lanes take two.
@@ -126,22 +125,3 @@ def test_the_check_of_batch_invariance_notices_attention_that_depends_on_the_wid
     monkeypatch.setattr(MetalKVCache, "attend", rounds_wide_passes_differently)
     model = Model.load(random_checkpoint(replace(TINY, layers=1), lambda name: "Q8_0"), MetalKernels())
     assert search.batch_invariant_widths(model, 300) == [1, 2]
-
-
-@pytest.mark.slow(except_ids="^9-")
-@pytest.mark.parametrize("kind", TYPES)
-@pytest.mark.parametrize("count", [9, 33, 64])
-def test_a_short_prompt_is_tiled_and_dequantizes_no_matrix(kind, count, monkeypatch):
-    tensor = random_tensor("w", kind, (37, WIDTH))
-    monkeypatch.delattr(launch.Launcher, "dequantize")
-    got = MetalKernels().load(tensor)(mx.array(X[:count]))
-    assert relative_error(got, X[:count].astype(np.float64) @ tensor.dequantize().T) < 1e-5
-
-
-@pytest.mark.parametrize("kind", TYPES)
-@pytest.mark.parametrize(("count", "off"), [(65, ()), (9, OPTIONAL)])
-def test_a_long_prompt_or_a_disabled_tile_kernel_takes_mlxs_matmul(kind, count, off, monkeypatch):
-    tensor = random_tensor("w", kind, (37, WIDTH))
-    monkeypatch.delattr(launch.Launcher, "tile")
-    got = MetalKernels(Tuning(disabled=frozenset(off))).load(tensor)(mx.array(X[:count]))
-    assert relative_error(got, X[:count] @ tensor.dequantize().T) < 2e-3

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from metal_decode import engine, hub
-from metal_decode.engine.autotune import first_run, proxy_model
+from metal_decode.engine.autotune import first_run, proxy_model, result_cache, search
 from metal_decode.formats.layers import Attention, AttentionSpec, DeltaNet, DeltaNetSpec, Mlp, Norm, OutProj, Rope
 from metal_decode.formats.synthetic import random_tensor
 from metal_decode.kernels.metal import MetalKernels, launch, source
+from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.kernels.ops import Route
 from metal_decode.kernels.reference import ReferenceKernels
 from tests import families
@@ -157,13 +158,18 @@ def quick_first_run(monkeypatch):
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
 @pytest.mark.parametrize(
     ("kernel", "lost"),
-    [(None, None), ("expert_sum", "experts"), ("gated_delta", "gated_delta"), ("qk_norm_rope", "qk_norm_rope")],
+    [
+        (None, None),
+        *{"expert_sum": "experts", "group_by_expert": "expert matmul", "top_k": "routing"}.items(),
+        *((name, name) for name in ("shared_expert_gate", "gated_delta", "qk_norm_rope", "project_concat")),
+    ],
 )
 def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost, tmp_path, monkeypatch):
     run = source.Library.run
 
     def faulty(self, name, *given):
-        return [output * (-1 if name == kernel else 1) for output in run(self, name, *given)]
+        outputs = run(self, name, *given)
+        return [*outputs[:-1], outputs[-1] * 0] if name == kernel else outputs
 
     monkeypatch.setattr(source.Library, "run", faulty)
     quick_first_run(monkeypatch)
@@ -205,9 +211,57 @@ def test_experts_that_failed_on_a_full_gpu_are_tried_again_and_need_no_working_f
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache", "emulated_gpu")
-def test_the_first_run_checks_a_prompt_that_is_long_enough_to_dequantize_the_models_own_experts(tmp_path, monkeypatch):
+def test_the_expert_matmul_is_raced_with_each_experts_real_share_of_a_prompt_and_its_fallback_is_checked(
+    tmp_path, monkeypatch
+):
     quick_first_run(monkeypatch)
+    monkeypatch.setattr(first_run, "OPTIONAL", ("experts", "expert matmul", "short matmul"))
+    monkeypatch.setattr(first_run, "_PASSES", (1,))
+    monkeypatch.setattr(proxy_model, "_STACK_WEIGHTS", 3 * 32 * families.W)
+    monkeypatch.setattr(search, "pass_ms", lambda model, *_: 1.0 + ("expert matmul" not in model.kernels.detail))
+    checkpoint = hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
+    result = first_run.load_or_tune(checkpoint, retry_failure=False)
+    assert (result.tuning.disabled, result.failures) == ({"expert matmul"}, {})
+    assert result.races["expert matmul"].n_tokens == 512 * 3 // families.EXPERTS
+
+    result_cache.cache_file(checkpoint).unlink()
     gather_mm = mx.gather_mm
     monkeypatch.setattr(mx, "gather_mm", lambda *given, **how: -gather_mm(*given, **how))
+    result = first_run.load_or_tune(checkpoint, retry_failure=False)
+    assert "swiglu_exps" in result.failures["winners together"]
+    assert result.tuning.uses("expert matmul")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("empty_cache", "emulated_gpu")
+def test_routing_is_checked_with_all_the_models_experts_and_never_loses_to_a_fallback_that_rounds_by_width(
+    tmp_path, monkeypatch
+):
+    quick_first_run(monkeypatch)
+    monkeypatch.setattr(proxy_model, "_STACK_WEIGHTS", 3 * 32 * families.W)
+    monkeypatch.setattr(search, "pass_ms", lambda model, *_: 1.0 + ("routing" not in model.kernels.detail))
+    monkeypatch.setattr(first_run, "OPTIONAL", ("experts", "routing", "short matmul"))
+    monkeypatch.setattr(first_run, "_PASSES", (1,))
+    run, counts = source.Library.run, set()
+    monkeypatch.setattr(
+        source.Library,
+        "run",
+        lambda s, name, inputs, template, *rest: (
+            counts.add((name, template.get("EXPERTS"))) or run(s, name, inputs, template, *rest)
+        ),
+    )
+    result = first_run.load_or_tune(hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0")), False)
+    assert ("top_k", families.EXPERTS) in counts
+    assert result.races["routing"].fallback_ms[0] < result.races["routing"].kernel_ms[0]
+    assert result.tuning.uses("routing")
+
+
+@pytest.mark.usefixtures("emulated_gpu")
+def test_a_matmul_that_only_lost_its_race_returns_if_its_fallback_would_not_fit(tmp_path, monkeypatch):
     checkpoint = hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
-    assert list(first_run.load_or_tune(checkpoint, retry_failure=False).failed_kernels) == ["experts"]
+    lost = result_cache.TuningResult(Tuning(frozenset({"expert matmul"})), {"metal": result_cache.PassTimings()})
+    monkeypatch.setattr(first_run, "load_or_tune", lambda *given, **how: lost)
+    assert not engine.load(checkpoint, "metal", positions=512).kernels.tuning.uses("expert matmul")
+    fitting = engine.memory.needed_bytes(checkpoint, MetalKernels(), 512)
+    monkeypatch.setattr(engine.memory, "available_bytes", lambda kernels: fitting)
+    assert engine.load(checkpoint, "metal", positions=512).kernels.tuning.uses("expert matmul")

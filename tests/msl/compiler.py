@@ -30,6 +30,7 @@ _LINTS = {
     "an OpenCL vector literal": r"\(\s*[a-z]+[234]\s*\)\s*\([^()]*,",
     "a derived class": r"\b(struct|class)\b[^;{()]*[^:]:[^:]",
     "this keyword": r"\b(union|virtual|noexcept|register|new|delete|try|throw|typeid|dynamic_cast|thread_local)\b",
+    "this name": r"\b(vertex|fragment|ray_data|object_data|threadgroup_imageblock|quad|complex|imaginary|restrict)\b",
     "a lambda": r"\[[&=]?\]\s*[({]",
 }
 _linted = set()
@@ -112,7 +113,7 @@ def _as_opencl(name, source):
 
 
 def _code_of(source):
-    return re.sub(r"//.*", "", source)
+    return re.sub(r'//.*|"[^"\n]*"', "", source)
 
 
 def _lint(source, path):

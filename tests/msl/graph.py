@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from math import prod
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
@@ -109,6 +110,13 @@ class Graph:
         """The name, source, grid and threadgroup size that MLX would give to Metal, for each of our kernels."""
         calls = [node["arguments"] for node in self._nodes if node["name"] == "CustomKernel"]
         return [(_KERNEL_NAME.search(call[0])[1], call[1], call[3:6], call[6:9]) for call in calls if "_md_" in call[0]]
+
+    def output_bytes(self, kernel, dtype):
+        """The size of all the outputs of this type that one of our kernels writes."""
+        nodes = [
+            node for node in self._nodes if node["name"] == "CustomKernel" and f"_md_{kernel}" in node["arguments"][0]
+        ]
+        return sum(prod(shape) * dtype.size for node in nodes for _, shape, own in node["outputs"] if own == dtype)
 
     def _call_of(self, node):
         words = node["arguments"][0].split("_")
@@ -224,3 +232,8 @@ def pass_graph(model, width=1, depth=0):
     """A compiled pass of one sequence."""
     step = pure_forward(model.kernels, model.weights, (width,), kv_lens=(padded_kv_len(depth + width),))
     return Graph(step, *pass_arguments(model, width, depth))
+
+
+def prefill_graph(model, n_tokens):
+    """A pass over a new sequence. It cannot be traced if it waits for the GPU."""
+    return Graph(lambda tokens: model((model.sequence(), tokens)), mx.zeros(n_tokens, mx.uint32))

@@ -33,7 +33,7 @@ namespace {
 
 constexpr size_t kLanes = 32, kMaxThreads = 1024, kStackBytes = 1 << 16;
 
-enum class State { kRunnable, kAtSimdSum, kAtShuffle, kAtMatrix, kAtBarrier, kDone };
+enum class State { kRunnable, kAtSum, kAtMax, kAtPrefixSum, kAtShuffle, kAtMatrix, kAtBarrier, kDone };
 
 struct Fiber {
   ucontext_t context;
@@ -115,17 +115,24 @@ void run_simdgroup(std::span<Fiber> lanes) {
       switch_to(scheduler, current->parked, std::exchange(current->started, true) ? nullptr : &current->context);
     }
     if (std::ranges::all_of(lanes, [](Fiber& f) { return f.state == State::kAtBarrier || f.state == State::kDone; })) return;
-    if (all_at(lanes, State::kAtSimdSum)) {
+    if (all_at(lanes, State::kAtSum)) {
       float sum = 0;
       for (Fiber& lane : lanes) sum += *lane.values;
       for (Fiber& lane : lanes) *lane.values = sum;
+    } else if (all_at(lanes, State::kAtMax)) {
+      float largest = -INFINITY;
+      for (Fiber& lane : lanes) largest = std::fmax(largest, *lane.values);
+      for (Fiber& lane : lanes) *lane.values = largest;
+    } else if (all_at(lanes, State::kAtPrefixSum)) {
+      float sum = 0;
+      for (Fiber& lane : lanes) sum += std::exchange(*lane.values, sum);
     } else if (lanes.size() == kLanes && all_at(lanes, State::kAtShuffle)) {
       // Each lane gives its value and the mask, and gets the other lane's value after them.
       for (size_t i = 0; i < kLanes; i++) lanes[i].values[2] = lanes[(i ^ size_t(lanes[i].values[1])) % kLanes].values[0];
     } else if (lanes.size() == kLanes && all_at(lanes, State::kAtMatrix)) {
       multiply_accumulate(lanes);
     } else {
-      fail("divergent simd_sum, shuffle or simdgroup matrix");
+      fail("divergent simd_sum, other reduction, shuffle or simdgroup matrix");
     }
     for (Fiber& lane : lanes) lane.state = State::kRunnable;
   }
@@ -184,9 +191,9 @@ uint64_t read_number() {
 
 extern "C" void emulator_barrier(uint32_t line) { park(State::kAtBarrier, line); }
 
-extern "C" float emulator_simd_sum(float value, uint32_t line) {
+extern "C" float emulator_reduce(float value, int kind, uint32_t line) {
   current->values = &value;
-  park(State::kAtSimdSum, line);
+  park(std::array{State::kAtSum, State::kAtMax, State::kAtPrefixSum}[kind], line);
   return value;
 }
 

@@ -8,13 +8,14 @@ import warnings
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 
+import anthropic
 import openai
 
 from metal_decode import Sampling, server
 from metal_decode.server.openai.requests import Defaults
 from metal_decode.serving.session import Session
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
 ASK = [{"role": "user", "content": "the dog"}]
 
 
@@ -28,6 +29,28 @@ class Client:
             timeout=120,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
+
+    def anthropic(self, key=None):
+        http_client = anthropic.DefaultHttpxClient(trust_env=False)
+        address = f"http://127.0.0.1:{self.port}"
+        return anthropic.Anthropic(
+            base_url=address, api_key=key or self.openai.api_key, max_retries=0, timeout=120, http_client=http_client
+        )
+
+    def named_events(self, path, body):
+        """Each event's data. Its `event:` line must name the same type."""
+        response, data = self.raw(path, body | {"stream": True})
+        assert (response.status, response.headers["content-type"]) == (200, "text/event-stream")
+        events = [event.split("\n") for event in data.decode().split("\n\n")[:-1]]
+        parsed = [json.loads(line.removeprefix("data: ")) for _, line in events]
+        assert [name for name, _ in events] == [f"event: {event['type']}" for event in parsed]
+        return parsed
+
+    def prompts(self):
+        """Starts to record the token ids of each request's prompt, in the list that it returns."""
+        seen, submit = [], self.worker.submit
+        self.worker.submit = lambda jobs: seen.append(jobs[0].state.prompt_tokens) or submit(jobs)
+        return seen
 
     def chat(self, messages=ASK, **fields):
         return self.openai.chat.completions.create(model="any", messages=messages, **fields)
@@ -69,13 +92,15 @@ def until(condition):
 
 
 @contextmanager
-def serving(path, parallel=4, key=None, cache_bytes=None, sampling=None, kernels="auto"):
+def serving(path, parallel=4, key=None, cache_bytes=None, sampling=None, kernels="auto", origins=(), budget=None):
     started = Future()
 
     def own_mlx():
         try:
             with server.listen("127.0.0.1", 0) as listener:
-                settings = server.ServerSettings(parallel, cache_bytes, key, Defaults(sampling or Sampling(), {}))
+                settings = server.ServerSettings(
+                    parallel, cache_bytes, key, Defaults(sampling or Sampling(), {}, False, budget), origins
+                )
                 running = server.Server(Session(path, kernels, 1, None, "auto"), listener, settings)
                 started.set_result((running, listener.getsockname()[1]))
                 running.run()

@@ -280,8 +280,9 @@ def test_a_request_may_switch_thinking_off(speaking):
         assert content(server.chat()) == ""
         assert content(server.chat(extra_body={"chat_template_kwargs": {"enable_thinking": False}})) == "Yes"
         assert content(server.chat(reasoning_effort="none")) == "Yes"
-    with speaking(["Yes"], opening="<think>") as server, pytest.raises(openai.BadRequestError, match="effort"):
-        server.chat(reasoning_effort="none")
+    with speaking(["Hm", "</think>", "Yes"], opening="<think>") as server:
+        message = server.chat(reasoning_effort="none").choices[0].message
+        assert (message.content, getattr(message, "reasoning_content", None)) == ("Yes", None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

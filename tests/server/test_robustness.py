@@ -58,7 +58,7 @@ BAD = [
         for fields, named in [
             ({"temperature": -1}, "temperature"),
             ({"temperature": "hot"}, "temperature"),
-            ({"max_tokens": -1}, "max_tokens"),
+            ({"max_tokens": -3}, "max_tokens"),
             ({"max_completion_tokens": 3}, "differ"),
             ({"n": 0}, "$.n"),
             ({"stop": ["a"] * 65}, "stop"),
@@ -72,7 +72,7 @@ BAD = [
             ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "must end"),
             ({"tools": [WEATHER]}, "tools cannot be used with endless,"),
             ({"tool_choice": "required"}, "no tools"),
-            ({"reasoning_effort": "high"}, "reasoning_effort"),
+            ({"reasoning_effort": 3}, "reasoning_effort"),
             ({"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
             ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "variables"),
             *(
@@ -134,7 +134,10 @@ def test_no_value_of_any_field_is_the_servers_fault(speaking):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_past_the_context_is_a_400_that_clients_recognise(speaking, stream):
-    with speaking(["a"]) as server, pytest.raises(openai.BadRequestError, match="context holds 1024") as caught:
+    with (
+        speaking(["a"]) as server,
+        pytest.raises(openai.BadRequestError, match="exceeds the available context size of 1024") as caught,
+    ):
         server.chat([{"role": "user", "content": "a " * 2000}], stream=stream)
     assert caught.value.code == "context_length_exceeded"
 
@@ -145,7 +148,7 @@ def test_the_context_is_what_memory_holds(endless, monkeypatch, caplog):
         most = server.ask("/v1/models")[1]["data"][0]["max_model_len"]
         assert 256 <= most < 2_000_000 / 256  # The bytes of a position.
         assert server.complete([1] * most, max_tokens=50).usage.completion_tokens == 1
-        assert_refused(server.ask(TEXT, {"prompt": [1] * (most + 1)}), 400, "context holds")
+        assert_refused(server.ask(TEXT, {"prompt": [1] * (most + 1)}), 400, "exceeds the available context size")
     assert "Memory holds a context of" in caplog.text
 
 
@@ -275,7 +278,7 @@ def test_the_command_listens_on_loopback_logs_no_prompt_and_ends_cleanly(endless
             client, secret = Client(int(port), "k"), [{"role": "user", "content": "private words"}]
             client.chat(secret, max_tokens=2)
             with pytest.raises(openai.BadRequestError):
-                client.chat(secret, extra_body={"private words": 1})
+                client.chat(secret, extra_body={"temperature": "private words"})
             stream = client.chat(secret, stream=True)
             next(stream)
             process.send_signal(number)

@@ -13,6 +13,8 @@ from metal_decode.model import Model
 from metal_decode.runtime import prefix_cache
 from metal_decode.runtime.prefix_cache import CacheBudget
 from metal_decode.runtime.scheduler import Job, Scheduler
+from metal_decode.runtime.speculative.cost_model import PassCosts
+from metal_decode.runtime.speculative.verify_widths import VerifyWidths
 from metal_decode.serving.input_processor import GenerationParams
 from metal_decode.serving.session import Session
 from tests import families
@@ -27,8 +29,8 @@ def words(seed, count):
 
 
 class Bench:
-    def __init__(self, path, kernels="cpu", draft="lookup", places=4, budget=ROOMY):
-        self.session = Session(path, kernels, None, None, draft)
+    def __init__(self, path, kernels="cpu", draft="lookup", places=4, budget=ROOMY, draft_length=None):
+        self.session = Session(path, kernels, None, None, draft, draft_length=draft_length)
         self.scheduler = Scheduler(self.session.engine.model, self.session.draft_setup.speculation, places, budget)
         self.told = {}
 
@@ -60,6 +62,17 @@ class Bench:
             run, pieces = plain.generate(prompt, request)
             assert "".join(update.text for update in told) == "".join(pieces)
             assert (job.state.sampled, job.state.logprobs, told[-1].stop) == (run.sampled, run.logprobs, run.stop)
+
+
+@pytest.fixture(autouse=True)
+def _steady_costs(monkeypatch):
+    """Every pass takes its expected time, so that the machine's load cannot change which tokens are drafted."""
+    observe = PassCosts.observe
+
+    def as_expected(self, width, seconds, n_sequences=1):
+        observe(self, width, self.curve()[width], n_sequences)
+
+    monkeypatch.setattr(PassCosts, "observe", as_expected)
 
 
 @pytest.fixture(scope="module")
@@ -136,12 +149,47 @@ def test_it_runs_on_every_kernel_set(path, kernel_set, monkeypatch):
     bench.assert_as_alone(first)
 
 
-def test_up_to_parallel_share_a_pass_and_a_lone_one_speculates(native, path, passes):
+def test_up_to_parallel_share_a_pass(native, path, passes):
     bench = Bench(path, places=3)
-    jobs = [bench.add(words(seed, 4), 10) for seed in range(3)] + [bench.add(words(9, 4), 200)]
+    for seed in range(4):
+        bench.add(words(seed, 4), 10)
     bench.step()
     assert max(map(len, passes)) == 3
-    assert [job.state.draft_stats.accepted > 0 for job in jobs] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_requests_in_a_batch_speculate_where_the_pass_has_room(native, path, passes, count):
+    """Each is asked twice, and the second time drafts from its first answer."""
+    bench = Bench(path, places=8)
+    for _ in range(2):
+        del passes[:]
+        jobs = [bench.add(words(seed, 4), 60, Sampling(temp=8, seed=seed)) for seed in range(count)]
+        bench.step()
+    batches = [widths for widths in passes if len(widths) > 1]
+    assert max(map(sum, batches)) <= 8
+    if count < 8:
+        assert sum(max(widths) > 1 for widths in batches if len(widths) == count) > 5
+        assert min(job.state.draft_stats.accepted for job in jobs) > 15
+    bench.assert_as_alone()
+
+
+@pytest.mark.parametrize(("owner", "is_shared"), [("a key", True), ("another key", False)])
+def test_a_repeated_question_drafts_from_its_earlier_answer_only_for_the_same_owner(bench, owner, is_shared):
+    for each in ("a key", owner):
+        job = bench.add(words(0, 30), 64, Sampling(temp=30, seed=1))
+        job.owner, job.use_prefix_cache = each, False
+        bench.step()
+    assert job.state.draft_stats.accepted >= 50 if is_shared else job.state.draft_stats.accepted < 5
+
+
+def test_no_request_in_a_batch_gets_a_width_whose_attention_rounds_differently(native, path, passes, monkeypatch):
+    monkeypatch.setattr(VerifyWidths, "allowed", lambda *given: {1, 2, 4})
+    bench = Bench(path, draft=path, draft_length=3)
+    for seed in range(2):
+        bench.add(words(seed, 9), 30)
+    bench.step()
+    assert {width for widths in passes if len(widths) > 1 for width in widths} <= {1, 2, 4}
+    assert (4, 4) in passes
 
 
 def test_a_long_prompt_is_read_in_pieces_while_others_write(bench, passes):
@@ -152,7 +200,7 @@ def test_a_long_prompt_is_read_in_pieces_while_others_write(bench, passes):
     while not long.state.sampled:
         before = len(writing.state.sampled)
         bench.step(1)
-        assert len(writing.state.sampled) == before + 1
+        assert len(writing.state.sampled) > before
     assert (max(map(sum, passes)), short.state.stop) == (32, "length")
 
 
@@ -200,7 +248,7 @@ def test_a_short_shared_start_does_not_cost_a_long_conversation_its_cache(bench)
 
 
 def test_when_memory_is_short_a_job_waits_and_the_youngest_gives_way(native, path):
-    bench = Bench(path, budget=replace(ROOMY, total=512))
+    bench = Bench(path, draft="off", budget=replace(ROOMY, total=512))
     old, young, waits = bench.add(words(0, 240), 40), bench.add(words(1, 4), 200), bench.add(words(2, 4))
     bench.step(5)
     assert not waits.state.sampled
@@ -230,8 +278,8 @@ def test_a_row_that_is_not_finite_fails_alone_and_its_cache_is_dropped(bench, mo
     bad, good, call = bench.add(words(0, 40)), bench.add(words(1, 4)), Model.__call__
     bench.step(6)
     with monkeypatch.context() as patch:
-        spoil = lambda *feeds: mx.array([[np.nan if feed[0].length > 40 else 1] for feed in feeds])  # noqa: E731
-        patch.setattr(Model, "__call__", lambda self, *feeds: call(self, *feeds) * spoil(*feeds))
+        spoil = lambda *feeds: mx.array([[np.nan if feed[0].length > 40 else 1] for feed in feeds for _ in feed[1]])  # noqa: E731
+        patch.setattr(Model, "__call__", lambda self, *feeds, **how: call(self, *feeds, **how) * spoil(*feeds))
         bench.step(1)
     again = bench.add(words(0, 40))
     bench.step()

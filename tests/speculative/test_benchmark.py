@@ -68,7 +68,7 @@ def test_the_step_modes_never_speculate(native, target, mode, monkeypatch):
         ("sync", None, 2),
         ("speculative", "lookup", 6),
     ]
-    monkeypatch.setattr(speculative, "Planner", None)
+    monkeypatch.setattr("metal_decode.runtime.speculative.speculator.Planner", None)
     assert "--draft has no effect" in cli("bench", target, "-n", "4", "-r", "1", "--draft", "lookup").stderr
 
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from metal_decode import hub
 from metal_decode.runtime.prefix_cache import PrefixCache
+from metal_decode.runtime.speculative import answer_history
 from metal_decode.runtime.speculative.cost_model import PassCosts
 from metal_decode.runtime.speculative.draft_model import DraftModel, ModelDrafter
 from metal_decode.runtime.speculative.planner import DraftToken, Planner
@@ -117,7 +119,7 @@ def test_one_stalled_pass_does_not_end_drafting_and_a_step_falls_due():
     costs.observe(1, 0.01)
     costs.observe(2, 5.0)
     assert (costs.curve()[2] < 1.4, costs.needs_step) == (True, False)
-    for _ in range(30):
+    for _ in range(50):
         costs.observe(2, 0.011)
     assert costs.needs_step
 
@@ -147,3 +149,19 @@ def test_a_draft_model_prefills_a_long_prompt_only_for_an_answer_that_repays_it(
     for _ in range(3000):
         drafter.append(270)
     assert drafter.cost() < 0.2
+
+
+def test_the_answer_history_keeps_its_newest_tokens_within_its_bound(monkeypatch):
+    monkeypatch.setattr(answer_history, "MAX_TOKENS", 4000)
+    history, answers = answer_history.AnswerHistory(), np.random.default_rng(0).integers(300, 10**5, (30, 400)).tolist()
+    tracemalloc.start()
+    for answer in answers:
+        history.add("owner", [1, 2, 3], answer)
+    used, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert used < 4000 * answer_history.BYTES_PER_TOKEN
+    found = [[text[end] for text, end in history.find("owner", answer[:50])] for answer in answers]
+    assert found == [[]] * 21 + [[answer[50]] for answer in answers[21:]]
+    assert history.find("another owner", answers[-1][:50]) == []
+    history.add("owner", [1], list(range(10_000)))
+    assert [text[end] for text, end in history.find("owner", range(9000))] == [9000]

@@ -16,9 +16,12 @@ from metal_decode.kernels.kv_cache import KVCache
 from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.model import Model
 from metal_decode.runtime import decode_loop, speculative
+from metal_decode.runtime.speculative import speculator
+from metal_decode.runtime.speculative.answer_history import AnswerHistory
 from metal_decode.runtime.speculative.cost_model import PassCosts
 from metal_decode.runtime.speculative.planner import DraftToken
 from metal_decode.serving.input_processor import InputProcessor
+from tests import families
 from tests.models import BLOCKY, TINY, TOKENS, TYPES, write_endless, write_gguf, write_scripted
 from tests.sets import logits_of
 from tests.support import cli, cli_json, refusal
@@ -53,7 +56,8 @@ def foretell(monkeypatch, text, wrong_every=5):
             at = self.length + len(ahead)
             return DraftToken(text[at] if at < len(text) and at % wrong_every else 265, object(), 0.99)
 
-    monkeypatch.setattr(speculative, "PromptLookupDrafter", Seer)
+    monkeypatch.setattr(speculator, "PromptLookupDrafter", Seer)
+    monkeypatch.setattr(AnswerHistory, "add", lambda *given: None)
 
 
 def finished(llm, prompt=PROMPT, **options):
@@ -135,8 +139,9 @@ def test_no_draft_reaches_past_the_context(native, tmp_path, monkeypatch):
 
 def test_with_nothing_to_draft_each_step_is_queued_before_its_token_is_read(native, target, monkeypatch):
     monkeypatch.setattr(PassCosts, "observe", OBSERVE)
+    monkeypatch.setattr(AnswerHistory, "add", lambda *given: None)
     llm, fed, call = metal_decode.load(target), [], Model.__call__
-    monkeypatch.setattr(speculative.PromptLookupDrafter, "propose", lambda self, ahead: None)
+    monkeypatch.setattr(speculator.PromptLookupDrafter, "propose", lambda self, ahead: None)
     monkeypatch.setattr(
         Model,
         "__call__",
@@ -146,9 +151,9 @@ def test_with_nothing_to_draft_each_step_is_queued_before_its_token_is_read(nati
     assert all(fed[-50:]), "a token that is still an array has not been waited for"
 
     foretell(monkeypatch, PROMPT + expected, wrong_every=1000)
-    guess = speculative.PromptLookupDrafter.propose
+    guess = speculator.PromptLookupDrafter.propose
     monkeypatch.setattr(
-        speculative.PromptLookupDrafter, "propose", lambda s, ahead: guess(s, ahead) if s.length > 100 else None
+        speculator.PromptLookupDrafter, "propose", lambda s, ahead: guess(s, ahead) if s.length > 100 else None
     )
     monkeypatch.setattr(PassCosts, "curve", lambda self: dict.fromkeys(range(1, 9), 1.0))
     late = finished(llm, max_tokens=150)
@@ -184,7 +189,7 @@ def test_another_vocabulary_is_refused_by_name(target, tmp_path):
     assert all(word in line for word in ("other", "target", "vocabulary", "'cat'"))
     longer = with_words(tmp_path / "longer.gguf", [*TOKENS, "cat"], [*TYPES, 1])
     assert f"{len(TOKENS) + 1} tokens against" in refusal("generate", target, "-p", "a", "--draft", longer)
-    assert "auto, off, lookup or a model" in refusal("generate", target, "-p", "a", "--draft", "lookpu")
+    assert "auto, off, lookup, mtp or a model" in refusal("generate", target, "-p", "a", "--draft", "lookpu")
 
 
 def test_a_draft_may_have_other_padding_and_a_shorter_context(native, target, tmp_path):
@@ -294,6 +299,7 @@ def test_a_mac_whose_wide_passes_differ_or_do_not_pay_does_not_speculate_unasked
 
 
 def test_one_stall_of_the_host_does_not_end_speculation(native, target, monkeypatch):
+    monkeypatch.setattr(AnswerHistory, "add", lambda *given: None)
     llm, builds, observe = metal_decode.load(target), iter([1e-5, 40.0]), speculative._Passes._observe
     foretell(monkeypatch, PROMPT + finished(llm, max_tokens=100).tokens)
     monkeypatch.setattr(PassCosts, "step_s", 0.01)
@@ -327,3 +333,32 @@ def test_the_check_of_attention_fills_the_cache_and_loses_only_the_width_that_fa
 def test_a_draft_that_is_no_name_is_refused(target, draft):
     with pytest.raises(metal_decode.InputError, match='"off"'):
         metal_decode.load(target, draft=draft)
+
+
+@pytest.mark.parametrize("length", [1, 4, 7])
+def test_a_fixed_draft_length_is_drafted_whatever_it_costs(native, target, junior, length):
+    words = "generate", target, "-p", "a", "-n", "40"
+    drafted = cli_json(*words, "--draft", junior, "--draft-length", length)
+    assert drafted["tokens"] == cli_json(*words, "--draft", "off")["tokens"]
+    assert length * (drafted["passes"] - length) <= drafted["drafted"] <= length * drafted["passes"]
+
+
+def test_a_draft_length_that_cannot_apply_is_refused_or_named(endless):
+    assert "leave out one" in refusal("generate", endless, "-p", "a", "--draft", "off", "--draft-length", "2")
+    words = "generate", endless, "-p", "a", "-n", "1", "--kernels", "reference", "--draft-length", "2"
+    assert "The draft length has no effect" in cli(*words).stderr
+    with pytest.raises(metal_decode.InputError, match="from 1 to 7"):
+        metal_decode.load(endless, draft_length=8)
+
+
+@pytest.mark.parametrize(("family", "widest"), [("gemma3", 32), ("qwen35", 8)])
+def test_a_long_run_is_copied_in_wider_passes_unless_the_model_is_recurrent(
+    native, tmp_path, family, widest, monkeypatch
+):
+    llm, widths, verify = metal_decode.load(families.write(family, tmp_path / "m.gguf")), [], speculative._Passes.verify
+    options = {"max_tokens": 250, "sampling": Sampling(temp=30.0, seed=1)}
+    first = finished(llm, **options)
+    monkeypatch.setattr(
+        speculative._Passes, "verify", lambda s, t, draft: widths.append(len(draft) + 1) or verify(s, t, draft)
+    )
+    assert (finished(llm, **options).tokens, max(widths)) == (first.tokens, widest)

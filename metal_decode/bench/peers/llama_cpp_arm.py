@@ -26,7 +26,7 @@ from metal_decode.errors import CheckError, SetupError
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.results.record import Arm
 from metal_decode.runtime.decode_loop import require_finite
-from metal_decode.runtime.speculative import DraftStats
+from metal_decode.runtime.speculative.speculator import DraftStats
 
 _BATCH, _MICRO_BATCH = 2048, 512
 _DRAFT_TOKENS = {"cpu": (2,), "gpu": (2, 10)}  # llama-cpp-python defaults to 10, and its README advises 2 on a CPU.

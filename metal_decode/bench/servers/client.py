@@ -1,6 +1,7 @@
 """A streaming client of the Chat Completions API, which notes when each piece of text arrives."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -82,8 +83,8 @@ class Endpoint:
 class Client:
     """An async context manager. It follows no redirect and uses no proxy, so a key reaches only the given server."""
 
-    def __init__(self, endpoint: Endpoint, model: str = "") -> None:
-        self._endpoint, self.model = endpoint, model
+    def __init__(self, endpoint: Endpoint, model: str = "", is_ours: bool = False) -> None:
+        self._endpoint, self.model, self._is_ours = endpoint, model, is_ours
         headers = {"accept-encoding": "identity"} | (
             {"authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
         )
@@ -121,9 +122,11 @@ class Client:
                 return {}
 
     async def ask(self, messages: Sequence[Message], max_tokens: int) -> Reply:
-        """Stream a greedy answer. Only OpenAI's own fields are sent, so that a strict server accepts the request."""
+        """Stream a greedy answer. Other servers get only OpenAI's own fields, so that a strict one accepts them."""
         body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if self._is_ours:  # Questions recur from round to round. Drafting from their earlier answers would flatter us.
+            body["cache_salt"] = hashlib.sha256(msgspec.json.encode(messages[0])).hexdigest()
         reply, room = Reply(time.perf_counter_ns()), max_tokens * _MAX_CHARACTERS_PER_TOKEN
         async with self._request("POST", "chat/completions", body) as response:
             await _require_success(response)
@@ -175,6 +178,8 @@ async def together(coroutines: Iterable[Coroutine[None, None, _Result]]) -> list
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]
-    except* ServerError as errors:
-        raise errors.exceptions[0] from None
+    except ExceptionGroup as errors:  # In Python before 3.11.4, `except*` would wrap the error in a group again.
+        if all(isinstance(error, ServerError) for error in errors.exceptions):
+            raise errors.exceptions[0] from None
+        raise
     return [task.result() for task in tasks]

@@ -44,10 +44,11 @@ class Running:
     child: subprocess.Popen[str] | None = None
     log_file: IO[bytes] | None = None
     model: str = ""  # The name to ask for.
+    is_ours: bool = False  # Whether it is a metal-decode server, of any release.
     counts_tokens: bool = False  # Whether its streams report `usage`.
 
     def client(self) -> Client:
-        return Client(self.endpoint, self.model)
+        return Client(self.endpoint, self.model, self.is_ours)
 
     def log(self) -> str:
         if not self.log_file:
@@ -114,6 +115,9 @@ async def _wait_until_ready(server: Running, target: Target, launch: Launch) -> 
                 cards = (await client.get("models")).get("data")
                 cards = cards if isinstance(cards, list) else []
                 listed = [str(card["id"]) for card in cards if isinstance(card, dict) and "id" in card]
+                server.is_ours = any(
+                    isinstance(card, dict) and card.get("owned_by") == "metal-decode" for card in cards
+                )
                 server.model = client.model = _model_name(listed, target, launch)
                 server.counts_tokens = bool((await client.ask(_WARM_UP, _WARM_UP_TOKENS)).usage.completion_tokens)
                 return

@@ -120,6 +120,8 @@ def _drafter(spec: str | os.PathLike[str], target: Checkpoint) -> DrafterSpec:
     if isinstance(draft, str):
         return DrafterSpec(draft)
     _require_trained(draft)
+    if draft.paths == target.paths and draft.tensor_map.nextn:
+        return DrafterSpec("mtp")
     return DrafterSpec(draft.portable_name, bytes(draft.paths[0]), cache.digest(draft))
 
 

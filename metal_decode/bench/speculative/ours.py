@@ -13,9 +13,8 @@ from metal_decode.engine import draft_setup, memory
 from metal_decode.errors import CheckError
 from metal_decode.results.record import Arm
 from metal_decode.runtime import decode_loop, generation
-from metal_decode.runtime.prefix_cache import PrefixCache
 from metal_decode.runtime.sampling import greedy
-from metal_decode.runtime.speculative import DraftStats
+from metal_decode.runtime.speculative.speculator import DraftStats, Speculator
 from metal_decode.utils.diagnostics import Notice
 
 
@@ -29,15 +28,20 @@ def measure(loaded: engine.Engine, prompt_set: PromptSet, base_arm: Arm) -> tupl
         arms_by_drafter[drafter.name] = replace(base_arm, draft=drafter.name, draft_sha256=drafter.sha256)
 
     def prefill(prompt: BenchPrompt) -> timing.StartAnswer:
-        prefilled = model.sequence()
-        logits = decode_loop.prefill(model, prefilled, prompt.tokens)
+        prefilled = {}
+        for each in {model, *(setup.model for setup in setups.values())}:  # A draft head adds states to a sequence.
+            sequence = each.sequence()
+            prefilled[each] = sequence, decode_loop.prefill(each, sequence, prompt.tokens)
 
         def start(name: str | None, count: int, stats: DraftStats) -> timing.TokenStream:
-            speculation, sequence = setups[name].speculation if name else None, prefilled.fork()
-            if speculation and (draft := speculation.draft):  # The draft model must not reuse an earlier run's cache.
-                speculation = replace(speculation, draft=replace(draft, prefix_cache=PrefixCache(draft.model)))
+            own_model, config = (setups[name].model, setups[name].speculation) if name else (model, None)
+            original, logits = prefilled[own_model]
+            sequence = original.fork()
+            speculator = (
+                Speculator(config.fresh(), own_model, sequence, prompt.tokens, count, stats) if config else None
+            )
             mx.synchronize()  # The last answer may have left a step in the queue.
-            return generation.decode(model, sequence, logits, greedy, count, speculation, stats)
+            return generation.decode(own_model, sequence, logits, greedy, count, speculator)
 
         return start
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from metal_decode.bench.speculative.dataset import BenchPrompt, PromptSet
 from metal_decode.errors import InputError
 from metal_decode.results.record import Answer, Arm
-from metal_decode.runtime.speculative import DraftStats
+from metal_decode.runtime.speculative.speculator import DraftStats
 from metal_decode.utils import progress
 
 _WARM_UP_TOKENS = 8

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from pathlib import Path
 
@@ -10,10 +10,10 @@ import mlx.core as mx
 
 from metal_decode.engine import selftest
 from metal_decode.engine.autotune import proxy_model, result_cache, search
-from metal_decode.engine.autotune.result_cache import PassTimings, TuningResult
+from metal_decode.engine.autotune.result_cache import PassTimings, Race, TuningResult
 from metal_decode.engine.recorder import record_forward
 from metal_decode.engine.selftest.attention import check_attention
-from metal_decode.engine.selftest.ops import check_operations
+from metal_decode.engine.selftest.ops import check_operations, check_routing
 from metal_decode.errors import CheckError, Error, SetupError, first_line
 from metal_decode.formats.checkpoint import Checkpoint
 from metal_decode.hub import cache as disk
@@ -22,6 +22,7 @@ from metal_decode.kernels.metal.tuning import LAYER_KERNELS, OPTIONAL, Tuning
 from metal_decode.kernels.mlx import MlxKernels
 from metal_decode.model import Model
 from metal_decode.utils import progress
+from metal_decode.utils.diagnostics import Check
 
 _log = logging.getLogger(__name__)
 
@@ -31,8 +32,19 @@ _WINNERS = "winners together"
 _ROUNDS = 2
 _MARGIN = 0.98  # A fallback wins a race only if it takes less than this share of the time, so noise does not decide.
 # Token counts that reach each variant of a kernel, with both full and partial tiles.
-_PASSES = (37, 13, 7, 5, 2, 1)
-_RACE_WIDTHS = {"subnormal": 1, "wide project": 4, "wide swiglu": 4, "wide qkv": 4, "tile": 32}
+_PASSES = (77, 13, 7, 5, 2, 1)
+# The tokens of the pass in which each kernel is raced. Attention is timed alone, at depth.
+_RACE_TOKENS = {
+    **dict.fromkeys(("attention", "subnormal", "project_concat", "routing", "shared_expert_gate"), 1),
+    **dict.fromkeys(("wide project", "wide swiglu", "wide qkv"), 4),
+    "short matmul": 32,
+    **dict.fromkeys(("long matmul", "expert matmul"), MetalKernels.prefill_chunk),
+}
+_KERNELS_OF_OP = {
+    "gated_delta_update": ("gated_delta", "project_concat"),
+    "route": ("experts", "expert matmul", "routing"),
+    "shared_expert_gate": ("shared_expert_gate",),
+}
 # Matches MLX's and Metal's errors for a GPU that is out of memory or busy.
 _TRANSIENT_ERROR = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory|InnocentVictim|Interactivity")
 
@@ -73,20 +85,22 @@ class _FirstRun:
         self._running: list[str] = []  # The stages in progress, the innermost last.
         self._upload = cache(launch.QuantBlocks.of)
         self._tuning, self._costs = Tuning(), dict[str, PassTimings]()
+        self._races, self._checks = dict[str, Race](), dict[str, list[Check]]()
+        self._unused = set(LAYER_KERNELS) - _layer_kernels(checkpoint)
 
     def run(self) -> TuningResult:
         _log.info(
             "Checking and timing the metal kernels on this GPU. That takes a minute or two, once per model shape."
         )
-        needed, file_stage = _layer_kernels(self._checkpoint), _file_stage(self._checkpoint)
-        required = Tuning(frozenset(OPTIONAL)).enabling(*set(LAYER_KERNELS) - needed)
+        needed, file_stage = set(LAYER_KERNELS) - self._unused, _file_stage(self._checkpoint)
+        required = Tuning(frozenset(OPTIONAL)).enabling(*self._unused)
         with_layers = required.enabling(*needed)
         # Try the layer kernels together first: that repacks no experts, and does not depend on the fallbacks.
         if needed and not self._fails(_LAYERS, partial(self._check_everything, with_layers)):
             self._tuning = with_layers
         elif failure := (
             self._fails(_TYPES, partial(self._check_types, required))
-            or self._fails(file_stage, partial(self._check_tensors, required, self._prefill_passes()))
+            or self._fails(file_stage, partial(self._check_tensors, required))
         ):
             return TuningResult(failure=failure)
         else:
@@ -94,7 +108,7 @@ class _FirstRun:
         self._enable_optional_kernels()
         if failure := self._fails(file_stage, self._time_kernel_sets):
             return TuningResult(failure=failure)
-        result = TuningResult(self._tuning, self._costs, self._failures)
+        result = TuningResult(self._tuning, self._costs, self._failures, races=self._races, checks=self._checks)
         # Do not cache after a transient failure, unless that stage was then repeated kernel by kernel.
         if not self._transient - {_LAYERS, _TOGETHER}:
             result_cache.write(self._path, result)
@@ -109,14 +123,15 @@ class _FirstRun:
             if set(untried) & set(LAYER_KERNELS) or self._fails(_TOGETHER, partial(self._enable, *untried)):
                 for name in untried:
                     self._fails(name, partial(self._enable, name))
-        checked, raced = self._tuning, [name for name in ("attention", *_RACE_WIDTHS) if self._tuning.uses(name)]
+        checked = self._tuning
+        raced = [name for name in _RACE_TOKENS if checked.uses(name) and name not in self._unused]
         with progress.task("Racing each against its fallback", len(raced)) as advance:
             for name in raced:
                 if self._fails(name, partial(self._race, name)):
                     self._tuning = self._tuning.disabling(name)
                 advance(1)
         if self._tuning != checked and self._fails(_WINNERS, self._enable):
-            self._tuning = without_any
+            self._tuning = Tuning(without_any.disabled | (self._failures.keys() & set(OPTIONAL)))
             self._failures = dict.fromkeys(untried, self._failures[_WINNERS]) | self._failures
             self._transient.update(untried if _WINNERS in self._transient else ())
 
@@ -146,7 +161,7 @@ class _FirstRun:
         """A GPU fault can end the process. So the running stage is saved as failed, and the next run then skips it."""
         lasting = {stage: failure for stage, failure in self._failures.items() if stage not in self._transient}
         running = dict.fromkeys(self._running[-1:], "the process ended in the middle of the first-run check")
-        result_cache.write(self._path, TuningResult(failures=lasting | running))
+        result_cache.write(self._path, TuningResult(failures=lasting | running, races=self._races, checks=self._checks))
 
     def _try(self, stage: str, run: Callable[[], None]) -> bool:
         """Run a stage whose failure disables no kernel, and return whether it worked."""
@@ -158,47 +173,51 @@ class _FirstRun:
     def _metal(self, tuning: Tuning) -> MetalKernels:
         return MetalKernels(tuning).with_cache_type(self._cache_type)
 
-    def _model(self, tuning: Tuning) -> Model:
-        return Model.load(self._proxy, MetalKernels(tuning, self._upload).with_cache_type(self._cache_type))
+    def _model(self, tuning: Tuning, proxy: Checkpoint | None = None) -> Model:
+        return Model.load(proxy or self._proxy, MetalKernels(tuning, self._upload).with_cache_type(self._cache_type))
 
     # Checks.
 
+    def _require_passed(self, checks: Iterable[Check]) -> None:
+        """Keep the checks for a bug report, up to the first that fails."""
+        for check in checks:
+            self._checks.setdefault(self._running[-1], []).append(check)
+            selftest.require_passed("metal", [check])
+
     def _check_everything(self, tuning: Tuning) -> None:
         self._check_types(tuning)
-        self._check_tensors(tuning, self._prefill_passes())
+        self._check_tensors(tuning)
 
     def _check_types(self, tuning: Tuning) -> None:
         """Check the model's tensor types and layer kinds on tiny random models, so that no file is to blame."""
         kinds = [kind for kind in launch.TYPES if kind in self._checkpoint.tensor_types]
         with progress.task("Checking each tensor type", len(kinds)) as advance:
             for kind in kinds:
-                selftest.require_passed("metal", selftest.check_type(self._metal(tuning), kind))
+                self._require_passed(selftest.check_type(self._metal(tuning), kind))
                 advance(1)
         self._check_steps(tuning)
 
     def _check_steps(self, tuning: Tuning) -> None:
-        selftest.require_passed("metal", [selftest.check_steps(self._metal(tuning), self._checkpoint)])
+        self._require_passed([selftest.check_steps(self._metal(tuning), self._checkpoint)])
 
-    def _check_tensors(self, tuning: Tuning, passes: tuple[int, ...]) -> None:
+    def _check_tensors(self, tuning: Tuning, more_passes: tuple[int, ...] = ()) -> None:
         model = self._model(tuning)
-        selftest.require_passed("metal", check_operations(self._proxy, model.kernels, model.weights, passes))
+        passes = tuple(dict.fromkeys([*more_passes, *model.kernels.checked_passes(self._proxy.tensor_map)]))
+        self._require_passed(check_operations(self._proxy, model.kernels, model.weights, passes))
+        if _experts(self._proxy) < _experts(self._checkpoint):  # `top_k` is compiled for the number of experts.
+            self._require_passed(check_routing(self._checkpoint, model.kernels))
 
     def _check_attention(self, tuning: Tuning) -> None:
         layers = (call.weights[0] for call in record_forward(self._checkpoint) if call.op == "attention")
         kinds = dict.fromkeys((attn.spec, attn.sinks is not None) for attn in layers)
-        selftest.require_passed("metal", (check_attention(self._metal(tuning), *kind) for kind in kinds))
-
-    def _prefill_passes(self) -> tuple[int, ...]:
-        """Return the token counts of a prefill long enough to dequantize the experts, a small batch, and a step."""
-        routed = ((mlp.gate_up.experts, mlp.router.top_k) for mlp in self._proxy.tensor_map.mlps if mlp.router)
-        return max([13, *(MATVEC_TOKENS * experts // top_k + 1 for experts, top_k in routed)]), 2, 1
+        self._require_passed(check_attention(self._metal(tuning), *kind) for kind in kinds)
 
     def _enable(self, *names: str) -> None:
         """Check the set with these kernels added, and keep them if it passes."""
         candidate = self._tuning.enabling(*names)
         if "attention" in names:
             self._check_attention(candidate)
-        self._check_tensors(candidate, self._prefill_passes() if set(names) & set(LAYER_KERNELS) else _PASSES)
+        self._check_tensors(candidate, () if set(names) & set(LAYER_KERNELS) else _PASSES)
         self._check_steps(candidate)
         self._tuning = candidate
 
@@ -207,21 +226,26 @@ class _FirstRun:
     def _race(self, name: str) -> None:
         """Disable the kernel if its fallback works, and is faster."""
         without, stage = self._tuning.disabling(name), f"the fallback of the {name} kernel"
-        ours_ms: list[float] = []
-        fallback_ms: list[float] = []
+        n_tokens = _RACE_TOKENS[name]
+        if name == "expert matmul":  # The proxy model has fewer experts. Each gets the tokens that it would really get.
+            n_tokens = max(n_tokens * _experts(self._proxy) // _experts(self._checkpoint), MATVEC_TOKENS + 1)
+        race = self._races[name] = Race(n_tokens)
 
         def time_on(model: Model, times_ms: list[float]) -> None:
             if name == "attention":
                 times_ms.append(search.attention_ms(model))
             else:
-                times_ms.append(search.pass_ms(model, _RACE_WIDTHS[name], self._vocab_size))
+                times_ms.append(search.pass_ms(model, n_tokens, self._vocab_size))
 
-        ours, fallback = self._model(self._tuning), self._model(without)
+        proxy = proxy_model.first_layers(self._proxy) if n_tokens > MATVEC_TOKENS else self._proxy
+        ours, fallback = self._model(self._tuning, proxy), self._model(without, proxy)
         for _ in range(_ROUNDS):
-            time_on(ours, ours_ms)
-            if not self._try(stage, partial(time_on, fallback, fallback_ms)):
+            time_on(ours, race.kernel_ms)
+            if not self._try(stage, partial(time_on, fallback, race.fallback_ms)):
                 return
-        loses = min(fallback_ms) < _MARGIN * min(ours_ms)
+        loses = min(race.fallback_ms) < _MARGIN * min(race.kernel_ms)
+        if loses and name in ("routing", "shared_expert_gate"):  # MLX's float matmul must not end speculation.
+            loses = search.batch_invariant_widths(fallback, self._vocab_size) == list(search.WIDTHS)
         if loses and (name != "attention" or self._try(stage, partial(self._check_attention, without))):
             self._tuning = without
 
@@ -258,9 +282,15 @@ class _FirstRun:
 def _layer_kernels(checkpoint: Checkpoint) -> set[str]:
     """Return the kernels in LAYER_KERNELS that this model uses."""
     calls = record_forward(checkpoint)
-    used = {qkv_kernel(call.weights[0]) for call in calls if call.op == "qkv"}
-    used |= {{"gated_delta_update": "gated_delta", "route": "experts"}.get(call.op) for call in calls}
+    attentions = [call.weights[0] for call in calls if call.op == "qkv"]
+    used = {qkv_kernel(attn) for attn in attentions}
+    used |= {"project_concat" for attn in attentions if qkv_kernel(attn) == "qk_norm_rope"}
+    used |= {name for call in calls for name in _KERNELS_OF_OP.get(call.op, ())}
     return {name for name in LAYER_KERNELS if name in used}
+
+
+def _experts(checkpoint: Checkpoint) -> int:
+    return max(mlp.gate_up.experts for mlp in checkpoint.tensor_map.mlps)
 
 
 def _compiler_message(error: Exception) -> str:

@@ -46,6 +46,11 @@ def _kept_sizes(tensor_map: TensorMap) -> dict[str, int]:
     return kept
 
 
+def first_layers(proxy: Checkpoint) -> Checkpoint:
+    """Return a proxy model's first few layers. They are enough to race two ways of running a long pass."""
+    return replace(proxy, tensor_map=replace(proxy.tensor_map, layers=proxy.tensor_map.layers[:_LAYERS]))
+
+
 def of(checkpoint: Checkpoint) -> Checkpoint:
     """Return a model that repeats a few of the checkpoint's layers, and keeps only some of their experts."""
     tensor_map, tensors = replace(checkpoint.tensor_map, layers=_repeated_layers(checkpoint)), dict(checkpoint.tensors)

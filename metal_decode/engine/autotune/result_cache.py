@@ -17,6 +17,7 @@ from metal_decode.kernels import apple
 from metal_decode.kernels.metal import source
 from metal_decode.kernels.metal.tuning import OPTIONAL, Tuning
 from metal_decode.utils import files
+from metal_decode.utils.diagnostics import Check
 
 _log = logging.getLogger(__name__)
 
@@ -29,11 +30,22 @@ class PassTimings:
 
 
 @dataclass(frozen=True)
+class Race:
+    """The times of an optional kernel and of its fallback, in each round."""
+
+    n_tokens: int
+    kernel_ms: list[float] = field(default_factory=list)
+    fallback_ms: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class TuningResult:
     tuning: Tuning = field(default_factory=lambda: Tuning(frozenset(OPTIONAL)))
     costs: dict[str, PassTimings] = field(default_factory=dict)  # The timings of "metal", and of "mlx" if it ran.
     failures: dict[str, str] = field(default_factory=dict)  # Each stage that failed, and how.
     failure: str | None = None  # Why the `metal` set cannot run at all.
+    races: dict[str, Race] = field(default_factory=dict)  # By kernel.
+    checks: dict[str, list[Check]] = field(default_factory=dict)  # By stage.
 
     @property
     def is_complete(self) -> bool:

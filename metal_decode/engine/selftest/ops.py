@@ -48,7 +48,15 @@ def check_operations(
     matrices = by_group((loaded or checkpoint).tensor_map, weights)
     calls = [call for call in record_forward(checkpoint) if all(ref.group in matrices for ref in call.matrices)]
     with apple.exact_float32():
-        return list(_Checker(calls, kernels, matrices, passes or kernels.checked_passes).run())
+        return list(_Checker(calls, kernels, matrices, passes or kernels.checked_passes(checkpoint.tensor_map)).run())
+
+
+def check_routing(checkpoint: Checkpoint, kernels: Kernels) -> list[Check]:
+    """Check the model's first router, if it has one. This loads no experts."""
+    calls = [call for call in record_forward(checkpoint) if call.op == "route"][:1]
+    matrices = {ref.group: kernels.load(*ref.tensors) for call in calls for ref in call.matrices}
+    with apple.exact_float32():
+        return list(_Checker(calls, kernels, matrices, kernels.checked_passes(checkpoint.tensor_map)).run())
 
 
 class _Checker:
@@ -145,6 +153,14 @@ class _Checker:
         loaded, exact = (replace(convert(call)[0], norm=norm) for convert in (self._for_kernels, self._for_reference))
         expected = self._on_reference(lambda rows: self._reference.glu(x, exact, route(rows)))
         return self._in_passes(lambda rows: self._kernels.glu(x[rows], loaded, route(rows))), expected
+
+    def _shared_expert_gate(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
+        x, hidden = self._inputs_to_norm(call), self._inputs(call)
+        (loaded, norm), (exact, _) = self._for_kernels(call), self._for_reference(call)
+        norm = self._well_conditioned(norm, tensors)
+        expected = self._on_reference(lambda rows: self._reference.shared_expert_gate(x, exact, norm, hidden))
+        op = self._kernels.shared_expert_gate
+        return self._in_passes(lambda rows: op(x[rows], loaded, norm, hidden[rows])), expected
 
     def _out_proj_add(self, call: OpCall, tensors: Sequence[Tensor]) -> _GotAndExpected:
         h, route = self._inputs(call), self._random_route(call.top_k, tensors[0])

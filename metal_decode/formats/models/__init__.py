@@ -26,6 +26,7 @@ ARCHITECTURES: dict[str, Callable[[ModelHeader], TensorMap]] = {
     "mistral3": mistral3.build,
     "phi3": phi3.build,
 }
+MTP_ARCHITECTURES = ("qwen35", "qwen35moe")  # Those whose multi-token prediction block can draft.
 
 
 def tensor_map_of(

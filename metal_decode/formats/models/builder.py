@@ -138,7 +138,7 @@ def network(header: ModelHeader, build_layer: Callable[[LayerBuilder, int], Laye
     embed = TensorGroup((TensorRef(EMBEDDING, shape),))
     layers = tuple(build_layer(LayerBuilder(header, f"blk.{index}."), index) for index in range(config.layers))
     lm_head = TensorGroup((TensorRef(OUTPUT, shape),)) if OUTPUT in header.names else embed
-    mtp_layers = header.keys.integer("nextn_predict_layers", 0, low=0)  # Multi-token prediction, which we do not run.
+    mtp_layers = header.keys.integer("nextn_predict_layers", 0, low=0)  # Multi-token prediction: see draft_head.py.
     mtp_prefixes = tuple(f"blk.{config.layers + index}." for index in range(mtp_layers))
     skipped = frozenset(name for name in header.names if name.startswith(mtp_prefixes))
     return Network(embed, layers, LayerBuilder(header).norm("output_norm"), lm_head, skipped=skipped)

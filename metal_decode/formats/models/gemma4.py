@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from metal_decode.formats.layers import Gemma4Extras, Layer, MlpBlock, Norm, PerLayerEmbeddings, PerLayerInput
+from metal_decode.formats.layers import (
+    AttentionSpec,
+    Gemma4Extras,
+    Layer,
+    MlpBlock,
+    Norm,
+    PerLayerEmbeddings,
+    PerLayerInput,
+    Rope,
+)
 from metal_decode.formats.models import builder, gemma3, rope
 from metal_decode.formats.models.builder import LayerBuilder
 from metal_decode.formats.models.hparams import ROPE_FACTORS, ModelHeader, head_dim
@@ -34,26 +43,36 @@ def _per_layer_embeddings(header: ModelHeader, size: int) -> PerLayerEmbeddings[
     return PerLayerEmbeddings(table, projection, top.norm("per_layer_proj_norm", size))
 
 
-def build(header: ModelHeader) -> TensorMap:
+def full_rope(header: ModelHeader) -> Rope:
+    return rope.read(header, neox=True, factors=(ROPE_FACTORS,))
+
+
+def attention_specs(header: ModelHeader) -> list[AttentionSpec]:
     config, keys, windows = header.config, header.keys, builder.windows(header, period=None)
-    kv_heads = keys.integers("attention.head_count_kv", config.layers, config.kv_heads)
+    sliding_dim = head_dim(keys, config.head_dim, "_swa")
+    sliding_rope = gemma3.sliding_rope(header, rope.rotary_dim(header, sliding_dim, "rope.dimension_count_swa"))
+    full, specs = (full_rope(header), config.head_dim), []
+    for window, kv_heads in zip(
+        windows, keys.integers("attention.head_count_kv", config.layers, config.kv_heads), strict=True
+    ):
+        rotary, dim = (sliding_rope, sliding_dim) if window else full
+        spec = builder.attention_spec(header, rotary, kv_heads, dim)
+        specs.append(replace(spec, scale=1.0, window=window, value_epsilon=config.norm_epsilon))
+    return specs
+
+
+def build(header: ModelHeader) -> TensorMap:
+    config, keys, specs = header.config, header.keys, attention_specs(header)
     mlp_sizes = keys.integers("feed_forward_length", config.layers, config.intermediate_size)
     kv_layers = config.layers - keys.integer(_SHARED_KV_KEY, 0, low=0, high=max(config.layers - 2, 0))
     input_size = keys.integer("embedding_length_per_layer_input", 0, low=0)
-    sliding_dim = head_dim(keys, config.head_dim, "_swa")
-    sliding_rope = gemma3.sliding_rope(header, rope.rotary_dim(header, sliding_dim, "rope.dimension_count_swa"))
-    full_rope = rope.read(header, neox=True, factors=(ROPE_FACTORS,))
 
     def layer(block: LayerBuilder, index: int) -> LayerMap:
-        window, kv_source = windows[index], None
+        spec, kv_source = specs[index], None
         if index >= kv_layers:  # Of the last two layers with a KV cache, the first is sliding and the second is full.
-            kv_source = kv_layers - 2 if window else kv_layers - 1
-            if (windows[kv_source], kv_heads[kv_source]) != (window, kv_heads[index]):
+            kv_source = kv_layers - 2 if spec.window else kv_layers - 1
+            if (specs[kv_source].window, specs[kv_source].kv_heads) != (spec.window, spec.kv_heads):
                 raise keys.invalid(_SHARED_KV_KEY, f"such that layer {index} can read the cache of {kv_source}")
-        rotary, dim = (sliding_rope, sliding_dim) if window else (full_rope, config.head_dim)
-        spec = builder.attention_spec(header, rotary, kv_heads[index], dim)
-        spec = replace(spec, scale=1.0, window=window, value_epsilon=config.norm_epsilon)
-        if kv_source is not None:
             spec = replace(spec, projections="q")
         elif not (block.has("attn_v.weight") or block.has("attn_qkv.weight")):
             spec = replace(spec, projections="qk")
@@ -71,6 +90,6 @@ def build(header: ModelHeader) -> TensorMap:
     return replace(
         network,
         per_layer_embeddings=_per_layer_embeddings(header, input_size) if input_size else None,
-        rope_factors=rope.factor_groups((ROPE_FACTORS,), full_rope),
+        rope_factors=rope.factor_groups((ROPE_FACTORS,), full_rope(header)),
         skipped=network.skipped | unused,
     )

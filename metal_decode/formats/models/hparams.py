@@ -8,6 +8,7 @@ from metal_decode.formats.config import Config
 from metal_decode.formats.metadata import Metadata
 
 MAX_HEAD_DIM = 1024
+_MAX_BLOCKS = 1024
 EMBEDDING, OUTPUT, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 
 
@@ -29,17 +30,19 @@ def head_dim(keys: Metadata, default: int, suffix: str = "") -> int:
     return size
 
 
-def read_config(architecture: str, keys: Metadata, tensors: Mapping[str, Tensor]) -> Config:
+def read_config(architecture: str, keys: Metadata, tensors: Mapping[str, Tensor], has_trunk: bool = True) -> Config:
+    """Without `has_trunk`, the file may hold only a draft head. If all its blocks are the head's, they are `layers`."""
     hidden_size, heads, blocks = map(keys.integer, ("embedding_length", "attention.head_count", "block_count"))
-    if blocks > len(tensors):  # Refuse an absurd count before anything is allocated for it.
+    if blocks > (len(tensors) if has_trunk else _MAX_BLOCKS):  # Refuse an absurd count before anything is allocated.
         raise keys.invalid("block_count", f"far fewer than the {len(tensors)} tensors")
+    head_blocks = keys.integer("nextn_predict_layers", 0, low=0, high=blocks - 1 if has_trunk else blocks)
     only_experts = "expert_feed_forward_length" in keys and not any(keys.integers("feed_forward_length", 1, 0, low=0))
     mlp_size_key = "expert_feed_forward_length" if only_experts else "feed_forward_length"
     return Config(
         architecture=architecture,
         hidden_size=hidden_size,
         intermediate_size=keys.integers(mlp_size_key, 1)[0],
-        layers=blocks - keys.integer("nextn_predict_layers", 0, low=0, high=blocks - 1),  # MTP blocks are not run.
+        layers=blocks - head_blocks or blocks,
         heads=heads,
         kv_heads=keys.integers("attention.head_count_kv", 1, heads)[0],
         head_dim=head_dim(keys, hidden_size // heads),

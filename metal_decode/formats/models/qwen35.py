@@ -2,13 +2,21 @@
 
 from dataclasses import replace
 
-from metal_decode.formats.layers import AttentionSpec, DeltaNet, DeltaNetSpec, Rope
+from metal_decode.formats.layers import AttentionSpec, DeltaNet, DeltaNetSpec, Network, NextN, Rope
 from metal_decode.formats.models import builder, rope
 from metal_decode.formats.models.builder import LayerBuilder
 from metal_decode.formats.models.hparams import MAX_HEAD_DIM, ModelHeader
-from metal_decode.formats.tensor_map import AttentionMap, DeltaNetMap, LayerMap, RowSlice, TensorGroup, TensorMap
+from metal_decode.formats.tensor_map import (
+    AttentionMap,
+    DeltaNetMap,
+    LayerMap,
+    RowSlice,
+    TensorGroup,
+    TensorMap,
+    tensor_refs,
+)
 
-_MLP_NORM = "post_attention_norm"
+_MLP_NORM, _MTP_NORM = "post_attention_norm", "nextn.shared_head_norm"
 _NO_ROTATION = 1e-30  # Too low to rotate anything, but not 0, so that its period is finite.
 
 
@@ -67,22 +75,52 @@ def _gated_attention(block: LayerBuilder, spec: AttentionSpec) -> AttentionMap:
     return replace(plain, qkv=TensorGroup((q, *kv, gate)))
 
 
+def _attention_spec(header: ModelHeader) -> AttentionSpec:
+    return replace(builder.attention_spec(header, _rope(header)), gated=True)
+
+
+def _layer(block: LayerBuilder, attention: AttentionMap | DeltaNetMap) -> LayerMap:
+    config = block.header.config
+    if config.architecture != "qwen35moe":
+        return builder.layer(attention, block.mlp(_MLP_NORM))
+    shared_size = block.header.keys.integer("expert_shared_feed_forward_length", config.intermediate_size)
+    gate = block.matrices(config.hidden_size, {"ffn_gate_inp_shexp": 1})
+    shared_expert = replace(block.mlp(_MLP_NORM, shared_size, suffix="_shexp"), shared_expert_gate=gate)
+    return builder.layer(attention, block.experts(_MLP_NORM), shared_expert)
+
+
 def build(header: ModelHeader) -> TensorMap:
     config, keys = header.config, header.keys
-    spec = replace(builder.attention_spec(header, _rope(header)), gated=True)
-    delta_spec = _delta_spec(header)
+    spec, delta_spec = _attention_spec(header), _delta_spec(header)
     if "attention.recurrent_layers" in keys:
         recurrent = keys.integers("attention.recurrent_layers", config.layers, low=0)
     else:
         recurrent = [(index + 1) % keys.integer("full_attention_interval", 4) for index in range(config.layers)]
 
     def layer(block: LayerBuilder, index: int) -> LayerMap:
-        attention = _delta_net(block, delta_spec) if recurrent[index] else _gated_attention(block, spec)
-        if config.architecture != "qwen35moe":
-            return builder.layer(attention, block.mlp(_MLP_NORM))
-        shared_size = keys.integer("expert_shared_feed_forward_length", config.intermediate_size)
-        gate = block.matrices(config.hidden_size, {"ffn_gate_inp_shexp": 1})
-        shared_expert = replace(block.mlp(_MLP_NORM, shared_size, suffix="_shexp"), shared_expert_gate=gate)
-        return builder.layer(attention, block.experts(_MLP_NORM), shared_expert)
+        return _layer(block, _delta_net(block, delta_spec) if recurrent[index] else _gated_attention(block, spec))
 
     return builder.network(header, layer)
+
+
+def build_mtp(header: ModelHeader) -> TensorMap:
+    """The MTP block, which follows the last layer. It uses the model's embedding, norm and LM head if it has none."""
+    config, top = header.config, LayerBuilder(header)
+    block, size = LayerBuilder(header, f"blk.{config.layers}."), config.hidden_size
+
+    def table(own: str, shared: str) -> TensorGroup:
+        source, name = (block, own) if block.has(f"{own}.weight") else (top, shared)
+        return source.matrices(size, {name: config.vocab_size})
+
+    network = Network(
+        embed=table("nextn.embed_tokens", "token_embd"),
+        layers=(_layer(block, _gated_attention(block, _attention_spec(header))),),
+        output_norm=block.norm(_MTP_NORM) if block.has(f"{_MTP_NORM}.weight") else top.norm("output_norm"),
+        output=table("nextn.shared_head_head", "output" if top.has("output.weight") else "token_embd"),
+        nextn=NextN(
+            block.matrices(2 * size, {"nextn.eh_proj": size}), block.norm("nextn.enorm"), block.norm("nextn.hnorm")
+        ),
+    )
+    if network.output == network.embed:
+        network = replace(network, output=network.embed)
+    return replace(network, skipped=frozenset(header.names) - {ref.name for ref in tensor_refs(network)})

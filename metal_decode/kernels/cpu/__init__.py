@@ -3,9 +3,10 @@
 import copy
 import os
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Self, cast
 
 import mlx.core as mx
@@ -13,8 +14,9 @@ import numpy as np
 
 from metal_decode.errors import InputError, SetupError, first_line
 from metal_decode.formats import layers
-from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.checkpoint import Checkpoint, Tensor
 from metal_decode.formats.layers import Activation, AttentionSpec
+from metal_decode.formats.tensor_map import TensorMap
 from metal_decode.kernels import codebooks
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
@@ -39,6 +41,11 @@ def _bind(cache: dict[int, Bound], weights: object, native_class: Callable[[obje
     return bound
 
 
+# A model in these types can magnify the rounding of activations to 8 bits far past the KL limit. So their inputs are
+# split into two 8-bit terms. The terms share each codebook lookup, but each has its own products.
+_COARSE_TYPES = frozenset({"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS"})
+
+
 class BlockedKVCache(KVCache):
     """A KV cache with keys in blocks, one SIMD lane per position. The kernels update it in place, unseen by MLX."""
 
@@ -61,7 +68,6 @@ class CpuKernels(Kernels):
     materializes_scores = False
     batch_invariant = True
     prefill_chunk = 128  # Enough tokens to amortize unpacking a block. More would only cost memory.
-    checked_passes = (32, 7, 1)  # From 32 tokens on, every type has its own kernel for prefill.
     tolerance = 3e-2  # Rounding activations to 8 bits gives each product a relative error of about 6e-3.
     kl_limit = 7e-3
 
@@ -90,13 +96,21 @@ class CpuKernels(Kernels):
             )
         return cls(threads or machine.cores(), name)
 
-    def load(self, *tensors: Tensor) -> PackedMatrix:
+    def loader(self, checkpoint: Checkpoint) -> Callable[..., Matrix]:
+        """If most of a model's weights have a coarse type, the inputs of its other matrices are split too."""
+        sizes = Counter[bool]()
+        for tensor in checkpoint.tensors.values():
+            sizes[tensor.type in _COARSE_TYPES] += tensor.size
+        return partial(self.load, splits_inputs=sizes[True] > sizes[False])
+
+    def load(self, *tensors: Tensor, splits_inputs: bool = False) -> PackedMatrix:
         kinds = [tensor.type if tensor.type in self._types else "Q8_0" for tensor in tensors]
+        splits_inputs |= not _COARSE_TYPES.isdisjoint(kinds)
         row_counts = [tensor.shape[-2] for tensor in tensors]
         matrices = [
             (kind, rows, codebooks.ranks(kind).view(np.uint8)) for kind, rows in zip(kinds, row_counts, strict=True)
         ]
-        weights = self._native.allocate(tensors[0].experts, tensors[0].shape[-1], matrices)
+        weights = self._native.allocate(tensors[0].experts, tensors[0].shape[-1], matrices, splits_inputs)
         strip = native().STRIP_ROWS
         bands = [
             (index, expert, top, min(rows, row_counts[index] - top))
@@ -131,6 +145,9 @@ class CpuKernels(Kernels):
 
     def requantizes(self, *tensors: Tensor) -> list[Tensor]:
         return [tensor for tensor in tensors if tensor.type not in self._types]
+
+    def checked_passes(self, tensor_map: TensorMap) -> tuple[int, ...]:
+        return 32, 7, 1  # From 32 tokens on, every type has its own kernel for prefill.
 
     def fuses_residual(self, matrix: Matrix) -> bool:
         return True

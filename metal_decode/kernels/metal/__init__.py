@@ -1,80 +1,42 @@
 """The `metal` kernel set: fused kernels that read GGUF blocks directly. Other tensor types use MLX's kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import mlx.core as mx
 
 from metal_decode.formats import layers
 from metal_decode.formats.checkpoint import Tensor
+from metal_decode.formats.tensor_map import TensorMap
 from metal_decode.kernels import apple, repack
 from metal_decode.kernels.base import Kernels
 from metal_decode.kernels.batch import Batch
 from metal_decode.kernels.kv_cache import KVCache
-from metal_decode.kernels.matrix import ConcatMatrix, Matrix, concat
-from metal_decode.kernels.metal import attention
+from metal_decode.kernels.matrix import Matrix, concat
+from metal_decode.kernels.metal import attention, routing
+from metal_decode.kernels.metal.block_matrix import (
+    MATVEC_TOKENS,
+    SHORT_MATMUL_TOKENS,
+    BlockMatrix,
+    block_parts,
+    expert_matvec_tokens,
+    matvec_blocks,
+    uses_matmul,
+)
 from metal_decode.kernels.metal.gated_delta import gated_delta_update
 from metal_decode.kernels.metal.launch import TYPES, Launcher, QuantBlocks
+from metal_decode.kernels.metal.matmul import matmul
 from metal_decode.kernels.metal.tuning import Tuning
-from metal_decode.kernels.ops import QKV, Attention, DeltaNet, Layer, Mlp, Norm, OutProj, Route
+from metal_decode.kernels.ops import QKV, Attention, DeltaNet, Layer, Mlp, Norm, OutProj, Route, Router
 
-# The most tokens for the matvec and tile kernels. With more, it is faster to dequantize the matrix for MLX's matmul.
-MATVEC_TOKENS, TILE_TOKENS = 8, 64
 # MLX keeps ten command buffers in flight, of up to 50 million elements each. A dequantized matrix counts in the buffer
 # that writes it and in the one that reads it, so five buffers' worth may be alive beside the latest matrix.
 _BUFFERS_ALIVE, _BUFFER_ELEMENTS = 5, 50 << 20
 
 
-def _reads_per_token(n_assignments: int, experts: int) -> bool:
-    """Whether to read an expert once for each token that chose it. Dequantizing all costs about 8 reads of each."""
-    return n_assignments <= MATVEC_TOKENS * experts
-
-
-def _is_tiled(tuning: Tuning, n_tokens: int) -> bool:
-    return n_tokens <= TILE_TOKENS and tuning.uses("tile")
-
-
-@dataclass(frozen=True)
-class BlockMatrix:
-    blocks: QuantBlocks
-    launch: Launcher
-
-    def __call__(self, x: mx.array) -> mx.array:
-        if x.shape[0] <= MATVEC_TOKENS:
-            return self.launch.project(x, self.blocks)
-        if _is_tiled(self.launch.tuning, x.shape[0]):
-            return self.launch.tile(x, self.blocks)
-        return repack.Dense(self._dequantized(x))(x)
-
-    def embed(self, ids: mx.array) -> mx.array:
-        return self.launch.dequantize(ids, self.blocks, mx.float32)
-
-    def gather_matmul(self, x: mx.array, experts: mx.array) -> mx.array:
-        blocks = self.blocks
-        if not _reads_per_token(experts.size, blocks.experts):
-            mx.eval(x)  # MLX would otherwise encode several layers ahead, and hold all their experts dequantized.
-            dense = repack.Dense(self._dequantized(x).reshape(-1, blocks.n_rows, blocks.n_cols))
-            return dense.gather_matmul(x, experts)
-        inputs = mx.broadcast_to(x, (*experts.shape, blocks.n_cols)).reshape(-1, 1, blocks.n_cols)
-        top_1 = Route(experts.reshape(-1, 1), mx.ones((experts.size, 1)))
-        return self.launch.expert_sum(inputs, top_1, blocks, bias=None).reshape(*experts.shape, -1)
-
-    def _dequantized(self, x: mx.array) -> mx.array:
-        # Waiting for x stops MLX from dequantizing later layers' matrices ahead of their turn.
-        (every_row,) = mx.depends([mx.arange(self.blocks.experts * self.blocks.n_rows, dtype=mx.uint32)], x)
-        return self.launch.dequantize(every_row, self.blocks, mx.float16)
-
-
-def _blocks(matrix: Matrix, n_tensors: int) -> list[QuantBlocks] | None:
-    """Return the blocks of the matrix's tensors, or None unless it is exactly `n_tensors` BlockMatrix parts."""
-    parts = matrix.parts if isinstance(matrix, ConcatMatrix) else (matrix,)
-    blocks = [part.blocks for part in parts if isinstance(part, BlockMatrix)]
-    return blocks if len(blocks) == len(parts) == n_tensors else None
-
-
-def _gate_and_up(mlp: Mlp) -> list[QuantBlocks] | None:
-    pair = _blocks(mlp.gate_up, 2)
-    return pair if pair and pair[0].type_id == pair[1].type_id and (mlp.router or mlp.bias is None) else None
+def _gate_and_up(mlp: Mlp) -> list[BlockMatrix] | None:
+    pair = block_parts(mlp.gate_up, 2)
+    is_fusable = pair and pair[0].blocks.type_id == pair[1].blocks.type_id and (mlp.router or mlp.bias is None)
+    return pair if is_fusable else None
 
 
 def qkv_kernel(attn: layers.Attention[object, object]) -> str | None:
@@ -126,7 +88,8 @@ class MetalKernels(Kernels):
 
     def scratch_bytes(self, n_tokens: int, *tensors: Tensor) -> int:
         blocks = filter(self._has_kernel, tensors) if n_tokens > MATVEC_TOKENS else ()
-        size = sum(t.size for t in blocks if t.shape[2:] or not _is_tiled(self.tuning, n_tokens))
+        passes = n_tokens, min(n_tokens, SHORT_MATMUL_TOKENS)  # A prompt's last chunk may be short.
+        size = sum(t.size for t in blocks if not all(uses_matmul(self.tuning, n, bool(t.shape[2:])) for n in passes))
         # `gather_matmul` waits for the GPU before it dequantizes experts, so no earlier layer's are still alive.
         in_flight = 0 if tensors[0].shape[2:] else _BUFFERS_ALIVE * min(size, _BUFFER_ELEMENTS)
         return (size + in_flight) * mx.float16.size
@@ -136,14 +99,23 @@ class MetalKernels(Kernels):
 
     def _fused_qkv(self, attn: Attention) -> list[QuantBlocks] | None:
         kernel = qkv_kernel(attn)
-        return _blocks(attn.qkv, len(attn.spec.proj_dims)) if kernel and self.tuning.uses(kernel) else None
+        parts = block_parts(attn.qkv, len(attn.spec.proj_dims)) if kernel and self.tuning.uses(kernel) else None
+        return [part.blocks for part in parts] if parts else None
+
+    def checked_passes(self, tensor_map: TensorMap) -> tuple[int, ...]:
+        routed = [(mlp.gate_up.experts, mlp.router.top_k) for mlp in tensor_map.mlps if mlp.router]
+        passes = {*super().checked_passes(tensor_map)}
+        passes |= {count for sizes in routed if (count := expert_matvec_tokens(self.tuning, *sizes) + 1) > max(passes)}
+        if self.tuning.uses("short matmul") != self.tuning.uses("long matmul"):
+            passes.add(SHORT_MATMUL_TOKENS + 1)
+        return tuple(sorted(passes, reverse=True))
 
     def unfused(self, layer: Layer) -> list[str]:
         projections = [layer.attention.o_proj, *(mlp.down for mlp in layer.mlp.branches)]
         fused = {
             "attention": not isinstance(layer.attention, layers.Attention) or self._fused_qkv(layer.attention),
             "SwiGLU": all(map(_gate_and_up, layer.mlp.branches)),
-            "the residual": all(_blocks(proj.matrix, 1) for proj in projections),
+            "the residual": all(block_parts(proj.matrix, 1) for proj in projections),
         }
         return [name for name, is_fused in fused.items() if not is_fused]
 
@@ -152,36 +124,57 @@ class MetalKernels(Kernels):
 
     def out_proj_add(self, x: mx.array, proj: OutProj, residual: mx.array, route: Route | None = None) -> mx.array:
         matrix = proj.matrix
-        if not (
-            route and isinstance(matrix, BlockMatrix) and _reads_per_token(route.experts.size, matrix.blocks.experts)
-        ):
+        if not (route and isinstance(matrix, BlockMatrix) and matrix.uses_matvec(x, route.experts)):
             return super().out_proj_add(x, proj, residual, route)
         if proj.norm:
             return residual + self.rms_norm(self._launch.expert_sum(x, route, matrix.blocks, proj.bias), proj.norm)
         return self._launch.expert_sum(x, route, matrix.blocks, proj.bias, residual)
 
     def norm_linear(self, x: mx.array, matrix: Matrix, norm: Norm) -> mx.array:
-        if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
-            return self._launch.norm_project(x, [matrix.blocks], norm)[0]
-        return super().norm_linear(x, matrix, norm)
+        blocks = matvec_blocks(matrix) if x.shape[0] <= MATVEC_TOKENS else None
+        if not blocks or isinstance(matrix, repack.Dense):  # A matrix of floats alone may be large, and is left to MLX.
+            return super().norm_linear(x, matrix, norm)
+        return self._launch.norm_project(x, blocks, norm)
 
     def linear(self, x: mx.array, matrix: Matrix) -> mx.array:
-        if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
-            return matrix(x)  # The kernel computes in float32, so the input need not be scaled down.
+        if isinstance(matrix, BlockMatrix) and not matrix.dequantizes(x):
+            return matrix(x)  # The kernels compute in float32, so the input need not be scaled down.
         return super().linear(x, matrix)
 
+    def gather_linear(self, x: mx.array, matrix: Matrix, experts: mx.array) -> mx.array:
+        if isinstance(matrix, BlockMatrix) and not matrix.dequantizes(x, experts):
+            return matrix.gather_matmul(x, experts)
+        return super().gather_linear(x, matrix, experts)
+
     def linear_add(self, x: mx.array, matrix: Matrix, residual: mx.array) -> mx.array:
-        if x.shape[0] <= MATVEC_TOKENS and isinstance(matrix, BlockMatrix):
+        if isinstance(matrix, BlockMatrix) and matrix.uses_matvec(x):
             return self._launch.project(x, matrix.blocks, residual=residual)
         return super().linear_add(x, matrix, residual)
 
+    def route(self, x: mx.array, router: Router) -> Route:
+        if not self.tuning.uses("routing"):
+            return super().route(x, router)
+        if x.shape[0] <= MATVEC_TOKENS and (blocks := matvec_blocks(router.matrix)):
+            logits = self._launch.router_logits(x, blocks[0], router.norm)
+        else:
+            logits = self.norm_linear(x, router.matrix, router.norm)
+        return routing.top_k(self._launch, logits, router)
+
+    def shared_expert_gate(self, x: mx.array, matrix: Matrix, norm: Norm, hidden: mx.array) -> mx.array:
+        if self.tuning.uses("shared_expert_gate") and (blocks := matvec_blocks(matrix)):
+            return routing.shared_expert_gate(self._launch, x, blocks[0], norm, hidden)
+        return super().shared_expert_gate(x, matrix, norm, hidden)
+
     def glu(self, x: mx.array, mlp: Mlp, route: Route | None = None) -> mx.array:
-        if blocks := _gate_and_up(mlp):
-            if route and _reads_per_token(route.experts.size, blocks[0].experts):
-                return self._launch.expert_glu(x, mlp, route.experts, *blocks)
-            if not route and x.shape[0] <= MATVEC_TOKENS:
-                return self._launch.swiglu(x, mlp, *blocks)
-        return super().glu(x, mlp, route)
+        pair, experts = _gate_and_up(mlp), route.experts if route else None
+        if not pair or pair[0].dequantizes(x, experts):
+            return super().glu(x, mlp, route)
+        gate, up = (part.blocks for part in pair)
+        if not pair[0].uses_matvec(x, experts):
+            return matmul(self._launch, self.rms_norm(x, mlp.norm), gate, experts, glu=(mlp, up))
+        if experts is None:
+            return self._launch.swiglu(x, mlp, gate, up)
+        return self._launch.expert_glu(x, mlp, experts, gate, up)
 
     def gated_delta_update(
         self, projected: mx.array, net: DeltaNet, before: Sequence[mx.array]
@@ -196,5 +189,5 @@ class MetalKernels(Kernels):
         rotation = batch.rotation(attn.spec.rope)
         if not attn.q_norm:
             return self._launch.qkv(x, attn, blocks, rotation, self.attention_dtype)
-        projections = self._launch.norm_project(x, blocks, attn.norm)
-        return attention.qk_norm_rope(self._launch.library, projections, attn, rotation, self.attention_dtype)
+        projected = self._launch.norm_project(x, blocks, attn.norm)
+        return attention.qk_norm_rope(self._launch.library, projected, attn, rotation, self.attention_dtype)

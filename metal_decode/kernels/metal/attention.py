@@ -1,7 +1,5 @@
 """Launches the Metal kernels of attention that read no weight matrix: QK-norm with RoPE, and attention itself."""
 
-from collections.abc import Sequence
-
 import mlx.core as mx
 
 from metal_decode.formats.layers import AttentionSpec
@@ -18,23 +16,21 @@ _SPLITS = 64
 _MAX_ELEMENTS, _MAX_QUERY_ELEMENTS, _MAX_SCORES = 8, 32, 16
 
 
-def qk_norm_rope(
-    library: Library, parts: Sequence[mx.array], attn: Attention, rotation: mx.array, dtype: mx.Dtype
-) -> QKV:
-    """`parts` has the output of each projection that the layer has, in the order Q, K, V, gate."""
-    spec, n_tokens, q_norm = attn.spec, parts[0].shape[0], attn.q_norm
+def qk_norm_rope(library: Library, projected: mx.array, attn: Attention, rotation: mx.array, dtype: mx.Dtype) -> QKV:
+    """`projected` is the output of `attn.qkv`."""
+    spec, (n_tokens, stride), q_norm = attn.spec, projected.shape, attn.q_norm
     assert q_norm
-    q, k, v = (parts[min(index, len(spec.projections) - 1)] for index in range(3))
     n_heads = spec.heads + 2 * spec.kv_heads if spec.has_k else spec.heads
     norms = q_norm.weight, (attn.k_norm or q_norm).weight, scalar(q_norm.epsilon)
-    inputs = [scalar(n_tokens, integer=True), q, k, v, *norms, rotation]
+    inputs = [scalar(n_tokens, integer=True), projected, *norms, rotation]
     template: TemplateArgs = {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD_DIM": spec.head_dim, "OUT": dtype}
     template |= {"PAIRS": len(spec.rope.frequencies), "NORM_VALUES": bool(spec.value_epsilon)}
+    template |= {"STRIDE": stride, "V_START": sum(spec.proj_dims[: 2 if spec.has_v else 1])}
     grid, shape = (LANES, n_heads, n_tokens), (n_heads, n_tokens, spec.head_dim)
     (out,) = library.run("qk_norm_rope", inputs, template, grid, (LANES, 1, 1), [shape], dtype)
     q = out[: spec.heads].reshape(1, n_tokens, spec.heads, -1).swapaxes(1, 2)
     kv = out[spec.heads :].reshape(2, spec.kv_heads, n_tokens, -1) if spec.has_k else None
-    return QKV(q, kv, parts[-1] if spec.gated else None)
+    return QKV(q, kv, projected[:, -spec.out_dim :] if spec.gated else None)
 
 
 class MetalKVCache(KVCache):

@@ -1,4 +1,4 @@
-// out[y] = row indexes[y] of the weights, dequantized. It serves the embedding lookup, and MLX's matmul in a prefill.
+// out[y] = row indexes[y] of the weights, dequantized. It serves the embedding lookup, and the fallback of matmul.metal.
 // Each thread takes one lane's part of one block.
 typedef MdBlock<TYPE> Block;
 const uint b = thread_position_in_grid.x / Block::LANES;

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from metal_decode.kernels.gated_delta import gated_norm
 from metal_decode.kernels.metal.source import LANES, Library, TemplateArgs, scalar
 from metal_decode.kernels.ops import DeltaNet
 
@@ -26,4 +25,7 @@ def gated_delta_update(
     inputs = [token_count, conv_out, decay_and_beta, matrices]
     grid, shapes = (LANES, dim, spec.value_heads), [(n_tokens, spec.value_heads, dim), matrices.shape]
     output, matrices = library.run("gated_delta", inputs, sizes, grid, (LANES, _COLUMNS, 1), shapes)
-    return gated_norm(output, projected, net), [matrices, tail]
+
+    inputs = [output, projected, net.out_norm.weight, scalar(net.out_norm.epsilon)]
+    grid, shapes = (LANES, spec.value_heads, n_tokens), [(n_tokens, spec.out_dim)]
+    return library.run("gated_norm", inputs, sizes, grid, (LANES, 1, 1), shapes)[0], [matrices, tail]

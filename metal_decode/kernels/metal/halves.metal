@@ -5,7 +5,7 @@
 //
 //   subnormal  An integer n below 1024, read as a half, is the subnormal number n / 2^24. This form is cheaper, but
 //              Metal allows a GPU to flush subnormals to zero.
-//   normal     With the exponent bits of 1024 set, the half is n + 1024. This form reads no subnormal half at all.
+//   normal     With the exponent bits of 1024 set, the half is n + 1024. This form needs no subnormal half at all.
 //
 // Every `subnormal` parameter is a constant once its function is inlined.
 

@@ -49,20 +49,21 @@ inline float md_inverse_rms_for(const device X* x, float epsilon, uint lane) {
   return md_inverse_rms(squares, N_COLS, epsilon);
 }
 
-// Every lane gets all the results, as sums[t * ROWS + row], for the tokens from `token` on, clamped to `last`.
+// One lane's share of the results, as sums[t * ROWS + row], for the tokens from `token` on, clamped to `last`.
+// `lanes` lanes share the rows. With MD_FUSED_NORM, squares[t] is the lane's share of a token's sum of squares.
 template <int TYPE, int N_COLS, int ROWS, int TOKENS, int NORM, bool SUBNORMAL, typename X>
-inline void md_matvec(
+inline void md_lane_sums(
     const thread MdRows<ROWS>& rows,
     const device X* x,
     uint token,
     uint last,
     const device float* norm,
-    float epsilon,
     uint lane,
-    thread float* sums) {
+    uint lanes,
+    thread float* sums,
+    thread float* squares) {
   typedef MdBlock<TYPE> Block;
   const uint part = lane % Block::LANES;
-  float squares[TOKENS];
   MD_UNROLL for (int t = 0; t < TOKENS; t++) {
     squares[t] = 0.0f;
   }
@@ -70,7 +71,7 @@ inline void md_matvec(
     sums[i] = 0.0f;
   }
 
-  for (uint b = lane / Block::LANES; b < uint(N_COLS / Block::VALUES); b += 32 / Block::LANES) {
+  for (uint b = lane / Block::LANES; b < uint(N_COLS / Block::VALUES); b += lanes / Block::LANES) {
     MD_UNROLL for (uint r = 0; r < uint(Block::CHUNKS); r++) {
       float4 first_weights[ROWS];
       float4 second_weights[ROWS];
@@ -97,7 +98,21 @@ inline void md_matvec(
       }
     }
   }
+}
 
+// The same on a whole simdgroup. Every lane gets all the results.
+template <int TYPE, int N_COLS, int ROWS, int TOKENS, int NORM, bool SUBNORMAL, typename X>
+inline void md_matvec(
+    const thread MdRows<ROWS>& rows,
+    const device X* x,
+    uint token,
+    uint last,
+    const device float* norm,
+    float epsilon,
+    uint lane,
+    thread float* sums) {
+  float squares[TOKENS];
+  md_lane_sums<TYPE, N_COLS, ROWS, TOKENS, NORM, SUBNORMAL>(rows, x, token, last, norm, lane, 32, sums, squares);
   MD_UNROLL for (int t = 0; t < TOKENS; t++) {
     const float scale = NORM == MD_FUSED_NORM ? md_inverse_rms(squares[t], N_COLS, epsilon)
         : NORM == MD_SPLIT_NORM               ? norm[4 * min(token + uint(t), last)]

@@ -1,5 +1,6 @@
 // QK-norm (an RMSNorm of each head), then NeoX-style RoPE on the head's first 2 * PAIRS elements.
 // A simdgroup takes one head of one token. V gets no RoPE, and gets an unweighted RMSNorm only if NORM_VALUES.
+// `rows` has each token's STRIDE projections: Q, K, and from V_START on, V. Some layers have no V, and use K for it.
 // out has Q as (tokens, HEADS, HEAD_DIM), and then K and V as (2, KV_HEADS, tokens, HEAD_DIM).
 // A layer that shares a KV cache launches only Q's heads.
 const uint lane = thread_position_in_grid.x;
@@ -7,8 +8,8 @@ const uint head = thread_position_in_grid.y;
 const uint token = thread_position_in_grid.z;
 const uint tokens = uint(token_count);
 const uint which = head < uint(HEADS) ? 0 : 1 + (head - HEADS) / KV_HEADS;
-const uint kv_at = (token * KV_HEADS + (head - HEADS) % KV_HEADS) * HEAD_DIM;
-const device float* src = which == 0 ? q + (token * HEADS + head) * HEAD_DIM : which == 1 ? k + kv_at : v + kv_at;
+const uint start = which < 2 ? head * HEAD_DIM : V_START + (head - HEADS - KV_HEADS) * HEAD_DIM;
+const device float* src = rows + token * STRIDE + start;
 const device float* norm_weights = which == 0 ? q_norm : k_norm;
 
 float squares = 0.0f;

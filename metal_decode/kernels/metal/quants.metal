@@ -63,13 +63,14 @@ inline MdWeights md_iq4(float scale, uint2 bytes, uint shift, bool subnormal) {
 }
 
 // A family is a set of types that share one specialization of MdBlock, whose comment names them.
-enum { MD_OTHER_FAMILY, MD_SMALL_BLOCKS, MD_SIGNED_ENTRIES, MD_TERNARY_ENTRIES };
+enum { MD_OTHER_FAMILY, MD_SMALL_BLOCKS, MD_SIGNED_ENTRIES, MD_TERNARY_ENTRIES, MD_FLOATS };
 template <int TYPE>
 struct MdFamily {
   enum {
     OF = (TYPE == 2 || TYPE == 3 || TYPE == 6 || TYPE == 7 || TYPE == 20)         ? int(MD_SMALL_BLOCKS)
         : (TYPE == 16 || TYPE == 17 || TYPE == 18 || TYPE == 21 || TYPE == 22) ? int(MD_SIGNED_ENTRIES)
         : (TYPE == 19 || TYPE == 29)                                           ? int(MD_TERNARY_ENTRIES)
+        : (TYPE == 0 || TYPE == 1)                                             ? int(MD_FLOATS)
                                                                                : int(MD_OTHER_FAMILY)
   };
 };
@@ -277,6 +278,29 @@ struct MdBlock<14> {
     const uint2 high = md_bytes(block + 128 + part / 4 * 32 + column);
     const MdWeights sum = md_affine(scale * -32.0f, scale * md_unit(shift, subnormal), low, 4, shift, subnormal);
     return md_add_fields(sum, scale * (16.0f * md_unit(2 * r, subnormal)), high, 2, 2 * r, subnormal);
+  }
+};
+
+// F32 and F16, in blocks of 32. Routers and other small matrices are floats, even in a quantized model.
+template <int TYPE>
+struct MdBlock<TYPE, MD_FLOATS> {
+  enum { VALUES = 32, BYTES = TYPE == 0 ? 128 : 64, LANES = 4, CHUNKS = 1 };
+
+  static uint start(uint part, uint r) {
+    return 8 * (part + r);
+  }
+
+  static float4 values(const device uchar* block, uint first, bool subnormal) {
+    if (TYPE == 0) {
+      return *(const device float4*)(block + 4 * first);
+    }
+    const ushort4 bits = *(const device ushort4*)(block + 2 * first);
+    return float4(
+        md_widen(bits.x, subnormal), md_widen(bits.y, subnormal), md_widen(bits.z, subnormal), md_widen(bits.w, subnormal));
+  }
+
+  static MdWeights weights(const device uchar* block, uint part, uint r, bool subnormal) {
+    return MdWeights{values(block, start(part, r), subnormal), values(block, start(part, r) + 4, subnormal)};
   }
 };
 

@@ -34,11 +34,17 @@ KERNELS = {
     "project": Kernel((*_MATVEC, "weights", "residual")),
     "swiglu": Kernel((*_MATVEC, "gate", "up")),
     "qkv": Kernel((*_MATVEC, "q_weights", "k_weights", "v_weights", "bias", "rotation"), ("q", "kv")),
-    "tile": Kernel(("token_count", "x", "weights")),
+    "project_concat": Kernel((*_MATVEC, "a_weights", "b_weights", "c_weights", "d_weights")),
+    "matmul": Kernel(
+        ("token_count", "x", "weights", "up", "bias", "order", "tiles"), headers=(*_QUANT_HEADERS, "fragments")
+    ),
+    "group_by_expert": Kernel(("assignment_count", "expert_count", "experts"), ("order", "tiles"), headers=()),
+    "top_k": Kernel(("logits", "logit_scale", "bias", "scales"), ("experts", "route_weights"), headers=()),
+    "shared_expert_gate": Kernel(("x", "norm", "epsilon", "weights", "hidden", "hidden_size")),
     "dequantize": Kernel(("indexes", "weights")),
     "expert_glu": Kernel((*_MATVEC, "gate", "up", "bias", "experts")),
     "expert_sum": Kernel((*_MATVEC, "weights", "bias", "experts", "route_weights", "residual")),
-    "qk_norm_rope": Kernel(("token_count", "q", "k", "v", "q_norm", "k_norm", "epsilon", "rotation"), headers=()),
+    "qk_norm_rope": Kernel(("token_count", "rows", "q_norm", "k_norm", "epsilon", "rotation"), headers=()),
     "attention": Kernel(
         ("q", "cache", "start", "capacity", "scale"), ("scratch_values", "scratch_softmax"), headers=("masking",)
     ),
@@ -50,6 +56,7 @@ KERNELS = {
         headers=("activation",),
     ),
     "gated_delta": Kernel(("token_count", "conv_out", "decay_and_beta", "before"), ("out", "after"), headers=()),
+    "gated_norm": Kernel(("heads", "rows", "norm", "epsilon"), headers=("activation",)),
 }
 
 
@@ -64,6 +71,10 @@ def digest() -> str:
     texts = [_text(path.name) for path in sorted(here.glob("*.metal"))]
     texts += [path.read_text("utf-8") for folder in (here, here.parent) for path in sorted(folder.glob("*.py"))]
     return hashlib.sha256("".join(texts).encode()).hexdigest()
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
 
 
 @cache

@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 
 # Kernels that only some kinds of layer use.
-LAYER_KERNELS = ("experts", "gated_delta", "qk_norm_rope")
+LAYER_KERNELS = (
+    *("experts", "expert matmul", "routing", "shared_expert_gate"),
+    *("gated_delta", "qk_norm_rope", "project_concat"),
+)
 # Everything that has a fallback, in the order in which the first-run check tries it. "subnormal" is the cheaper form
-# of the matvec kernels (see halves.metal). A "wide" matvec shares each weight among the tokens of a pass.
-OPTIONAL = (*LAYER_KERNELS, "attention", "subnormal", "rms_norm", "wide project", "wide swiglu", "wide qkv", "tile")
+# of dequantizing (see halves.metal). A "wide" matvec shares each weight among the tokens of a pass.
+OPTIONAL = (
+    *LAYER_KERNELS,
+    *("attention", "subnormal", "rms_norm"),
+    *("wide project", "wide swiglu", "wide qkv", "short matmul", "long matmul"),
+)
+MATMULS = ("short matmul", "long matmul", "expert matmul")
 
 
 @dataclass(frozen=True)

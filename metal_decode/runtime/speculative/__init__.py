@@ -3,56 +3,31 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import cast
 
 import mlx.core as mx
 import numpy as np
 
-from metal_decode.kernels.kv_cache import padded_kv_len
 from metal_decode.model import Model, TraceKey
 from metal_decode.model.sequence import TokenSequence
 from metal_decode.runtime import decode_loop
 from metal_decode.runtime.sampling import Sampler, greedy
 from metal_decode.runtime.speculative.cost_model import PassCosts
-from metal_decode.runtime.speculative.draft_model import DraftModel, ModelDrafter
-from metal_decode.runtime.speculative.planner import Drafter, Planner
-from metal_decode.runtime.speculative.prompt_lookup import PromptLookupDrafter
-from metal_decode.runtime.speculative.verify_widths import VerifyWidths
+from metal_decode.runtime.speculative.speculator import Speculator
 
 _INITIAL_GAIN = 0.05  # The gain is the expected speed-up from drafts, minus 1.
 _GAIN_SMOOTHING = 0.1  # The weight of the latest pass in the gain's moving average.
 
 
-@dataclass(frozen=True)
-class SpeculativeConfig:
-    verify_widths: VerifyWidths
-    draft: DraftModel | None = None  # Used in addition to prompt lookup.
-
-
-@dataclass
-class DraftStats:
-    drafted: int = 0
-    accepted: int = 0  # Draft tokens that the target model confirmed.
-
-
 class _Passes:
     """Runs and times the verification passes of one generation."""
 
-    def __init__(self, model: Model, sequence: TokenSequence, sampler: Sampler, sizes: VerifyWidths) -> None:
-        self._model, self._sequence, self._sampler, self._sizes = model, sequence, sampler, sizes
-        self.costs = PassCosts(sizes.costs)
+    def __init__(self, model: Model, sequence: TokenSequence, sampler: Sampler, costs: PassCosts) -> None:
+        self._model, self._sequence, self._sampler, self.costs = model, sequence, sampler, costs
+        costs.forget_step()
         self.pipelining_gain = 0.0  # The fraction of a step that pipelining would hide.
         self._host_fractions: deque[float] = deque([0.0], maxlen=5)
         self._traced: set[TraceKey] = set()
-
-    def width_costs(self, max_width: int) -> dict[int, float]:
-        """Return the cost of each width that the next pass may have. Its tokens must share one padded KV length."""
-        length, allowed = self._sequence.length, self._sizes.allowed(self._model, self._sequence)
-        limit = min(max_width, padded_kv_len(length + 1) - length)
-        self.costs.decay()
-        return {width: cost for width, cost in self.costs.curve().items() if width <= limit and width in allowed}
 
     def verify(self, token: int, draft: Sequence[int]) -> tuple[list[int], np.ndarray]:
         """Run the token and the draft. Return the accepted draft tokens plus one more token, and the logits."""
@@ -86,54 +61,41 @@ class _Passes:
 
 
 def speculative_steps(
-    model: Model,
-    sequence: TokenSequence,
-    logits: mx.array,
-    sampler: Sampler,
-    count: int,
-    speculation: SpeculativeConfig,
-    stats: DraftStats,
+    model: Model, sequence: TokenSequence, logits: mx.array, sampler: Sampler, count: int, speculator: Speculator
 ) -> Iterator[int]:
     """Generate the same tokens as `pipelined_steps`, verifying drafts where that is faster.
 
     Drafting needs the latest token, but pipelining queues the next step before that token is known. So this loop waits
     for each token while recent drafts gain more than pipelining would, and otherwise runs ahead.
     """
-    passes, gain = _Passes(model, sequence, sampler, speculation.verify_widths), _INITIAL_GAIN
-    planner, prompt_length = None, sequence.length
+    passes, gain = _Passes(model, sequence, sampler, speculator.config.costs), _INITIAL_GAIN
+    is_fixed, stats = bool(speculator.config.length), speculator.stats
     token, remaining = sampler(logits), count
     row: mx.array | np.ndarray = logits
-    with ExitStack() as cleanup:
-        while remaining:
-            current, current_row = token, row
-            if runs_ahead := model.is_lazy and remaining > 1 and gain <= passes.pipelining_gain:
-                row = model((sequence, current))
-                token = sampler(row)
-                model.submit(token, sequence)
-            value, remaining = cast(int, current.item()), remaining - 1
+    while remaining:
+        current, current_row = token, row
+        if runs_ahead := model.is_lazy and not is_fixed and remaining > 1 and gain <= passes.pipelining_gain:
+            row = model((sequence, current))
+            token = sampler(row)
+            model.submit(token, sequence)
+        value, remaining = cast(int, current.item()), remaining - 1
+        decode_loop.require_finite(current_row)
+        speculator.append(value)
+        yield value
+        if not remaining:
+            return
+        may_draft = is_fixed or not (runs_ahead or passes.costs.needs_step)
+        passes.costs.decay()
+        plan = speculator.plan(speculator.width_costs(), run_draft_model=may_draft)
+        gain += _GAIN_SMOOTHING * (plan.speedup - 1 - gain)
+        if runs_ahead:
+            continue
+        draft = plan.draft if may_draft else []
+        (*accepted, last), rows = passes.verify(value, draft)
+        stats.drafted += len(draft)
+        for value, current_row in zip(accepted, rows, strict=False):
             decode_loop.require_finite(current_row)
+            speculator.append(value)
+            stats.accepted += 1
             yield value
-            if not remaining:
-                return
-            if planner is None:  # Created late, so that the first token does not wait for the n-gram index.
-                prompt = sequence.tokens[:prompt_length]
-                drafters: list[Drafter] = [PromptLookupDrafter(prompt)]
-                if draft_model := speculation.draft:
-                    draft_sequence = cleanup.enter_context(draft_model.prefix_cache.acquire(prompt))
-                    drafters.append(ModelDrafter(draft_model, draft_sequence, prompt, count, passes.costs))
-                planner = Planner(drafters)
-            planner.append(value)
-            may_draft = not (runs_ahead or passes.costs.needs_step)
-            plan = planner.plan(passes.width_costs(remaining), run_draft_model=may_draft)
-            gain += _GAIN_SMOOTHING * (plan.speedup - 1 - gain)
-            if runs_ahead:
-                continue
-            draft = plan.draft if may_draft else []
-            (*accepted, last), rows = passes.verify(value, draft)
-            stats.drafted += len(draft)
-            for value, current_row in zip(accepted, rows, strict=False):
-                decode_loop.require_finite(current_row)
-                yield value
-                planner.append(value)
-                stats.accepted += 1
-            token, row, remaining = mx.array([last], mx.uint32), rows[len(accepted)], remaining - len(accepted)
+        token, row, remaining = mx.array([last], mx.uint32), rows[len(accepted)], remaining - len(accepted)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 _DECAY = 0.99  # Multiplies each observation's weight at every pass, so an option that once looked bad is tried again.
 _WIDTH_PRIOR, _SHAPE_PRIOR = 3.0, 0.25  # The weight of the expected costs against timings of one width, and of all.
-_FIRST_STEP_WITHIN, _STEP_WITHIN = 4, 24  # A single step is timed within this many passes.
+_DRAFT_PRIOR = 2.0  # The same for the cost of a draft token.
+_FIRST_STEP_WITHIN, _STEP_WITHIN = 4, 48  # A single step is timed within this many passes.
 
 
 class DecayingMean:
@@ -46,10 +47,16 @@ class PassCosts:
         """Whether it is time to run a single step, which is the unit of the other costs."""
         return self._until_step <= 0
 
-    def observe(self, width: int, seconds: float) -> None:
+    def forget_step(self) -> None:
+        """Start on another sequence, whose depth gives a step another time. The costs, in steps, stay."""
+        self._steps_s.clear()
+        self._until_step = _FIRST_STEP_WITHIN
+
+    def observe(self, width: int, seconds: float, n_sequences: int = 1) -> None:
+        """A batch without drafts stands in for a single step, which a busy server never runs."""
         self._until_step -= 1
-        if width == 1:
-            self._steps_s.append(seconds)
+        if width == n_sequences:
+            self._steps_s.append(seconds / self.curve()[width] if width > 1 else seconds)
             self._until_step = _STEP_WITHIN
         elif step_s := self.step_s:
             # Clamp outliers, such as a pass that the operating system delayed.
@@ -67,3 +74,21 @@ class PassCosts:
         for width, extra in self._expected.items():
             costs[width] = 1 + max(self._extra[width].value(scale * extra, _WIDTH_PRIOR), 0)
         return costs
+
+
+class DraftCost:
+    """The cost of one token from a draft model or a draft head, in decode steps of the target model."""
+
+    def __init__(self, expected: float, costs: PassCosts) -> None:
+        self._expected, self._costs, self._mean = expected, costs, DecayingMean()
+
+    @property
+    def value(self) -> float:
+        return self._mean.value(self._expected, _DRAFT_PRIOR)
+
+    def observe(self, seconds: float) -> None:
+        if step_s := self._costs.step_s:
+            self._mean.add(min(seconds / step_s, 3 * self.value))  # Clamp a pass that compiled.
+
+    def decay(self) -> None:
+        self._mean.decay()

@@ -1,1 +1,1 @@
-"""The request and response schemas of OpenAI's API."""
+"""OpenAI's APIs: chat completions, completions, and Responses."""

@@ -1,40 +1,29 @@
-"""Request bodies. Each field is honoured, refused, or known not to change the answer."""
+"""The request bodies of completions and chat completions. The other APIs turn theirs into a `ChatBody`."""
 
-import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from metal_decode.errors import first_line
-from metal_decode.runtime.sampling import PENALTY_WINDOW, Sampling
+from metal_decode.chat.output_parser import OutputParser
+from metal_decode.runtime.generation import RequestState
+from metal_decode.runtime.sampling import Sampling
 from metal_decode.server.errors import ApiError
+from metal_decode.server.fields import converted, note_ignored
+from metal_decode.server.json_output import Object
 from metal_decode.serving.input_processor import ChatRequest, GenerationParams, InputProcessor
 
 MAX_CHOICES = 256  # Prompts times `n`.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_STOPS, _MAX_STOP_LENGTH = 64, 256
 
-# Fields that cannot change the answer: labels, and hints about storage, speed and the stream's format.
-_IGNORED_FIELDS = frozenset(
-    """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention prediction keep_alive
-    id_slot timings_per_token return_token_ids return_progress mirostat_tau mirostat_eta""".split()  # noqa: SIM905
-)
-# Unsupported fields, each with the value that turns it off. Any other value is refused.
-_UNSUPPORTED_FIELDS: dict[str, object] = {
-    **dict.fromkeys(["mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_tokens", "n_probs"], 0),
-    **dict.fromkeys(["best_of", "typical_p", "tfs_z", "length_penalty"], 1),
-    **{"suffix": "", "modalities": ["text"], "repeat_last_n": PENALTY_WINDOW, "echo": False},
-    **{"grammar": "", "stop_token_ids": [], "functions": [], "skip_special_tokens": True, "reasoning_format": "auto"},
-}
-
 Count = Annotated[int, Meta(ge=0)]
 Stop = Annotated[str, Meta(max_length=_MAX_STOP_LENGTH)]
-Object = dict[str, Any]
+Stops = Annotated[list[Stop], Meta(max_length=_MAX_STOPS)]
+_Limit = Annotated[int, Meta(ge=-2)]  # As in llama-server, -1 and -2 mean no limit.
 
 
 @dataclass(frozen=True)
@@ -44,6 +33,7 @@ class Defaults:
     sampling: Sampling
     template_vars: Mapping[str, object]
     parse_special: bool = False
+    reasoning_budget: int | None = None
 
 
 class _StreamOptions(Struct):
@@ -51,21 +41,21 @@ class _StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class _ResponseFormat(Struct, forbid_unknown_fields=True):
+class _ResponseFormat(Struct, forbid_unknown_fields=True):  # A misspelt `schema` must not pass for no schema.
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Object | None = None
     schema: Object | None = None  # llama-server's extension.
 
 
-class Body(Struct, forbid_unknown_fields=True, kw_only=True):
+class Body(Struct, kw_only=True):
     model: str = ""  # Ignored: the server has one model.
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    n_predict: Count | None = None
+    max_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None
+    n_predict: _Limit | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
-    stop: Stop | Annotated[list[Stop], Meta(max_length=_MAX_STOPS)] = []
+    stop: Stop | Stops = []
     seed: int | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
@@ -80,11 +70,21 @@ class Body(Struct, forbid_unknown_fields=True, kw_only=True):
     ignore_eos: bool = False
     cache_prompt: bool = True
     cache_salt: Annotated[str, Meta(min_length=1)] | None = None
+    chat_template_kwargs: Object = {}
+
+    def as_chat(self, **fields: object) -> "ChatBody":
+        """Return a chat request that has these fields in OpenAI's form, and this body's sampling and limits."""
+        if self.n != 1:
+            raise ApiError(400, "this route gives one answer; leave out n, or use /v1/chat/completions", "n")
+        own = {name: getattr(self, name) for name in Body.__struct_fields__}
+        return converted(own | {name: value for name, value in fields.items() if value is not None}, ChatBody)
 
     def params(self, defaults: Defaults, logprobs: int | None, max_tokens: int | None = None) -> list[GenerationParams]:
         """Return the parameters of each of the `n` choices. `max_tokens` applies if the request sets no limit."""
         if (limit := _one_of(self, "max_completion_tokens", "max_tokens", "n_predict")) is None:
             limit = max_tokens
+        elif limit < 0:
+            limit = None
         sampling = self._sampling(defaults.sampling)
         bias = {token: -math.inf if amount == -100 else amount for token, amount in self.logit_bias.items()}
         first = GenerationParams(limit, sampling, self.stop, logprobs, self._schema(), bias, self.ignore_eos)
@@ -165,8 +165,9 @@ class ChatBody(Body, kw_only=True):
     tools: list[Object] = []
     tool_choice: Literal["none", "auto", "required"] | _Function | _AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Object = {}
     reasoning_effort: str | None = None
+    reasoning_budget: Annotated[int, Meta(ge=-1)] | None = None
+    thinking_budget_tokens: Annotated[int, Meta(ge=-1)] | None = None  # llama-server's name for it.
 
     @property
     def n_top_logprobs(self) -> int | None:
@@ -174,12 +175,20 @@ class ChatBody(Body, kw_only=True):
             raise ApiError(400, "top_logprobs needs logprobs; set that to true", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
+    def generations(self, defaults: Defaults, processor: InputProcessor) -> list[tuple[RequestState, OutputParser]]:
+        return processor.chat_choices(self.chat(defaults, processor), self.params(defaults, self.n_top_logprobs))
+
     def chat(self, defaults: Defaults, processor: InputProcessor) -> ChatRequest:
         if any(message.get("role") not in _ROLES for message in self.messages):
             raise ApiError(400, f"a message has no known role; give one of {', '.join(_ROLES)}", "messages")
-        variables = {**defaults.template_vars, **self._reasoning_vars(processor), **self.chat_template_kwargs}
+        reasoning_vars = self._reasoning_vars(processor)
+        variables = {**defaults.template_vars, **reasoning_vars, **self.chat_template_kwargs}
         choice, tools = self.tool_choice, [] if self.tool_choice == "none" else self.tools
         chat = ChatRequest(self.messages, tools, variables, parse_special=defaults.parse_special)
+        budgets = [_one_of(self, "reasoning_budget", "thinking_budget_tokens"), defaults.reasoning_budget]
+        if self.reasoning_effort == "none" and not reasoning_vars:  # The template cannot turn the reasoning off.
+            budgets.append(0)
+        chat = replace(chat, reasoning_budget=min((n for n in budgets if n not in (None, -1)), default=None))
         if isinstance(choice, _Function):
             return replace(chat, tool_required=True, allowed_tools=[choice.function.name], single_tool_call=True)
         if isinstance(choice, _AllowedTools):
@@ -189,16 +198,14 @@ class ChatBody(Body, kw_only=True):
 
     def _reasoning_vars(self, processor: InputProcessor) -> dict[str, object]:
         effort, uses = self.reasoning_effort, processor.template.uses
-        if effort == "none" and uses("enable_thinking"):
-            return {"enable_thinking": False}
-        if effort and uses("reasoning_effort") and (effort != "none" or uses("'none'") or uses('"none"')):
-            return {"reasoning_effort": effort}
-        if effort is None or (
-            effort == "none" and not uses("reasoning_effort") and not uses(processor.chat_format.reasoning_tags[0])
-        ):
+        if effort is None:
             return {}
-        message = f"this model's template cannot set reasoning_effort to {effort[:20]}; leave that out"
-        raise ApiError(400, message, "reasoning_effort")
+        variables: dict[str, object] = {"enable_thinking": effort != "none"} if uses("enable_thinking") else {}
+        if uses("reasoning_effort") and (effort != "none" or uses("'none'") or uses('"none"')):
+            variables["reasoning_effort"] = effort
+        if not variables and effort != "none":  # The model reasons as it always does, or never does.
+            note_ignored("a reasoning effort that the template has no place for,", effort)
+        return variables
 
 
 def _one_of(body: Body, *names: str) -> Any:
@@ -206,22 +213,3 @@ def _one_of(body: Body, *names: str) -> Any:
     if len(values) > 1:
         raise ApiError(400, f"{' and '.join(names)} differ; give one of them", names[0])
     return next(iter(values), None)
-
-
-B = TypeVar("B", bound=Body)
-
-
-def parse_body(data: bytes, kind: type[B]) -> B:
-    try:
-        decoded = msgspec.json.decode(data.decode(json.detect_encoding(data)), type=Object)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ApiError(400, f"the body is not a JSON object ({first_line(error)}); send one") from None
-    fields = {name: value for name, value in decoded.items() if value is not None and name not in _IGNORED_FIELDS}
-    for name in fields.keys() - set(kind.__struct_fields__):
-        if fields.pop(name) != _UNSUPPORTED_FIELDS.get(name):
-            raise ApiError(400, f"the field {name[:64]} is not supported; leave it out", name[:64])
-    try:
-        return msgspec.convert(fields, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        match = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
-        raise ApiError(400, f"the request is not valid ({first_line(error)}); correct it", match and match[1]) from None

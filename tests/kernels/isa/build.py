@@ -68,3 +68,8 @@ def run(name, *arguments, stdin=b"", qemu_cpu=None):
     emulator = [tool("qemu-aarch64"), "-cpu", qemu_cpu] if qemu_cpu else []
     command = [*emulator, _build(name), *map(str, arguments)]
     return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=True).stdout
+
+
+if __name__ == "__main__":  # CI builds ahead, so that two test workers do not both wait for one compile.
+    for each in SETS:
+        _build(each)

@@ -42,7 +42,8 @@ void Ops::rope_and_store_kv(float* qkv, const Attention& a, const SeqSlice& seq)
   float* rotations = shared_.get<float>(seq.count * 2 * pairs);  // For each token: cosines, then sines.
   pool_.for_each(seq.count, [&](int t, int) {
     float* cos = rotations + t * 2 * pairs;
-    for (size_t i = 0; i < pairs; i++) sincosf((seq.start + t) * a.frequencies[i], cos + pairs + i, cos + i);
+    const int position = seq.start + t + a.position_offset;
+    for (size_t i = 0; i < pairs; i++) sincosf(position * a.frequencies[i], cos + pairs + i, cos + i);
     for (size_t i = 0; i < 2 * pairs; i++) cos[i] *= a.attn_factor;
   });
   const int skipped = seq.start % kKeyBlock;

@@ -34,7 +34,30 @@ void store_sums(const float* sums, int rows, std::span<const int> tokens, size_t
   }
 }
 
+// Rounds each group of `x` to 8 bits in place, and writes what is left over to `rest`.
+void split(float* x, size_t n_cols, float* rest) {
+  constexpr float kRounder = 0x1.8p23f;  // Adding this rounds to an integer.
+  for (size_t first = 0; first < n_cols; first += kGroup) {
+    const size_t last = std::min(first + kGroup, n_cols);
+    float largest = 1e-30f;
+    for (size_t i = first; i < last; i++) largest = std::max(largest, std::abs(x[i]));
+    const float scale = largest / 127, inverse = 127 / largest;
+    for (size_t i = first; i < last; i++) {
+      const float rounded = (x[i] * inverse + kRounder - kRounder) * scale;
+      rest[i] = x[i] - rounded, x[i] = rounded;
+    }
+  }
+}
+
 }  // namespace
+
+void Ops::ExpertBatch::multiply(const Matrix& m, int first, int last, float* out) const {
+  m.multiply(first, last, expert, x, out);
+  for (size_t i = 0; terms == 2 && i < size_t(last - first) * x.tokens / 2; i++) {
+    const float* pair = out + 2 * i * kStripRows;
+    for (int r = 0; r < kStripRows; r++) out[i * kStripRows + r] = pair[r] + pair[kStripRows + r];
+  }
+}
 
 void Ops::embed(const Projection& table, const uint32_t* tokens, int count, float* out) {
   const Timed timed{*this, &table};
@@ -52,26 +75,30 @@ void Ops::prepare_inputs(const float* x, int count, Norm norm, const Projection&
   const size_t inputs = size_t(count) * route.top_k, n_cols = p.n_cols, row_panels = divide_up(n_cols, kPanel);
   const auto expert = [&](int i) { return route.experts ? std::min<size_t>(route.experts[i], p.experts - 1) : 0; };
   const bool quantized = std::ranges::any_of(p.matrices, [](auto& m) { return m.format->block_values > 1; });
-  const bool copied = norm.weight || route.experts;
-  float* normed = normed_.get<float>(copied ? inputs * n_cols : 0);
-  Q8Activations* panels = panels_.get<Q8Activations>(inputs * row_panels);
+  const bool copied = norm.weight || route.experts || p.terms > 1;
+  const size_t input_values = p.terms * n_cols, input_panels = p.terms * row_panels;
+  float* normed = normed_.get<float>(copied ? inputs * input_values : 0);
+  Q8Activations* panels = panels_.get<Q8Activations>(inputs * input_panels);
   assignments_.resize(inputs), batch_of_input_.resize(inputs), expert_batches_.clear();
   std::iota(assignments_.begin(), assignments_.end(), 0);
   if (route.experts) std::ranges::sort(assignments_, {}, [&](int i) { return std::pair(expert(i), i); });
   for (size_t i = 0; i < inputs; i++) {
     if (i == 0 || expert(assignments_[i]) != expert_batches_.back().expert) {
-      const Activations empty{0, p.n_cols, (copied ? normed : x) + i * n_cols, panels + i * row_panels};
-      expert_batches_.push_back({empty, expert(assignments_[i]), &assignments_[i]});
+      const Activations empty{0, p.n_cols, (copied ? normed : x) + i * input_values, panels + i * input_panels};
+      expert_batches_.push_back({empty, expert(assignments_[i]), &assignments_[i], p.terms});
     }
-    expert_batches_.back().x.tokens++;
+    expert_batches_.back().x.tokens += p.terms;
     batch_of_input_[i] = int(expert_batches_.size()) - 1;
   }
   pool_.for_each(int(inputs), [&](int i, int) {
     const float* from = x + assignments_[i] / repeats * n_cols;
-    if (norm.weight) isa.rms_norm(from, norm.weight, p.n_cols, norm.epsilon, normed + i * n_cols);
-    else if (copied) std::copy_n(from, n_cols, normed + i * n_cols);
+    float* to = copied ? normed + i * input_values : nullptr;
+    if (norm.weight) isa.rms_norm(from, norm.weight, p.n_cols, norm.epsilon, to);
+    else if (copied) std::copy_n(from, n_cols, to);
+    if (p.terms == 2) split(to, n_cols, to + n_cols);
     const ExpertBatch& batch = expert_batches_[batch_of_input_[i]];
-    if (quantized) isa.quantize(batch.x, int(&assignments_[i] - batch.assignments));
+    for (int term = 0; quantized && term < p.terms; term++)
+      isa.quantize(batch.x, int(&assignments_[i] - batch.assignments) * p.terms + term);
   });
 }
 
@@ -89,7 +116,7 @@ void Ops::multiply(const Projection& p, const float* residual, float* out) {
       item -= divide_up(m->strips(), item_strips), column += m->rows;
     const int first = item * item_strips, last = std::min(first + item_strips, m->strips()), top = first * kStripRows;
     float* sums = per_thread_[thread].get<float>(size_t(item_strips) * batch.x.tokens * kStripRows);
-    m->multiply(first, last, batch.expert, batch.x, sums);
+    batch.multiply(*m, first, last, sums);
     store_sums(sums, std::min(item_strips * kStripRows, m->rows - top), batch.outputs(), p.rows,
                residual ? residual + column + top : nullptr, out + column + top);
   });
@@ -136,12 +163,12 @@ void Ops::glu(const float* x, int count, const Glu& glu, Route route, float* out
     const ExpertBatch& batch = expert_batches_[item / items];
     const int first = item % items * item_strips, last = std::min(first + item_strips, strips);
     const int top = first * kStripRows, rows = std::min(item_strips * kStripRows, n_cols - top);
-    const int tokens = batch.x.tokens;
+    const int tokens = int(batch.outputs().size());
     const size_t size = size_t(last - first) * tokens * kStripRows;
-    float* sums = per_thread_[thread].get<float>(2 * size);  // The gate's, then the up projection's.
+    float* sums = per_thread_[thread].get<float>((1 + p.terms) * size);  // The gate's, then the up projection's.
     for (int i = 0; i < 2; i++) {
       float* to = sums + i * size;
-      p.matrices[i].multiply(first, last, batch.expert, batch.x, to);
+      batch.multiply(p.matrices[i], first, last, to);
       for (int row = 0; glu.bias && row < rows; row += kStripRows) {
         const float* bias = glu.bias + (2 * batch.expert + i) * n_cols + top + row;
         for (int t = 0; t < tokens; t++, to += kStripRows) {

@@ -27,10 +27,11 @@ class Kernels {
   }
 
   // Zeroed matrices of these types, row counts and codebooks, for `PackedMatrix::fill`.
-  PackedMatrix allocate(int experts, int n_cols, const std::vector<std::tuple<std::string, int, Bytes>>& matrices) {
+  PackedMatrix allocate(int experts, int n_cols, const std::vector<std::tuple<std::string, int, Bytes>>& matrices,
+                        bool splits_inputs) {
     require(experts > 0 && n_cols > 0 && !matrices.empty(), "there are no weights");
     auto p = std::make_shared<Projection>();
-    p->n_cols = n_cols, p->experts = experts;
+    p->n_cols = n_cols, p->experts = experts, p->terms = splits_inputs ? 2 : 1;
     for (const auto& [type, rows, codebook] : matrices) {
       const Format* format = device_->ops.isa.formats;
       while (format->name && type != format->name) format++;

@@ -57,6 +57,8 @@ struct Matrix {
 struct Projection {
   std::vector<Matrix> matrices;
   int n_cols = 0, rows = 0, experts = 1;
+  // With 2, each input is multiplied as two tokens: its rounding to 8 bits, and what that rounding left over.
+  int terms = 1;
 };
 
 // The next six structs mirror the dataclasses of layers.py. A null pointer stands for None.
@@ -73,6 +75,7 @@ struct Attention {
   int pairs;
   bool neox;
   float attn_factor;
+  int position_offset;
   int window;
   bool has_k, has_v, gated;
   float q_scale_growth;
@@ -186,10 +189,13 @@ class Ops {
 
   // The inputs routed to one expert. An input's assignment, token * top_k + k, is also its row in the output.
   struct ExpertBatch {
-    Activations x;
+    Activations x;  // It has `terms` tokens for each input.
     size_t expert;
     const int* assignments;
-    std::span<const int> outputs() const { return {assignments, size_t(x.tokens)}; }
+    int terms;
+    std::span<const int> outputs() const { return {assignments, size_t(x.tokens / terms)}; }
+    // Writes (strips, inputs, kStripRows) to `out`, which needs room for `terms` times that.
+    void multiply(const Matrix& m, int first, int last, float* out) const;
   };
 
   void prepare_inputs(const float* x, int count, Norm norm, const Projection& p, Route route, int repeats);

@@ -58,6 +58,7 @@ inline Attention read_attention(KeepAlive& owner, nb::handle attn) {
   a.has_k = get<bool>(spec, "has_k"), a.has_v = get<bool>(spec, "has_v");
   a.frequencies = owner.vector(frequencies), a.pairs = int(frequencies.size());
   a.neox = get<bool>(rope, "neox"), a.attn_factor = get<float>(rope, "attn_factor");
+  a.position_offset = get<int>(rope, "position_offset");
   if (!q_scale.is_none()) {
     a.q_scale_growth = nb::cast<float>(q_scale[0]), a.q_scale_period = nb::cast<int>(q_scale[1]);
   }
