@@ -160,6 +160,8 @@ def translate(command: click.Command, args: Sequence[str]) -> list[str]:
         flag, equals, attached = word.partition("=") if word.startswith("--") else (word, "", "")
         rule = next((r for r in _RULES if flag in r.flags.split() and name in (r.commands or [name])), None)
         if flag in _CACHE_FLAGS and "--cache-type" in takes_value:
+            if _CACHE_FLAGS[flag] in given:
+                console.warn(f"{flag} is given again, and only the last counts.")
             given[_CACHE_FLAGS[flag]] = attached or _value(flag, _ANY, rest)
         elif flag in takes_value and not (rule and rule.commands):
             ours += [word, *([rest.pop(0)] if takes_value[flag] and rest and not equals else [])]

@@ -24,6 +24,9 @@ _FAMILIES |= {"granite": "granite", "granitemoe": "granitemoe"}
 _REMEDY = "convert it with llama.cpp's convert_hf_to_gguf.py, or download a GGUF"
 _MAX_LAYERS = 4096
 _MAX_MAGNITUDE = {"F32": float(np.finfo(np.float32).max), "F16": 65504.0, "Q8_0": 127 * 65504.0}
+# The sampling settings of generation_config.json, and their keys under general.sampling.
+_SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING_KEYS |= {"repetition_penalty": "penalty_repeat"}
 
 
 @contextmanager
@@ -130,6 +133,17 @@ def read(source: SafetensorsModel) -> tuple[Config, dict[str, mx.array]]:
     return config, {name: weights[name] for name in refs if name in weights}
 
 
+def _add_advised_sampling(writer: gguf.GGUFWriter, source: SafetensorsModel) -> None:
+    settings = source.json("generation_config.json", required=False)
+    for name, key in _SAMPLING_KEYS.items():
+        if (value := settings.get(name)) is None:
+            continue
+        if key == "top_k":
+            writer.add_int32("general.sampling.top_k", np.int32(value).item())
+        else:
+            writer.add_float32(f"general.sampling.{key}", np.float32(value).item())
+
+
 def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
     """Write the model as a GGUF of `kind`, Q8_0 or F16. A matrix whose rows are not whole blocks is always F16."""
     with mx.stream(mx.Device(mx.cpu)):
@@ -146,6 +160,7 @@ def write(source: SafetensorsModel, path: Path, kind: str = "Q8_0") -> None:
                 writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
                 writer.add_rope_scaling_factor(float(rope["factor"]))
             add_vocabulary(writer, source, config.vocab_size)
+            _add_advised_sampling(writer, source)
 
         def convert(name: str, kind: str, shape: tuple[int, ...]) -> Tensor:
             try:

@@ -147,3 +147,9 @@ def test_the_flags_for_the_cache_type_must_agree():
     for flags, said in (("-ctk f16 -ctv f16", "one type"), ("-fa 0", "needs flash attention")):
         with pytest.raises(llama_flags.FlagError, match=said):
             translated("compare", "--cache-type", "q8_0", *flags.split())
+
+
+@pytest.mark.parametrize("flags", ["--cache-type q8_0 --cache-type f16", "-ctk q8_0 --cache-type-k f16"])
+def test_a_repeated_cache_type_gets_a_warning(flags, capsys):
+    assert translated("bench", *flags.split()) == []
+    assert "only the last counts" in capsys.readouterr().err

@@ -14,6 +14,7 @@ import metal_decode
 from metal_decode import hub
 from metal_decode.hub import convert
 from metal_decode.hub.source import SafetensorsModel
+from metal_decode.runtime.sampling import Sampling, advised
 from tests.sets import load_model, logits_of
 from tests.support import cli_json, refusal, relative_error
 
@@ -199,6 +200,13 @@ def test_every_end_token_and_the_templates_that_transformers_uses_are_kept(tmp_p
     assert [checkpoint.vocabulary.tool_template, checkpoint.vocabulary.chat_template] == [n["template"] for n in named]
     (folder / "chat_template.jinja").write_text("{{ 'new' }}", "utf-8-sig")
     assert hub.describe(folder).vocabulary.chat_template == "{{ 'new' }}"
+
+
+def test_a_conversion_keeps_the_publishers_sampling_settings(tmp_path):
+    write_source(tmp_path)
+    qwen = {"do_sample": True, "repetition_penalty": 1.1, "temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": None}
+    (tmp_path / "generation_config.json").write_text(json.dumps(qwen))
+    assert advised(hub.describe(tmp_path)) == Sampling(temp=0.7, top_k=20, top_p=0.8, repeat_penalty=1.1)
 
 
 def test_weights_that_are_not_finite_are_named(tmp_path):
