@@ -69,6 +69,16 @@ def test_the_portable_kernels_have_the_same_bits_on_an_arm_without_dot_products_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", sorted(TYPES))
+def test_the_sets_of_this_cpu_have_those_bits_on_its_hardware(native, kind):
+    (tensor, x), expected = operands(kind), products("avx2", kind)[1][0]
+    for name in set(native.INSTRUCTION_SETS) - {"portable"}:
+        matrix = CpuKernels(1, name).load(tensor)
+        for width in (1, TOKENS):
+            assert np.array_equal(matrix(mx.array(x[:width])), expected[:width]), name
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_SETS)
 @pytest.mark.parametrize(
     ("cache_type", "head_dim", "queries_per_kv_head"),

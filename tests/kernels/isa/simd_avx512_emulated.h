@@ -19,9 +19,12 @@ template <auto Intrinsic, class... Arguments> static __attribute__((noinline)) a
 #define _mm512_inserti64x4 simde_mm512_inserti64x4
 #define _mm512_madd_epi16 outlined<simde_mm512_madd_epi16>
 #define _mm512_maddubs_epi16 outlined<simde_mm512_maddubs_epi16>
+#define _mm512_mask_blend_epi16 outlined<simde_mm512_mask_blend_epi16>
 #define _mm512_mask_sub_epi8 outlined<simde_mm512_mask_sub_epi8>
 #define _mm512_movepi8_mask outlined<simde_mm512_movepi8_mask>
+#define _mm512_permutex2var_epi16 outlined<simde_mm512_permutex2var_epi16>
 #define _mm512_shuffle_epi8 outlined<simde_mm512_shuffle_epi8>
+#define _mm512_test_epi16_mask outlined<simde_mm512_test_epi16_mask>
 
 // SIMDe 0.7.4 lacks these five conversions. Each is its 256-bit form, applied to both halves.
 template <class Result, class Half, class Whole, class Convert> static Result by_halves(Whole x, Convert convert) {

@@ -42,15 +42,20 @@ template <class Nibble> MD_INLINE uint32_t nibbles_of(Nibble nibble) {
 }
 
 // Four codebook indexes for each group, of 8 + HighBits bits. `index(g, k)` gives `pack` the row's indexes.
-// `entry` reads them from the result of `unpack`, one lane at a time.
+// In the result of `unpack`, `entries` looks all four up, and `pair` has indexes k and k + 2 in each lane.
 template <int HighBits> struct Indexes {
   Words<8> low;
   Quads<HighBits> high;
 
   struct Unpacked {
-    uint16_t at[8][2][kStripRows][2];
-    MD_METHOD U32xN entry(const uint32_t* codebook, int g, int k, int h) const {
-      return gather<2>(codebook, &at[g][k % 2][kLanes * h][k / 2]);
+    Words<2> pairs[8];
+    MD_METHOD U16xN pair(int g, int k, int h) const { return U16xN(pairs[g](k, h)); }
+    MD_METHOD void entries(const uint32_t* codebook, int g, int h, U32xN (&out)[4]) const {
+      MD_UNROLL for (int k = 0; k < 2; k++) {
+        U32xN two[2];
+        gather<2>(codebook, pairs[g].rows[k] + kLanes * h, two);
+        out[k] = two[0], out[k + 2] = two[1];
+      }
     }
   };
   template <class Index> MD_METHOD void pack(int row, Index index) {
@@ -61,8 +66,8 @@ template <int HighBits> struct Indexes {
     MD_KEEP_LOOP for (int h = 0; h < kParts; h++) {
       MD_UNROLL for (int g = 0; g < 8; g++) {
         const U16xN lows = U16xN(low(g, h)), highs = U16xN(high(g, h));
-        store(out.at[g][0][kLanes * h], (lows & 0xff) | highs << 8);
-        store(out.at[g][1][kLanes * h], lows >> 8 | (highs & 0xff00));
+        store(out.pairs[g].rows[0] + kLanes * h, (lows & 0xff) | highs << 8);
+        store(out.pairs[g].rows[1] + kLanes * h, lows >> 8 | (highs & 0xff00));
       }
     }
     return out;
@@ -70,17 +75,47 @@ template <int HighBits> struct Indexes {
 };
 
 template <> struct Indexes<0> {
-  uint8_t at[8][kStripRows][4];
+  Words<8> low;
 
   struct Unpacked {};
   template <class Index> MD_METHOD void pack(int row, Index index) {
-    for (int g = 0; g < 8; g++) store(at[g][row], word_of([&](int k) { return index(g, k); }));
+    for (int g = 0; g < 8; g++) low.rows[g][row] = word_of([&](int k) { return index(g, k); });
   }
   MD_METHOD const Indexes& unpack(Unpacked&) const { return *this; }
-  MD_METHOD U32xN entry(const uint32_t* codebook, int g, int k, int h) const {
-    return gather<4>(codebook, &at[g][kLanes * h][k]);
+  MD_METHOD U16xN pair(int g, int k, int h) const { return U16xN(low(g, h)) >> 8 * k & 0xff; }
+  MD_METHOD void entries(const uint32_t* codebook, int g, int h, U32xN (&out)[4]) const {
+    gather<4>(codebook, low.rows[g] + kLanes * h, out);
   }
 };
+
+// A codebook of the IQ2 or IQ3 types. `entries` looks up a group's four indexes.
+template <int Entries, int EntryValues> struct Codebook {
+  const uint32_t* words;
+  MD_METHOD void entries(const auto& indexes, int g, int h, U32xN (&out)[4]) const { indexes.entries(words, g, h, out); }
+};
+
+#ifdef MD_PERMUTED_ENTRIES
+// A small codebook is looked up by permutes, 32 entries at a time. That needs entries of 16 bits, so the ranks in a
+// word's high half move into the unused bits of its low half.
+template <int Entries, int EntryValues>
+  requires(Entries <= MD_PERMUTED_ENTRIES)
+struct Codebook<Entries, EntryValues> {
+  static constexpr int kShift = EntryValues == 8 ? 14 : 12;
+  static constexpr uint32_t kRanks = EntryValues == 8 ? 0x33333333 : 0x07070707;
+  alignas(64) uint16_t halves[Entries];
+
+  MD_METHOD explicit Codebook(const uint32_t* words) {
+    for (int e = 0; e < Entries; e++) halves[e] = words[e] | words[e] >> 16 << (16 - kShift);
+  }
+  MD_METHOD void entries(const auto& indexes, int g, int h, U32xN (&out)[4]) const {
+    MD_UNROLL for (int k = 0; k < 2; k++) {
+      const U32xN two = U32xN(permute<Entries>(halves, indexes.pair(g, k, h)));
+      out[k] = (two & (kRanks & 0xffff)) | (two << kShift & (kRanks << 16));
+      out[k + 2] = (two >> 16 & (kRanks & 0xffff)) | (two >> (16 - kShift) & (kRanks << 16));
+    }
+  }
+};
+#endif
 
 // The IQ2 and IQ3 types, whose codebooks hold magnitudes. The next five structs read a block of the file:
 //   index(block, e)    the codebook index of entry e
@@ -147,6 +182,7 @@ template <class Type> struct SignedEntries {
   static constexpr int kScaleWords = (kPanel / Type::kSubBlock - kScalesInSigns) / 8;
   static constexpr bool kHasTable = Type::kCentre > 15;
   using Result = LookedUp<Type::kSubBlock, kHasTable ? 7 : 4>;
+  using Entries = Codebook<kEntries, Type::kEntryValues>;
   using TypeIndexes = Indexes<Type::kIndexBits - 8>;
   Halves d;
   Words<8 + kScaleWords> signs;  // The other scales follow the signs.
@@ -168,7 +204,7 @@ template <class Type> struct SignedEntries {
       signs.rows[8 + i][row] = nibbles_of([=](int j) { return Type::scale(block, kScalesInSigns + 8 * i + j) & 15; });
   }
 
-  MD_METHOD void look_up(const uint32_t* __restrict codebook, Result& __restrict out) const {
+  MD_METHOD void look_up(const Entries& __restrict codebook, Result& __restrict out) const {
     out.table = Type::kIntegers, out.centre = Type::kCentre;
     typename TypeIndexes::Unpacked scratch[kPerEight];
     const auto& first = indexes[0].unpack(scratch[0]);
@@ -189,11 +225,12 @@ template <class Type> struct SignedEntries {
           all ^= all << 8;
           negative ^= (all ^ all << 4) & 0xf0000000;
         }
+        U32xN low[4], high[4] = {};
+        codebook.entries(first, g, h, low);
+        if constexpr (kPerEight == 2) codebook.entries(second, g, h, high);
         MD_UNROLL for (int k = 0; k < 4; k++) {
-          U32xN ranks = first.entry(codebook, g, k, h);
-          if constexpr (kPerEight == 2) ranks |= second.entry(codebook, g, k, h) << 4;
           const U32xN flips = kHasTable ? negative << (3 - k) & 0x88888888 : 0x88888888 - (negative >> k & 0x11111111);
-          out.set_eight(g, k, h, ranks ^ flips);
+          out.set_eight(g, k, h, (low[k] | high[k] << 4) ^ flips);
         }
       }
     }
@@ -212,8 +249,9 @@ MD_INLINE void look_up_ternary(const Indexes<3>& indexes, const Halves& d, const
   MD_KEEP_LOOP for (int h = 0; h < kParts; h++) {
     out.scales[h] = d(h) * 0.25f;
     MD_KEEP_LOOP for (int g = 0; g < 8; g++) {
-      MD_UNROLL for (int k = 0; k < 4; k++)
-        out.set_eight(g, k, h, unpacked.entry(codebook, g, k, h) << 2 | is_positive(g, k, h));
+      U32xN ranks[4];
+      unpacked.entries(codebook, g, h, ranks);
+      MD_UNROLL for (int k = 0; k < 4; k++) out.set_eight(g, k, h, ranks[k] << 2 | is_positive(g, k, h));
     }
   }
 }
@@ -224,6 +262,7 @@ MD_INLINE U32xN ones_unless_bit(U8xN word, int bit) {
 // half d; the indexes' low bytes; for each group a uint16 with 4 x 3 high bits, a 3-bit scale, and the delta's bit.
 struct IQ1_S {
   static constexpr int kEntries = 2048;
+  using Entries = const uint32_t*;
   using Result = LookedUp<32, 4>;
   Halves d;
   Words<1> scales_and_deltas;
@@ -248,6 +287,7 @@ struct IQ1_S {
 // `pack` puts scale j < 8 and the top bit of scale 8 + j in nibble j of `scales`, and the other bits in `pairs`.
 struct IQ1_M {
   static constexpr int kEntries = 2048;
+  using Entries = const uint32_t*;
   using Result = LookedUp<16, 4>;
   Halves d, pairs;
   Words<1> scales, deltas;
@@ -280,30 +320,33 @@ struct IQ1_M {
 
 template <class Block> struct CodebookFormat {
   using Result = typename Block::Result;
+  using Entries = typename Block::Entries;
   static constexpr int kValues = kPanel, kBytes = sizeof(Block) / kStripRows, kCodebookEntries = Block::kEntries;
   static constexpr auto pack = pack_strip<Block, kValues>;
 
-  MD_NOINLINE static void look_up(const uint8_t* block, const uint32_t* codebook, Result& out) {
+  MD_NOINLINE static void look_up(const uint8_t* block, const Entries& codebook, Result& out) {
     reinterpret_cast<const Block*>(block)->look_up(codebook, out);
   }
 
   static void multiply(Strips strips, const Activations& x, float* results) {
     memset(results, 0, strips.count * x.tokens * sizeof(Sums));
+    const Entries codebook{strips.codebook};
     Result blocks[kStreams];
     const Strips looked_up{reinterpret_cast<const uint8_t*>(blocks), sizeof *blocks, strips.count};
     for (int column = 0; column < x.n_cols; column += kPanel, strips.first += sizeof(Block)) {
       for (int s = 0; s < strips.count; s++) {
         prefetch<sizeof(Block)>(strips.first + s * strips.stride, sizeof(Block));
-        look_up(strips.first + s * strips.stride, strips.codebook, blocks[s]);
+        look_up(strips.first + s * strips.stride, codebook, blocks[s]);
       }
       StripFormat<Result>::add_panel(looked_up, x, column, reinterpret_cast<Sums*>(results));
     }
   }
 
   static void dequantize(Strips strip, int row, int n_cols, float* out) {
+    const Entries codebook{strip.codebook};
     Result block;
     for (int column = 0; column < n_cols; column += kPanel, strip.first += sizeof(Block)) {
-      look_up(strip.first, strip.codebook, block);
+      look_up(strip.first, codebook, block);
       StripFormat<Result>::dequantize({reinterpret_cast<const uint8_t*>(&block)}, row, kPanel, out + column);
     }
   }

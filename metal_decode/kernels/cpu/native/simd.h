@@ -6,10 +6,12 @@
 //   widen_u8, widen_i8            the same for bytes
 //   multiply_add(a, b, c)         a * b + c, fused
 //   shuffle_bytes(x, index)       x[index] within each 16 bytes, for indices below 16.
-//   gather<Stride>(table, at)     table[at[Stride * lane]] in each lane
+//   gather<N>(table, words, out)  each lane has a word of N indexes, and out[i] gets the entries of index i.
+//                                 Sets of four lanes share the definition below.
 //   store_i8(out, x)              stores 32 integers from -127 to 127 as bytes
 //   pin(x)                        stops the compiler from regrouping a chain of sums, which would spill registers
-// It also defines either `dot4` or `pair_products`, which dot.h describes.
+// It also defines either `dot4` or `pair_products`, which dot.h describes. A set with wide permutes also defines
+// permute<Entries>(table, at), which is table[at] in each 16-bit lane, for tables of up to MD_PERMUTED_ENTRIES.
 #pragma once
 
 #include MD_SIMD_HEADER
@@ -18,6 +20,15 @@ namespace md {
 namespace {
 
 MD_INLINE float multiply_add(float a, float b, float c) { return multiply_add(splat(a), splat(b), splat(c))[0]; }
+
+#if MD_VECTOR_BYTES == 16
+template <int Count> MD_INLINE void gather(const uint32_t* table, const uint32_t* words, U32xN* out) {
+  MD_UNROLL for (int i = 0; i < Count; i++) {
+    const auto entry = [=](int lane) MD_LAMBDA { return table[field<Count>(words[lane], i)]; };
+    out[i] = U32xN{entry(0), entry(1), entry(2), entry(3)};
+  }
+}
+#endif
 
 // Shifts each byte so that bit `from` lands on bit `to`, and applies the mask.
 MD_INLINE U8xN bits(U8xN x, int from, int to, uint8_t mask) {

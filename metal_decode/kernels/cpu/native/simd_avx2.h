@@ -21,8 +21,10 @@ MD_INLINE I32xN widen_i8(const void* p) { return I32xN(_mm256_cvtepi8_epi32(_mm_
 MD_INLINE I32xN widen_u8(const void* p) { return I32xN(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)))); }
 MD_INLINE F32xN multiply_add(F32xN a, F32xN b, F32xN c) { return _mm256_fmadd_ps(a, b, c); }
 MD_INLINE U8xN shuffle_bytes(U8xN x, U8xN index) { return U8xN(_mm256_shuffle_epi8(__m256i(x), __m256i(index))); }
-template <int Stride, class Index> MD_INLINE U32xN gather(const uint32_t* table, const Index* indexes) {
-  return U32xN(gather8<Stride>(table, indexes));
+template <int Count> MD_INLINE void gather(const uint32_t* table, const uint32_t* words, U32xN* out) {
+  __m256i entries[Count];
+  gather8(table, words, entries);
+  MD_UNROLL for (int i = 0; i < Count; i++) out[i] = U32xN(entries[i]);
 }
 MD_INLINE void store_i8(int8_t* out, const I32xN (&x)[4]) {
   const __m256i packed = _mm256_packs_epi16(

@@ -21,9 +21,23 @@ MD_INLINE I32xN widen_i8(const void* p) { return I32xN(_mm512_cvtepi8_epi32(load
 MD_INLINE I32xN widen_u8(const void* p) { return I32xN(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
 MD_INLINE F32xN multiply_add(F32xN a, F32xN b, F32xN c) { return _mm512_fmadd_ps(a, b, c); }
 MD_INLINE U8xN shuffle_bytes(U8xN x, U8xN index) { return U8xN(_mm512_shuffle_epi8(__m512i(x), __m512i(index))); }
-template <int Stride, class Index> MD_INLINE U32xN gather(const uint32_t* table, const Index* indexes) {
-  const __m512i low = _mm512_castsi256_si512(gather8<Stride>(table, indexes));
-  return U32xN(_mm512_inserti64x4(low, gather8<Stride>(table, indexes + 8 * Stride), 1));
+template <int Count> MD_INLINE void gather(const uint32_t* table, const uint32_t* words, U32xN* out) {
+  __m256i low[Count], high[Count];
+  gather8(table, words, low), gather8(table, words + 8, high);
+  MD_UNROLL for (int i = 0; i < Count; i++)
+    out[i] = U32xN(_mm512_inserti64x4(_mm512_castsi256_si512(low[i]), high[i], 1));
+}
+// Larger tables take more permutes than `gather` takes loads.
+#define MD_PERMUTED_ENTRIES 512
+template <int Entries> MD_INLINE U16xN permute(const uint16_t* table, U16xN at) {
+  if constexpr (Entries == 64) {
+    return U16xN(_mm512_permutex2var_epi16(load<__m512i>(table), __m512i(at), load<__m512i>(table + 32)));
+  } else {
+    constexpr uint16_t kHalf = Entries / 2;
+    const U16xN low = permute<kHalf>(table, at), high = permute<kHalf>(table + kHalf, at);
+    const auto is_high = _mm512_test_epi16_mask(__m512i(at), __m512i(U16xN{} + kHalf));
+    return U16xN(_mm512_mask_blend_epi16(is_high, __m512i(low), __m512i(high)));
+  }
 }
 MD_INLINE void store_i8(int8_t* out, const I32xN (&x)[2]) {
   MD_UNROLL for (int i = 0; i < 2; i++) store(out + 16 * i, _mm512_cvtsepi32_epi8(__m512i(x[i])));

@@ -25,9 +25,6 @@ MD_INLINE F32xN multiply_add(F32xN a, F32xN b, F32xN c) {
   return F32xN(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 MD_INLINE U8xN shuffle_bytes(U8xN x, U8xN index) { return U8xN(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(index))); }
-template <int Stride, class Index> MD_INLINE U32xN gather(const uint32_t* table, const Index* indexes) {
-  return U32xN{table[indexes[0]], table[indexes[Stride]], table[indexes[2 * Stride]], table[indexes[3 * Stride]]};
-}
 MD_INLINE void store_i8(int8_t* out, const I32xN (&x)[8]) {
   const auto halves = [&](int i) { return int8x16_t(vuzp1q_s16(int16x8_t(x[i]), int16x8_t(x[i + 1]))); };
   MD_UNROLL for (int i = 0; i < 8; i += 4) store(out + 4 * i, vuzp1q_s8(halves(i), halves(i + 2)));

@@ -39,9 +39,6 @@ MD_NOINLINE U8xN shuffle_bytes(U8xN x, U8xN index) {
   const auto word = [&](int lane) { return byte(lane, 0) | byte(lane, 1) | byte(lane, 2) | byte(lane, 3); };
   return U8xN(U32xN{word(0), word(1), word(2), word(3)});
 }
-template <int Stride, class Index> MD_INLINE U32xN gather(const uint32_t* table, const Index* indexes) {
-  MD_LANES(U32xN, 4, table[indexes[Stride * i]]);
-}
 MD_INLINE void store_i8(int8_t* out, const I32xN (&x)[8]) {
   for (int i = 0; i < 32; i++) out[i] = int8_t(x[i / 4][i % 4]);
 }

@@ -36,6 +36,11 @@ template <class T> MD_INLINE void store(void* to, T value) { memcpy(to, &value, 
 template <class T> MD_INLINE T min(T a, T b) { return a < b ? a : b; }
 template <class T> MD_INLINE T max(T a, T b) { return a > b ? a : b; }
 
+// Field i of a word that has Count fields of equal width.
+template <int Count> MD_INLINE uint32_t field(uint32_t word, int i) {
+  return word >> 32 / Count * i & ((1 << 32 / Count) - 1);
+}
+
 MD_INLINE F32xN splat(float x) { return x - F32xN{}; }
 MD_INLINE U32xN splat(uint32_t x) { return x - U32xN{}; }
 MD_INLINE F32xN to_float(I32xN x) { return __builtin_convertvector(x, F32xN); }
