@@ -9,12 +9,7 @@ from tests.models import write_gguf
 from tests.released import surface
 
 (RELEASE,) = (json.loads(path.read_text()) for path in Path(__file__).parent.glob("*.json"))
-# Each of these has its upgrade step in CHANGELOG.md.
-ANNOUNCED = {
-    f"/csv lost {phase}{name}"
-    for phase in ("", "prefill_")
-    for name in ("speedup", "speedup_low", "speedup_high", "verdict")
-}
+ANNOUNCED = set()  # Breaks since that release. Each needs its upgrade step in CHANGELOG.md.
 
 
 def breaks(old, new, path=""):
