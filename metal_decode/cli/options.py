@@ -109,7 +109,8 @@ draft = together(
         type=DRAFT,
         metavar="auto|off|lookup|mtp|MODEL",
         help="Speculate with lookup, or also with the model's MTP block, a draft model or Gemma 4's assistant. "
-        "Speculative decoding never changes the output. auto uses lookup and any MTP block, where they are faster.",
+        "On batch-invariant kernels, that changes no token. "
+        "auto uses lookup and any MTP block, where they are faster.",
     ),
     click.option(
         "--draft-length",
