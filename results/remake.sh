@@ -39,6 +39,11 @@ measure() {
   metal-decode "${@:2}" -t 2 -o "results/$1.json" --force
 }
 
+# Adds rounds until every interval is within 3%, or until a model's rounds have taken the given seconds.
+measure_for() {
+  measure "${@:2}" --precision 0.03 --max-time "$1"
+}
+
 # For the commands that print JSON which is not a record.
 keep() {
   keep_output "$1" metal-decode "${@:2}" -t 2 --json
@@ -57,13 +62,13 @@ speculation() {
 }
 
 steps() {
-  measure openchat-shape compare openchat-shape "${peer[@]}" -n 16 -r 2 --rounds 6
-  measure openchat-shape-prefill compare openchat-shape "${peer[@]}" -n 4 -r 1 -p 64 --rounds 4
-  measure smollm2-1.7b compare "$real" "${peer[@]}" -n 32 -r 2 --rounds 10
-  measure smollm2-1.7b-prefill compare "$real" "${peer[@]}" -n 4 -r 1 -p 128 --rounds 4
+  measure_for 240 openchat-shape compare openchat-shape "${peer[@]}" -n 16 -r 2
+  measure_for 180 openchat-shape-prefill compare openchat-shape "${peer[@]}" -n 4 -r 1 -p 64
+  measure_for 180 smollm2-1.7b compare "$real" "${peer[@]}" -n 32 -r 2
+  measure_for 120 smollm2-1.7b-prefill compare "$real" "${peer[@]}" -n 4 -r 1 -p 128
   measure smollm2-1.7b-widths bench "$real" -n 16 -r 16 --width 1,2,4,8 --mode sync
-  measure smollm2 compare smollm2 "${peer[@]}" -r 3 -p 128
-  measure smollm2-itself compare smollm2 --peer metal-decode -r 3
+  measure_for 90 smollm2 compare smollm2 "${peer[@]}" -r 3 -p 128
+  measure_for 60 smollm2-itself compare smollm2 --peer metal-decode -r 3
   keep profile/openchat-shape profile openchat-shape -d 128
 }
 
@@ -71,25 +76,25 @@ families() {
   python -m benchmarks.shapes "$models"
   quantize smollm2-1.7b smollm2-1.7b IQ4_XS Q3_K_M
   for name in {qwen3moe,qwen35,gemma4,gpt-oss}-shape smollm2-1.7b-{IQ4_XS,Q3_K_M}; do
-    measure "$name" compare "$models/$name.gguf" "${peer[@]}" -n 32 -r 1 -p 128 --rounds 6
+    measure_for 120 "$name" compare "$models/$name.gguf" "${peer[@]}" -n 32 -r 1 -p 128
   done
 }
 
 every_type() {
   python -m benchmarks.shapes "$models"
-  measure types compare "$models"/type-*.gguf "${peer[@]}" -n 16 -r 1 -p 64 --rounds 4
+  measure_for 40 types compare "$models"/type-*.gguf "${peer[@]}" -n 16 -r 1 -p 64
 }
 
 granite() {
   local file=$models/granite-3.1-1b-a400m-Q4_K_M.gguf
   quantize granite-3.1-1b-a400m ibm-granite/granite-3.1-1b-a400m-instruct Q4_K_M
-  measure granite compare "$file" "${peer[@]}" -n 32 -r 2 -p 128 --rounds 6
+  measure_for 120 granite compare "$file" "${peer[@]}" -n 32 -r 2 -p 128
   measure granite-speculation bench "$file" --mode speculative -n 64
 }
 
 kv_cache() {
-  measure cache-types compare smollm2 --cache-type q8_0 --peer metal-decode --peer-args "--cache-type f16" \
-    -n 32 -r 4 -p 64 -d 4096 --rounds 4
+  measure_for 180 cache-types compare smollm2 --cache-type q8_0 --peer metal-decode --peer-args "--cache-type f16" \
+    -n 32 -r 4 -p 64 -d 4096
   for type in f16 q8_0; do
     keep "perplexity/cache-$type" perplexity "$real" -f "$data/text/alice.txt" --chunks 4 --cache-type "$type"
   done
