@@ -63,9 +63,9 @@ speculation() {
 
 steps() {
   measure_for 240 openchat-shape compare openchat-shape "${peer[@]}" -n 16 -r 2
-  measure_for 180 openchat-shape-prefill compare openchat-shape "${peer[@]}" -n 4 -r 1 -p 64
-  measure_for 180 smollm2-1.7b compare "$real" "${peer[@]}" -n 32 -r 2
-  measure_for 120 smollm2-1.7b-prefill compare "$real" "${peer[@]}" -n 4 -r 1 -p 128
+  measure openchat-shape-prefill compare openchat-shape "${peer[@]}" -n 4 -r 1 -p 64 --rounds 4
+  measure_for 240 smollm2-1.7b compare "$real" "${peer[@]}" -n 32 -r 2
+  measure smollm2-1.7b-prefill compare "$real" "${peer[@]}" -n 4 -r 1 -p 128 --rounds 6
   measure smollm2-1.7b-widths bench "$real" -n 16 -r 16 --width 1,2,4,8 --mode sync
   measure_for 90 smollm2 compare smollm2 "${peer[@]}" -r 3 -p 128
   measure_for 60 smollm2-itself compare smollm2 --peer metal-decode -r 3
@@ -76,13 +76,13 @@ families() {
   python -m benchmarks.shapes "$models"
   quantize smollm2-1.7b smollm2-1.7b IQ4_XS Q3_K_M
   for name in {qwen3moe,qwen35,gemma4,gpt-oss}-shape smollm2-1.7b-{IQ4_XS,Q3_K_M}; do
-    measure_for 120 "$name" compare "$models/$name.gguf" "${peer[@]}" -n 32 -r 1 -p 128
+    measure "$name" compare "$models/$name.gguf" "${peer[@]}" -n 32 -r 1 -p 128 --rounds 6
   done
 }
 
 every_type() {
   python -m benchmarks.shapes "$models"
-  measure_for 40 types compare "$models"/type-*.gguf "${peer[@]}" -n 16 -r 1 -p 64
+  measure types compare "$models"/type-*.gguf "${peer[@]}" -n 16 -r 1 -p 64 --rounds 4
 }
 
 granite() {
@@ -93,7 +93,7 @@ granite() {
 }
 
 kv_cache() {
-  measure_for 180 cache-types compare smollm2 --cache-type q8_0 --peer metal-decode --peer-args "--cache-type f16" \
+  measure_for 120 cache-types compare smollm2 --cache-type q8_0 --peer metal-decode --peer-args "--cache-type f16" \
     -n 32 -r 4 -p 64 -d 4096
   for type in f16 q8_0; do
     keep "perplexity/cache-$type" perplexity "$real" -f "$data/text/alice.txt" --chunks 4 --cache-type "$type"

@@ -338,7 +338,7 @@ template <class Block> struct CodebookFormat {
         prefetch<sizeof(Block)>(strips.first + s * strips.stride, sizeof(Block));
         look_up(strips.first + s * strips.stride, codebook, blocks[s]);
       }
-      StripFormat<Result>::add_panel(looked_up, x, column, reinterpret_cast<Sums*>(results));
+      StripFormat<Result, 0>::add_panel(looked_up, x, column, reinterpret_cast<Sums*>(results));
     }
   }
 

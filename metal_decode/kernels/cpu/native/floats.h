@@ -29,7 +29,7 @@ struct BF16 {
 using LaneSums = F32xN[kParts];
 
 // Accumulates columns [from, to) of `Rows` rows, which are `row_stride` bytes apart, times `Tokens` tokens.
-template <class Type, int Rows, int Tokens>
+template <class Type, int PrefetchDistance = 0, int Rows, int Tokens>
 MD_INLINE void add_columns(const uint8_t* rows, size_t row_stride, const float* x, size_t n_cols, size_t from,
                            size_t to, LaneSums (&totals)[Rows][Tokens]) {
   LaneSums sums[Rows][Tokens];
@@ -40,6 +40,8 @@ MD_INLINE void add_columns(const uint8_t* rows, size_t row_stride, const float* 
   };
   each([&](int r, int t, int h) MD_LAMBDA { sums[r][t][h] = from ? totals[r][t][h] : F32xN{}; });
   for (size_t at = from; at < to; at += 16) {
+    MD_UNROLL for (int r = 0; r < (PrefetchDistance > 0 ? Rows : 0); r++)
+      prefetch<64>(rows + r * row_stride, at * Type::kBytes + PrefetchDistance);
     MD_UNROLL for (int h = 0; h < kParts; h++) {
       F32xN weights[Rows];
       MD_UNROLL for (int r = 0; r < Rows; r++)
@@ -79,14 +81,15 @@ template <class Type> struct FloatFormat {
   // With `IsBlocked`, the strip is in the cache, and all its rows take turns on a few columns that stay in L1.
   template <int Tokens, bool IsBlocked>
   MD_NOINLINE static void multiply_strip(const uint8_t* strip, int n_cols, const float* x, float* out) {
-    constexpr int kRows = vectors_for(Tokens * kParts, kStreams), kApart = kStripRows / kRows;
+    constexpr int kRows = vectors_for(Tokens * kParts, 4), kApart = kStripRows / kRows;
+    constexpr int kAhead = IsBlocked ? 0 : kPrefetchDistance;
     const size_t row_bytes = size_t(n_cols) * kBytes, end = n_cols / 16 * 16, step = IsBlocked ? 2 * kPanel : end;
     LaneSums sums[kApart][kRows][Tokens];
     size_t from = 0;
     do {
       const size_t to = min(from + step, end);
       for (int r = 0; r < kApart; r++)
-        add_columns<Type, kRows, Tokens>(strip + r * row_bytes, kApart * row_bytes, x, n_cols, from, to, sums[r]);
+        add_columns<Type, kAhead>(strip + r * row_bytes, kApart * row_bytes, x, n_cols, from, to, sums[r]);
     } while ((from += step) < end);
     for (int r = 0; r < kStripRows; r++) {
       for (int t = 0; t < Tokens; t++) {

@@ -88,7 +88,8 @@ uint64_t read(const uint8_t* bytes, size_t count) {
 }
 
 template <class Type> constexpr Format format(const char* name) {
-  return {name, Type::kValues, Type::kBytes, Type::kCodebookEntries, Type::pack, Type::multiply, Type::dequantize};
+  return {name, Type::kValues, Type::kBytes, Type::kCodebookEntries, kStreams,
+          Type::pack, Type::multiply, Type::dequantize};
 }
 
 constexpr Format kFormats[] = {

@@ -13,10 +13,6 @@ constexpr int kGroup = 32;      // Activations are quantized to 8 bits, with one
 constexpr int kPanel = 256;     // A matrix product works on one panel, of this many columns, at a time.
 constexpr int kStripRows = 16;  // Matrices are kept in strips of this many rows, padded with zeros.
 
-// A core reads memory fastest as several long sequential streams. So a matrix's strips are dealt out in turn to this
-// many separate regions, and are multiplied this many at a time.
-constexpr int kStreams = 4;
-
 // One panel of one token's activations: value = scale * quant. The sums add up each group, and each half of a group.
 struct alignas(64) Q8Activations {
   int8_t quants[kPanel];
@@ -31,7 +27,7 @@ struct Activations {
   Q8Activations* panels;  // (panels, tokens). Read by quantized weights.
 };
 
-// Up to kStreams consecutive strips of a matrix, which are `stride` bytes apart.
+// Up to Format::streams consecutive strips of a matrix, which are `stride` bytes apart.
 struct Strips {
   const uint8_t* first;
   size_t stride;
@@ -42,6 +38,9 @@ struct Strips {
 struct Format {
   const char* name;
   int block_values, block_bytes, codebook_entries;
+  // A core reads memory fastest as several long sequential streams. So a matrix's strips are dealt out in turn to this
+  // many separate regions, and are multiplied this many at a time.
+  int streams;
   // Packs `count` <= kStripRows of the file's rows into a strip, which always has room for kStripRows rows.
   void (*pack)(const uint8_t* rows, int count, int n_cols, uint8_t* strip);
   // `out` is (strips, tokens, kStripRows), and is aligned to 64 bytes.

@@ -9,13 +9,14 @@ namespace md {
 namespace {
 
 // The size of a work item. Large items stream from memory best, but the last one keeps all other threads waiting.
-// An item has all kStreams streams, unless that would leave a thread fewer than four items.
+// An item has all the streams, unless that would leave a thread fewer than four items.
 int strips_per_item(const Projection& p, size_t experts, size_t inputs, int threads) {
   const size_t strip_bytes = p.matrices[0].strip_bytes(), tokens = divide_up(inputs, experts);
   const size_t thread_strips = experts * p.rows / (kStripRows * threads);
-  if (thread_strips < 4 * kStreams) return thread_strips < 8 ? 1 : 2;
+  const size_t streams = p.matrices[0].streams();
+  if (thread_strips < 4 * streams) return thread_strips < 8 ? 1 : 2;
   const size_t item_bytes = std::clamp<size_t>(thread_strips * strip_bytes / (32 * tokens), 32 << 10, 256 << 10);
-  return divide_up(item_bytes, kStreams * strip_bytes) * kStreams;
+  return divide_up(item_bytes, streams * strip_bytes) * streams;
 }
 
 // Writes the sums of `rows` rows, which are (strips, tokens, kStripRows), to each token's row of `out`. A token's row

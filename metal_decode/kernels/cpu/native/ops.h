@@ -30,11 +30,13 @@ struct Matrix {
   std::vector<uint32_t> codebook;
 
   int strips() const { return divide_up(rows, kStripRows); }
+  int streams() const { return format->streams; }
   size_t strip_bytes() const { return kStripRows * row_bytes; }
-  size_t stream_bytes() const { return divide_up(strips(), kStreams) * strip_bytes(); }
-  size_t expert_bytes() const { return std::min(strips(), kStreams) * stream_bytes(); }
+  size_t stream_bytes() const { return divide_up(strips(), streams()) * strip_bytes(); }
+  size_t expert_bytes() const { return std::min(strips(), streams()) * stream_bytes(); }
   uint8_t* strip(size_t index, size_t expert = 0) const {
-    return data.get() + expert * expert_bytes() + index % kStreams * stream_bytes() + index / kStreams * strip_bytes();
+    const size_t stream = index % streams(), in_stream = index / streams();
+    return data.get() + expert * expert_bytes() + stream * stream_bytes() + in_stream * strip_bytes();
   }
   // Packs `count` of the file's rows into an expert, from row `top` on, which starts a strip.
   void pack(const uint8_t* from, int count, int n_cols, int top, size_t expert) const {
@@ -44,7 +46,7 @@ struct Matrix {
   // Multiplies strips [first, last) of an expert. `out` is (strips, tokens, kStripRows).
   void multiply(int first, int last, size_t expert, const Activations& x, float* out) const {
     for (int count; first < last; first += count, out += size_t(count) * x.tokens * kStripRows) {
-      count = std::min(last - first, kStreams - first % kStreams);
+      count = std::min(last - first, streams() - first % streams());
       format->multiply({strip(first, expert), stream_bytes(), count, codebook.data()}, x, out);
     }
   }

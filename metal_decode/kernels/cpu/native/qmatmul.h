@@ -121,10 +121,11 @@ MD_INLINE void finish_block(const Block& block, const Q8Activations* x, const Su
 
 // Decoding spends its time here. It accumulates a panel of `groups` groups for each strip. The strips take turns group
 // by group, so that all their streams are in flight at once. `out` has `stride` sums for each strip.
-template <int Tokens, class Block>
+template <int Tokens, class Block, int PrefetchDistance>
 MD_NOINLINE void add_panels(const Strips& strips, int groups, const Q8Activations* __restrict x, Sums* __restrict out,
                             size_t stride) {
   using D = Dot<Block::kBits>;
+  constexpr int kGroupBytes = sizeof(Block) / Block::kGroups;
   const int count = strips.count;
   const uint8_t* first = strips.first;
   const size_t apart = strips.stride;
@@ -133,14 +134,15 @@ MD_NOINLINE void add_panels(const Strips& strips, int groups, const Q8Activation
   Sums sums[kStreams][Tokens];
   if constexpr (Block::kGroups > 1) {
     MD_KEEP_LOOP for (int s = 0; s < count; s++) {
-      // The hardware prefetcher follows the streams faster than software could, if their lines are touched in order.
-      prefetch<offsetof(Block, quads)>(blocks(s), 0);
+      // The hardware prefetcher follows a stream only if its lines are touched in order.
+      if constexpr (PrefetchDistance == 0) prefetch<offsetof(Block, quads)>(blocks(s), 0);
       unpack_multipliers<D>(*blocks(s), multipliers[s]);
       MD_UNROLL for (int i = 0; i < Tokens * kParts; i++) sums[s][i / kParts][i % kParts] = F32xN{};
     }
   }
   MD_KEEP_LOOP for (int g = 0; g < groups; g++) {
     MD_KEEP_LOOP for (int s = 0; s < count; s++) {
+      if constexpr (PrefetchDistance > 0) prefetch<kGroupBytes>(blocks(s), g * kGroupBytes + PrefetchDistance);
       if constexpr (Block::kGroups > 1) add_group<D, Tokens>(*blocks(s), g, multipliers[s], x, g, sums[s]);
       else add_group<D, Tokens>(blocks(s)[g], 0, nullptr, x, g, out + s * stride);
       compiler_barrier();
@@ -175,7 +177,7 @@ template <class Block, int Values> void pack_strip(const uint8_t* rows, int coun
   }
 }
 
-template <class Block> struct StripFormat {
+template <class Block, int PrefetchDistance = kPrefetchDistance> struct StripFormat {
   using Prepared = Unpacked<Block::kGroups, Block::kSubBlock, Block::kBits>;
   static constexpr int kValues = Block::kGroups * kGroup, kBytes = sizeof(Block) / kStripRows, kCodebookEntries = 0;
   static constexpr int kPanelBlocks = kPanel / kValues, kPanelBytes = kPanelBlocks * sizeof(Block);
@@ -211,7 +213,7 @@ template <class Block> struct StripFormat {
       const int rest = x.tokens - t;
       n_tokens = rest <= kTokensAtOnce ? rest : min(kTokensAtOnce, (rest + 1) / 2);
       with_count<kTokensAtOnce>(n_tokens, [&]<int Tokens> {
-        add_panels<Tokens, Block>(strips, groups, panel + t, out + t, x.tokens);
+        add_panels<Tokens, Block, PrefetchDistance>(strips, groups, panel + t, out + t, x.tokens);
       });
     }
   }

@@ -41,6 +41,11 @@ MD_INLINE F32xN byte_to_float(U8xN four, int i) { return to_float(I32xN(U32xN(fo
 // Stops the compiler from keeping loaded values for later use, which would spill registers.
 MD_INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
 
+// How many streams of weights a matrix product reads at once, and how many bytes ahead it prefetches each. A distance of
+// 0 leaves prefetching to the CPU. The values for AVX-512 are the fastest on a Zen 5, and the others on a Zen 3.
+constexpr int kStreams = MD_VECTOR_BYTES == 64 ? 2 : 4;
+constexpr int kPrefetchDistance = MD_VECTOR_BYTES == 64 ? 1536 : 0;
+
 template <int Bytes> MD_INLINE void prefetch(const void* from, size_t offset) {
   MD_UNROLL for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(static_cast<const char*>(from) + offset + at);
 }
