@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the records and reports in this folder again: `make results`. It takes about three hours on two cores.
+# Makes the records and reports in this folder again: `make results`. It takes two to three hours on two cores.
 # Arguments choose among the parts: speculation, steps, depth, families, types, granite, kv-cache, quality, serving, soak,
 # ranks, counts, and report, which is always made. The part serving needs LLAMA_SERVER, the path of a llama-server that was
 # built for this CPU. The script needs llama-quantize on the PATH, the test data, and 45 GB of disk. MODELS may name a folder
