@@ -96,9 +96,9 @@ def test_the_bandwidth_is_the_mean_of_probes_between_the_timings(tiny, command, 
     assert facts["read_interval"][0] < facts["read_gb_per_s"] == 19 + rates < facts["read_interval"][1]
 
 
-def test_a_share_above_the_bandwidth_is_shown_only_as_fits_in_cache():
+def test_a_share_above_the_bandwidth_is_shown_without_its_figure_or_a_guess_at_the_cause():
     """openchat's 4.07 GB in 11 ms is 370 GB/s: 109% of the 340 that were read, and 92% of the peak."""
-    assert "| fits in cache | 92% |" in render([record(arm([11, 11]))], "md")
+    assert "| over 100% | 92% |" in render([record(arm([11, 11]))], "md")
 
 
 def test_other_kernels_for_the_peer_get_the_users_threads_and_not_those_of_our_own_kernels(tiny):

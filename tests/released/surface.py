@@ -9,11 +9,13 @@ import tempfile
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
+from unittest.mock import patch
 
 import click
 from click.testing import CliRunner
 
 import metal_decode
+from metal_decode.bench.load_monitor import LoadMonitor
 from metal_decode.cli import main
 from tests.models import write_endless, write_gguf
 from tests.support import start
@@ -74,7 +76,7 @@ def _keys(value, path=""):
     if isinstance(value, dict) and not path.endswith(".tensor_types"):
         return {key for name, item in value.items() for key in _keys(item, f"{path}.{name}")}
     if isinstance(value, list):
-        return {path + "[]"} | {key for item in value for key in _keys(item, path + "[]")}
+        return {path, path + "[]"} | {key for item in value for key in _keys(item, path + "[]")}
     return {path} | ({f"{path}: {type(value).__name__}"} if value is not None else set())
 
 
@@ -98,7 +100,8 @@ def outputs(model):
         "perplexity": ("perplexity", model, "-f", text, "-c", 16, "--base", model),
         "report": ("report", record, "--baseline", record),
     }
-    found = {name: sorted(_keys(json.loads(run(*words, "--json")))) for name, words in runs.items()}
+    with patch.object(LoadMonitor, "_conditions", return_value=()):  # A disturbed host leaves the gate's figures null.
+        found = {name: sorted(_keys(json.loads(run(*words, "--json")))) for name, words in runs.items()}
     # These depend on the machine and its moment: only their keys are frozen.
     unsteady = (
         ".warnings[].",

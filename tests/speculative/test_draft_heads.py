@@ -12,6 +12,7 @@ from metal_decode import engine, hub
 from metal_decode.engine import draft_setup
 from metal_decode.runtime import decode_loop, speculative
 from tests import families, oracles
+from tests.server.running import until
 from tests.server.test_scheduler import Bench, words
 from tests.sets import FACTORIES
 from tests.speculative import heads
@@ -79,6 +80,7 @@ def test_mtp_drafts_llama_servers_tokens(tmp_path, weights, drafts):
     options += "-ctkd", "f32", "-ctvd", "f32"
     with (tmp_path / "log").open("wb") as log, oracles.llama_server(path, *options, log=log) as greedy:
         tokens = greedy(prompt, 40, ignore_eos=True)
+        until(lambda: b"done request: POST" in (tmp_path / "log").read_bytes())  # Another thread writes the log.
     theirs = re.findall(r"draft candidate +0, pos +\d+: +(\d+)", (tmp_path / "log").read_text(errors="replace"))
     llm = metal_decode.load(path, kernels="reference", draft="mtp", draft_length=3)
     generation = finished(llm, prompt, max_tokens=40)

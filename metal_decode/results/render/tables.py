@@ -32,8 +32,8 @@ def show(value: float | None, spec: str, scale: float = 1.0) -> str:
 
 
 def show_share(share: float | None) -> str:
-    """Only weights that stay in the processor's cache can be read faster than memory."""
-    return "fits in cache" if share and share > 1 else show(share, ".0%")
+    """A share above 1 is no figure to quote: the weights stayed in a cache, or the bandwidth probe read too low."""
+    return "over 100%" if share and share > 1 else show(share, ".0%")
 
 
 def with_interval(value: float | None, interval: tuple[float, float] | None, scale: float = 1.0) -> str:

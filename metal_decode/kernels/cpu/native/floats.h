@@ -40,8 +40,10 @@ MD_INLINE void add_columns(const uint8_t* rows, size_t row_stride, const float* 
   };
   each([&](int r, int t, int h) MD_LAMBDA { sums[r][t][h] = from ? totals[r][t][h] : F32xN{}; });
   for (size_t at = from; at < to; at += 16) {
-    MD_UNROLL for (int r = 0; r < (PrefetchDistance > 0 ? Rows : 0); r++)
-      prefetch<64>(rows + r * row_stride, at * Type::kBytes + PrefetchDistance);
+    if constexpr (PrefetchDistance > 0) {
+      MD_UNROLL for (int r = 0; r < Rows; r++)
+        prefetch<64>(rows + r * row_stride, at * Type::kBytes + PrefetchDistance);
+    }
     MD_UNROLL for (int h = 0; h < kParts; h++) {
       F32xN weights[Rows];
       MD_UNROLL for (int r = 0; r < Rows; r++)
@@ -81,7 +83,8 @@ template <class Type> struct FloatFormat {
   // With `IsBlocked`, the strip is in the cache, and all its rows take turns on a few columns that stay in L1.
   template <int Tokens, bool IsBlocked>
   MD_NOINLINE static void multiply_strip(const uint8_t* strip, int n_cols, const float* x, float* out) {
-    constexpr int kRows = vectors_for(Tokens * kParts, 4), kApart = kStripRows / kRows;
+    constexpr int kMaxRows = 4;  // The rows share each load of the activations.
+    constexpr int kRows = vectors_for(Tokens * kParts, kMaxRows), kApart = kStripRows / kRows;
     constexpr int kAhead = IsBlocked ? 0 : kPrefetchDistance;
     const size_t row_bytes = size_t(n_cols) * kBytes, end = n_cols / 16 * 16, step = IsBlocked ? 2 * kPanel : end;
     LaneSums sums[kApart][kRows][Tokens];
