@@ -107,7 +107,7 @@ def describe(result: TuningResult) -> Iterator[str]:
         yield f"{stage}: FAILED: {failure}" if failure else f"{stage}: {len(checks)} checks passed, within {worst:.1e}"
     for name, race in result.races.items():
         ours, fallback = (" and ".join(f"{ms:.2f}" for ms in times) for times in (race.kernel_ms, race.fallback_ms))
-        outcome = "kept" if result.tuning.uses(name) else "replaced"
+        outcome = ("kept" if result.tuning.uses(name) else "replaced") if result.is_complete else "undecided"
         yield f"{name}, tokens: {race.n_tokens}: {ours} ms, its fallback {fallback or 'no'} ms; {outcome}"
 
 

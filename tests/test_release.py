@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from benchmarks import mac_report, tables
-from metal_decode.engine.autotune.result_cache import Race, TuningResult
+from metal_decode.engine.autotune.result_cache import PassTimings, Race, TuningResult
 from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.results import storage
 from metal_decode.results.render import headline
@@ -128,7 +128,7 @@ def test_mac_report_goes_on_past_failures_and_names_nobody(tiny, tmp_path):
     (home := tmp_path / "zoë.quill").mkdir()
     shutil.copy(tiny, model := home / "quillzoe's.gguf")
     script = """import sys
-from metal_decode.engine.autotune.result_cache import Race, TuningResult
+from metal_decode.engine.autotune.result_cache import PassTimings, Race, TuningResult
 from metal_decode.kernels.metal.tuning import Tuning
 from metal_decode.utils.diagnostics import Check
 from benchmarks import mac_report
@@ -158,13 +158,15 @@ def test_mac_report_times_a_prefill_and_lists_each_check_and_race():
 
     races = {"routing": Race(1, [2.0, 2.1], [3.0, 3.1]), "long matmul": Race(512, [9.0], [5.0])}
     checks = {"tensor types": [Check("a", 1e-4, 0.02, True), Check("b", 2e-6, 0.02, True)]}
-    result = TuningResult(Tuning(frozenset({"long matmul"})), {}, {"attention": "it is off"}, None, races, checks)
+    costs = {"metal": PassTimings({1: 1.0}, [1], 1.0)}
+    result = TuningResult(Tuning(frozenset({"long matmul"})), costs, {"attention": "it is off"}, None, races, checks)
     assert list(mac_report.describe(result)) == [
         "tensor types: 2 checks passed, within 1.0e-04",
         "attention: FAILED: it is off",
         "routing, tokens: 1: 2.00 and 2.10 ms, its fallback 3.00 and 3.10 ms; kept",
         "long matmul, tokens: 512: 9.00 ms, its fallback 5.00 ms; replaced",
     ]
+    assert [line.split("; ")[-1] for line in mac_report.describe(TuningResult(races=races))] == ["undecided"] * 2
 
 
 def test_mac_report_keeps_a_chip_that_shares_the_users_name(monkeypatch):

@@ -42,6 +42,7 @@ def race(emulated_gpu, monkeypatch):
     monkeypatch.setattr(racing, "pass_ms", pass_ms)
     monkeypatch.setattr(first_run._FirstRun, "_check_types", lambda *given: None)
     monkeypatch.setattr(first_run, "OPTIONAL", ())
+    monkeypatch.setattr(first_run, "_PASSES", (1,))
     return times, timed
 
 

@@ -1,5 +1,7 @@
 """The Metal kernels for experts, delta nets and normed heads, at published sizes; and their first-run check."""
 
+import io
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -152,6 +154,7 @@ def quick_first_run(monkeypatch):
     made_up_times(monkeypatch)
     skip_type_checks(monkeypatch)
     monkeypatch.setattr(first_run, "OPTIONAL", first_run.LAYER_KERNELS)
+    monkeypatch.setattr(first_run, "_PASSES", (1,))
 
 
 @pytest.mark.slow
@@ -179,6 +182,24 @@ def test_each_kernel_for_a_kind_of_layer_has_a_fallback_of_its_own(kernel, lost,
     assert [f"without the {lost} kernel" in notice.message for notice in loaded.notices] == ([True] if lost else [])
     tokens = list(range(260, 265))
     assert relative_error(logits_of(loaded.model, tokens, 2), logits_of(load_model(path, "reference"), tokens)) < 2e-2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("empty_cache", "emulated_gpu")
+def test_a_layer_kernel_that_is_wrong_only_in_a_long_pass_is_the_kernel_that_is_disabled(tmp_path, monkeypatch):
+    run = source.Library.run
+
+    def faulty(self, name, inputs, template, *rest):
+        outputs = run(self, name, inputs, template, *rest)
+        return [outputs[0] * 0] if name == "matmul" and template["INDEXED"] and len(outputs[0]) > 16 else outputs
+
+    monkeypatch.setattr(source.Library, "run", faulty)
+    quick_first_run(monkeypatch)
+    monkeypatch.setattr(first_run, "OPTIONAL", ("experts", "expert matmul", "short matmul", "long matmul"))
+    monkeypatch.setattr(first_run, "_PASSES", (17,))
+    path = families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0", {"expert_used_count": families.EXPERTS})
+    result = first_run.load_or_tune(hub.open_checkpoint(path), retry_failure=False)
+    assert (result.tuning.disabled, list(result.failed_kernels)) == ({"expert matmul"}, ["expert matmul"])
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "gemma4", "gemma4 with experts"])
@@ -216,7 +237,6 @@ def test_the_expert_matmul_is_raced_with_each_experts_real_share_of_a_prompt_and
 ):
     quick_first_run(monkeypatch)
     monkeypatch.setattr(first_run, "OPTIONAL", ("experts", "expert matmul", "short matmul"))
-    monkeypatch.setattr(first_run, "_PASSES", (1,))
     monkeypatch.setattr(proxy_model, "_STACK_WEIGHTS", 3 * 32 * families.W)
     monkeypatch.setattr(search, "pass_ms", lambda model, *_: 1.0 + ("expert matmul" not in model.kernels.detail))
     checkpoint = hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0"))
@@ -241,7 +261,6 @@ def test_routing_is_checked_with_all_the_models_experts_and_never_loses_to_a_fal
     monkeypatch.setattr(proxy_model, "_STACK_WEIGHTS", 3 * 32 * families.W)
     monkeypatch.setattr(search, "pass_ms", lambda model, *_: 1.0 + ("routing" not in model.kernels.detail))
     monkeypatch.setattr(first_run, "OPTIONAL", ("experts", "routing", "short matmul"))
-    monkeypatch.setattr(first_run, "_PASSES", (1,))
     run, counts = source.Library.run, set()
     monkeypatch.setattr(
         source.Library,
@@ -254,6 +273,45 @@ def test_routing_is_checked_with_all_the_models_experts_and_never_loses_to_a_fal
     assert ("top_k", families.EXPERTS) in counts
     assert result.races["routing"].fallback_ms[0] < result.races["routing"].kernel_ms[0]
     assert result.tuning.uses("routing")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("empty_cache", "emulated_gpu")
+def test_a_fallback_that_is_faster_in_a_step_but_fails_in_a_wider_pass_leaves_our_kernel_on(tmp_path, monkeypatch):
+    def refused(*given):
+        raise RuntimeError("error: out of registers")
+
+    quick_first_run(monkeypatch)
+    monkeypatch.setattr(first_run, "OPTIONAL", ("experts", "routing", "short matmul"))
+    monkeypatch.setattr(search, "pass_ms", lambda model, *_: 1.0 + ("routing" not in model.kernels.detail))
+    monkeypatch.setattr(search, "batch_invariant_widths", refused)
+    result = first_run.load_or_tune(hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0")), False)
+    assert (result.tuning.uses("routing"), result.failed_kernels) == (True, {})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("empty_cache", "emulated_gpu")
+def test_a_prefill_is_timed_as_if_the_proxy_model_had_all_the_experts(tmp_path, monkeypatch):
+    """A pass costs 7 ms for each expert that is loaded, and 1 ms for each token."""
+    quick_first_run(monkeypatch)
+    monkeypatch.setattr(proxy_model, "_STACK_WEIGHTS", 3 * 32 * families.W)
+    monkeypatch.setattr(search, "pass_ms", lambda model, width, vocab_size: 7.0 * 3 + width)
+    result = first_run.load_or_tune(hub.open_checkpoint(families.write("qwen3moe", tmp_path / "m.gguf", "Q8_0")), False)
+    expected = pytest.approx(7 * families.EXPERTS + 512, rel=1e-3)
+    assert [result.costs[name].prefill_ms for name in ("metal", "mlx")] == [expected, expected]
+
+
+def test_a_timed_pass_does_not_include_zeroing_the_recurrent_state(tmp_path, monkeypatch):
+    model, graphs = load_model(families.write("qwen35", tmp_path / "m.gguf"), "mlx"), []
+
+    def run(self, feed, **how):
+        mx.export_to_dot(graph := io.StringIO(), *(array for state in feed[0].states for array in state.arrays))
+        graphs.append(graph.getvalue())
+        return mx.zeros(1)
+
+    monkeypatch.setattr(engine.Model, "__call__", run)
+    search.pass_ms(model, 1, 256)
+    assert ["Full" in graph for graph in graphs] == [False] * 4
 
 
 @pytest.mark.usefixtures("emulated_gpu")

@@ -200,9 +200,10 @@ class _FirstRun:
     def _check_steps(self, tuning: Tuning) -> None:
         self._require_passed([selftest.check_steps(self._metal(tuning), self._checkpoint)])
 
-    def _check_tensors(self, tuning: Tuning, more_passes: tuple[int, ...] = ()) -> None:
+    def _check_tensors(self, tuning: Tuning) -> None:
+        """Every stage runs all of _PASSES, so that no stage meets a fault of a kernel that an earlier one accepted."""
         model = self._model(tuning)
-        passes = tuple(dict.fromkeys([*more_passes, *model.kernels.checked_passes(self._proxy.tensor_map)]))
+        passes = tuple(dict.fromkeys([*_PASSES, *model.kernels.checked_passes(self._proxy.tensor_map)]))
         self._require_passed(check_operations(self._proxy, model.kernels, model.weights, passes))
         if _experts(self._proxy) < _experts(self._checkpoint):  # `top_k` is compiled for the number of experts.
             self._require_passed(check_routing(self._checkpoint, model.kernels))
@@ -217,18 +218,21 @@ class _FirstRun:
         candidate = self._tuning.enabling(*names)
         if "attention" in names:
             self._check_attention(candidate)
-        self._check_tensors(candidate, () if set(names) & set(LAYER_KERNELS) else _PASSES)
+        self._check_tensors(candidate)
         self._check_steps(candidate)
         self._tuning = candidate
 
     # Races.
 
+    def _prefill_tokens(self) -> int:
+        """Return how many tokens give each of the proxy model's experts its real share of a prefill chunk."""
+        n_tokens = MetalKernels.prefill_chunk * _experts(self._proxy) // _experts(self._checkpoint)
+        return max(n_tokens, MATVEC_TOKENS + 1)
+
     def _race(self, name: str) -> None:
         """Disable the kernel if its fallback works, and is faster."""
         without, stage = self._tuning.disabling(name), f"the fallback of the {name} kernel"
-        n_tokens = _RACE_TOKENS[name]
-        if name == "expert matmul":  # The proxy model has fewer experts. Each gets the tokens that it would really get.
-            n_tokens = max(n_tokens * _experts(self._proxy) // _experts(self._checkpoint), MATVEC_TOKENS + 1)
+        n_tokens = self._prefill_tokens() if name == "expert matmul" else _RACE_TOKENS[name]
         race = self._races[name] = Race(n_tokens)
 
         def time_on(model: Model, times_ms: list[float]) -> None:
@@ -243,15 +247,21 @@ class _FirstRun:
             time_on(ours, race.kernel_ms)
             if not self._try(stage, partial(time_on, fallback, race.fallback_ms)):
                 return
-        loses = min(race.fallback_ms) < _MARGIN * min(race.kernel_ms)
-        if loses and name in ("routing", "shared_expert_gate"):  # MLX's float matmul must not end speculation.
-            loses = search.batch_invariant_widths(fallback, self._vocab_size) == list(search.WIDTHS)
-        if loses and (name != "attention" or self._try(stage, partial(self._check_attention, without))):
-            self._tuning = without
+
+        def adopt_fallback() -> None:
+            if name == "attention":
+                self._check_attention(without)
+            # These fall back to MLX's float matmul, which must not end speculation.
+            may_round_by_width = name in ("routing", "shared_expert_gate")
+            if not may_round_by_width or search.batch_invariant_widths(fallback, self._vocab_size) == [*search.WIDTHS]:
+                self._tuning = without
+
+        if min(race.fallback_ms) < _MARGIN * min(race.kernel_ms):
+            self._try(stage, adopt_fallback)
 
     def _time_kernel_sets(self) -> None:
         """Time `metal` and `mlx`. Only metal's decode step and prefill must work: other failures just omit timings."""
-        models, chunk = {"metal": self._model(self._tuning)}, MetalKernels.prefill_chunk
+        models, n_prompt = {"metal": self._model(self._tuning)}, self._prefill_tokens()
         mlx_kernels = MlxKernels().with_cache_type(self._cache_type)
         self._try("the timings of mlx", lambda: models.update(mlx=Model.load(self._proxy, mlx_kernels)))
         times: dict[str, dict[int, float]] = {name: {} for name in models}
@@ -264,18 +274,19 @@ class _FirstRun:
         def find_invariant_widths(name: str) -> None:
             invariant[name] = search.batch_invariant_widths(models[name], self._vocab_size)
 
-        widths = [*[1] * _ROUNDS, chunk, *search.WIDTHS]  # Steps weigh most in the choice, so they get more rounds.
+        widths = [*[1] * _ROUNDS, n_prompt, *search.WIDTHS]  # Steps weigh most in the choice, so they run more.
         with progress.task("Timing passes of each width", len(widths)) as advance:
             for width in widths:
                 for name in models:
-                    if name == "metal" and width in (1, chunk):
+                    if name == "metal" and width in (1, n_prompt):
                         time_pass(name, width)
                     else:
                         self._try(f"the timings of {name}", partial(time_pass, name, width))
                 advance(1)
         for name in models:
             self._try(f"the batch-invariant widths of {name}", partial(find_invariant_widths, name))
-            prefill_ms = times[name].pop(chunk, None)
+            prompt_ms = times[name].pop(n_prompt, None)
+            prefill_ms = prompt_ms and prompt_ms * MetalKernels.prefill_chunk / n_prompt
             self._costs[name] = PassTimings(times[name], invariant[name], prefill_ms)
 
 

@@ -28,6 +28,7 @@ def pass_ms(model: Model, width: int, vocab_size: int) -> float:
     sequence, random, times_ns = model.sequence(), np.random.default_rng(0), []
     for _ in range(1 + (1 if width == model.kernels.prefill_chunk else _PASSES)):
         sequence.rewind(0)
+        mx.eval([state.arrays for state in sequence.states])  # A real pass does not zero the recurrent states.
         tokens = random.integers(0, vocab_size, width).tolist()
         start_ns = time.perf_counter_ns()
         mx.eval(model((sequence, tokens), all_logits=width <= MATVEC_TOKENS))
@@ -51,6 +52,7 @@ def _attention_ms_at(model: Model, depth: int) -> float:
             while n_bytes < _STREAM_BYTES and len(links) < specs[spec]:
                 cache = kernels.cache(spec)
                 cache.reserve(depth)
+                # No link appends keys or values: the update would copy a cache that an earlier link still reads.
                 links.append(microbench.attend(cache, q, None, batch, None))
                 n_bytes += cache.storage.nbytes
             total_s += microbench.chain_s(links, q) / len(links) * specs[spec]
