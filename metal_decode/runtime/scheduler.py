@@ -129,7 +129,8 @@ class Scheduler:
     def _awaits_prefix(self, job: Job) -> bool:
         """Whether the job should wait, because a slot of the same owner is about to prefill much of its prompt."""
         for slot in self._slots:
-            if job.use_prefix_cache and slot.is_prefilling and slot.job.owner == job.owner:
+            has_much_to_prefill = len(slot.job.state.prompt_tokens) > slot.sequence.length + MIN_USEFUL_PREFIX
+            if job.use_prefix_cache and has_much_to_prefill and slot.job.owner == job.owner:
                 if job not in slot.shared:
                     slot.shared[job] = common_prefix_length(slot.job.state.prompt_tokens, job.state.prompt_tokens)
                 if slot.shared[job] > slot.sequence.length + MIN_USEFUL_PREFIX:

@@ -10,7 +10,7 @@ from metal_decode import CheckError, InputError, Sampling, SetupError, engine
 from metal_decode.engine.select_kernels import KernelSelection
 from metal_decode.kernels.metal import MetalKernels
 from metal_decode.model import Model
-from metal_decode.runtime import prefix_cache
+from metal_decode.runtime import prefix_cache, scheduler
 from metal_decode.runtime.prefix_cache import CacheBudget
 from metal_decode.runtime.scheduler import Job, Scheduler
 from metal_decode.runtime.speculative.cost_model import PassCosts
@@ -323,3 +323,12 @@ def test_on_metal_a_step_of_more_than_eight_requests_is_split_and_each_gets_its_
     bench.step()
     assert max(batches) == 8
     bench.assert_as_alone()
+
+
+def test_many_choices_of_one_prompt_are_not_each_compared_with_every_other(path, monkeypatch):
+    compare, calls, bench = scheduler.common_prefix_length, [], Bench(path)
+    monkeypatch.setattr(scheduler, "common_prefix_length", lambda *pair: calls.append(pair) or compare(*pair))
+    jobs = [bench.add(words(0, 200), 1) for _ in range(32)]
+    bench.step()
+    assert [job.state.cached_tokens for job in jobs] == [0, *[199] * 31]
+    assert len(calls) <= len(jobs)
