@@ -7,10 +7,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jsonschema
 import numpy as np
+import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -105,3 +107,19 @@ def finish(*arguments, **options):
 def python(script, *arguments):
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
+
+
+def all_ended(pids_file):
+    """Whether the processes that the file lists end within two seconds. One may end between any two looks at it."""
+
+    def is_running(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    for _ in range(200):
+        if not any(is_running(int(pid)) for pid in pids_file.read_text().split()):
+            return True
+        time.sleep(0.01)
+    return False

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
-import psutil
 import pytest
 
 from metal_decode import hub
@@ -22,7 +21,7 @@ from tests.fakes import calls_of, fake_llama_bench
 from tests.models import BLOCKY, write_gguf
 from tests.records import arm, interleaved
 from tests.sets import TOLERANCES, load_model, logits_of
-from tests.support import cli, cli_json, refusal, relative_error, start, tool, validate, warning_codes
+from tests.support import all_ended, cli, cli_json, refusal, relative_error, start, tool, validate, warning_codes
 
 QUICK = ("-n", "3", "-r", "2", "--rounds", "2")
 
@@ -87,12 +86,6 @@ def finished_rounds(path):
     return {number for each in record["arms"] for number in each["rounds"]}
 
 
-def assert_gone(pids_file):
-    processes = [psutil.Process(pid) for pid in map(int, pids_file.read_text().split()) if psutil.pid_exists(pid)]
-    _, alive = psutil.wait_procs(processes, timeout=2)
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-
-
 def second_round_fails(tiny, tmp_path, hangs):
     binary = fake_llama_bench(tmp_path, tiny, fails_on=2, hangs=hangs)
     return "compare", tiny, *QUICK, "-t", "1", "--llama-bench", binary, "-o", tmp_path / "record.json"
@@ -109,7 +102,7 @@ def test_a_crash_leaves_the_finished_rounds(tiny, tmp_path):
 def test_a_hang_leaves_the_finished_rounds_and_no_process(tiny, tmp_path):
     assert "did not finish in 3 s" in refusal(*second_round_fails(tiny, tmp_path, hangs=True), "--timeout", "3")
     assert finished_rounds(tmp_path / "record.json") == {0}
-    assert_gone(tmp_path / "pids")
+    assert all_ended(tmp_path / "pids")
 
 
 @pytest.mark.slow
@@ -123,7 +116,7 @@ def test_an_interruption_leaves_the_finished_rounds_and_no_process(tiny, tmp_pat
         errors = process.communicate(timeout=60)[1]
     assert (process.returncode, b"Traceback" in errors) == (-number if number == signal.SIGKILL else 130, False)
     assert finished_rounds(tmp_path / "record.json") == {0}
-    assert_gone(tmp_path / "pids")
+    assert all_ended(tmp_path / "pids")
 
 
 @pytest.mark.slow

@@ -5,10 +5,9 @@ import subprocess
 import pytest
 
 from metal_decode.results.record import PINNED_COMMIT
-from tests.bench.test_compare import assert_gone
 from tests.fakes import calls_of, fake_llama_bench
 from tests.server.running import until
-from tests.support import ROOT, cli, run_tool, tool
+from tests.support import ROOT, all_ended, cli, run_tool, tool
 
 SCRIPT = ROOT / "reference/llama_reference/run.sh"
 
@@ -99,7 +98,7 @@ def test_llama_bench_ends_with_the_script(tiny, tmp_path):
     with subprocess.Popen(["/bin/bash", SCRIPT], env=os.environ | variables) as process:
         until((tmp_path / "pids").exists)
         process.terminate()
-    assert_gone(tmp_path / "pids")
+    assert all_ended(tmp_path / "pids")
 
 
 def test_arguments_replace_the_defaults(tiny, tmp_path):
