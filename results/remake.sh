@@ -3,7 +3,8 @@
 # Arguments choose among the parts: speculation, steps, depth, families, types, granite, kv-cache, quality, serving, soak,
 # ranks, counts, and report, which is always made. The part serving needs LLAMA_SERVER, the path of a llama-server that was
 # built for this CPU. The script needs llama-quantize on the PATH, the test data, and 45 GB of disk. MODELS may name a folder
-# that keeps the files.
+# that keeps the files. Nothing here remakes other-runs/, which holds further runs of the same commit: delete it, and its section
+# of docs/performance.md, when you measure another commit.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -109,8 +109,16 @@ def python(script, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
 
 
-def all_ended(pids_file):
-    """Whether the processes that the file lists end within two seconds. One may end between any two looks at it."""
+def until(condition, seconds=60):
+    for _ in range(round(seconds * 100)):
+        if condition():
+            return
+        time.sleep(0.01)
+    raise AssertionError("it never happened")
+
+
+def assert_ended(pids_file, seconds=2):
+    """Wait for the processes that the file lists to end."""
 
     def is_running(pid):
         try:
@@ -118,8 +126,4 @@ def all_ended(pids_file):
         except psutil.NoSuchProcess:
             return False
 
-    for _ in range(200):
-        if not any(is_running(int(pid)) for pid in pids_file.read_text().split()):
-            return True
-        time.sleep(0.01)
-    return False
+    until(lambda: not any(is_running(int(pid)) for pid in pids_file.read_text().split()), seconds)

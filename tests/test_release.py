@@ -128,9 +128,6 @@ def test_mac_report_goes_on_past_failures_and_names_nobody(tiny, tmp_path):
     (home := tmp_path / "zoë.quill").mkdir()
     shutil.copy(tiny, model := home / "quillzoe's.gguf")
     script = """import sys
-from metal_decode.engine.autotune.result_cache import PassTimings, Race, TuningResult
-from metal_decode.kernels.metal.tuning import Tuning
-from metal_decode.utils.diagnostics import Check
 from benchmarks import mac_report
 brief = "from metal_decode.profiler import doctor; doctor._STREAM_BYTES = 1; from metal_decode.cli import main; main()"
 mac_report.COMMAND[1:] = ["-c", brief]

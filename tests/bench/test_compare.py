@@ -21,7 +21,7 @@ from tests.fakes import calls_of, fake_llama_bench
 from tests.models import BLOCKY, write_gguf
 from tests.records import arm, interleaved
 from tests.sets import TOLERANCES, load_model, logits_of
-from tests.support import all_ended, cli, cli_json, refusal, relative_error, start, tool, validate, warning_codes
+from tests.support import assert_ended, cli, cli_json, refusal, relative_error, start, tool, validate, warning_codes
 
 QUICK = ("-n", "3", "-r", "2", "--rounds", "2")
 
@@ -102,7 +102,7 @@ def test_a_crash_leaves_the_finished_rounds(tiny, tmp_path):
 def test_a_hang_leaves_the_finished_rounds_and_no_process(tiny, tmp_path):
     assert "did not finish in 3 s" in refusal(*second_round_fails(tiny, tmp_path, hangs=True), "--timeout", "3")
     assert finished_rounds(tmp_path / "record.json") == {0}
-    assert all_ended(tmp_path / "pids")
+    assert_ended(tmp_path / "pids")
 
 
 @pytest.mark.slow
@@ -116,7 +116,7 @@ def test_an_interruption_leaves_the_finished_rounds_and_no_process(tiny, tmp_pat
         errors = process.communicate(timeout=60)[1]
     assert (process.returncode, b"Traceback" in errors) == (-number if number == signal.SIGKILL else 130, False)
     assert finished_rounds(tmp_path / "record.json") == {0}
-    assert all_ended(tmp_path / "pids")
+    assert_ended(tmp_path / "pids")
 
 
 @pytest.mark.slow

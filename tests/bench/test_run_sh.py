@@ -6,8 +6,7 @@ import pytest
 
 from metal_decode.results.record import PINNED_COMMIT
 from tests.fakes import calls_of, fake_llama_bench
-from tests.server.running import until
-from tests.support import ROOT, all_ended, cli, run_tool, tool
+from tests.support import ROOT, assert_ended, cli, run_tool, tool, until
 
 SCRIPT = ROOT / "reference/llama_reference/run.sh"
 
@@ -98,7 +97,7 @@ def test_llama_bench_ends_with_the_script(tiny, tmp_path):
     with subprocess.Popen(["/bin/bash", SCRIPT], env=os.environ | variables) as process:
         until((tmp_path / "pids").exists)
         process.terminate()
-    assert all_ended(tmp_path / "pids")
+    assert_ended(tmp_path / "pids")
 
 
 def test_arguments_replace_the_defaults(tiny, tmp_path):

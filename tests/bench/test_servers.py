@@ -20,7 +20,7 @@ from metal_decode.results import stats, storage
 from metal_decode.results.record import Request
 from metal_decode.results.render import render
 from tests import records
-from tests.support import all_ended, cli, cli_json, refusal, tool, validate, warning_codes
+from tests.support import assert_ended, cli, cli_json, refusal, tool, validate, warning_codes
 
 MOCK = shlex.join([sys.executable, str(Path(__file__).with_name("mock_server.py")), "--port", "{port}"])
 SMALL = ("-n", 4, "-r", 1, "-t", 1, "--rounds", 2)
@@ -92,7 +92,7 @@ def test_cold_prompts_share_no_start_and_an_agents_turns_extend_the_last(workloa
     assert len({json.dumps(messages) for messages in conversations}) == len(conversations)
     assert [request.turn for request in arms[3].requests] == [0, 1, 2, 1, 2, 1, 2]
     assert arms[3].cached_first_token_ms and arms[1].cached_first_token_ms is None
-    assert all_ended(tmp_path / "pids")
+    assert_ended(tmp_path / "pids", 0.3)
 
 
 @pytest.mark.slow
@@ -131,7 +131,7 @@ def test_a_failing_server_is_named_with_its_cause_and_is_ended(workload, tmp_pat
     options = f"--fault {fault} --folder {tmp_path}"
     with pytest.raises(client.ServerError, match=message), mock(options, 2 if fault == "hang" else 20) as server:
         timed(server, workload)
-    assert all_ended(tmp_path / "pids")
+    assert_ended(tmp_path / "pids", 0.3)
 
 
 @pytest.mark.slow
@@ -322,7 +322,7 @@ def test_a_failing_peer_costs_only_its_own_arm_and_no_key_is_kept(smollm2, tmp_p
     assert reasons[:3] == [None] * 3 and "failed before the last round" in reasons[3] and "did not start" in reasons[4]
     assert record["arms"][0]["draft"] == "auto" and "peer_args" in warning_codes(record)
     assert sum(warning["code"] == "peer_failed" for warning in record["warnings"]) == 2
-    assert all_ended(tmp_path / "pids")
+    assert_ended(tmp_path / "pids", 0.3)
     assert "nothing listens at 127.0.0.1" in refusal("compare", smollm2, "--server", url)
     for suffix in ("md", "csv", "html"):
         cli("report", tmp_path / "r.json", "-o", tmp_path / f"r.{suffix}")

@@ -3,7 +3,6 @@
 import http.client
 import json
 import threading
-import time
 import warnings
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
@@ -81,14 +80,6 @@ class Client:
         *lines, done = filter(None, data.decode().splitlines())
         assert done == "data: [DONE]"
         return [json.loads(line.removeprefix("data: ")) for line in lines]
-
-
-def until(condition):
-    for _ in range(6000):
-        if condition():
-            return
-        time.sleep(0.01)
-    raise AssertionError("it never happened")
 
 
 @contextmanager

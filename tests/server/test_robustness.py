@@ -22,9 +22,9 @@ from metal_decode.server import app
 from metal_decode.server.auth import AuthMiddleware
 from metal_decode.server.openai import requests
 from metal_decode.serving.session import Session
-from tests.server.running import ASK, CHAT, TEXT, Client, serving, until
+from tests.server.running import ASK, CHAT, TEXT, Client, serving
 from tests.speakers import WEATHER
-from tests.support import cli, refusal, start
+from tests.support import cli, refusal, start, until
 
 GOOD = {"messages": ASK, "max_tokens": 2}
 ENDLESS = {"messages": ASK, "max_tokens": 100_000}

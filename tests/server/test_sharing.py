@@ -11,8 +11,9 @@ from metal_decode.grammar import builder
 from metal_decode.grammar.matcher import GrammarVocab
 from metal_decode.utils import sandbox
 from tests.models import TOKENS, write_gguf
-from tests.server.running import ASK, CHAT, TEXT, serving, until
+from tests.server.running import ASK, CHAT, TEXT, serving
 from tests.server.test_scheduler import Bench, words
+from tests.support import until
 
 
 def held_to(count, **fields):

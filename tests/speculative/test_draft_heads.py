@@ -12,12 +12,11 @@ from metal_decode import engine, hub
 from metal_decode.engine import draft_setup
 from metal_decode.runtime import decode_loop, speculative
 from tests import families, oracles
-from tests.server.running import until
 from tests.server.test_scheduler import Bench, words
 from tests.sets import FACTORIES
 from tests.speculative import heads
 from tests.speculative.test_same_tokens import SAMPLINGS, finished
-from tests.support import cli, cli_json, refusal, relative_error
+from tests.support import cli, cli_json, refusal, relative_error, until
 
 RECORDED = json.loads(heads.RECORDED.read_text())
 each_head = pytest.mark.parametrize("head", ["mtp", "assistant"])
